@@ -1,0 +1,54 @@
+"""Run by test_kill.py: kills a run at each of its file operations in turn, and resumes it.
+
+Each run is a fork of this process, which has imported everything and computed nothing, so it starts at once.
+"""
+
+import itertools
+import json
+import os
+import signal
+import sys
+import traceback
+
+import torch
+from transformers import LlamaForCausalLM  # noqa: F401 (imported once, before the forks)
+
+from tunerhub import registry
+from tunerhub.cli import main, training  # noqa: F401
+
+WRITES = {"os.rename", "os.mkdir", "os.remove", "os.rmdir", "os.chmod", "open"}
+
+
+def run(work_dir, kill_at=None):
+    """The exit status of `tunerhub train --resume`, which is killed just before its nth operation in the folder."""
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    counter = itertools.count(1)
+
+    def audit(event, arguments):
+        # rmtree names what it deletes relative to an open folder.
+        ours = event in ("os.remove", "os.rmdir") or (event in WRITES and work_dir in str(arguments[0]))
+        reading = event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if ours and not reading and event != "os.chmod" and next(counter) == kill_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    try:
+        torch.set_num_threads(1)
+        sys.addaudithook(audit)
+        os._exit(main(["train", *sys.argv[1:], "--work-dir", work_dir, "--resume"]))
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    for kind in ("hooks", "tuners", "preprocessors", "trainers", "metrics"):
+        for name in registry.names(kind):
+            registry.resolve(kind, name)
+    statuses = {"unbroken": [run("unbroken")]}
+    for point in itertools.count(1):
+        if (killed := run(f"killed-{point}", point)) != -signal.SIGKILL:
+            break
+        statuses[f"killed-{point}"] = [killed, run(f"killed-{point}")]
+    with open("statuses.json", "w") as file:  # noqa: PTH123
+        json.dump(statuses, file)

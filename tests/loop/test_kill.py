@@ -1,0 +1,49 @@
+"""Real processes, and real signals from outside."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import metrics, summary, write_rows
+
+pytestmark = pytest.mark.slow
+
+
+def facts(work_dir):
+    rows = [{**row, "tokens_per_second": None} for row in metrics(work_dir, "step")]
+    files = sorted(str(path.relative_to(work_dir)) for path in Path(work_dir).rglob("*"))
+    weights = Path(work_dir, "model/adapter_model.safetensors").read_bytes()
+    return rows, files, weights, [summary(work_dir)[key] for key in ("status", "steps", "tokens", "model_step")]
+
+
+def test_a_run_killed_at_any_file_operation_resumes_to_the_same_folder(llama, chats):
+    cfg = "train.batch_size=3 tuner.dropout=0.1 train.hooks.checkpoint.interval=2 train.hooks.checkpoint.keep=1"
+    arguments = ["--model", llama, "--data", write_rows("a.jsonl", chats), "--cfg", *cfg.split()]
+    driver = Path(__file__).with_name("kill_everywhere.py")
+    done = subprocess.run([sys.executable, driver, *arguments], capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr[-3000:]
+    statuses = json.loads(Path("statuses.json").read_text())
+    assert statuses.pop("unbroken") == [0]
+    assert len(statuses) > 40
+    assert "resuming from" in done.stderr
+    for work_dir, status in statuses.items():
+        assert status == [-signal.SIGKILL, 0], work_dir
+        assert facts(work_dir) == facts("unbroken"), work_dir
+
+
+def test_signals_from_outside_save_and_set_the_exit_status(llama, chats):
+    data = write_rows("a.jsonl", chats)
+    command = [sys.executable, "-m", "tunerhub", "train", "--model", llama, "--data", data, "--work-dir", "run"]
+    command += ["--resume", "--cfg", "train.max_steps=100000", "train.hooks.checkpoint.interval=1h"]
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            next(line for line in process.stderr if line.startswith("step "))
+            process.send_signal(number)
+            messages = process.stderr.read()
+        assert process.returncode == 128 + number
+        assert "Traceback" not in messages
+        assert Path(f"run/checkpoints/step-{summary()['steps']:06}").is_dir()
+        assert [row["step"] for row in metrics()] == list(range(1, summary()["steps"] + 1))

@@ -1,0 +1,111 @@
+"""Whatever path the probe picks, the update is the textbook's."""
+
+import pytest
+from support import PLAIN_SGD, load, summary, textbook, train, weight_gap
+from transformers import AutoTokenizer
+
+import tunerhub
+from tunerhub.testing import tiny_model
+
+PACKED, PLAIN, ALONE = "packed path", "plain path, chunked head", "plain path, an example a pass, chunked head"
+NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+LLAMA4 = {"attention_chunk_size": 16, "intermediate_size_mlp": 32, "num_local_experts": 2, "no_rope_layers": [1, 0]}
+CASES = {
+    "tied head": ("llama", {"tie_word_embeddings": True}, PACKED),
+    "learned positions": ("gpt2", NO_DROPOUT, PACKED),
+    "sliding window": ("mistral", {"sliding_window": 20}, PACKED),
+    "window not passed on": (
+        "qwen2_moe",
+        {"use_sliding_window": True, "sliding_window": 20, "shared_expert_intermediate_size": 16, **EXPERTS},
+        PACKED,
+    ),
+    "soft caps": (
+        "gemma2",
+        {"sliding_window": 20, "attn_logit_softcapping": 0.1, "final_logit_softcapping": 3.0},
+        PACKED,
+    ),
+    "scaled head": ("granite", {"logits_scaling": 3.0}, PACKED),
+    "biased head": ("phi", {}, PACKED),
+    "experts": ("mixtral", {"num_local_experts": 4}, PACKED),
+    "sinks": ("gpt_oss", {"sliding_window": 20, "num_local_experts": 4}, PACKED),
+    "chunked attention": ("llama4_text", LLAMA4, PACKED),
+    "attention by place in the row": ("llama4_text", LLAMA4 | {"floor_scale": 40}, PLAIN),
+    "alibi": ("bloom", {}, PLAIN),
+    "recurrent": ("mamba", {"state_size": 4}, PLAIN),
+    "convolutions": ("lfm2", {"layer_types": ["conv", "full_attention"]}, PLAIN),
+    "long rope": ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 60}, ALONE),
+    "bidirectional": ("llama", {"is_causal": False}, PLAIN),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_update_equals_the_textbooks(chats, case, capsys):
+    model_type, config, path = CASES[case]
+    model = tiny_model("model", model_type, **config)
+    cfg = {"tuner.type": "full", "train.gradient_checkpointing": True, "train.micro_batch_tokens": 200}
+    result = train(model, chats[:8], PLAIN_SGD, cfg)
+    assert summary()["path"] == path
+    assert ("taking the plain path" in capsys.readouterr().err) == (path != PACKED)
+    assert weight_gap(load(result.model_dir), textbook(model, chats[:8])[0]) < 1e-5
+
+
+def test_packing_on_makes_a_fall_back_an_error(chats):
+    with pytest.raises(tunerhub.UserError, match=r"train\.packing is on, but the model can't use packed attention"):
+        train(tiny_model("model", "bloom"), chats, {"train.packing": "on"})
+
+
+def _train_object(model, llama, chats):
+    cfg = {**PLAIN_SGD, "tuner.type": "full"}
+    return tunerhub.train(model=model, tokenizer=AutoTokenizer.from_pretrained(llama), data=chats, cfg=cfg)
+
+
+def test_a_head_that_is_not_scaled_or_capped_falls_back_alone(llama, chats):
+    def bent():
+        model = load(llama)
+        model.register_forward_hook(lambda module, arguments, output: setattr(output, "logits", output.logits.relu()))
+        return model
+
+    model = bent()
+    assert _train_object(model, llama, chats).summary["path"] == "packed path, whole head"
+    assert weight_gap(model, textbook(llama, chats, model=bent())[0]) < 1e-5
+
+
+def test_a_leak_too_faint_for_the_tolerance_is_still_caught(llama, chats, capsys):
+    model = load(llama)
+    model.model.layers[0].mlp.register_forward_hook(lambda module, arguments, output: output + 1e-9 * output.cumsum(1))
+    assert _train_object(model, llama, chats).summary["path"] == PLAIN
+    assert "one example's tokens reach another's" in capsys.readouterr().err
+
+
+def test_a_model_that_ignores_positions_is_caught(llama, chats, capsys):
+    model = load(llama)
+    model.register_forward_pre_hook(
+        lambda module, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True
+    )
+    assert _train_object(model, llama, chats).summary["path"] == PLAIN
+    assert "its logits differ" in capsys.readouterr().err
+
+
+def test_a_model_that_padding_disturbs_gets_a_pass_for_each_example(llama, chats):
+    def leaky():
+        model = load(llama)
+        model.model.layers[0].mlp.register_forward_hook(lambda module, arguments, output: output + output.mean(1, True))
+        return model
+
+    model = leaky()
+    assert _train_object(model, llama, chats).summary["path"] == ALONE
+    assert weight_gap(model, textbook(llama, chats, model=leaky())[0]) < 1e-5
+
+
+def test_outside_a_step_the_model_has_its_own_attention(llama, chats):
+    seen = []
+
+    @tunerhub.register("hooks", "look")
+    class Look(tunerhub.Hook):
+        def after_step(self, run):
+            seen.append((run.model.config._attn_implementation, run.model.training))
+
+    train(llama, chats, {"train.hooks.look": {}, "model.attn_implementation": "eager", "train.packing": "on"})
+    assert seen == [("eager", False)]

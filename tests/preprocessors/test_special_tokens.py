@@ -1,0 +1,192 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+from support import LINEAR, PLAIN_SGD, chat, load, prepared, textbook, train, weight_gap
+from transformers import AutoTokenizer, GenerationConfig
+
+import tunerhub
+from tunerhub import UserError
+from tunerhub.preprocessors.templates import BUILT_IN
+from tunerhub.testing import tiny_model, tiny_tokenizer
+
+NODE = "preprocessor.plugins.special_tokens"
+ADDED = {f"{NODE}.add": ["<tool>"], f"{NODE}.words": ["tunerhub"]}
+ROWS = [chat("call <tool> for tunerhub", "<tool> tunerhub is well"), chat("one tunerhub", "two <tool>")]
+SIZE = len(tiny_tokenizer())
+LAYOUTS = {
+    "untied": ("llama", {}),
+    "tied": ("llama", {"tie_word_embeddings": True}),
+    "spare rows": ("llama", {"vocab_size": SIZE + 6}),
+    "one spare row": ("llama", {"vocab_size": SIZE + 1, "tie_word_embeddings": True}),
+    "biased head": ("phi", {}),
+    "scaled embedding": ("gemma3_text", {}),
+    "gpt2": ("gpt2", {}),
+}
+
+
+def built(model, cfg, rows=ROWS):
+    return tunerhub.build_trainer(cfg, model=model, train_dataset=rows)
+
+
+def matrices(model):
+    return model.get_input_embeddings().weight, model.get_output_embeddings().weight
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(SIZE + 4, SIZE + 4), (SIZE + 1, SIZE + 2), (SIZE, SIZE + 2)])
+def test_new_rows_start_at_the_mean_of_the_real_ones_and_nothing_shrinks(rows, expected):
+    folder = tiny_model("model", vocab_size=rows)
+    trainer = built(folder, ADDED | {"tuner.type": "full"})
+    assert trainer.tokenizer.convert_tokens_to_ids(["<tool>", "tunerhub"]) == [SIZE, SIZE + 1]
+    for old, new in zip(matrices(load(folder)), matrices(trainer.model), strict=True):
+        assert len(new) == expected
+        assert torch.equal(new[:SIZE], old[:SIZE]) and torch.equal(new[SIZE + 2 :], old[SIZE + 2 :])
+        torch.testing.assert_close(new[SIZE : SIZE + 2], old[:SIZE].mean(0).expand(2, -1))
+
+
+def test_spare_rows_stay_when_nothing_is_added(chats):
+    result = train(tiny_model("model", vocab_size=SIZE + 3), chats, {"tuner.type": "full"})
+    assert [len(matrix) for matrix in matrices(load(result.model_dir))] == [SIZE + 3] * 2
+
+
+def test_subwords_start_a_row_at_the_mean_of_its_pieces(llama):
+    pieces = AutoTokenizer.from_pretrained(llama).encode("tunerhub")
+    model = built(llama, ADDED | {"tuner.type": "full", f"{NODE}.init": "subwords"}).model
+    for old, new in zip(matrices(load(llama)), matrices(model), strict=True):
+        torch.testing.assert_close(new[SIZE + 1], old[pieces].mean(0))
+
+
+@pytest.mark.parametrize("layout", ["untied", "tied"])
+@pytest.mark.parametrize("packing", ["on", "off"])
+def test_under_lora_the_new_rows_train_as_in_a_textbook_run_on_stock_peft(layout, packing):
+    folder = tiny_model("model", **LAYOUTS[layout][1])
+    result = train(folder, ROWS, PLAIN_SGD, ADDED, {"train.max_epochs": 3, "train.packing": packing})
+    base, ids = load(folder), [SIZE, SIZE + 1]
+    base.resize_token_embeddings(SIZE + 2)
+    for matrix in matrices(base):
+        matrix.data[ids] = matrix[:SIZE].mean(0)
+    rows = ids if layout == "tied" else {"embed_tokens": ids, "lm_head": ids}
+    torch.manual_seed(42)
+    stock = get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules=LINEAR, trainable_token_indices=rows))
+    textbook(folder, ROWS, epochs=3, model=stock, tokenizer=AutoTokenizer.from_pretrained(result.model_dir))
+    stock.save_pretrained("stock", save_embedding_layers=False)
+    saved, expected = (load_file(Path(path, "adapter_model.safetensors")) for path in (result.model_dir, "stock"))
+    torch.testing.assert_close(saved, expected, atol=1e-5, rtol=0)
+    deltas = [tensor for name, tensor in saved.items() if "lora_" not in name]
+    assert [tuple(delta.shape) for delta in deltas] == [(2, 32)] * (1 if layout == "tied" else 2)
+    assert all((delta[0] - delta[1]).abs().max() > 1e-3 for delta in deltas)
+
+
+STOCK = """
+import sys, torch
+from safetensors.torch import load_file
+sys.modules["tunerhub"] = None
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
+for folder in sys.argv[1:]:
+    ids = AutoTokenizer.from_pretrained(folder)("call <tool> for tunerhub", return_tensors="pt").input_ids
+    expected = load_file(f"{folder}/../expected.safetensors")
+    assert torch.equal(ids, expected["ids"]), folder
+    torch.testing.assert_close(AutoPeftModelForCausalLM.from_pretrained(folder)(ids).logits, expected["logits"])
+    print(folder)
+"""
+
+
+@pytest.mark.slow
+def test_an_adapter_with_added_tokens_opens_in_stock_peft_in_a_new_process():
+    folders = []
+    for name, (model_type, config) in LAYOUTS.items():
+        folder = tiny_model(f"{name} base", model_type, **config)
+        if name == "biased head":
+            base = load(folder)
+            torch.nn.init.normal_(base.lm_head.bias, mean=1.0)
+            base.save_pretrained(folder)
+        trainer = built(folder, PLAIN_SGD | ADDED | {"train.work_dir": name, "train.max_epochs": 2})
+        folders.append(str(trainer.train().model_dir))
+        ids = trainer.tokenizer("call <tool> for tunerhub", return_tensors="pt").input_ids
+        assert {SIZE, SIZE + 1} <= set(ids[0].tolist())
+        save_file({"ids": ids, "logits": trainer.model(ids).logits}, f"{name}/expected.safetensors")
+    done = subprocess.run([sys.executable, "-c", STOCK, *folders], capture_output=True, text=True)
+    assert done.stdout.splitlines() == folders, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_full_tuning_saves_the_tokens_and_a_tie_flag_that_is_true_to_the_weights(tied):
+    trainer = built(tiny_model("model", tie_word_embeddings=tied), PLAIN_SGD | ADDED | {"tuner.type": "full"})
+    saved = load(trainer.train().model_dir)
+    assert weight_gap(saved, trainer.model) == 0
+    assert torch.equal(*matrices(saved)) == saved.config.tie_word_embeddings == tied
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_continued_adapter_keeps_its_rows_and_can_gain_more(tied):
+    first = built(tiny_model("model", tie_word_embeddings=tied), PLAIN_SGD | ADDED)
+    second = built(first.train().work_dir, PLAIN_SGD | {f"{NODE}.add": ["<tool>", "<more>"]})
+    ids = torch.tensor([[5, SIZE, SIZE + 1, 9]])
+    torch.testing.assert_close(second.model(ids).logits[..., :-1], first.model(ids).logits)
+    saved = load(second.train().model_dir)
+    torch.testing.assert_close(saved(ids + 1).logits, second.model(ids + 1).logits)
+
+
+def test_missing_pad_and_eos_are_added_but_bos_and_unk_only_when_asked_for():
+    folder = tiny_model("model", tokenizer=tiny_tokenizer(eos_token=None, pad_token=None))
+
+    def roles(cfg):
+        return prepared(folder, ROWS, cfg).preprocessor.tokenizer.special_tokens_map
+
+    assert roles({}) == {"pad_token": "[PAD]", "eos_token": "</s>"}
+    assert roles({f"{NODE}.missing": ["bos_token", "unk_token"]}) == {"bos_token": "<s>", "unk_token": "<unk>"}
+    assert roles({f"{NODE}.pad_token": "<|padding|>", f"{NODE}.bos_token": "<go>"})["pad_token"] == "<|padding|>"
+
+
+def test_words_survive_decoding_and_special_tokens_do_not(llama):
+    Path("words.txt").write_text("\ufefftunerhub\r\n\r\nAnswer\r\n猫\r\n")
+    Path("tokens.json").write_text(json.dumps(["<tool>", "<|im_end|>"]))
+    tokenizer = prepared(llama, ROWS, {NODE: {"words": "words.txt", "add": "tokens.json"}}).preprocessor.tokenizer
+    assert len(tokenizer) == SIZE + 3
+    ids = tokenizer.encode("<tool>tunerhub猫")
+    assert (len(ids), tokenizer.decode(ids, skip_special_tokens=True)) == (3, "tunerhub猫")
+
+
+def test_tokens_beyond_the_embedding_without_the_plugin_are_an_error(llama):
+    tokenizer = AutoTokenizer.from_pretrained(llama)
+    tokenizer.add_tokens(["tunerhub"])
+    tokenizer.save_pretrained("tokenizer")
+    assert len(matrices(built(llama, {"model.tokenizer": "tokenizer"}).model)[0]) == SIZE + 1
+    with pytest.raises(UserError, match=f"token id {SIZE}, but the model has only {SIZE}"):
+        built(llama, {"model.tokenizer": "tokenizer", NODE: None})
+
+
+def base_model(untrained):
+    """A model that stops on </s>, whose tokenizer has ChatML's tokens too."""
+    special = ("<|im_start|>", "<|im_end|>", "<spare0>", "<spare1>")
+    tokenizer = tiny_tokenizer(special, eos_token="</s>", chat_template=BUILT_IN["chatml"])
+    model = load(tiny_model("model", tokenizer=tokenizer))
+    for matrix in matrices(model) if untrained is not None else ():
+        matrix.data[tokenizer.convert_tokens_to_ids(special)] = untrained
+    model.save_pretrained("model")
+    return "model", tokenizer
+
+
+@pytest.mark.parametrize("untrained", [0.0, 0.2])
+def test_end_of_turn_rows_that_were_never_trained_train_and_the_model_stops_on_them(untrained):
+    folder, tokenizer = base_model(untrained)
+    saved = train(folder, ROWS).model_dir
+    ids = tokenizer.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"])
+    assert load(saved).peft_config["default"].trainable_token_indices == {"model.embed_tokens": ids, "lm_head": ids}
+    assert GenerationConfig.from_pretrained(saved).eos_token_id == [tokenizer.eos_token_id, ids[1]]
+
+
+def test_a_new_stop_token_whose_row_stays_frozen_is_a_warning(capsys):
+    folder, tokenizer = base_model(None)
+    built(folder, {})
+    assert "warning: answers end with <|im_end|>, which the model did not stop on" in capsys.readouterr().err
+    built(folder, {f"{NODE}.train": ["<|im_end|>"]})
+    saved = train(folder, ROWS, {"tuner.type": "full"}).model_dir
+    assert "warning" not in capsys.readouterr().err
+    assert tokenizer.convert_tokens_to_ids("<|im_end|>") in load(saved).generation_config.eos_token_id

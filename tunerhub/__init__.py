@@ -1,0 +1,82 @@
+"""Fine-tune language models exactly, with no wasted work.
+
+The names in `__all__` are the public API. Each is imported on first use, so that `import tunerhub` doesn't load torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from tunerhub.commands.train import build_trainer, load_config, train
+    from tunerhub.component import Mark
+    from tunerhub.data.examples import Example
+    from tunerhub.errors import RowError, RunError, UserError
+    from tunerhub.loop.hook import Hook
+    from tunerhub.loop.run import Run
+    from tunerhub.loop.summary import Result
+    from tunerhub.metrics.base import Metric
+    from tunerhub.models.family import ModelFamily
+    from tunerhub.optim.optimizers import Optimizer
+    from tunerhub.optim.schedules import Schedule
+    from tunerhub.preprocessors.base import Preprocessor, PreprocessorPlugin
+    from tunerhub.registry import register
+    from tunerhub.trainers.base import Trainer
+    from tunerhub.tuners.base import Tuner
+
+_HOMES = {
+    "Example": "data.examples",
+    "Hook": "loop.hook",
+    "Mark": "component",
+    "Metric": "metrics.base",
+    "ModelFamily": "models.family",
+    "Optimizer": "optim.optimizers",
+    "Preprocessor": "preprocessors.base",
+    "PreprocessorPlugin": "preprocessors.base",
+    "Result": "loop.summary",
+    "RowError": "errors",
+    "Run": "loop.run",
+    "RunError": "errors",
+    "Schedule": "optim.schedules",
+    "Trainer": "trainers.base",
+    "Tuner": "tuners.base",
+    "UserError": "errors",
+    "build_trainer": "commands.train",
+    "load_config": "commands.train",
+    "register": "registry",
+    "train": "commands.train",
+}
+
+__all__ = [
+    "Example",
+    "Hook",
+    "Mark",
+    "Metric",
+    "ModelFamily",
+    "Optimizer",
+    "Preprocessor",
+    "PreprocessorPlugin",
+    "Result",
+    "RowError",
+    "Run",
+    "RunError",
+    "Schedule",
+    "Trainer",
+    "Tuner",
+    "UserError",
+    "build_trainer",
+    "load_config",
+    "register",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tunerhub' has no attribute {name!r}")
+    return getattr(import_module(f"tunerhub.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

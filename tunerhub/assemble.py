@@ -1,0 +1,180 @@
+"""Config -> tokenizer -> examples -> model -> tuner -> engine -> run. All that can be refused early is."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tunerhub import console
+from tunerhub.configure import Configured
+from tunerhub.data.sampler import Sampler
+from tunerhub.engines.base import Engine
+from tunerhub.engines.single import AccelerateEngine
+from tunerhub.errors import UserError
+from tunerhub.hub import identity
+from tunerhub.loop import pins, session
+from tunerhub.loop.folder import RunFolder
+from tunerhub.loop.hook import Hook
+from tunerhub.loop.run import Run
+from tunerhub.models import memory, probe
+from tunerhub.models.family import length_limit
+from tunerhub.models.placement import Placement, autocast
+from tunerhub.models.scorer import Scorer
+from tunerhub.preprocessors import audit, embeddings, pipeline
+from tunerhub.results.model_folder import ModelWriter, set_stop_tokens
+from tunerhub.trainers.base import Objective
+from tunerhub.tuners.base import Tuner
+
+
+@dataclass(frozen=True)
+class Objects:
+    """What a Python caller passes in place of names."""
+
+    model: Any = None
+    tokenizer: Any = None
+    train_rows: Iterable[Any] | None = None
+    val_rows: Iterable[Any] | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run as far as it can be prepared without its weights."""
+
+    configured: Configured
+    model_config: Any
+    data: pipeline.Data
+    sampler: Sampler
+    hooks: dict[str, Hook]
+    engine: Engine
+    pins: pins.Pins
+    folder: RunFolder
+
+
+def encode(configured: Configured, objects: Objects) -> tuple[Any, pipeline.Data]:
+    """The model's config and the examples. No weights are loaded."""
+    settings, source, family = configured.settings, configured.source, configured.family
+    if source is None:
+        raise UserError("there is data but no model. Name one with --model, or as model.name.")
+    if objects.train_rows is None and not settings.dataset.train:
+        raise UserError("there is a model but no training data. Name it with --data, or as dataset.train.")
+    if objects.tokenizer is None and not source.tokenizer.name:
+        raise UserError("a model that is passed as an object needs a tokenizer too.")
+    config = family.load_config(source) if objects.model is None else objects.model.config
+    tokenizer = family.load_tokenizer(source) if objects.tokenizer is None else objects.tokenizer
+    return config, pipeline.prepare(
+        settings, tokenizer, length_limit(config, tokenizer), objects.train_rows, objects.val_rows
+    )
+
+
+def plan(configured: Configured, objects: Objects, resume: bool) -> Plan:
+    settings, options = configured.settings, configured.settings.train
+    if resume and not options.work_dir:
+        raise UserError("--resume needs the run's folder. Name it with --work-dir, or as train.work_dir.")
+    folder = RunFolder(Path(options.work_dir).expanduser()) if options.work_dir else RunFolder.unnamed()
+    folder.check_usable(resume)
+    checkpoint = folder.checkpoints.newest(verify=False)
+    if checkpoint:
+        pins.check_settings(checkpoint.manifest.pins, configured.root, checkpoint.path)
+    hooks: dict[str, Hook] = {key: choice.build() for key, choice in options.hooks.items()}
+    engine = next(filter(None, (hook.engine(settings) for hook in hooks.values())), None) or AccelerateEngine(settings)
+    model_config, data = encode(configured, objects)
+    _check_watchers(hooks, data)
+    sampler = Sampler(len(data.train), options.batch_size, options.seed, options.shuffle)
+    pinned = _pins(configured, data, options.max_steps or options.max_epochs * sampler.steps_per_epoch)
+    session.check_resumable(folder, checkpoint, pinned, configured.root)
+    return Plan(configured, model_config, data, sampler, hooks, engine, pinned, folder)
+
+
+def load(plan: Plan, model: Any = None) -> Run:
+    settings, engine, data = plan.configured.settings, plan.engine, plan.data
+    audit.announce(data)
+    tuner: Tuner = settings.tuner.build()
+    model = _tuned_model(plan, tuner, model)
+    weights = tuner.state(model)
+    if not any(weight.requires_grad for weight in weights.values()):
+        raise UserError(f"tuner.type = {settings.tuner.name!r} left no weight to train.")
+    trainer = settings.trainer.build()
+    if trainer.options.router_loss and not hasattr(model.config.get_text_config(), "output_router_logits"):
+        raise UserError("trainer.router_loss is set, but the model has no router.")
+
+    budget = memory.token_budget(settings.train, engine.device.type)
+    longest = max(data.train.longest, data.val.longest if data.val else 0)
+    with autocast(engine.device, engine.dtype):
+        route = probe.choose_route(model, data.train, settings.train.packing, engine.dtype, longest, budget)
+    recompute = memory.set_recomputation(model, settings.train, max(budget, longest), engine.device, engine.dtype)
+    objective = Objective(Scorer(model, route, budget, bool(trainer.options.router_loss)), trainer).eval()
+    engine.prepare(objective, weights, settings.train.optimizer.build(), settings.train.max_grad_norm)
+
+    trained = sum(weight.numel() for weight in weights.values() if weight.requires_grad)
+    held_out = f", {len(data.val):,} for validation" if data.val else ""
+    console.say(f"plan: {len(data.train):,} examples{held_out}; {plan.pins.total_steps:,} steps")
+    console.say(
+        f"{settings.tuner.name}: {trained:,} weights train, on {engine.device} in "
+        f"{str(engine.dtype).removeprefix('torch.')}; {route}, {budget:,} tokens a pass"
+        + (", with gradient checkpointing" if recompute else "")
+    )
+    writer = ModelWriter(model, data.preprocessor.tokenizer, tuner, settings, plan.configured.description)
+    schedule = settings.train.lr_scheduler.build()
+    return Run(settings, data, plan.sampler, objective, engine, schedule, plan.hooks, writer, plan.pins, plan.folder)
+
+
+def _tuned_model(plan: Plan, tuner: Tuner, model: Any) -> Any:
+    configured, data, tokenizer = plan.configured, plan.data, plan.data.preprocessor.tokenizer
+    source = configured.source
+    assert source is not None
+    torch.manual_seed(configured.settings.train.seed)
+    if model is None:
+        placement = tuner.place(Placement(plan.engine.device, plan.engine.dtype))
+        model = configured.family.load_model(source, plan.model_config, placement)
+    elif not (getattr(model, "is_quantized", False) or hasattr(model, "hf_device_map")):
+        model.to(plan.engine.device)
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise UserError("model.device_map left some weights offloaded, and those can't take part in training.")
+
+    rows = {
+        index
+        for plugin in data.plugins.values()
+        for index in plugin.edit_model(model, tokenizer, data.tally.control_ids)
+    }
+    if data.tally.highest_id >= embeddings.size(model):
+        raise UserError(
+            f"the data has the token id {data.tally.highest_id}, but the model has only {embeddings.size(model)} "
+            "embedding rows. The preprocessing plugin special_tokens adds rows; is it removed?"
+        )
+    unfamiliar = [
+        index for index in set_stop_tokens(model, tokenizer, data.tally.stop_ids, source) if index not in rows
+    ]
+    torch.manual_seed(configured.settings.train.seed)  # The adapter starts the same whatever was loaded or added.
+    tuned = tuner.apply(model, sorted(rows), source)
+    if unfamiliar and not any(
+        one.requires_grad and one.shape[0] == embeddings.size(model) for one in model.parameters()
+    ):
+        token = tokenizer.convert_ids_to_tokens(unfamiliar[0])
+        console.warn(
+            f"answers end with {token}, which the model did not stop on before, and its embedding stays frozen. If the "
+            f"result won't stop, train that too: preprocessor.plugins.special_tokens.train={token}"
+        )
+    return tuned
+
+
+def _check_watchers(hooks: dict[str, Hook], data: pipeline.Data) -> None:
+    for key, hook in hooks.items():
+        if hook.watches() and data.val is None:
+            raise UserError(f"train.hooks.{key} follows a validation metric. Set --val-data or dataset.val_size.")
+        if hook.watches() and not any(other.phase == "measure" for other in hooks.values()):
+            raise UserError(f"train.hooks.{key} follows a validation metric, but train.hooks.evaluation is removed.")
+
+
+def _pins(configured: Configured, data: pipeline.Data, total_steps: int) -> pins.Pins:
+    source, init_from = configured.source, configured.root.get("tuner.init_from")
+    adapter = source.adapter.identity() if source and source.adapter else None
+    contents = {
+        "model.name": source.base.identity() + ("" if init_from else adapter or "") if source else None,
+        "tuner.init_from": init_from and (adapter or identity(Path(init_from).expanduser())),
+        "dataset.train": data.train.fingerprint(),
+        "dataset.val": data.val.fingerprint() if data.val else None,
+    }
+    settings = {entry.node: entry.portable() for entry in pins.fixed(configured.root)}
+    return pins.Pins(settings, contents, total_steps, configured.revision)

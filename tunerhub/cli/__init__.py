@@ -1,0 +1,40 @@
+"""The `tunerhub` command: arguments in, text out, and an exit status."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from tunerhub.cli.arguments import parser
+from tunerhub.errors import RunError, Stopped, UserError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parser().parse_args(argv)
+    from tunerhub import console  # --help and --version have exited by now, without waiting for rich.
+
+    # Until training starts there is nothing to save, but the exit status and the clean-up should be the same.
+    before = {number: signal.signal(number, _stop) for number in (signal.SIGTERM, signal.SIGUSR1)}
+    try:
+        module, function = arguments.handler.split(":")
+        getattr(import_module(f"tunerhub.cli.{module}"), function)(arguments)
+        sys.stdout.flush()
+    except (UserError, RunError) as error:
+        console.error(str(error))
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except Stopped as stopped:
+        return int(stopped.code or 0)
+    except BrokenPipeError:  # As in `tunerhub preview --json | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    return 0
+
+
+def _stop(number: int, frame: object) -> None:
+    raise Stopped(number)

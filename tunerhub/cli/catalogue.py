@@ -1,0 +1,45 @@
+"""`tunerhub list` and `tunerhub explain`."""
+
+import inspect
+import json
+from argparse import Namespace
+
+from pydantic_core import to_jsonable_python
+from rich.text import Text
+
+from tunerhub import registry
+from tunerhub.cli.output import columns, stdout
+from tunerhub.component import Mark
+from tunerhub.config import values
+
+
+def list_names(arguments: Namespace) -> None:
+    found = {
+        kind: [{"name": name, "package": package} for name, package in _packages(kind)]
+        for kind in ([arguments.kind] if arguments.kind else registry.NOUNS)
+    }
+    if arguments.json:
+        print(json.dumps(found, indent=2))
+    else:
+        rows = [(kind, one["name"], one["package"]) for kind, names in found.items() for one in names]
+        columns(rows, ("dim", "bold", ""))
+
+
+def explain(arguments: Namespace) -> None:
+    registry.check_kind(arguments.kind)
+    component = registry.resolve(arguments.kind, arguments.name)
+    stdout.print(Text.assemble((arguments.name, "bold"), ": ", inspect.cleandoc(component.__doc__ or "")))
+    for name, field in component.Options.model_fields.items():
+        default = None if field.is_required() else field.get_default(call_default_factory=True, validated_data={})
+        shown = "required" if field.is_required() else f"= {json.dumps(to_jsonable_python(default, fallback=str))}"
+        resumes = Mark.ON_RESUME in field.metadata or arguments.kind == "hooks"
+        facts = values.describe(field.annotation) + ("; may change on resume" if resumes else "")
+        stdout.print(Text.assemble("\n  ", (name, "bold cyan"), f" {shown}  ", (f"({facts})", "dim")))
+        if field.description:
+            stdout.print(f"      {' '.join(field.description.split())}")
+    if not component.Options.model_fields:
+        stdout.print("\n  It has no options.")
+
+
+def _packages(kind: str) -> list[tuple[str, str]]:
+    return list(dict.fromkeys((claim.name, claim.package) for claim in registry.claims(kind)))

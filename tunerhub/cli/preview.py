@@ -1,0 +1,94 @@
+"""`tunerhub preview`."""
+
+import json
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+from itertools import groupby, islice
+from typing import Any
+
+import numpy as np
+from rich.text import Text
+
+from tunerhub.cli.output import stdout
+from tunerhub.cli.training import layers_from
+from tunerhub.commands import preview as command
+from tunerhub.console import printable
+from tunerhub.data.examples import IGNORE, Example
+from tunerhub.preprocessors import audit
+
+OPEN, CLOSE = "⟦", "⟧"
+_LONGEST_RUN = 1500
+_STYLES = {"shape": "", "note": "cyan", "removed": "cyan", "warning": "yellow", "dropped": "red"}
+
+
+def preview(arguments: Namespace) -> None:
+    with redirect_stdout(sys.stderr):  # A plugin may print.
+        result = command.preview(layers_from(arguments), arguments.resume)
+    train = result.data.train
+    in_file_order = train.select(np.argsort(train.records["start"], kind="stable"))
+    if arguments.json:
+        audit.announce(result.data)
+        for example in islice(in_file_order, arguments.rows):
+            print(json.dumps({"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}))
+        return
+    marks = "in green" if _in_colour() else f"between {OPEN} and {CLOSE}"
+    stdout.print(f"Tokens with loss are {marks}.", style="dim")
+    for index, example in enumerate(islice(in_file_order, 3 if arguments.rows is None else arguments.rows)):
+        title = f"{in_file_order.place(index)}: {len(example):,} tokens, {example.targets:,} with loss"
+        stdout.print(f"\n── {printable(title)}", style="bold")
+        stdout.print(_marked(example, result.data.preprocessor.tokenizer))
+    _show_audit(result)
+
+
+def _in_colour() -> bool:
+    return stdout.is_terminal and not stdout.no_color and stdout.color_system is not None
+
+
+def _marked(example: Example, tokenizer: Any) -> Text:
+    """Runs of context and of trained tokens. Where a label is not the token itself, both are shown."""
+    text = Text()
+    kinds = np.where(
+        example.labels == IGNORE, "context", np.where(example.labels == example.input_ids, "same", "other")
+    )
+    for kind, run in groupby(range(len(example)), key=kinds.__getitem__):
+        at = list(run)
+        piece = _decode(example.input_ids, at[0], at[-1] + 1, tokenizer)
+        if len(piece) > _LONGEST_RUN:
+            piece = f"{piece[: _LONGEST_RUN // 2]} [… {len(at):,} tokens in all …] {piece[-_LONGEST_RUN // 2 :]}"
+        trained = {"context": "", "same": piece, "other": tokenizer.decode(example.labels[at])}[str(kind)]
+        if trained:
+            text.append(printable(trained if _in_colour() else OPEN + trained + CLOSE), "green")
+        if kind != "same":
+            text.append(printable(piece), "dim")
+    return text
+
+
+def _decode(ids: Any, start: int, end: int, tokenizer: Any) -> str:
+    """Decoded behind the token before, since some tokenizers drop the space that a text starts with."""
+    lead = tokenizer.decode(ids[max(0, start - 1) : start])
+    whole = tokenizer.decode(ids[max(0, start - 1) : end])
+    return whole.removeprefix(lead) if whole.startswith(lead) else tokenizer.decode(ids[start:end])
+
+
+def _show_audit(result: command.Preview) -> None:
+    data, records = result.data, result.data.train.records
+    tokens, targets = int(records["length"].sum()), int(records["targets"].sum())
+    held_out = f", and {len(data.val):,} for validation" if data.val else ""
+    stdout.print("\n── audit", style="bold")
+    stdout.print(f"{data.tally.rows:,} rows gave {len(data.train):,} training examples{held_out}.")
+    stdout.print(f"{tokens:,} tokens, of which {targets:,} ({targets / tokens:.0%}) have loss.")
+    share = result.computed_share()
+    stdout.print(f"With shared prefixes computed once, {share:.0%} of the tokens go through the model.")
+    stdout.print("\nlength in tokens", style="bold")
+    buckets = audit.histogram(data.train)
+    for bucket in buckets:
+        bar = "█" * -(-30 * bucket.examples // max(other.examples for other in buckets))
+        stdout.print(Text.assemble(f"{bucket.low:>7,} to {bucket.high:<7,}", (bar, "cyan"), f" {bucket.examples:,}"))
+    stdout.print()
+    findings = audit.findings(data)
+    for finding in findings:
+        label = {"shape": "", "note": "note: ", "removed": "note: "}.get(finding.level, "warning: ")
+        stdout.print(Text.assemble((label, _STYLES[finding.level]), printable(audit.describe(finding))))
+    if not any(finding.level in ("warning", "dropped") for finding in findings):
+        stdout.print("No rows cut or dropped, no duplicates or overlap, and no special tokens in the text.")

@@ -1,0 +1,59 @@
+"""`tunerhub train` and `tunerhub config`."""
+
+import json
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+
+from rich.text import Text
+
+from tunerhub import quickstart
+from tunerhub.assemble import Objects
+from tunerhub.cli.output import columns, stdout
+from tunerhub.commands.train import run_layers
+from tunerhub.config import layers
+from tunerhub.config.layers import Layer, Trust
+from tunerhub.configure import configure, or_implied, user_layers
+from tunerhub.console import printable
+from tunerhub.models.quiet import quiet_libraries
+
+_SHORTHANDS = {
+    "model": "model.name",
+    "base": "model.base",
+    "data": "dataset.train",
+    "val_data": "dataset.val",
+    "work_dir": "train.work_dir",
+}
+
+
+def layers_from(arguments: Namespace) -> list[Layer]:
+    flags = [
+        layers.from_python(f"--{flag.replace('_', '-')}", {node: value}, Trust.LITERAL)
+        for flag, node in _SHORTHANDS.items()
+        if (value := getattr(arguments, flag)) is not None
+    ]
+    return user_layers(arguments.files, *flags, layers.from_command_line(arguments.cfg or ()))
+
+
+def train(arguments: Namespace) -> None:
+    result, answers = run_layers(layers_from(arguments), Objects(), arguments.resume)
+    reason = f" ({result.summary['stop_reason']})" if result.summary["stop_reason"] else ""
+    metrics = "  ".join(f"{name} {value:.4f}" for name, value in result.metrics.items() if value is not None)
+    stdout.print(printable(f"finished after {result.steps} steps{reason}"))
+    stdout.print(printable(f"model: {result.model_dir}  (step {result.summary['model_step']}: {metrics})"))
+    if answers:
+        stdout.print()
+        for label, text in zip(("unseen prompt", "before", "after"), (quickstart.PROMPT, *answers), strict=True):
+            stdout.print(Text.assemble((f"{label}: ".rjust(15), "bold"), printable(" ".join(text.split()))))
+
+
+def config(arguments: Namespace) -> None:
+    # A plugin may print when it is imported.
+    with redirect_stdout(sys.stderr), quiet_libraries():
+        given = or_implied(layers_from(arguments), arguments.resume)
+        root = configure(given, arguments.resume, must_find=False).root
+    if arguments.json:
+        print(json.dumps(root.as_dict(), indent=2))
+    else:
+        rows = [(one.node, json.dumps(one.shown(), ensure_ascii=False), one.layer.source) for one in root.entries()]
+        columns(rows, ("cyan", "", "dim"), widest=48)

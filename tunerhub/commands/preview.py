@@ -1,0 +1,31 @@
+"""Encoding the data as `train` would, without loading any weights."""
+
+from dataclasses import dataclass
+
+from tunerhub import assemble
+from tunerhub.config.layers import Layer
+from tunerhub.config.schema import Settings
+from tunerhub.configure import configure, or_implied
+from tunerhub.data.sampler import Sampler
+from tunerhub.models import memory, placement
+from tunerhub.models.quiet import quiet_libraries
+from tunerhub.preprocessors import audit
+from tunerhub.preprocessors.pipeline import Data
+
+
+@dataclass(frozen=True)
+class Preview:
+    data: Data
+    settings: Settings
+
+    def computed_share(self) -> float:
+        options = self.settings.train
+        sampler = Sampler(len(self.data.train), options.batch_size, options.seed, options.shuffle)
+        device = placement.choose_device("auto").type if options.device == "auto" else options.device.partition(":")[0]
+        return audit.computed_share(self.data.train, sampler, memory.token_budget(options, device))
+
+
+def preview(given: list[Layer], resume: bool = False) -> Preview:
+    with quiet_libraries():
+        configured = configure(or_implied(given, resume), resume)
+        return Preview(assemble.encode(configured, assemble.Objects())[1], configured.settings)

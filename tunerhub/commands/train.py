@@ -1,0 +1,143 @@
+"""Training, and the three functions of the Python API."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tunerhub import assemble, quickstart
+from tunerhub.assemble import Objects, Plan
+from tunerhub.config import editable
+from tunerhub.config.editable import Config
+from tunerhub.config.layers import Layer, Trust, from_python
+from tunerhub.config.schema import Source
+from tunerhub.configure import configure, or_implied, user_layers
+from tunerhub.errors import UserError
+from tunerhub.loop import session
+from tunerhub.loop.folder import RunFolder
+from tunerhub.loop.summary import Result
+from tunerhub.models.quiet import quiet_libraries
+
+Name = str | os.PathLike[str]
+Nodes = Mapping[str, Any]
+
+
+class Training:
+    """A run that is ready to start."""
+
+    def __init__(self, plan: Plan, model: Any, resume: bool) -> None:
+        self._run = assemble.load(plan, model)
+        self._config, self._resume, self._started = plan.configured.root, resume, False
+
+    @property
+    def model(self) -> Any:
+        """The model with its tuner applied. After `train` it holds the weights that were saved."""
+        return self._run.model
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._run.tokenizer
+
+    def answer(self, prompt: str, max_new_tokens: int = 64) -> str:
+        """The model's greedy answer to a user's message, asked as in training."""
+        with quiet_libraries():
+            return self._run.answer(prompt, max_new_tokens)
+
+    def train(self) -> Result:
+        """Run to the end. Ctrl-C saves a checkpoint and raises KeyboardInterrupt; calling this again goes on."""
+        run = self._run
+        if self._started and run.status != "finished" and not run.folder.checkpoints.steps() and run.step:
+            raise UserError("this trainer stopped before its first checkpoint. Build a new one to start again.")
+        if not (self._started or run.settings.train.work_dir):
+            run.folder = RunFolder.unnamed(claim=True)
+            self._config.settle("train.work_dir", str(run.folder.path), "auto")
+        resume, self._started = self._resume or self._started, True
+        run.status, run.metrics = "running", {}
+        with quiet_libraries():
+            return session.execute(run, self._config, resume)
+
+
+def load_config(*files: Name, cfg: Nodes | None = None) -> Config:
+    """Merge config files and then `cfg`, a dict of nodes, over the defaults. The result may be edited before use."""
+    given = user_layers([Path(file) for file in files], from_python("cfg", cfg or {}))
+    with quiet_libraries():
+        return Config(configure(given, must_find=False).root.as_dict(), given)
+
+
+def build_trainer(
+    cfg: Config | Nodes | None = None,
+    *,
+    model: Any = None,
+    tokenizer: Any = None,
+    train_dataset: Any = None,
+    val_dataset: Any = None,
+    resume: bool = False,
+) -> Training:
+    """Load all that a run needs. An object takes the place of what the config names, and is changed in place."""
+    given, objects = _inputs((), cfg, model, tokenizer, train_dataset, val_dataset, None)
+    with quiet_libraries():
+        return Training(_plan(given, objects, resume), objects.model, resume)
+
+
+def train(
+    *files: Name,
+    model: Any = None,
+    data: Any = None,
+    val_data: Any = None,
+    work_dir: Name | None = None,
+    cfg: Config | Nodes | None = None,
+    tokenizer: Any = None,
+    resume: bool = False,
+) -> Result:
+    """Do what `tunerhub train` does. `data` and `val_data` are names as in the config, or the rows themselves."""
+    return run_layers(*_inputs(files, cfg, model, tokenizer, data, val_data, work_dir), resume)[0]
+
+
+def run_layers(given: list[Layer], objects: Objects, resume: bool) -> tuple[Result, tuple[str, str] | None]:
+    """The result, and for the quickstart the answers to its prompt before and after."""
+    with quiet_libraries():
+        plan = _plan(given, objects, resume)
+        if result := session.finished(plan.folder, plan.pins):
+            return result, None
+        training = Training(plan, objects.model, resume)
+    if plan.configured.settings.dataset.train != [str(quickstart.DATA)] or objects.train_rows is not None:
+        return training.train(), None
+    before = training.answer(quickstart.PROMPT, 48)
+    return training.train(), (before, training.answer(quickstart.PROMPT, 48))
+
+
+def _plan(given: list[Layer], objects: Objects, resume: bool) -> Plan:
+    if objects.model is None and objects.train_rows is None and objects.val_rows is None:
+        given = or_implied(given, resume)
+    return assemble.plan(configure(given, resume, objects.model), objects, resume)
+
+
+def _inputs(
+    files: Sequence[Name],
+    cfg: Config | Nodes | None,
+    model: Any,
+    tokenizer: Any,
+    data: Any,
+    val_data: Any,
+    work_dir: Name | None,
+) -> tuple[list[Layer], Objects]:
+    """Sort the arguments into names, which become a layer, and objects."""
+    arguments = {"model.name": model, "model.tokenizer": tokenizer, "dataset.train": data, "dataset.val": val_data}
+    named = {node: value for node, value in arguments.items() if _is_named(value)}
+    objects = Objects(*(None if node in named else value for node, value in arguments.items()))
+    if work_dir is not None:
+        named["train.work_dir"] = work_dir
+    paths = [Path(file) for file in files]
+    if isinstance(cfg, Config):
+        given = [*(user_layers(paths) if paths else ()), *editable.layers_of(cfg)]
+    else:
+        given = user_layers(paths, from_python("cfg", cfg or {}))
+    return [*given, from_python("an argument", named, Trust.LITERAL)], objects
+
+
+def _is_named(value: object) -> bool:
+    """A path or an id, an entry such as {"name": ..., "limit": ...}, or a list of those; not a list of rows."""
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_is_named, value))
+    is_entry = isinstance(value, Mapping) and "name" in value and value.keys() <= Source.model_fields.keys()
+    return is_entry or isinstance(value, str | os.PathLike)

@@ -1,0 +1,1 @@
+"""The config: its schema, its layers, and how they merge."""

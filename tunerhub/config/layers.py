@@ -1,0 +1,71 @@
+"""The layers of a config, as they come from files, the command line and Python."""
+
+import enum
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, ListConfig, OmegaConf
+
+from tunerhub.config import yaml_text
+from tunerhub.config.yaml_text import Typed
+from tunerhub.errors import UserError, brief
+from tunerhub.textfile import read_json_object, read_text
+
+
+class Trust(enum.Enum):
+    USER = enum.auto()
+    """Mistakes are errors, and `${...}` refers to other nodes."""
+    LITERAL = enum.auto()
+    """Mistakes are errors, and values stand as they are."""
+    BUNDLE = enum.auto()
+    """Downloaded data: values stand as they are, only safe options count, and the rest is a note."""
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    source: str
+    """How messages name the layer."""
+    items: tuple[tuple[str, Any], ...] = ()
+    """Nodes, whose names may be dotted, with their values. A later one wins."""
+    trust: Trust = Trust.USER
+
+
+DEFAULT = Layer("default", trust=Trust.LITERAL)
+
+
+def from_file(path: Path) -> Layer:
+    if not path.is_file():
+        hint = " To set a node, put --cfg before it." if "=" in str(path) else ""
+        raise UserError(f"{path}: there is no such config file.{hint}")
+    tree = read_json_object(path) if path.suffix == ".json" else yaml_text.load(read_text(path), str(path))
+    if not isinstance(tree, Mapping | None):
+        raise UserError(f"{path} must hold nodes such as `model:` and `train:`, but holds {brief(tree)}.")
+    return Layer(str(path), tuple((tree or {}).items()))
+
+
+def from_command_line(assignments: Iterable[str]) -> Layer:
+    items = []
+    for assignment in assignments:
+        node, equals, value = assignment.partition("=")
+        if not (equals and node.strip()):
+            raise UserError(f"--cfg takes NODE=VALUE, but got {brief(assignment)}. Config files go before --cfg.")
+        items.append((node.strip(), Typed(value)))
+    return Layer("--cfg", tuple(items))
+
+
+def from_python(source: str, tree: Mapping[str, Any], trust: Trust = Trust.USER) -> Layer:
+    if not isinstance(tree, Mapping):
+        raise UserError(f"{source} must be a dict of nodes, such as {{'tuner.rank': 8}}, but is {brief(tree)}.")
+    return Layer(source, tuple(_plain(tree).items()), trust)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, DictConfig | ListConfig):
+        return OmegaConf.to_container(value)
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, Path) else value

@@ -1,0 +1,268 @@
+"""Merging layers along the schema, so that a node's `type` decides which options it has."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from pydantic.fields import FieldInfo
+
+from tunerhub import registry
+from tunerhub.component import BaseOptions, Component, Mark
+from tunerhub.config import interpolate, values
+from tunerhub.config.layers import DEFAULT, Layer, Trust
+from tunerhub.config.schema import PreprocessorOptions, Settings, Slot, Slots
+from tunerhub.config.tree import HIDDEN, Entry, Section, subject
+from tunerhub.errors import UserError, some, suggest
+
+_TYPE_FIELD = FieldInfo(annotation=str)
+# The dot in a key such as `hooks/guard.py:Guard` does not separate nodes.
+_FIRST_KEY = re.compile(r"([^:]*/[^:]*\.py:\w+|\w+\.py:\w+|[^.]*)(?:\.(.*))?", re.DOTALL)
+
+
+class Given(NamedTuple):
+    value: Any
+    layer: Layer
+
+
+class _Dotted(dict[str, Any]):
+    """The rest of a dotted name, with its value."""
+
+
+@dataclass
+class Merged:
+    root: Section
+    notes: list[str]
+
+
+def merge(layers: Sequence[Layer], forgiving: bool = False) -> Merged:
+    """Merge layers, weakest first. A forgiving merge skips what is wrong: it is a first look, to find the model."""
+    merger = _Merger(layers, forgiving)
+    given = [Given({key: value}, layer) for layer in layers for key, value in layer.items]
+    root = merger.section("", Settings, merger.children("", given))
+    for entry in [entry for entry in root.entries() if entry.pending]:
+        try:
+            entry.value = interpolate.resolve(entry, root)
+        except values.BadValue as problem:
+            merger.reject(entry.node, Given(entry.value, entry.layer), str(problem), entry.secret)
+            entry.value = None
+        entry.pending = False
+    unused = [f"{source}: not used: {some(nodes, 12)}." for source, nodes in merger.unused.items()]
+    return Merged(root, unused + merger.notes)
+
+
+class _Merger:
+    def __init__(self, layers: Sequence[Layer], forgiving: bool) -> None:
+        self.strength = {layer: index for index, layer in enumerate([DEFAULT, *layers])}
+        self.forgiving = forgiving
+        self.notes: list[str] = []
+        self.unused: dict[str, list[str]] = defaultdict(list)
+
+    def reject(self, node: str, given: Given, problem: str, secret: bool = False) -> None:
+        self.fail(node, given, f"{subject(node, HIDDEN if secret else given.value, given.layer)} {problem}")
+
+    def fail(self, node: str, given: Given, message: str) -> None:
+        if given.layer.trust is Trust.BUNDLE:
+            self.unused[given.layer.source].append(node if node.isprintable() else ascii(node))
+        elif not self.forgiving:
+            raise UserError(message)
+
+    def children(self, node: str, given: list[Given]) -> dict[str, list[Given]]:
+        """What each layer gave to each key under a node, weakest first."""
+        found: dict[str, list[Given]] = defaultdict(list)
+        for value, layer in given:
+            mapping = {} if value is None else values.as_mapping(value)
+            if mapping is None:
+                self.reject(node, Given(value, layer), f"is not valid: expected nodes under it, as in {node}.NAME.")
+            for key, item in _split_dotted(mapping or {}):
+                found[key].append(Given(item, layer))
+        return found
+
+    def section(self, node: str, options: type[BaseOptions], given: dict[str, list[Given]]) -> Section:
+        for key in [key for key in given if key not in options.model_fields]:
+            for one in given[key]:
+                self.unknown(node, key, one, options)
+        section = Section(node, options)
+        for key, info in options.model_fields.items():
+            section.children[key] = self.field(_join(node, key), info, given.get(key, []))
+        return section
+
+    def unknown(self, node: str, key: str, given: Given, options: type[BaseOptions]) -> None:
+        full, value = _join(node, key), given.value
+        while isinstance(value, _Dotted):
+            [(rest, value)] = value.items()
+            full = f"{full}.{rest}"
+        hint = suggest(key, options.model_fields)
+        if (home := _homes().get(full.rpartition(".")[2])) and (home != full) and key == full.rpartition(".")[2]:
+            hint = f"Did you mean {home!r}?"
+        self.reject(full, Given(value, given.layer), f"is not an option. {hint}")
+
+    def field(self, node: str, info: FieldInfo, given: list[Given]) -> Entry | Section | None:
+        for mark in info.metadata:
+            if isinstance(mark, Slot):
+                return self.slot(node, mark, given)
+            if isinstance(mark, Slots):
+                return self.slots(node, mark, given)
+        if isinstance(info.annotation, type) and issubclass(info.annotation, BaseOptions):
+            return self.section(node, info.annotation, self.children(node, given))
+        return self.value(node, info, given)
+
+    def value(self, node: str, info: FieldInfo, given: list[Given]) -> Entry:
+        default = None if info.is_required() else info.get_default(call_default_factory=True, validated_data={})
+        entry, written = Entry(node, default, DEFAULT, info), None
+        for value, layer in given:
+            combined = _overlay(written, value)
+            pending = layer.trust is Trust.USER and not entry.has(Mark.VERBATIM) and interpolate.refers(combined)
+            try:
+                if layer.trust is Trust.BUNDLE and not entry.has(Mark.IN_BUNDLE):
+                    raise values.BadValue("is not safe to take from a download.")
+                if pending:
+                    interpolate.check(combined)
+                entry = Entry(node, combined if pending else values.read(combined, info), layer, info, pending)
+                written = combined
+            except values.BadValue as problem:
+                self.reject(node, Given(value, layer), str(problem), values.is_secret("", info))
+        if info.is_required() and entry.layer is DEFAULT and not self.forgiving:
+            raise UserError(f"{node} must be set. {info.description or ''}".strip())
+        return entry
+
+    def slot(self, node: str, slot: Slot, given: list[Given], named_by: Layer = DEFAULT) -> Section | None:
+        given = [Given({"type": value}, layer) if _is_name(value) else Given(value, layer) for value, layer in given]
+        options = self.children(node, self.usable(node, slot, given))
+        types = [Given(slot.default, named_by), *options.pop("type", [])]
+        try:
+            component = _component(node, slot, types[-1])
+        except UserError as error:
+            self.fail(node, types[-1], str(error))
+            return None
+        self.drop_stale(node, slot, types, options, component)
+        section = self.section(node, component.Options, options)
+        named = Entry(f"{node}.type", str(types[-1].value), types[-1].layer, _TYPE_FIELD)
+        section.children, section.component = {"type": named, **section.children}, component
+        return section
+
+    def usable(self, node: str, slot: Slot, given: list[Given]) -> list[Given]:
+        """A download may name only built-in types. With any other, its options mean nothing here either."""
+        kept = []
+        for one in given:
+            name = one.value.get("type", slot.default) if isinstance(one.value, Mapping) else slot.default
+            if one.layer.trust is Trust.BUNDLE and name != slot.default:
+                try:
+                    if str(name) not in registry.BUILT_IN[slot.kind]:
+                        raise UserError("not built in")
+                    _component(node, slot, Given(name, one.layer))
+                except UserError:
+                    self.fail(f"{node} (type {str(name)[:40]!r})", one, "")
+                    continue
+            kept.append(one)
+        return kept
+
+    def drop_stale(
+        self, node: str, slot: Slot, types: list[Given], options: dict[str, list[Given]], new: type[Component]
+    ) -> None:
+        """Forget the options that weaker layers gave to an earlier type, if the final type lacks them."""
+        final, dropped = types[-1], []
+        for key in [key for key in options if key not in new.Options.model_fields]:
+            stale = [
+                one
+                for one in options[key]
+                if self.strength[one.layer] < self.strength[final.layer]
+                and any(old.value != final.value and _had(node, slot, old, key) for old in types[:-1])
+            ]
+            dropped += [f"{key} (from {one.layer.source})" for one in stale]
+            options[key] = [one for one in options[key] if one not in stale]
+        if dropped:
+            self.notes.append(
+                f"{subject(f'{node}.type', final.value, final.layer)} has no use for {', '.join(dropped)}; dropped."
+            )
+
+    def slots(self, node: str, slots: Slots, given: list[Given]) -> Section:
+        section = Section(node, None)
+        for key, givens in {**{key: [] for key in slots.defaults}, **self.children(node, given)}.items():
+            child, is_default = _join(node, key), key in slots.defaults
+            live: list[Given] = []
+            present = is_default
+            for one in givens:
+                value = _switched(one.value)
+                only_tunes = is_default and isinstance(value, Mapping) and value.get("type", key) == key
+                if one.layer.trust is Trust.BUNDLE and not only_tunes:
+                    self.fail(child, one, "")
+                elif value is not None:
+                    live, present = [*live, Given(value, one.layer)], True
+                elif present:
+                    live, present = [], False
+                else:
+                    self.removes_nothing(child, key, one, [*slots.defaults, *registry.names(slots.kind)])
+            if present:
+                named_by = DEFAULT if is_default else live[0].layer
+                section.children[key] = self.slot(child, Slot(slots.kind, key), live, named_by)
+            elif is_default:
+                section.children[key] = None
+        return section
+
+    def removes_nothing(self, node: str, key: str, given: Given, known: list[str]) -> None:
+        if key in known:
+            self.notes.append(f"{subject(node, None, given.layer)} removes nothing. To add it, write {key}: {{}}.")
+        else:
+            self.reject(node, Given(None, given.layer), f"removes nothing. {suggest(key, known)}")
+
+
+def _component(node: str, slot: Slot, named: Given) -> type[Component]:
+    name = slot.auto if named.value == "auto" and slot.auto else str(named.value)
+    where = subject(f"{node}.type", named.value, named.layer)
+    component = registry.resolve(slot.kind, name, where)
+    if slot.kind == "preprocessors" and issubclass(component.Options, PreprocessorOptions) != (node == "preprocessor"):
+        home = "under preprocessor.plugins" if node == "preprocessor" else "at preprocessor.type"
+        raise UserError(f"{where} belongs {home}.")
+    return component
+
+
+def _had(node: str, slot: Slot, old: Given, key: str) -> bool:
+    try:
+        return key in _component(node, slot, old).Options.model_fields
+    except UserError:
+        return True  # The old type may come from a plugin that isn't installed here.
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str) and values.as_mapping(value) is None
+
+
+def _switched(value: Any) -> Any:
+    """Under a node of several components, `true` adds one as it is, and `false` removes it as null does."""
+    word = str(value).lower() if isinstance(value, bool | str) else ""
+    return None if values.is_null(value) or word == "false" else {} if word == "true" else value
+
+
+def _split_dotted(mapping: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in mapping.items():
+        match = _FIRST_KEY.fullmatch(str(key))
+        first, rest = match.groups() if match else (str(key), None)
+        yield first, _Dotted({rest: value}) if rest else value
+
+
+def _overlay(old: Any, new: Any) -> Any:
+    """Mappings merge key by key. Anything else replaces what was there."""
+    if not isinstance(new, Mapping):
+        return new
+    merged = dict(values.as_mapping(old) or {})
+    for key, value in _split_dotted(new) if isinstance(new, _Dotted) else new.items():
+        merged[key] = _overlay(merged.get(key), value)
+    return merged
+
+
+def _join(node: str, key: str) -> str:
+    return f"{node}.{key}" if node else key
+
+
+def _homes() -> dict[str, str]:
+    """Where options live that people look for elsewhere, or by another tool's name."""
+    homes = {
+        key: f"{node}.{key}"
+        for node, info in Settings.model_fields.items()
+        for key in getattr(info.annotation, "model_fields", ())
+        if key not in ("type", "train")
+    }
+    rate = "train.optimizer.lr"
+    return homes | {"lr": rate, "learning_rate": rate, "max_length": "preprocessor.sequence_length", "r": "tuner.rank"}

@@ -1,0 +1,188 @@
+"""The config's fixed nodes. The options under a node with a `type` are declared by the component it names."""
+
+import codecs
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from tunerhub.component import BaseOptions, Component, Mark, MaybePath
+
+IN_BUNDLE, ON_RESUME = Mark.IN_BUNDLE, Mark.ON_RESUME
+
+
+class Choice:
+    """A component that the config names, with its validated options."""
+
+    def __init__(self, name: str, component: type[Component], options: BaseOptions) -> None:
+        self.name = name
+        self.component = component
+        self.options = options
+
+    def build(self) -> Any:
+        return self.component(self.options)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Marks a node that holds one component."""
+
+    kind: str
+    default: str
+    auto: str | None = None
+    """The name that `auto` stands for, where `auto` is not itself a component."""
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Marks a node that holds several components, each under a key that is also its default type."""
+
+    kind: str
+    defaults: tuple[str, ...]
+
+
+def _switch(value: object) -> object:
+    return {"true": "on", "yes": "on", "false": "off", "no": "off"}.get(str(value).lower(), value)
+
+
+def _dtype(value: object) -> object:
+    return {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}.get(str(value).removeprefix("torch."), value)
+
+
+def _rows_or_share(value: float) -> float:
+    if value >= 1 and value != int(value):
+        raise ValueError("must be a whole number of rows, or a share below 1")
+    return int(value) if value == int(value) else value
+
+
+def _encoding(name: str) -> str:
+    try:
+        codecs.lookup(name)
+    except LookupError:
+        raise ValueError("is not an encoding that Python knows") from None
+    return name
+
+
+class ModelOptions(BaseOptions):
+    name: Annotated[str | None, ON_RESUME, MaybePath()] = None
+    """A hub id, a model or adapter folder, a run folder or a checkpoint."""
+    type: str = "auto"
+    """A registered family. With auto, a family that recognises config.json takes it, else transformers."""
+    revision: Annotated[str | None, ON_RESUME] = None
+    """A branch, tag or commit on the hub. A run saves the commit that it used."""
+    base: Annotated[str | None, ON_RESUME, MaybePath()] = None
+    """The base model of an adapter, where that has moved."""
+    tokenizer: Annotated[str | None, MaybePath()] = None
+    """Another tokenizer than the model's own."""
+    dtype: Annotated[Literal["auto", "fp32", "bf16", "fp16"], BeforeValidator(_dtype), IN_BUNDLE] = "auto"
+    """The precision of the computation. auto is fp32 on a CPU; on an accelerator bf16 where supported, else fp16."""
+    attn_implementation: Annotated[str, ON_RESUME] = "auto"
+    """transformers' attention back end, for the plain path and generation. The packed path brings its own."""
+    device_map: Annotated[str | dict[str, int | str] | None, ON_RESUME] = None
+    """Spread the layers over several devices in one process, as transformers does."""
+    config_overrides: dict[str, Any] = Field(default_factory=dict)
+    """Changes to the transformers config, such as RoPE scaling."""
+    trust_remote_code: bool = False
+    """Allow the model's repository to run its own Python."""
+    use_config: Annotated[bool, ON_RESUME] = True
+    """false skips the model's bundled configuration.json."""
+
+
+class Source(BaseOptions):
+    """One entry of `dataset.train` or `dataset.val`."""
+
+    name: str
+    """A file, a folder, a glob or a hub id."""
+    subset: str | None = None
+    """A hub data set's subset, or a workbook's sheet."""
+    split: str | None = None
+    """The split, where the source has several. By default train, or for dataset.val validation, else test."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    """Columns to rename, as {old: new}."""
+    limit: PositiveInt | None = None
+    """Read only this many rows."""
+    weight: PositiveFloat = 1.0
+    """How often an epoch sees each row: 2 repeats them, 0.5 takes half."""
+    format: Literal["json", "csv", "text"] | None = None
+    """How to read a text file, where its content doesn't tell."""
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    """The text encoding, where it can't be recognised."""
+
+
+class DatasetOptions(BaseOptions):
+    train: Annotated[list[str | Source], ON_RESUME, MaybePath()] = Field(default_factory=list)
+    """The training data: paths, globs, hub ids, or entries with a `name` and options."""
+    val: Annotated[list[str | Source], ON_RESUME, MaybePath()] = Field(default_factory=list)
+    """The validation data, in the same form."""
+    val_size: Annotated[float, Field(ge=0), AfterValidator(_rows_or_share)] = 0
+    """Training rows to hold out: a number, or a share below 1. The same rows whatever train.seed is."""
+    max_dropped: Annotated[float, Field(ge=0, le=1), ON_RESUME] = 0.05
+    """Losing a larger share of the rows is an error."""
+    bad_rows: Annotated[Literal["error", "skip"], ON_RESUME] = "error"
+    """skip drops and counts the rows that can't be read, up to max_dropped."""
+    cache_dir: Annotated[str | None, ON_RESUME, MaybePath()] = None
+    """Where encoded examples are kept; null is tunerhub/ under $XDG_CACHE_HOME or ~/.cache."""
+
+
+class PreprocessorOptions(BaseOptions):
+    sequence_length: Annotated[Literal["auto"] | Annotated[int, Field(ge=2)], IN_BUNDLE] = "auto"
+    """The most tokens in an example; auto is the model's limit."""
+    overflow: Annotated[Literal["cut", "drop", "error"], IN_BUNDLE] = "cut"
+    """What happens to a longer example."""
+    plugins: Annotated[dict[str, Choice], Slots("preprocessors", ("special_tokens",))] = Field(default_factory=dict)
+    """Preprocessing plugins, in order. The key is the default type, and null removes one."""
+
+
+class TrainOptions(BaseOptions):
+    work_dir: Annotated[str | None, ON_RESUME, MaybePath()] = None
+    """The run's folder; null is a new one under runs/, named by date and time."""
+    seed: Annotated[int, Field(ge=0, lt=2**32), IN_BUNDLE] = 42
+    """Decides the adapter's first weights, the order of the rows, and dropout."""
+    device: Annotated[str, ON_RESUME] = "auto"
+    """A torch device, such as cpu or cuda:1. auto is the one that accelerate picks."""
+    max_epochs: Annotated[PositiveInt, IN_BUNDLE, ON_RESUME] = 1
+    """Passes over the data."""
+    max_steps: Annotated[PositiveInt | None, IN_BUNDLE, ON_RESUME] = None
+    """Updates to make. Wins over max_epochs when set."""
+    batch_size: Annotated[PositiveInt, IN_BUNDLE] = 16
+    """Examples per update."""
+    micro_batch_tokens: Annotated[Literal["auto"] | PositiveInt, IN_BUNDLE, ON_RESUME] = "auto"
+    """Tokens per forward pass. It changes memory and speed, not the objective."""
+    shuffle: Annotated[bool, IN_BUNDLE] = True
+    """Visit the examples in a new order in each epoch."""
+    packing: Annotated[Literal["auto", "on", "off"], BeforeValidator(_switch), ON_RESUME] = "auto"
+    """off is the plain padded path; on makes a fall-back to it an error."""
+    gradient_checkpointing: Annotated[Literal["auto"] | bool, IN_BUNDLE, ON_RESUME] = "auto"
+    """Recompute activations to save memory. auto does so when they would fill over half of the free memory."""
+    max_grad_norm: Annotated[PositiveFloat | None, IN_BUNDLE] = 1.0
+    """Clip the gradient to this norm; null is no clipping."""
+    optimizer: Annotated[Choice, Slot("optimizers", "adamw")]
+    """The optimizer and its options."""
+    lr_scheduler: Annotated[Choice, Slot("lr_schedulers", "linear")]
+    """How the learning rate moves after the warm-up."""
+    warmup_ratio: Annotated[float, Field(ge=0, le=1), IN_BUNDLE] = 0.03
+    """The share of the steps, rounded up, over which the rate rises to its peak."""
+    warmup_steps: Annotated[NonNegativeInt | None, IN_BUNDLE] = None
+    """The same as a number of steps. Wins over warmup_ratio when set."""
+    timeout: Annotated[PositiveFloat, ON_RESUME] = 600
+    """Seconds to wait for other ranks during a step. One process never waits."""
+    hooks: Annotated[dict[str, Choice], Slots("hooks", ("logging", "checkpoint", "evaluation")), ON_RESUME]
+    """What happens between updates. The key is the default type, and null removes one."""
+
+
+class Settings(BaseOptions):
+    """A whole validated config."""
+
+    hub: Annotated[Literal["huggingface"], ON_RESUME] = "huggingface"
+    """Where hub ids are looked up."""
+    model: ModelOptions
+    dataset: DatasetOptions
+    preprocessor: Annotated[Choice, Slot("preprocessors", "auto")]
+    """How rows become examples."""
+    tuner: Annotated[Choice, Slot("tuners", "lora")]
+    """Which weights train."""
+    trainer: Annotated[Choice, Slot("trainers", "auto", auto="sft")]
+    """The objective."""
+    train: TrainOptions

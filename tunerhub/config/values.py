@@ -1,0 +1,172 @@
+"""Reading one value by the type of its field."""
+
+import re
+import types
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic import BaseModel, SecretStr, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+
+from tunerhub.config import yaml_text
+from tunerhub.config.yaml_text import NUMBER, Typed
+from tunerhub.errors import suggest
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_SECRET_NAME = re.compile(r"(^|(hub|hf|auth|access|api|bot)_)token$|api_?key$|password|secret$", re.IGNORECASE)
+
+
+class BadValue(Exception):
+    """The end of a sentence that starts with the node and its value."""
+
+
+def read(value: Any, field: FieldInfo) -> Any:
+    """The validated value, or BadValue."""
+    annotation: Any = Annotated[field.annotation, *field.metadata] if field.metadata else field.annotation
+    try:
+        return _adapter(annotation).validate_python(_shape(value, field.annotation))
+    except ValidationError as error:
+        raise BadValue(_explain(error, value, field.annotation)) from None
+
+
+def is_secret(name: str, field: FieldInfo | None = None) -> bool:
+    return bool(_SECRET_NAME.search(name)) or (field is not None and SecretStr in alternatives(field.annotation))
+
+
+def alternatives(annotation: Any) -> list[Any]:
+    """The plain types that an annotation allows."""
+    if get_origin(annotation) is Annotated:
+        return alternatives(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, types.UnionType):
+        return [plain for member in get_args(annotation) for plain in alternatives(member)]
+    return [annotation]
+
+
+def describe(annotation: Any) -> str:
+    """A type in the words of the docs."""
+    words = {int: "integer", float: "number", str: "text", SecretStr: "secret", bool: "true | false", Any: "any"}
+    parts = []
+    for option in alternatives(annotation):
+        origin = get_origin(option) or option
+        if origin is Literal:
+            parts += [str(choice) for choice in get_args(option)]
+        elif origin in (list, tuple, set):
+            parts.append("list")
+        elif origin is dict or _is_model(option):
+            parts.append("mapping")
+        else:
+            parts.append("null" if option is types.NoneType else words.get(option) or option.__name__)
+    return " | ".join(parts)
+
+
+def as_mapping(value: Any) -> Mapping[str, Any] | None:
+    """A mapping, which on the command line is written `{key: value}`."""
+    if isinstance(value, Typed) and value.startswith("{") and value.endswith("}"):
+        value = yaml_text.load(value, "--cfg")
+    return value if isinstance(value, Mapping) else None
+
+
+def is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, Typed) and value == "null")
+
+
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    if _is_model(annotation):
+        return TypeAdapter(annotation)
+    return TypeAdapter(annotation, config={"arbitrary_types_allowed": True, "allow_inf_nan": False})
+
+
+def _is_model(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, BaseModel)
+
+
+def _shape(value: Any, annotation: Any) -> Any:
+    """Turn typed text into what the field expects, leaving the checks to pydantic."""
+    options = alternatives(annotation)
+    by_origin = {get_origin(option) or option: option for option in options}
+    if is_null(value) and (value is None or not by_origin.keys() & {str} or types.NoneType in by_origin):
+        return None
+    literals = {str(choice): choice for choice in get_args(by_origin.get(Literal))}
+    if isinstance(value, str) and value in literals:
+        return literals[value]
+    model = next(filter(_is_model, options), None)
+    if (model or by_origin.keys() & {dict, Any}) and (mapping := as_mapping(value)) is not None:
+        return _shape_mapping(mapping, model, by_origin.get(dict))
+    sequence = next((by_origin[kind] for kind in (list, tuple, set) if kind in by_origin), None)
+    if sequence is not None and (isinstance(value, list) or str not in by_origin or _is_bracketed(value)):
+        items = value if isinstance(value, list) else _split(value) if isinstance(value, Typed) else [value]
+        return [_shape(item, next(iter(get_args(sequence)), Any)) for item in items]
+    if Any in by_origin and (isinstance(value, list) or _is_bracketed(value)):
+        return _shape(value, list)
+    if isinstance(value, Typed):
+        value = _scalar(value, set(by_origin))
+    if isinstance(value, bool) and by_origin.keys() & {int, float} and bool not in by_origin:
+        raise BadValue(f"is not valid: expected {describe(annotation)}.")
+    return value
+
+
+def _shape_mapping(mapping: Mapping[str, Any], model: type[BaseModel] | None, dict_type: Any) -> dict[str, Any]:
+    if model is None:
+        item_type = (get_args(dict_type) or (str, Any))[1]
+        return {str(key): _shape(item, item_type) for key, item in mapping.items()}
+    shaped = {}
+    for key, item in mapping.items():
+        if key not in model.model_fields:
+            raise BadValue(f"has the unknown key {key!r}. {suggest(str(key), model.model_fields)}")
+        try:
+            shaped[str(key)] = read(item, model.model_fields[key])
+        except BadValue as problem:
+            raise BadValue(f"has a {key} that {problem}") from None
+    if lacking := [key for key, field in model.model_fields.items() if field.is_required() and key not in shaped]:
+        raise BadValue(f"lacks the key {lacking[0]!r}.")
+    return shaped
+
+
+def _scalar(text: Typed, allowed: set[Any]) -> Any:
+    if allowed & {int, float, Any} and NUMBER.match(text):
+        return int(text) if text.lstrip("+-").isdigit() else float(text)
+    if allowed & {bool, Any} and text.lower() in _BOOLEANS:
+        return _BOOLEANS[text.lower()]
+    if types.NoneType in allowed and not allowed & {str, SecretStr} and text.lower() in ("none", ""):
+        return None
+    return str(text)
+
+
+def _is_bracketed(value: Any) -> bool:
+    return isinstance(value, Typed) and value.startswith("[") and value.endswith("]") and len(_cut(value)) == 1
+
+
+def _split(text: Typed) -> list[str]:
+    """The items of `[a, b]` or `a,b`. An item in quotes is exactly its text."""
+    pieces = _cut(text[1:-1] if _is_bracketed(text) else text)
+    return [
+        yaml_text.load(piece, "--cfg") if len(piece) > 1 and piece[0] == piece[-1] in "'\"" else Typed(piece)
+        for piece in pieces
+        if piece
+    ]
+
+
+def _cut(text: str) -> list[str]:
+    """Split at the commas that are outside brackets and quotes."""
+    pieces, depth = [""], 0
+    for token in re.findall(r"""(?<![^\s,:\[{])(?:"(?:\\.|[^"\\])*"|'[^']*')|.""", text, re.DOTALL):
+        depth = max(0, depth + (token in ("[", "{")) - (token in ("]", "}")))
+        if token == "," and depth == 0:
+            pieces.append("")
+        else:
+            pieces[-1] += token
+    return [piece.strip() for piece in pieces]
+
+
+def _explain(error: ValidationError, value: Any, annotation: Any) -> str:
+    options = alternatives(annotation)
+    for problem in error.errors():
+        if problem["type"] == "value_error":
+            return f"{problem['msg'].removeprefix('Value error, ')}."
+        if not problem["type"].endswith(("_type", "_parsing", "literal_error", "from_float")):
+            return f"is not valid: {problem['msg'].replace('Input', 'it')}."
+    choices = [str(choice) for option in options if get_origin(option) is Literal for choice in get_args(option)]
+    hint = suggest(value, choices) if choices and isinstance(value, str) else ""
+    if str in options and isinstance(value, list | dict):
+        hint = "Put text that starts with a bracket in quotes."
+    return f"is not valid: expected {describe(annotation)}. {'' if hint.startswith('Choose') else hint}".strip()

@@ -1,0 +1,153 @@
+"""From the user's layers to a whole config: find the model, put its layers underneath, and settle each `auto`."""
+
+import datetime
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tunerhub import console, quickstart, registry
+from tunerhub.config import layers
+from tunerhub.config.layers import Layer, Trust
+from tunerhub.config.merge import merge
+from tunerhub.config.schema import ModelOptions, Settings
+from tunerhub.config.tree import Section, subject
+from tunerhub.errors import UserError
+from tunerhub.loop.folder import RunFolder
+from tunerhub.loop.pins import Pins
+from tunerhub.models import family
+from tunerhub.models.source import ADAPTER_RECORD, BUNDLE, ModelSource, open_model
+from tunerhub.textfile import read_json_object
+from tunerhub.tuners import adapter_files, lora
+
+DEFAULT_FILE = Path("tunerhub.yaml")
+MAX_BUNDLE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Configured:
+    root: Section
+    settings: Settings
+    source: ModelSource | None
+    family: family.ModelFamily
+    description: dict[str, Any]
+    """What the bundle says of the task and the pipeline."""
+    revision: tuple[str | None, str | None]
+
+
+def user_layers(files: Sequence[str | Path], *stronger: Layer) -> list[Layer]:
+    if not files and DEFAULT_FILE.is_file():
+        console.note(f"reading ./{DEFAULT_FILE}.")
+        files = [DEFAULT_FILE]
+    return [*(layers.from_file(Path(file).expanduser()) for file in files), *stronger]
+
+
+def or_implied(given: list[Layer], resume: bool) -> list[Layer]:
+    """With neither a model nor data: the config of the run being resumed, or else the quickstart."""
+    first = merge(given, forgiving=True).root
+    if first.get("model.name") or first.get("dataset.train") or first.get("dataset.val"):
+        return given
+    if resume and first.get("train.work_dir") and (saved := _folder(first).config).is_file():
+        return [layers.from_file(saved), *given]
+    merge(given)  # A misspelt model.name must not start the quickstart.
+    console.note(f"no model and no data are named, so this is the quickstart: {quickstart.SUMMARY}.")
+    return [quickstart.LAYER, *given]
+
+
+def configure(given: Sequence[Layer], resume: bool = False, loaded: Any = None, must_find: bool = True) -> Configured:
+    """Without `must_find`, a model that can't be reached costs its layers and a warning. `loaded` is a model object."""
+    first = merge(given, forgiving=True).root
+    pinned = _pins(first) if resume else None
+    model = ModelOptions.model_construct(**{key: first.get(f"model.{key}") for key in ModelOptions.model_fields})
+    asked = model.revision
+    if pinned and asked in (None, pinned.revision[0]):
+        asked, model.revision = pinned.revision
+    source = None
+    if model.name or loaded is not None:
+        try:
+            source = open_model(model, first.get("tuner.init_from"), loaded)
+        except UserError as error:
+            if must_find:
+                raise
+            console.warn(f"{error} Its defaults and its bundled config are left out here.")
+    family_class, name = _family(first, source)
+    weaker = [layers.from_python(f"the {name} family", family_class.defaults, Trust.LITERAL)]
+    bundle = _read_bundle(source) if source and model.use_config else {}
+    description: dict[str, Any] = {key: bundle.pop(key) for key in ("framework", "task", "pipeline") if key in bundle}
+    weaker += [Layer(BUNDLE, tuple(bundle.items()), Trust.BUNDLE), *_adapter_layers(source)]
+    merged = merge([*weaker, *given])
+    for message in merged.notes:
+        console.note(message)
+    _settle(merged.root, source, pinned)
+    settings: Settings = merged.root.build()
+    _check_tuner(settings, source)
+    revision = (asked, source.named.commit if source else None)
+    return Configured(merged.root, settings, source, family_class(settings.model), description, revision)
+
+
+def _folder(root: Section) -> RunFolder:
+    return RunFolder(Path(root.get("train.work_dir")).expanduser())
+
+
+def _pins(root: Section) -> Pins | None:
+    checkpoint = _folder(root).checkpoints.newest(verify=False) if root.get("train.work_dir") else None
+    return checkpoint.manifest.pins if checkpoint else None
+
+
+def _family(first: Section, source: ModelSource | None) -> tuple[type[family.ModelFamily], str]:
+    entry = first.find("model.type")
+    assert entry is not None
+    name = entry.value if entry.value != "auto" else family.recognise(source.config) if source else family.GENERIC
+    found = registry.resolve("models", name, subject(entry.node, name, entry.layer))
+    assert issubclass(found, family.ModelFamily)
+    return found, name
+
+
+def _read_bundle(source: ModelSource) -> dict[str, Any]:
+    if (path := source.file(BUNDLE)) is None:
+        return {}
+    try:
+        if path.stat().st_size > MAX_BUNDLE_BYTES:
+            raise UserError(f"{path} is larger than {MAX_BUNDLE_BYTES:,} bytes.")
+        return read_json_object(path)
+    except UserError as error:
+        console.note(f"{error} It is not used.")
+        return {}
+
+
+def _adapter_layers(source: ModelSource | None) -> list[Layer]:
+    """An adapter's shape, and how its base was loaded."""
+    if not (source and source.adapter):
+        return []
+    folder = source.adapter.folder
+    record = read_json_object(folder / ADAPTER_RECORD) if (folder / ADAPTER_RECORD).is_file() else {}
+    kind = {"type": "qlora", "bits": record["bits"]} if record.get("bits") else {"type": "lora"}
+    # The record may be a download, and these keys of a config make transformers fetch or run code.
+    overrides = {
+        key: value
+        for key, value in dict(record.get("config_overrides") or {}).items()
+        if not any(word in repr({key: value}) for word in ("auto_map", "implementation", "quantization", "kernel"))
+    }
+    tree = {"tuner": kind | lora.options_of(adapter_files.read_config(folder)), "model.config_overrides": overrides}
+    return [layers.from_python("the adapter", {key: value for key, value in tree.items() if value}, Trust.LITERAL)]
+
+
+def _settle(root: Section, source: ModelSource | None, pinned: Pins | None) -> None:
+    """Each `auto` that doesn't depend on the hardware becomes a value, so that the saved config repeats the run."""
+    if root.get("train.optimizer.lr") == "auto":
+        tuner, trainer = (getattr(root.children[key], "component", None) for key in ("tuner", "trainer"))
+        assert tuner and trainer
+        root.settle("train.optimizer.lr", trainer.learning_rate(tuner), f"auto, for {root.get('tuner.type')}")
+    if root.get("preprocessor.date") == "auto":
+        kept = pinned.settings.get("preprocessor.date") if pinned else None
+        root.settle("preprocessor.date", datetime.date.fromisoformat(kept) if kept else datetime.date.today(), "auto")
+    if source and source.named.commit not in (None, root.get("model.revision")):
+        root.settle("model.revision", source.named.commit, "the hub")
+
+
+def _check_tuner(settings: Settings, source: ModelSource | None) -> None:
+    if source and source.adapter and not getattr(settings.tuner.component, "continues_adapters", False):
+        raise UserError(
+            f"{source.adapter.name} is an adapter, which tuner.type = {settings.tuner.name!r} can't continue. "
+            "Use lora or qlora, or merge the adapter into its base first."
+        )

@@ -1,0 +1,59 @@
+"""Messages for people. They go to stderr, so that stdout holds only results."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.text import Text
+
+# Markup is off because messages quote users' text, in which `[PAD]` is not a style.
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that data can't drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def say(message: str) -> None:
+    stderr.print(printable(message))
+
+
+def note(message: str) -> None:
+    _labelled("note", "cyan", message)
+
+
+def warn(message: str) -> None:
+    _labelled("warning", "yellow", message)
+
+
+def error(message: str) -> None:
+    _labelled("error", "bold red", message)
+
+
+@contextmanager
+def counting(what: str) -> Iterator[Callable[[int], None]]:
+    """Show a growing count: in place on a terminal, else as a line now and then. Quick work shows nothing."""
+    interval = 0.2 if stderr.is_terminal else 10.0
+    shown_at, shown = time.monotonic(), False
+
+    def show(count: int) -> None:
+        nonlocal shown_at, shown
+        if time.monotonic() - shown_at > interval:
+            shown_at, shown = time.monotonic(), True
+            stderr.print(f"{what}: {count:,}", end="" if stderr.is_terminal else "\n")
+            stderr.file.write("\r" if stderr.is_terminal else "")
+
+    try:
+        yield show
+    finally:
+        if shown and stderr.is_terminal:
+            stderr.file.write("\x1b[2K")
+
+
+def _labelled(label: str, style: str, message: str) -> None:
+    stderr.print(Text.assemble((f"{label}:", style), " ", printable(message)))

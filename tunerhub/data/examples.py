@@ -1,0 +1,91 @@
+"""Examples: token ids with labels, singly and as a memory-mapped set."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tunerhub.data.rows import Place
+
+IGNORE = -100
+Ids = NDArray[np.int32]
+
+# One record for each stored example. The audit and the sampler read only these, never the tokens.
+RECORD = np.dtype(
+    [
+        ("start", "<i8"),
+        ("length", "<i4"),
+        ("targets", "<i4"),
+        ("digest", "<u8"),
+        ("unit", "<i8"),  # Examples of one unit, which is usually one row, stay on one side of a split.
+        ("source", "<i4"),
+        ("origin", "<i4"),
+        ("number", "<i8"),
+    ]
+)
+
+
+class Example:
+    """Token ids, and labels aligned with them: the token to predict at each position, or -100 for no loss."""
+
+    __slots__ = ("input_ids", "joinable", "labels")
+
+    def __init__(self, input_ids: ArrayLike, labels: ArrayLike | None = None, joinable: bool = False) -> None:
+        self.input_ids: Ids = np.array(input_ids, dtype=np.int32)
+        self.labels: Ids = np.array(input_ids if labels is None else labels, dtype=np.int32)
+        self.joinable = joinable
+        """The example is joined with its neighbours into full windows."""
+        if self.input_ids.ndim != 1 or self.labels.shape != self.input_ids.shape:
+            raise ValueError(f"an example has {self.input_ids.shape} ids but {self.labels.shape} labels")
+        if not joinable:
+            self.labels[:1] = IGNORE  # Nothing comes before the first token to predict it from.
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+    @property
+    def targets(self) -> int:
+        """How many tokens have loss."""
+        return int(np.count_nonzero(self.labels != IGNORE))
+
+    def digest(self) -> int:
+        content = self.input_ids.tobytes() + self.labels.tobytes()
+        return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A sequence of examples, whose tokens stay on the disk until they are used."""
+
+    ids: Ids
+    labels: Ids
+    records: NDArray[np.void]
+    origins: Sequence[str]
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: int) -> Example:
+        record = self.records[index]
+        span = slice(record["start"], record["start"] + record["length"])
+        return Example(self.ids[span], self.labels[span])
+
+    def __iter__(self) -> Iterator[Example]:
+        return map(self.__getitem__, range(len(self)))
+
+    @property
+    def longest(self) -> int:
+        return int(self.records["length"].max(initial=0))
+
+    def select(self, which: NDArray[np.integer] | NDArray[np.bool_]) -> "Examples":
+        return Examples(self.ids, self.labels, self.records[which], self.origins)
+
+    def place(self, index: int) -> Place:
+        record = self.records[index]
+        return Place(self.origins[record["origin"]], int(record["number"]))
+
+    def fingerprint(self) -> str:
+        """Equal for sets with the same tokens and labels in the same order, wherever they came from."""
+        return hashlib.sha256(self.records["digest"].tobytes()).hexdigest()[:16]

@@ -1,0 +1,109 @@
+"""Cutting an update into micro-batches, and laying each one out for the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunerhub.data.examples import IGNORE, Example, Ids
+
+Index = NDArray[np.int64]
+
+
+class Segment(NamedTuple):
+    """The tokens that one example adds to a packed row."""
+
+    shared: int
+    """How many of its first tokens are already in the row."""
+    path: Index
+    """Where all its tokens are in the row, the shared ones first."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One forward pass."""
+
+    examples: Sequence[Example]
+    input_ids: Index
+    """One row when packed; else a row an example, padded on the right."""
+    predictors: Index
+    """For each target, example by example, the flat position of the token before it."""
+    targets: Index
+    positions: Index | None = None
+    """Packed only: each token's position in its own example."""
+    segments: Sequence[Segment] = ()
+
+
+def packed(examples: Sequence[Example], budget: int) -> list[Batch]:
+    """Prefix trees of at most `budget` tokens each. An example longer than that goes alone."""
+    groups: list[list[Example]] = []
+    previous, size = np.empty(0, np.int32), 0
+    # In dictionary order, an example shares its longest prefix with the one just before it.
+    for example in sorted(examples, key=lambda example: _needed(example).tobytes()):
+        ids = _needed(example)
+        size += len(ids) - _common_prefix(previous, ids)
+        if not groups or size > budget:
+            groups.append([])
+            size = len(ids)
+        groups[-1].append(example)
+        previous = ids
+    return [tree(group) for group in groups]
+
+
+def tree(examples: Sequence[Example]) -> Batch:
+    """One row in which each example adds only what it doesn't share with the one before."""
+    tokens, positions, segments, predictors = [], [], [], []
+    previous, path, size = np.empty(0, np.int32), np.empty(0, np.int64), 0
+    for example in examples:
+        ids = _needed(example)
+        shared = _common_prefix(previous, ids)
+        path = np.concatenate([path[:shared], np.arange(size, size + len(ids) - shared)])
+        if shared < len(ids):
+            tokens.append(ids[shared:])
+            positions.append(np.arange(shared, len(ids)))
+            segments.append(Segment(shared, path))
+        predictors.append(path[_predictors(example)])
+        previous, size = ids, size + len(ids) - shared
+    row = np.concatenate(tokens).astype(np.int64)[None]
+    return Batch(
+        examples, row, np.concatenate(predictors), _targets(examples), np.concatenate(positions)[None], segments
+    )
+
+
+def padded(examples: Sequence[Example], budget: int) -> list[Batch]:
+    """Rectangles of at most `budget` tokens, padding included, of examples with similar lengths."""
+    groups: list[list[Example]] = []
+    for example in sorted(examples, key=len, reverse=True):
+        if not groups or len(groups[-1][0]) * (len(groups[-1]) + 1) > budget:
+            groups.append([])
+        groups[-1].append(example)
+    return [rectangle(group) for group in groups]
+
+
+def rectangle(examples: Sequence[Example]) -> Batch:
+    width = max(map(len, examples))
+    # Padding is masked by position, so any id will do.
+    rows = np.stack([np.pad(example.input_ids, (0, width - len(example))) for example in examples])
+    predictors = [_predictors(example) + row * width for row, example in enumerate(examples)]
+    return Batch(examples, rows.astype(np.int64), np.concatenate(predictors), _targets(examples))
+
+
+def _predictors(example: Example) -> Index:
+    return np.flatnonzero(example.labels[1:] != IGNORE)
+
+
+def _targets(examples: Sequence[Example]) -> Index:
+    return np.concatenate([example.labels[_predictors(example) + 1] for example in examples]).astype(np.int64)
+
+
+def _needed(example: Example) -> Ids:
+    """The last target and whatever follows it predict nothing, so they aren't computed."""
+    return example.input_ids[: _predictors(example)[-1] + 1]
+
+
+def _common_prefix(first: Ids, second: Ids) -> int:
+    length = min(len(first), len(second))
+    different = np.flatnonzero(first[:length] != second[:length])
+    return int(different[0]) if len(different) else length

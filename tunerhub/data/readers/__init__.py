@@ -1,0 +1,62 @@
+"""One file to rows. The content decides the format, since extensions are often wrong."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from tunerhub import console
+from tunerhub.data.readers import columnar, delimited, json_rows, plain_text, workbook
+from tunerhub.data.readers.request import Request
+from tunerhub.data.rows import Row
+from tunerhub.errors import UserError
+from tunerhub.textfile import detect_encoding, open_bytes, open_text, reading
+
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".feather", ".txt", ".md")
+
+_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*(\{\s*["}]|\[\s*\{|\]\s*$|"[^\n]*"\s*[,\]]))')
+
+
+def suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read(request: Request) -> Iterator[Row]:
+    with reading(request.path), open_bytes(request.path) as file:
+        start = file.read(8)
+    if start.startswith(b"PAR1") and not start[4:].isalnum():
+        return columnar.read_parquet(request)
+    if start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+        return columnar.read_arrow(request)
+    if start.startswith(b"PK\x03\x04"):
+        return workbook.read(request)
+    if start.startswith(b"\xd0\xcf\x11\xe0"):
+        raise UserError(f"{request.label} is an old or encrypted Excel file. Save it as .xlsx or CSV.")
+    return _read_text_file(request)
+
+
+def _read_text_file(request: Request) -> Iterator[Row]:
+    encoding = request.source.encoding or detect_encoding(request.path)
+    if not request.source.encoding and not encoding.startswith("utf"):
+        console.note(f"{request.label} is not UTF-8; reading it as {encoding}. A source's `encoding` changes that.")
+    with open_text(request.path, encoding) as file:
+        start = file.read(1 << 16).lstrip("\ufeff")
+    if "\x00" in start[:1024]:
+        raise UserError(f"{request.label} is not text, and not Parquet, Arrow or xlsx either.")
+    chosen = request.source.format or _recognise(start, request)
+    readers = {"json": json_rows.read, "csv": delimited.read, "text": plain_text.read}
+    return readers[chosen](request, encoding)
+
+
+def _recognise(start: str, request: Request) -> str:
+    if _JSON_START.match(start):
+        return "json"
+    if suffix(request.path) in (".csv", ".tsv", ".xls", ".xlsx") or delimited.is_table(start, request.columns):
+        return "csv"
+    if suffix(request.path) in (".json", ".jsonl", ".ndjson"):
+        return "json"
+    if suffix(request.path) in (".txt", ".text", ".md", ".rst", ""):
+        return "text"
+    raise UserError(
+        f"{request.label} is neither JSON nor a table with known columns. "
+        "To read it all the same, name its format, as in {name: FILE, format: text}."
+    )

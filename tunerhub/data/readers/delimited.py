@@ -1,0 +1,101 @@
+"""CSV and TSV. Every cell stays text, exactly as typed."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+from tunerhub.data.readers import table
+from tunerhub.data.readers.request import Request
+from tunerhub.data.rows import MAX_ROW_CHARACTERS, Row, too_long
+from tunerhub.errors import UserError
+from tunerhub.textfile import open_text
+
+_DELIMITERS = ",\t;|"
+
+
+def is_table(start: str, columns: frozenset[str]) -> bool:
+    """Whether text under another extension starts with a header of known columns."""
+    return any(table.known_cells(cells, columns) >= 2 for mark in _DELIMITERS[:3] for cells in _sample(start, mark)[:5])
+
+
+def read(request: Request, encoding: str) -> Iterator[Row]:
+    with open_text(request.path, encoding, newline="") as file:
+        start = file.read(1 << 18)
+    declared = re.match(r'"?sep=(.)"?[\r\n]', start)
+    delimiter = declared.group(1) if declared else max(_DELIMITERS, key=lambda mark: _fit(start, mark, request))
+    # Where the file's own line ends are not LF, those inside its cells were converted with them.
+    newline = None if re.match(r"[^\n]*\r", start) else ""
+    quoted = True
+    if delimiter == "\t":
+        # Spreadsheets quote a TSV's cells, and scripts mostly don't.
+        try:
+            quoted = all(True for _ in _records(request, encoding, delimiter, newline, quoted=True))
+        except _BadQuotes:
+            quoted = False
+    spaced = any(_is_spaced_header(cells, request) for cells in _sample(start, delimiter))
+    return table.rows(_records(request, encoding, delimiter, newline, quoted, spaced), request.columns)
+
+
+class _BadQuotes(UserError):
+    pass
+
+
+def _records(
+    request: Request, encoding: str, delimiter: str, newline: str | None, quoted: bool, spaced: bool = False
+) -> Iterator[table.Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    with open_text(request.path, encoding, newline) as file:
+        reader = csv.reader(
+            file,
+            delimiter=delimiter,
+            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+            skipinitialspace=spaced and _always_spaced(request, encoding, delimiter),
+            strict=True,
+        )
+        line = 1
+        try:
+            for cells in reader:
+                if cells != ["\x1a"]:
+                    yield request.place(line), cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise too_long(request.place(line)) from None
+            raise _BadQuotes(
+                f"{request.place(line)}: a quoted cell is not closed properly ({error}). "
+                'Inside a quoted cell, write a quote as "".'
+            ) from None
+
+
+def _is_spaced_header(cells: list[str], request: Request) -> bool:
+    return table.known_cells(cells, request.columns) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+
+
+def _always_spaced(request: Request, encoding: str, delimiter: str) -> bool:
+    """Whether the delimiter is really `, `: the rows have the space too, not only the header."""
+    with open_text(request.path, encoding) as file:
+        lines = [line for line in islice(file, table.HEADER_SEARCH) if delimiter in line]
+    unquoted = re.sub(r'"[^"]*"', "x", "".join(lines))
+    return not re.search(rf"{re.escape(delimiter)}[^ \n]", unquoted)
+
+
+def _sample(start: str, delimiter: str) -> list[list[str]]:
+    try:
+        records = csv.reader(io.StringIO(start[:100_000], newline=None), delimiter=delimiter)
+        return list(islice((cells for cells in records if any(cells)), table.HEADER_SEARCH))
+    except csv.Error:
+        return []
+
+
+def _fit(start: str, delimiter: str, request: Request) -> tuple[int, float]:
+    """How well a delimiter explains the file: known names in the header, then rows as wide as the header."""
+    records = _sample(start, delimiter)
+    if not any(cell.strip() for cells in records for cell in cells):
+        return 0, 0.0
+    at = table.header_index(records, request.columns)
+    header, below = records[at], records[at:]
+    even = sum(len(cells) == len(header) for cells in below) / len(below)
+    known = table.known_cells(header, request.columns)
+    return known, even if known or len(header) > 1 else 0.0

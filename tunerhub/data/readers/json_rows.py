@@ -1,0 +1,127 @@
+"""JSON: an array, one object a line, or pretty-printed objects in a row, all read as one stream of values."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from tunerhub.data.readers.json_wrappers import unwrap
+from tunerhub.data.readers.request import Request
+from tunerhub.data.rows import MAX_ROW_CHARACTERS, Number, Place, Row, as_row, too_deep, too_long
+from tunerhub.errors import UserError
+from tunerhub.textfile import open_text
+
+MAX_WRAPPER_CHARACTERS = 1 << 30
+_BLOCK = 1 << 20
+# Joining files leaves byte order marks between rows, and DOS tools end a file with Ctrl-Z.
+_CONTENT = re.compile(r"[^\s,\ufeff\x1a]")
+_NEXT_ROW = re.compile(r"\n(?=\{)")
+_MESSAGE_START = re.compile(r'\[\s*\{\s*"(role|from)"\s*:|\[\s*\{\s*"(content|value)"\s*:[^\n]*"(role|from)"\s*:')
+_DECODER = json.JSONDecoder(parse_float=Number, parse_constant=lambda name: None, strict=False)
+
+
+class _Malformed(Exception):
+    pass
+
+
+class _Stream:
+    """A window on the file that grows only as far as one value needs."""
+
+    def __init__(self, file: IO[str], request: Request) -> None:
+        self.file, self.request = file, request
+        self.text, self.at, self.line = "", 0, 1
+
+    @property
+    def place(self) -> Place:
+        return self.request.place(self.line)
+
+    def advance(self, to: int) -> None:
+        self.line += self.text.count("\n", self.at, to)
+        self.at = to
+
+    def grow(self) -> bool:
+        more = self.file.read(max(_BLOCK, len(self.text) - self.at))
+        self.text, self.at = self.text[self.at :] + more, 0
+        return bool(more)
+
+    def peek(self) -> str:
+        """The first character of the next value, or nothing at the end of the file."""
+        while not (match := _CONTENT.search(self.text, self.at)):
+            self.advance(len(self.text))
+            if not self.grow():
+                return ""
+        self.advance(match.start())
+        return match.group()
+
+    def value(self, limit: int) -> Any:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self.text, self.at)
+            except json.JSONDecodeError as error:
+                lines = self.text.count("\n", self.at, error.pos)
+                cut_short = error.msg.startswith("Unterminated") or len(self.text) - error.pos < 16
+                if cut_short and len(self.text) - self.at > limit:
+                    raise too_long(self.place) from None
+                if not (cut_short and self.grow()):
+                    where = f"line {self.line + lines}" if lines else f"column {error.colno}"
+                    raise _Malformed(f"not valid JSON ({error.msg.removesuffix(' at')}, at {where})") from None
+            except RecursionError:
+                raise too_deep(self.place) from None
+            except ValueError as error:
+                raise _Malformed(f"not valid JSON ({error})") from None
+            else:
+                self.advance(end)
+                return value
+
+    def skip_to_next_row(self) -> None:
+        while not (match := _NEXT_ROW.search(self.text, self.at)):
+            self.advance(max(self.at, len(self.text) - 1))
+            if not self.grow():
+                self.advance(len(self.text))
+                return
+        self.advance(match.end())
+
+
+def read(request: Request, encoding: str) -> Iterator[Row]:
+    with open_text(request.path, encoding) as file:
+        stream, first = _Stream(file, request), True
+        while start := stream.peek():
+            place = stream.place
+            if start == "[" and not _is_conversation(stream):
+                yield from _array(stream)
+            else:
+                try:
+                    value = stream.value(MAX_WRAPPER_CHARACTERS if first else MAX_ROW_CHARACTERS)
+                except _Malformed as problem:
+                    yield Row(place, {}, str(problem))
+                    stream.skip_to_next_row()
+                else:
+                    inner = unwrap(value, request) if first and not stream.peek() else None
+                    if inner is None:
+                        yield as_row(value, place)
+                    else:
+                        yield from (as_row(item, request.place(n, "row")) for n, item in enumerate(inner, 1))
+            first = False
+
+
+def _is_conversation(stream: _Stream) -> bool:
+    """A bare list of messages is one row, not an array of rows."""
+    if len(stream.text) - stream.at < 4096:
+        stream.grow()
+    return bool(_MESSAGE_START.match(stream.text[stream.at : stream.at + 4096]))
+
+
+def _array(stream: _Stream) -> Iterator[Row]:
+    stream.advance(stream.at + 1)
+    opened, number = stream.line, 0
+    while (start := stream.peek()) != "]":
+        number += 1
+        place = stream.place if stream.line > opened else stream.request.place(number, "row")
+        if not start:
+            raise UserError(f"{stream.place}: the file ends before its array does. Was it cut short?")
+        try:
+            yield as_row(stream.value(MAX_ROW_CHARACTERS), place)
+        except _Malformed as problem:
+            # Inside an array there is no telling where the next row starts, so this can't be skipped.
+            raise UserError(f"{place}: {problem}.") from None
+    stream.advance(stream.at + 1)

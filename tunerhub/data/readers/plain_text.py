@@ -1,0 +1,27 @@
+"""Plain text. A file is one document, which the text preprocessor splits into windows."""
+
+from collections.abc import Iterator
+
+from tunerhub.data.readers.request import Request
+from tunerhub.data.rows import Row
+from tunerhub.textfile import open_text
+
+# A tokenizer needs about a hundred bytes for each character, so a longer file is read as several documents.
+DOCUMENT_CHARACTERS = 2_000_000
+
+
+def read(request: Request, encoding: str) -> Iterator[Row]:
+    with open_text(request.path, encoding) as file:
+        line, text = 1, ""
+        while text := text + file.read(DOCUMENT_CHARACTERS - len(text)):
+            end = len(text) if len(text) < DOCUMENT_CHARACTERS else _last_break(text)
+            if text[:end].strip():
+                yield Row(request.place(line), {"text": text[:end]}, divisible=True)
+            line, text = line + text.count("\n", 0, end), text[end:]
+
+
+def _last_break(text: str) -> int:
+    for mark in ("\n\n", "\n", " "):
+        if (at := text.rfind(mark, len(text) // 2)) >= 0:
+            return at + len(mark)
+    return len(text)

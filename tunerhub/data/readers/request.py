@@ -1,0 +1,39 @@
+"""What a reader is told."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunerhub.config.schema import Source
+from tunerhub.data.rows import Place
+from tunerhub.errors import UserError
+
+SPLIT_NAMES = {"train": ("train",), "val": ("validation", "val", "valid", "dev", "eval", "test")}
+
+
+@dataclass(frozen=True)
+class Request:
+    path: Path
+    label: str
+    """The file's name in messages."""
+    source: Source
+    side: str
+    """train or val."""
+    columns: frozenset[str]
+    """The column names that the preprocessor can use. They tell a header from a title."""
+
+    def place(self, number: int, unit: str = "line") -> Place:
+        return Place(f"{self.label}, {unit}", number)
+
+
+def choose_split(splits: Collection[str], source: Source, side: str) -> str:
+    """The split that the user named, or else the usual one for this side."""
+    wanted = (source.split,) if source.split else SPLIT_NAMES[side]
+    if chosen := next((split for name in wanted for split in splits if split.lower() == name.lower()), None):
+        return chosen
+    if len(splits) == 1 and not source.split:
+        return next(iter(splits))
+    raise UserError(
+        f"{source.name} has no split {wanted[0]!r}, but has {', '.join(splits)}. "
+        f"Name one, as in {{name: {source.name}, split: {next(iter(splits), 'NAME')}}}."
+    )

@@ -1,0 +1,79 @@
+"""Excel workbooks. A cell becomes the text that the sheet shows."""
+
+import datetime
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from tunerhub.data.readers import table
+from tunerhub.data.readers.request import SPLIT_NAMES, Request, choose_split
+from tunerhub.data.rows import Row, column_key
+from tunerhub.errors import UserError, cause, suggest
+from tunerhub.textfile import open_bytes
+
+_PLAIN_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
+_ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f]|005[Ff])_")
+
+
+def read(request: Request) -> Iterator[Row]:
+    import openpyxl  # Slow to import, and most runs have no workbook.
+
+    with open_bytes(request.path) as file:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        except (zipfile.BadZipFile, KeyError, ValueError, OSError) as error:
+            raise UserError(
+                f"{request.label} is a zip archive but not a readable workbook ({cause(error)}). Unpack an archive."
+            ) from error
+        sheets = {sheet.title: sheet for sheet in book.worksheets}
+        yield from table.rows(_records(_choose(sheets, request), request), request.columns)
+
+
+def _choose(sheets: dict[str, Any], request: Request) -> Any:
+    if wanted := request.source.subset:
+        if wanted not in sheets:
+            raise UserError(f"{request.label} has no sheet {wanted!r}. {suggest(wanted, sheets)}")
+        return sheets[wanted]
+    known = {
+        title: max(table.known_cells(cells, request.columns) for cells in start)
+        for title, sheet in sheets.items()
+        if (start := [cells for _, cells in islice(_records(sheet, request), table.HEADER_SEARCH) if any(cells)])
+    }
+    likely = [title for title, count in known.items() if count >= min(2, max(known.values()))] or list(sheets)[:1]
+    if len(likely) == 1:
+        return sheets[likely[0]]
+    if request.source.split or set(map(column_key, likely)) & set(SPLIT_NAMES[request.side]):
+        return sheets[choose_split(likely, request.source, request.side)]
+    raise UserError(
+        f"{request.label} has data on several sheets: {', '.join(likely)}. "
+        f"Name one, as in {{name: {request.label}, subset: {likely[0]}}}."
+    )
+
+
+def _records(sheet: Any, request: Request) -> Iterator[table.Record]:
+    sheet.reset_dimensions()  # Some programs record a wrong size, which would hide rows.
+    for number, cells in enumerate(sheet.iter_rows(), 1):
+        yield request.place(number, f"sheet {sheet.title}, row"), [_shown(cell) for cell in cells]
+
+
+def _shown(cell: Any) -> str:
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return _ESCAPE.sub(lambda match: chr(int(match.group(1), 16)), value)
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    if not isinstance(value, int | float):
+        return str(value)
+    if not (style := _PLAIN_FORMAT.fullmatch(cell.number_format or "")):
+        return f"{value:.15g}" if isinstance(value, float) else str(value)
+    grouped, zeros, decimals, percent = style.groups("")
+    width = len(zeros) + (len(decimals) + 1 if decimals else 0)
+    return f"{value * (100 if percent else 1):0{width}{',' if grouped else ''}.{len(decimals)}f}{percent}"

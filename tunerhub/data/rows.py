@@ -1,0 +1,83 @@
+"""Rows as the readers yield them, and the limits on one row."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tunerhub.errors import UserError
+
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_DEPTH = 100
+
+
+class Place(NamedTuple):
+    """Where a row is, such as `chats.jsonl, line 812`."""
+
+    origin: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.origin} {self.number}"
+
+
+class Row(NamedTuple):
+    place: Place
+    data: dict[str, Any]
+    problem: str | None = None
+    """Why the row could not be read."""
+    divisible: bool = False
+    """The row is a whole text file, so its windows may go to different sides of a validation split."""
+
+
+class Number(float):
+    """A number that remembers its spelling, so that the answer `1.50` is not trained as `1.5`."""
+
+    text: str
+
+    def __new__(cls, text: str) -> "Number":
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+    def __reduce__(self) -> tuple[type["Number"], tuple[str]]:
+        return Number, (self.text,)
+
+
+def column_key(name: object) -> str:
+    """Names of columns and roles match whatever their case and surrounding spaces."""
+    return str(name).strip(" \t\r\n\xa0\u200b\ufeff\u3000").lower()
+
+
+def as_row(value: object, place: Place) -> Row:
+    if isinstance(value, Mapping):
+        return Row(place, value if type(value) is dict else dict(value))
+    if isinstance(value, str):
+        return Row(place, {"text": value})
+    if isinstance(value, list) and value and all(isinstance(item, Mapping) for item in value):
+        return Row(place, {"messages": value})
+    return Row(place, {}, f"expected an object with columns, but found {type(value).__name__}")
+
+
+def too_long(place: Place) -> UserError:
+    return UserError(f"{place}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters.")
+
+
+def too_deep(place: Place) -> UserError:
+    return UserError(f"{place}: the row is nested deeper than the limit of {MAX_DEPTH} levels.")
+
+
+def check_limits(value: object, place: Place) -> None:
+    level, size = [value], 0
+    for _ in range(MAX_DEPTH + 1):
+        below: list[object] = []
+        for item in level:
+            if isinstance(item, str):
+                size += len(item)
+            elif isinstance(item, dict):
+                below += item.values()
+            elif isinstance(item, list):
+                below += item
+        if size + len(below) > MAX_ROW_CHARACTERS:
+            raise too_long(place)
+        if not (level := below):
+            return
+    raise too_deep(place)

@@ -1,0 +1,21 @@
+"""Which examples make up each update. That depends on the seed and the step, and on nothing else."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Sampler:
+    def __init__(self, size: int, batch_size: int, seed: int, shuffle: bool) -> None:
+        self.size, self.batch_size, self.seed, self.shuffle = size, batch_size, seed, shuffle
+        self.steps_per_epoch = math.ceil(size / batch_size)
+        self._epoch, self._order = -1, np.arange(size)
+
+    def update(self, step: int) -> NDArray[np.int64]:
+        """The indices for a step, counted from 1. An epoch's last update takes what is left."""
+        epoch, within = divmod(step - 1, self.steps_per_epoch)
+        if self.shuffle and epoch != self._epoch:
+            # NumPy promises that RandomState, unlike Generator, gives the same numbers in every release.
+            self._epoch, self._order = epoch, np.random.RandomState([self.seed, epoch]).permutation(self.size)
+        return self._order[within * self.batch_size : (within + 1) * self.batch_size]

@@ -1,0 +1,141 @@
+"""The entries of `dataset.train` and `dataset.val`: finding each one's files, and reading them in order."""
+
+import glob
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from tunerhub import console
+from tunerhub.config.schema import Source
+from tunerhub.data import hub_sets, readers
+from tunerhub.data.readers.columnar import without_filler
+from tunerhub.data.readers.request import SPLIT_NAMES, Request, choose_split
+from tunerhub.data.rows import Place, Row, as_row, column_key
+from tunerhub.errors import UserError, some, suggest
+from tunerhub.textfile import reading
+
+_NOT_DATA = re.compile(r"(readme|license|licence|sources|dataset_infos?)(\..*)?", re.IGNORECASE)
+_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(chain(*SPLIT_NAMES.values()))})(?![a-z])")
+
+
+@dataclass(frozen=True)
+class Opened:
+    source: Source
+    read: Callable[[], Iterator[Row]]
+    content: object
+    """What decides the rows, for the cache's key. None if that can't be known without reading them."""
+
+    def rows(self) -> Iterator[Row]:
+        renames = {column_key(old): new for old, new in self.source.columns.items()}
+        unseen, row = set(renames), None
+        for row in islice(self.read(), self.source.limit):
+            if renames:
+                keys = {key: column_key(key) for key in row.data}
+                unseen -= set(keys.values())
+                kept = {key: value for key, value in row.data.items() if keys[key] not in renames}
+                moved = {renames[keys[key]]: value for key, value in row.data.items() if keys[key] in renames}
+                yield row._replace(data=kept | moved)
+            else:
+                yield row
+        if row is None:
+            raise UserError(f"{self.source.name} has no rows.")
+        if unseen:
+            old = min(unseen)
+            raise UserError(f"{self.source.name} has no column {old!r} to rename. {suggest(old, map(str, row.data))}")
+
+
+def from_memory(rows: Iterable[Any], name: str) -> Opened:
+    """A list of dicts, a `datasets.Dataset`, a pandas frame, or any other iterable of rows."""
+    if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
+        raise UserError(f"{name} must be rows, such as a list of dicts, but is a {type(rows).__name__}.")
+
+    def read() -> Iterator[Row]:
+        records = rows.to_dict("records") if hasattr(rows, "iloc") else rows  # type: ignore[attr-defined]
+        for number, record in enumerate(records, 1):
+            record = without_filler(record) if hasattr(rows, "features") else record
+            yield as_row(record, Place(f"{name}, row", number))
+
+    return Opened(Source(name=name), read, None)
+
+
+def open_source(entry: str | Source, side: str, columns: frozenset[str]) -> Opened:
+    source = Source(name=entry) if isinstance(entry, str) else entry
+    path = Path(source.name).expanduser()
+    if any((path / marker).is_file() for marker in ("state.json", "dataset_dict.json")):
+        return _from_data_set(source, hub_sets.from_disk(path, source, side), _digests(sorted(path.rglob("*.*"))))
+    files = _local_files(source, side)
+    if files is None:
+        found = hub_sets.from_hub(source, side)
+        if not isinstance(found, dict):
+            return _from_data_set(source, found, None)
+        files = found
+    known = columns | set(map(column_key, source.columns))
+    requests = [Request(file, label, source, side, known) for label, file in files.items()]
+    return Opened(source, lambda: chain.from_iterable(map(readers.read, requests)), _digests(files.values()))
+
+
+def _from_data_set(source: Source, data_set: Iterable[Any], content: object) -> Opened:
+    return Opened(source, from_memory(data_set, source.name).read, content)
+
+
+def _digests(files: Iterable[Path]) -> list[tuple[str, str]]:
+    digests = []
+    for path in filter(Path.is_file, files):
+        with reading(path), path.open("rb") as file:
+            digests.append((path.name, hashlib.file_digest(file, "sha256").hexdigest()))
+    return digests
+
+
+def _local_files(source: Source, side: str) -> dict[str, Path] | None:
+    """The files by their names in messages, or None for a hub id."""
+    name, path = source.name, Path(source.name).expanduser()
+    if path.is_file():
+        return {name: path}
+    if path.is_dir():
+        return {str(file): file for file in _folder_files(path, source, side)}
+    if path.exists():
+        raise UserError(f"dataset.{side}: {name} is a pipe or a device. Save the data to a file first.")
+    if glob.has_magic(name):
+        matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (Path.glob takes no absolute pattern)
+        if files := {match: Path(match) for match in matches if Path(match).is_file()}:
+            return files
+        raise UserError(f"dataset.{side}: no file matches {name!r}.")
+    if _HUB_ID.fullmatch(name) and readers.suffix(path) not in readers.SUFFIXES and not name.startswith("."):
+        return None
+    near = [
+        str(path.with_name(file.name)) for file in path.parent.glob("*") if readers.suffix(file) in readers.SUFFIXES
+    ]
+    hint = suggest(name, near) if near else ""
+    raise UserError(f"dataset.{side}: there is no file {name!r}. {hint if hint.startswith('Did') else ''}".strip())
+
+
+def _folder_files(folder: Path, source: Source, side: str) -> list[Path]:
+    files = [
+        file
+        for file in sorted(folder.rglob("*"))
+        if file.is_file()
+        and readers.suffix(file) in readers.SUFFIXES
+        and not _NOT_DATA.fullmatch(file.name)
+        and not any(part.startswith((".", "~$", "__MACOSX")) for part in file.relative_to(folder).parts)
+    ]
+    if not files:
+        raise UserError(f"dataset.{side}: the folder {source.name} has no data files ({some(readers.SUFFIXES, 7)}).")
+    splits: dict[str, list[Path]] = {}
+    for file in files:
+        word = _SPLIT_WORD.search(str(file.relative_to(folder)).lower())
+        splits.setdefault(word.group() if word else "", []).append(file)
+    if len(splits) == 1 and not source.split:
+        return files
+    if "" in splits and not source.split:
+        raise UserError(
+            f"{source.name} mixes files of a named split with others ({some(file.name for file in files)}). "
+            f"Name the files with a glob, or a split as in {{name: {source.name}, split: train}}."
+        )
+    chosen = choose_split([split for split in splits if split], source, side)
+    console.note(f"{source.name}: reading only the files of the split {chosen!r}.")
+    return splits[chosen]

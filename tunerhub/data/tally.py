@@ -1,0 +1,45 @@
+"""What happened to the rows while they were encoded."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Level = Literal["shape", "note", "warning", "dropped", "removed"]
+"""`dropped` rows were lost and count against `dataset.max_dropped`; `removed` ones went at the user's request."""
+
+
+@dataclass
+class Finding:
+    level: Level
+    message: str
+    rows: int
+    first: str
+    """Where it first happened."""
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    findings: list[Finding] = field(default_factory=list)
+    stop_ids: set[int] = field(default_factory=set)
+    """The tokens that end trained turns."""
+    control_ids: set[int] = field(default_factory=set)
+    """The tokenizer's added tokens that occur in the examples."""
+    highest_id: int = 0
+
+    def count(self, level: Level, message: str, first: object, rows: int = 1) -> None:
+        for finding in self.findings:
+            if finding.message == message and finding.level == level:
+                finding.rows += rows
+                return
+        self.findings.append(Finding(level, message, rows, str(first)))
+
+    def add(self, other: "Tally") -> None:
+        self.rows += other.rows
+        for finding in other.findings:
+            self.count(finding.level, finding.message, finding.first, finding.rows)
+        self.stop_ids |= other.stop_ids
+        self.control_ids |= other.control_ids
+        self.highest_id = max(self.highest_id, other.highest_id)
+
+    def of(self, *levels: Level) -> list[Finding]:
+        return [finding for finding in self.findings if finding.level in levels]

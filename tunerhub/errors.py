@@ -1,0 +1,50 @@
+"""The failures that tunerhub explains in one message, and the wording they share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """The user's input is wrong. The command exits with status 2."""
+
+
+class RowError(UserError):
+    """One row of data is wrong. The message gives the cause; the caller adds the file and line."""
+
+
+class RunError(RuntimeError):
+    """The run failed for a reason that needs no traceback. The command exits with status 1."""
+
+
+class Stopped(SystemExit):
+    """A signal ended the run. Left uncaught, it exits with 128 plus the signal's number."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(128 + signal_number)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid spelling, or else lists the choices."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(word.lower(), by_lower, n=1):
+        return f"Did you mean {by_lower[nearest[0]]!r}?"
+    return f"Choose from: {', '.join(by_lower.values())}." if by_lower else "There are none to choose from."
+
+
+def brief(value: object, width: int = 80) -> str:
+    """A value as it appears in a message: quoted, on one line, and cut if long."""
+    text = repr(value)
+    return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def some(names: Iterable[str], most: int = 3) -> str:
+    """The first few names, and how many more there are."""
+    listed = list(names)
+    more = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + more
+
+
+def cause(error: BaseException) -> str:
+    """A library's exception in one line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

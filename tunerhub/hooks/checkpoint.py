@@ -1,0 +1,61 @@
+"""Deciding when a checkpoint is saved, and which ones stay."""
+
+from functools import cached_property
+from typing import Annotated, Any
+
+from pydantic import PositiveInt
+
+from tunerhub.component import Mark
+from tunerhub.hooks.watching import Best, MetricName
+from tunerhub.loop.hook import Clock, Hook, Interval
+from tunerhub.loop.run import Run
+
+
+class Checkpointing(Hook):
+    """Save a checkpoint at an interval and after the last step, keeping the latest few and the best."""
+
+    class Options(Hook.Options):
+        interval: Annotated[Interval, Mark.IN_BUNDLE] = 200
+        """A number of steps, `epoch`, or a time such as 30m."""
+        keep: PositiveInt | None = 2
+        """How many of the latest checkpoints stay; null keeps all."""
+        best: MetricName | None = None
+        """A metric. The checkpoint that is best by it stays too, and its weights become model/."""
+
+    options: Options
+
+    @cached_property
+    def best(self) -> Best | None:
+        return Best(self.options.best) if self.options.best else None
+
+    def watches(self) -> list[str]:
+        return [self.best.name] if self.best else []
+
+    def before_train(self, run: Run) -> None:
+        self.clock = Clock(self.options.interval)
+        run.keep_checkpoints = self.options.keep
+        if not (self.best and self.best.value is not None):
+            run.state.best_step = None
+
+    def after_step(self, run: Run) -> None:
+        if self.clock.is_due(run):
+            run.save_checkpoint()
+
+    def after_eval(self, run: Run) -> None:
+        if self.best and self.best.improved_by(run.metrics):
+            run.save_checkpoint(best=True)
+        self._if_stopping(run)
+
+    def after_epoch(self, run: Run) -> None:
+        self._if_stopping(run)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.best.state() if self.best else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.best:
+            self.best.restore(state)
+
+    def _if_stopping(self, run: Run) -> None:
+        if run.state.stop_reason is not None:
+            run.save_checkpoint()

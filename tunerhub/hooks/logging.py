@@ -1,0 +1,59 @@
+"""metrics.jsonl, and progress: a bar on a terminal or in a notebook, and plain lines in a pipe."""
+
+import datetime
+import time
+from dataclasses import asdict
+from typing import Annotated
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from tunerhub import console
+from tunerhub.component import Mark
+from tunerhub.loop.hook import Clock, Hook, Interval
+from tunerhub.loop.run import Run
+
+
+class Logging(Hook):
+    """Write metrics.jsonl and show progress."""
+
+    class Options(Hook.Options):
+        interval: Annotated[Interval, Mark.IN_BUNDLE] = 1
+        """A number of steps, `epoch`, or a time such as 30s. Evaluations are always written."""
+
+    options: Options
+    bar: Progress | None = None
+
+    def before_train(self, run: Run) -> None:
+        self.clock = Clock(self.options.interval)
+        self.first_step, self.started = run.step, time.monotonic()
+        if run.metrics:
+            self.after_eval(run)
+        if console.stderr.is_terminal or console.stderr.is_jupyter:
+            columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(24), TextColumn("{task.description}")
+            self.bar = Progress(*columns, console=console.stderr, redirect_stdout=False, refresh_per_second=2)
+            self.task = self.bar.add_task("", total=run.total_steps, completed=run.step)
+            self.bar.start()
+
+    def after_step(self, run: Run) -> None:
+        update = run.update
+        assert update is not None
+        pace = (time.monotonic() - self.started) / (run.step - self.first_step)
+        left = datetime.timedelta(seconds=round(pace * (run.total_steps - run.step)))
+        speed = f"{update.tokens_per_second:,.0f} tokens/s  {left} left"
+        if self.bar:
+            self.bar.update(self.task, completed=run.step, description=f"loss {update.loss:.4f}  {speed}")
+        if self.clock.is_due(run):
+            run.folder.append_metrics(asdict(update))
+            if not self.bar:
+                numbers = f"loss {update.loss:.4f}  lr {update.lr:.3g}  grad_norm {update.grad_norm:.3g}"
+                console.say(f"step {run.step}/{run.total_steps}  {numbers}  {speed}")
+
+    def after_eval(self, run: Run) -> None:
+        row = {f"eval_{name}": value for name, value in run.metrics.items()}
+        run.folder.append_metrics({"step": run.step} | row)
+        numbers = "  ".join(f"{name} {value:.4f}" for name, value in row.items())
+        console.say(f"step {run.step}/{run.total_steps}  {numbers}")
+
+    def after_train(self, run: Run) -> None:
+        if self.bar:
+            self.bar.stop()

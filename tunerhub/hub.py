@@ -1,0 +1,70 @@
+"""Finding a model's files: in a local folder, or on the Hugging Face hub."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from tunerhub.errors import UserError, cause
+from tunerhub.textfile import reading
+
+# Enough to tell what a repository is and how to configure it. An adapter is small, so it comes whole.
+_DESCRIBING_FILES = ["config.json", "configuration.json", "generation_config.json", "tokenizer_config.json"]
+_ADAPTER_FILES = ["adapter_config.json", "adapter_model.*", "tunerhub.json"]
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a model is."""
+
+    name: str
+    """What `from_pretrained` takes: an absolute path or a hub id."""
+    folder: Path
+    """A folder with at least the small files that describe the model."""
+    commit: str | None = None
+    """The hub commit; None for a local folder."""
+
+    def identity(self) -> str:
+        """Tells two sets of weights apart wherever they are stored, without reading all of them."""
+        return self.commit or identity(self.folder)
+
+
+def identity(path: Path) -> str:
+    """A digest of samples from all over a file of weights, or those in a folder."""
+    digest = hashlib.sha256()
+    files = [path] if path.is_file() else [*path.glob("*.safetensors"), *path.glob("*model*.bin")]
+    for weights in sorted(file for file in files if not file.name.startswith("optimizer")):
+        with reading(weights), weights.open("rb") as file:
+            size = weights.stat().st_size
+            for part in range(64):
+                file.seek(size * part // 64)
+                digest.update(file.read(16384))
+    return digest.hexdigest()[:16]
+
+
+def locate(name: str, revision: str | None, node: str) -> Location:
+    """Find a folder or a hub id. `node` is the config node that named it."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return Location(str(path.resolve()), path.resolve())
+    subject = f"{node} = {name!r}"
+    if path.exists():
+        raise UserError(f"{subject} is a file; name the folder that holds it.")
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise UserError(f"{subject}: there is no such folder, and it is not a Hugging Face id (owner/name).")
+    try:
+        patterns = _DESCRIBING_FILES + _ADAPTER_FILES
+        folder = Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except hub_errors.GatedRepoError as error:
+        raise UserError(f"{subject} is gated. Accept its terms on the hub, then run `hf auth login`.") from error
+    except hub_errors.RevisionNotFoundError as error:
+        raise UserError(f"{subject} has no revision {revision!r}.") from error
+    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
+        raise UserError(
+            f"{subject} is neither a folder nor a model on the hub. If it is private, run `hf auth login`."
+        ) from error
+    except (OSError, hub_errors.HfHubHTTPError) as error:
+        raise UserError(f"{subject} is not a folder, and the hub did not supply it ({cause(error)}).") from error
+    return Location(name, folder, commit=folder.name)

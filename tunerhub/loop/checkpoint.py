@@ -1,0 +1,131 @@
+"""Checkpoints on the disk: one format for every engine, each appearing whole or not at all."""
+
+import json
+import re
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from tunerhub import console, disk
+from tunerhub.engines.base import Engine
+from tunerhub.errors import UserError, cause
+from tunerhub.loop import shards
+from tunerhub.loop.pins import Pins
+from tunerhub.loop.state import State
+
+FORMAT = 1
+MANIFEST = "state.json"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: int
+    state: State
+    pins: Pins
+    hooks: dict[str, dict[str, Any]]
+    optimizer: dict[str, Any]
+    """The optimizer's values that are not tensors."""
+    checksums: dict[str, int]
+    """Each shard's CRC-32."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+
+    def weights(self) -> shards.Shards:
+        return shards.Shards(self.path, "weights")
+
+    def optimizer_state(self) -> shards.Shards:
+        return shards.Shards(self.path, "optimizer", self.manifest.optimizer)
+
+
+class Damaged(Exception):
+    pass
+
+
+class Checkpoints:
+    """A run's checkpoints/ folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:06}"
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(name.group(1)) for name in names if name)
+
+    def write(
+        self,
+        state: State,
+        pins: Pins,
+        hooks: dict[str, dict[str, Any]],
+        engine: Engine,
+        describe: Callable[[Path], None],
+    ) -> None:
+        with disk.new_folder(self.path(state.step)) as folder:
+            weight_map, _ = shards.write(folder, "weights", engine.weights())
+            _, plain = shards.write(folder, "optimizer", engine.optimizer_state())
+            checksums = {path.name: _checksum(path) for path in sorted(folder.iterdir())}
+            manifest = Manifest(FORMAT, state, pins, hooks, plain, checksums)
+            (folder / MANIFEST).write_text(json.dumps(TypeAdapter(Manifest).dump_python(manifest), indent=1))
+            describe(folder)
+            if (folder / "config.json").exists():
+                index = {"metadata": {}, "weight_map": weight_map}
+                (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+    def read(self, step: int, verify: bool = True) -> Checkpoint:
+        path = self.path(step)
+        try:
+            stored = json.loads((path / MANIFEST).read_bytes())
+            if stored["format"] > FORMAT:
+                raise UserError(f"{path} has format {stored['format']}, from a newer tunerhub. Upgrade to resume it.")
+            manifest = TypeAdapter(Manifest).validate_python(stored)
+            for name, checksum in manifest.checksums.items() if verify else ():
+                if _checksum(path / name) != checksum:
+                    raise Damaged(f"{name} has changed since it was written")
+        except UserError:
+            raise
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
+            raise Damaged(cause(error)) from error
+        except OSError as error:
+            raise UserError(f"{path} can't be read: {error.strerror}.") from error
+        return Checkpoint(path, manifest)
+
+    def newest(self, verify: bool = True) -> Checkpoint | None:
+        """The newest whole checkpoint. Without `verify` this is a quick look that reads no shard and says nothing."""
+        for step in reversed(self.steps()):
+            try:
+                return self.read(step, verify)
+            except Damaged as reason:
+                if verify:
+                    console.warn(f"{self.path(step)} is damaged ({reason}); passing over it.")
+        return None
+
+    def set_aside_after(self, step: int) -> None:
+        """Later checkpoints are damaged ones. They are kept, under names that no run reads."""
+        for later in (other for other in self.steps() if other > step):
+            aside = self.folder / f"damaged-{self.path(later).name}"
+            if aside.exists():
+                disk.remove_folder(aside)
+            self.path(later).rename(aside)
+
+    def prune(self, keep: int | None, best: int | None) -> None:
+        for step in self.steps()[:-keep] if keep else ():
+            if step != best:
+                disk.remove_folder(self.path(step))
+
+
+def _checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            value = zlib.crc32(block, value)
+    return value

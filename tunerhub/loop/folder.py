@@ -1,0 +1,105 @@
+"""The run folder: who may write to it, and where a run in it starts."""
+
+import datetime
+import itertools
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from tunerhub import disk
+from tunerhub.errors import UserError
+from tunerhub.loop.checkpoint import Checkpoints
+from tunerhub.textfile import read_json_object
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config, self.metrics = path / "config.yaml", path / "metrics.jsonl"
+        self.summary, self.model = path / "summary.json", path / "model"
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self._lock = path / ".lock"
+
+    @classmethod
+    def unnamed(cls, claim: bool = False) -> "RunFolder":
+        """A new folder under runs/. To claim it is to make it, so that two runs of the same second get two."""
+        stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
+        for attempt in itertools.count(1):
+            path = Path("runs", stamp if attempt == 1 else f"{stamp}_{attempt}")
+            with suppress(FileExistsError):
+                if claim:
+                    path.mkdir(parents=True)
+                if claim or not path.exists():
+                    break
+        return cls(path)
+
+    def read_summary(self) -> dict[str, Any]:
+        try:
+            return read_json_object(self.summary)
+        except UserError:
+            return {}
+
+    def check_usable(self, resume: bool) -> None:
+        """Refuse a folder that is busy, that we can't write to, or whose files we would overwrite."""
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            raise UserError(f"train.work_dir = {str(self.path)!r}: {nearest} is not a folder that can be written to.")
+        if self._lock.exists():
+            with self.locked():
+                pass
+        self.check_free(resume)
+
+    def check_free(self, resume: bool) -> None:
+        ours = (self.summary, self.config, self.metrics, self.model, self.checkpoints.folder)
+        present = [path.name for path in ours if path.exists()]
+        holds_run = "run_digest" in self.read_summary() or bool(self.checkpoints.steps())
+        if holds_run and not resume:
+            raise UserError(f"{self.path} already holds a run. Continue it with --resume, or name another --work-dir.")
+        if present and not holds_run:
+            raise UserError(f"{self.path} is not a run, but has a {present[0]} that a run would overwrite.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The operating system releases the lock when the process ends, however it ends."""
+        lock = FileLock(self._lock, timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise UserError(f"another run is using {self.path}. Two runs can't share a work folder.") from None
+        except OSError as error:
+            raise UserError(f"train.work_dir = {str(self.path)!r} can't be used: {error.strerror}.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def rewind(self, step: int) -> None:
+        """Forget whatever happened after a step."""
+        disk.clear_leftovers(self.path, [path.name for path in (self.config, self.metrics, self.summary, self.model)])
+        disk.clear_leftovers(self.checkpoints.folder, ["step-*"])
+        self.checkpoints.set_aside_after(step)
+        lines = self.metrics.read_text("utf-8", "replace").splitlines() if self.metrics.exists() else []
+        disk.write_text(self.metrics, "".join(f"{line}\n" for line in lines if _step_of(line) <= step))
+
+    def append_metrics(self, row: Mapping[str, Any]) -> None:
+        with disk.writing(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(finite(row)) + "\n")
+
+
+def finite(row: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity, so they become null."""
+    return {key: None if isinstance(item, float) and not math.isfinite(item) else item for key, item in row.items()}
+
+
+def _step_of(line: str) -> float:
+    try:
+        return json.loads(line)["step"]
+    except (ValueError, KeyError, TypeError):
+        return math.inf  # A line that a kill cut short.

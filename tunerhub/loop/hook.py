@@ -1,0 +1,83 @@
+"""The base class of hooks, and intervals."""
+
+import re
+import time
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, PositiveInt
+
+from tunerhub.component import Component
+from tunerhub.config.schema import Settings
+from tunerhub.engines.base import Engine
+
+if TYPE_CHECKING:
+    from tunerhub.loop.run import Run
+
+Phase = Literal["measure", "decide", "record"]
+
+_TIME = re.compile(r"(\d+(?:\.\d+)?)([smh])")
+
+
+class Hook(Component):
+    """Acts between updates. For each event, hooks run phase by phase, and within a phase in the config's order."""
+
+    kind = "hooks"
+    phase: ClassVar[Phase] = "record"
+
+    def engine(self, settings: Settings) -> Engine | None:
+        """An engine to use in place of the default one. Asked before the model is loaded."""
+        return None
+
+    def watches(self) -> list[str]:
+        """The metrics that this hook needs from every evaluation."""
+        return []
+
+    def before_train(self, run: "Run") -> None:
+        """Called on every start, after `load_state_dict` if the run resumes."""
+
+    def after_step(self, run: "Run") -> None:
+        """`run.update` describes the step."""
+
+    def after_epoch(self, run: "Run") -> None:
+        """Follows `after_step` for an epoch's last step."""
+
+    def after_eval(self, run: "Run") -> None:
+        """Follows the other events of a step in which a hook evaluated. The results are in `run.metrics`."""
+
+    def after_train(self, run: "Run") -> None:
+        """Called however the run ends; `run.status` is finished, stopped or failed."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON values for a checkpoint to keep."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave."""
+
+
+def _interval(value: int | str) -> int | str:
+    if isinstance(value, str) and value != "epoch" and not _TIME.fullmatch(value):
+        raise ValueError("is not an interval: expected a number of steps, epoch, or a time such as 90s, 30m or 2h")
+    return value
+
+
+Interval = Annotated[PositiveInt | str, AfterValidator(_interval)]
+
+
+class Clock:
+    """Says when an interval has passed. The run's last step always counts."""
+
+    def __init__(self, interval: int | str) -> None:
+        self.interval, self.since = interval, time.monotonic()
+
+    def is_due(self, run: "Run") -> bool:
+        if run.step == run.total_steps or run.state.stop_reason is not None:
+            return True
+        if isinstance(self.interval, int):
+            return run.step % self.interval == 0
+        if not (match := _TIME.fullmatch(self.interval)):
+            return run.at_epoch_end
+        if time.monotonic() - self.since < float(match.group(1)) * {"s": 1, "m": 60, "h": 3600}[match.group(2)]:
+            return False
+        self.since = time.monotonic()
+        return True

@@ -1,0 +1,93 @@
+"""The one training loop. It names no back end and no objective."""
+
+import hashlib
+import math
+import time
+from collections.abc import Sequence
+from fractions import Fraction
+
+import torch
+
+from tunerhub.data.examples import Example
+from tunerhub.data.packing import Batch
+from tunerhub.engines.base import Stepped
+from tunerhub.errors import RunError, some
+from tunerhub.loop import saving
+from tunerhub.loop.folder import finite
+from tunerhub.loop.run import Run
+from tunerhub.loop.signals import Signals
+from tunerhub.loop.state import Update
+
+
+def train(run: Run, signals: Signals) -> None:
+    while run.step < run.total_steps and run.state.stop_reason is None and not signals.received:
+        run.metrics, run.checkpoint_wanted = {}, False
+        run.update = _step(run)
+        run.notify("after_step")
+        if run.at_epoch_end:
+            run.notify("after_epoch")
+        if run.metrics:
+            run.notify("after_eval")
+        _remember_metrics(run, run.update)
+        if run.checkpoint_wanted:
+            saving.save_checkpoint(run)
+    if signals.received:
+        saving.save_checkpoint(run)
+        raise signals.exception()
+
+
+def _update(run: Run, step: int, examples: Sequence[Example], batches: list[Batch]) -> tuple[float, Stepped]:
+    engine, losses = run.engine, []
+    total = run.objective.trainer.count(examples)
+    with run.objective.scorer.mode(training=True):
+        for number, batch in enumerate(batches):
+            torch.manual_seed(_seed(run.settings.train.seed, step, engine.rank, number))
+            with engine.accumulating(last=batch is batches[-1]):
+                loss = engine.forward(batch).loss / total  # A sum, never a mean of means.
+                # Where the loss isn't finite its gradients may still be, and must not count as sound.
+                engine.backward(loss * torch.where(loss.isfinite(), 1.0, torch.nan))
+            losses.append(loss.detach())
+    return float(torch.stack(losses).sum()), engine.step(run.schedule.factor(step, run.total_steps, _warmup(run)))
+
+
+def _step(run: Run) -> Update:
+    state, step, started = run.state, run.step + 1, time.perf_counter()
+    chosen = run.data.train.select(run.sampler.update(step))
+    examples = list(chosen)
+    batches = run.objective.scorer.micro_batches(examples)
+    loss, stepped = _update(run, step, examples, batches)
+    while not math.isfinite(stepped.grad_norm):
+        # An overflow in fp16 repeats the update at a smaller scale, so that no rows are skipped.
+        if not (math.isfinite(loss) and run.engine.back_off()):
+            raise RunError(
+                f"step {step}: the {'gradient' if math.isfinite(loss) else 'loss'} is not finite, so the weights were "
+                f"left as they were. The step's rows: {some((str(chosen.place(at)) for at in range(len(chosen))), 4)}. "
+                "A lower train.optimizer.lr, or a wider model.dtype, may help."
+            )
+        loss, stepped = _update(run, step, examples, batches)
+    tokens, seconds = sum(map(len, examples)), time.perf_counter() - started
+    state.step = step
+    state.examples += len(examples)
+    state.tokens += tokens
+    state.target_tokens += sum(example.targets for example in examples)
+    state.computed_tokens += sum(batch.input_ids.size for batch in batches)
+    state.train_seconds += seconds
+    return Update(step, step / run.sampler.steps_per_epoch, loss, stepped.lr, stepped.grad_norm, tokens / seconds)
+
+
+def _warmup(run: Run) -> int:
+    options = run.settings.train
+    if options.warmup_steps is not None:
+        return options.warmup_steps
+    return math.ceil(Fraction(str(options.warmup_ratio)) * run.total_steps)  # In floats, 0.07 * 100 rounds up to 8.
+
+
+def _seed(*parts: int) -> int:
+    """Dropout depends on these alone, so a checkpoint needs no random state."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little")
+
+
+def _remember_metrics(run: Run, update: Update) -> None:
+    kept = {step: row for step, row in run.state.metrics.items() if step == run.state.best_step}
+    row = {"loss": update.loss} | {f"eval_{name}": value for name, value in run.metrics.items()}
+    run.state.metrics = kept | {run.step: finite(row)}

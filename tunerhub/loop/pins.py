@@ -1,0 +1,68 @@
+"""What a checkpoint pins, and whether a run may resume from it with today's settings."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from tunerhub.component import Mark
+from tunerhub.config.layers import DEFAULT
+from tunerhub.config.tree import Entry, Section, subject
+from tunerhub.errors import UserError, brief
+
+
+@dataclass(frozen=True)
+class Pins:
+    settings: dict[str, Any]
+    """The nodes that may not change."""
+    contents: dict[str, str | None]
+    """Fingerprints of the weights and examples, under the nodes that name them. Their locations may change."""
+    total_steps: int
+    revision: tuple[str | None, str | None] = (None, None)
+    """The `model.revision` that was asked for, and the commit that it came to."""
+
+    def digest(self) -> str:
+        """Equal for two starts of the same run. The date matters only through the examples."""
+        settings = {node: value for node, value in self.settings.items() if node != "preprocessor.date"}
+        described = json.dumps([settings, self.contents, self.total_steps], sort_keys=True)
+        return hashlib.sha256(described.encode()).hexdigest()[:16]
+
+
+def fixed(root: Section) -> list[Entry]:
+    return [
+        entry
+        for entry in root.entries()
+        if not (entry.has(Mark.ON_RESUME) or entry.secret or entry.node.startswith("train.hooks."))
+    ]
+
+
+def check_settings(saved: Pins, root: Section, checkpoint: object) -> None:
+    now = {entry.node: entry for entry in fixed(root)}
+    for node, entry in now.items():
+        # An option that the checkpoint lacks is newer than it, and its default keeps the old behaviour.
+        newer = node not in saved.settings and entry.layer is DEFAULT and not node.endswith(".type")
+        if not newer and saved.settings.get(node) != entry.portable():
+            was = brief(saved.settings.get(node))
+            raise _refusal(f"{subject(node, entry.shown(), entry.layer)} was {was} in {checkpoint}")
+    if gone := next((node for node in saved.settings if node not in now and node.endswith(".type")), None):
+        raise _refusal(f"{gone.removesuffix('.type')} is removed, but was there in {checkpoint}")
+
+
+def check_contents(saved: Pins, now: Pins, root: Section, checkpoint: object) -> None:
+    for node, fingerprint in now.contents.items():
+        if saved.contents.get(node) != fingerprint:
+            what = "examples" if node.startswith("dataset") else "weights"
+            raise _refusal(f"{node} now gives other {what} than in {checkpoint}")
+    if now.total_steps < saved.total_steps:
+        node = "train.max_steps" if root.get("train.max_steps") else "train.max_epochs"
+        raise UserError(
+            f"{node} = {root.get(node)} makes {now.total_steps} steps, but {checkpoint} belongs to a run of "
+            f"{saved.total_steps}. On resume a run may be made longer, but not shorter."
+        )
+
+
+def _refusal(difference: str) -> UserError:
+    return UserError(
+        f"{difference}, and that can't change on resume. Change it back, "
+        "or start a new run from these weights with --model and a new --work-dir."
+    )

@@ -1,0 +1,112 @@
+"""A run: its parts, how far it has come, and what hooks may ask of it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from transformers import PreTrainedTokenizerBase
+
+from tunerhub import registry
+from tunerhub.config.schema import Settings
+from tunerhub.data.sampler import Sampler
+from tunerhub.engines.base import Engine
+from tunerhub.errors import UserError
+from tunerhub.loop import evaluation
+from tunerhub.loop.folder import RunFolder
+from tunerhub.loop.hook import Hook, Phase
+from tunerhub.loop.pins import Pins
+from tunerhub.loop.state import State, Update
+from tunerhub.metrics.base import Metric
+from tunerhub.models.placement import autocast
+from tunerhub.optim.schedules import Schedule
+from tunerhub.preprocessors.pipeline import Data
+from tunerhub.results import generate
+from tunerhub.results.model_folder import ModelWriter
+from tunerhub.trainers.base import Objective
+
+Event = Literal["before_train", "after_step", "after_epoch", "after_eval", "after_train"]
+
+
+@dataclass
+class Run:
+    settings: Settings
+    data: Data
+    sampler: Sampler
+    objective: Objective
+    engine: Engine
+    schedule: Schedule
+    hooks: dict[str, Hook]
+    writer: ModelWriter
+    pins: Pins
+    folder: RunFolder
+    state: State = field(default_factory=State)
+    status: Literal["running", "finished", "stopped", "failed"] = "running"
+    update: Update | None = None
+    """The step just made."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """This step's evaluation, by metric; empty if there was none."""
+    keep_checkpoints: int | None = None
+    """How many of the latest checkpoints stay, besides the best. None keeps all."""
+    checkpoint_wanted: bool = False
+
+    @property
+    def step(self) -> int:
+        """How many updates have been made."""
+        return self.state.step
+
+    @property
+    def total_steps(self) -> int:
+        return self.pins.total_steps
+
+    @property
+    def at_epoch_end(self) -> bool:
+        return self.step % self.sampler.steps_per_epoch == 0
+
+    @property
+    def model(self) -> Any:
+        """Between steps it is in eval mode, with its ordinary attention."""
+        return self.writer.model
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self.writer.tokenizer
+
+    @property
+    def work_dir(self) -> Path:
+        return self.folder.path
+
+    def evaluate(self, metrics: Iterable[str] = ()) -> dict[str, float]:
+        """Compute the loss, these metrics, and those that hooks watch, on the validation data."""
+        if self.data.val is None:
+            raise UserError("a hook asked for an evaluation, but there is no validation data.")
+        names = ["loss", *metrics, *(name for hook in self.hooks.values() for name in hook.watches())]
+        if wanted := [name for name in dict.fromkeys(names) if name not in self.metrics]:
+            result = evaluation.evaluate(self.objective, self.engine, self.data.val)
+            self.metrics |= {name: float(metric(name)().compute(result)) for name in wanted}
+        return self.metrics
+
+    def answer(self, prompt: str, max_new_tokens: int = 64) -> str:
+        """The model's greedy answer to a user's message."""
+        with autocast(self.engine.device, self.engine.dtype):
+            return generate.answer(self.model, self.data.preprocessor, prompt, max_new_tokens)
+
+    def stop(self, reason: str) -> None:
+        """Finish the run after this step."""
+        self.state.stop_reason = reason
+
+    def save_checkpoint(self, best: bool = False) -> None:
+        """Have a checkpoint written once all hooks have seen this step. `model/` gets the last one marked best."""
+        self.checkpoint_wanted = True
+        if best:
+            self.state.best_step = self.step
+
+    def notify(self, event: Event) -> None:
+        for hook in sorted(self.hooks.values(), key=lambda hook: get_args(Phase).index(hook.phase)):
+            getattr(hook, event)(self)
+
+
+def metric(name: str, subject: str | None = None) -> type[Metric]:
+    found = registry.resolve("metrics", name, subject)
+    assert issubclass(found, Metric)
+    return found

@@ -1,0 +1,74 @@
+"""One start of a run, from taking its folder to leaving a summary there, however it ends."""
+
+from contextlib import suppress
+
+from tunerhub import console, disk
+from tunerhub.config import yaml_text
+from tunerhub.config.tree import Entry, Section
+from tunerhub.errors import RunError, Stopped, UserError
+from tunerhub.loop import loop, pins, saving, signals, summary
+from tunerhub.loop.checkpoint import Checkpoint
+from tunerhub.loop.folder import RunFolder
+from tunerhub.loop.run import Run
+from tunerhub.loop.summary import Result
+
+
+def finished(folder: RunFolder, now: pins.Pins) -> Result | None:
+    """The result, if the folder holds this very run and it is done."""
+    stored = folder.read_summary()
+    if stored.get("status") != "finished" or stored.get("run_digest") != now.digest() or not folder.model.is_dir():
+        return None
+    console.say(f"{folder.path} is finished, after {stored['steps']} steps; there is nothing to resume.")
+    return Result.read(folder)
+
+
+def check_resumable(folder: RunFolder, checkpoint: Checkpoint | None, now: pins.Pins, config: Section) -> None:
+    stored = folder.read_summary()
+    if checkpoint:
+        pins.check_settings(checkpoint.manifest.pins, config, checkpoint.path)
+        pins.check_contents(checkpoint.manifest.pins, now, config, checkpoint.path)
+    elif stored.get("status") == "finished" and stored.get("run_digest") != now.digest():
+        raise UserError(
+            f"{folder.path} finished with other settings or data, and has no checkpoint to go on from. "
+            f"Start a new run from its weights with --model {folder.path} and a new --work-dir."
+        )
+
+
+def execute(run: Run, config: Section, resume: bool) -> Result:
+    folder = run.folder
+    with folder.locked():
+        folder.check_free(resume)  # Another run may have come and gone while the model loaded.
+        if result := finished(folder, run.pins):
+            return result
+        checkpoint = folder.checkpoints.newest()
+        check_resumable(folder, checkpoint, run.pins, config)
+        if checkpoint:
+            saving.restore(run, checkpoint)
+            console.say(f"resuming from {checkpoint.path}")
+        elif resume:
+            console.note(f"{folder.path} has no checkpoint, so the run starts from the beginning.")
+        with signals.held() as held:
+            summary.write(run)  # First of all files, because it is what marks the folder as a run.
+            disk.write_text(folder.config, yaml_text.dump(config.as_dict(Entry.saved, secrets=False)))
+            folder.rewind(run.step)
+            _train(run, held)
+    return Result.read(folder)
+
+
+def _train(run: Run, held: signals.Signals) -> None:
+    try:
+        run.notify("before_train")
+        run.folder.checkpoints.prune(run.keep_checkpoints, run.state.best_step)
+        loop.train(run, held)
+        model_step = saving.save_model(run)
+        run.status = "finished"
+        summary.write(run, model_step)
+    except BaseException as error:
+        run.status = "stopped" if isinstance(error, KeyboardInterrupt | Stopped) else "failed"
+        with suppress(RunError):  # A full disk may be why it failed.
+            summary.write(run)
+        raise
+    finally:
+        run.notify("after_train")
+        if run.status != "finished" and (steps := run.folder.checkpoints.steps()):
+            console.say(f"the last checkpoint is of step {steps[-1]}. Go on with: --work-dir {run.work_dir} --resume")

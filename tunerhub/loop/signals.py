@@ -1,0 +1,41 @@
+"""Holding back the signals that ask a run to stop, until it has saved."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from tunerhub.errors import Stopped
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+
+class Signals:
+    received: int | None = None
+
+    def exception(self) -> BaseException:
+        assert self.received is not None
+        return KeyboardInterrupt() if self.received == signal.SIGINT else Stopped(self.received)
+
+    def handle(self, number: int, frame: FrameType | None) -> None:
+        if number == self.received == signal.SIGINT:
+            raise KeyboardInterrupt
+        if self.received is None:
+            self.received = number
+            again = " Ctrl-C again stops at once." if number == signal.SIGINT else ""
+            # The handler may have interrupted a print, so it can't print through the same buffer.
+            os.write(2, f"\n{signal.Signals(number).name}: saving after this step.{again}\n".encode())
+
+
+@contextmanager
+def held() -> Iterator[Signals]:
+    signals = Signals()
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, signals.handle) for number in STOP_SIGNALS if in_main_thread}
+    try:
+        yield signals
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,0 +1,31 @@
+"""How far a run has come. A checkpoint saves it whole."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Update:
+    """One step, as a row of metrics.jsonl."""
+
+    step: int
+    epoch: float
+    loss: float
+    """The mean over the update's target tokens, before the update."""
+    lr: float
+    grad_norm: float
+    """Before clipping."""
+    tokens_per_second: float
+
+
+@dataclass
+class State:
+    step: int = 0
+    examples: int = 0
+    tokens: int = 0
+    target_tokens: int = 0
+    computed_tokens: int = 0
+    train_seconds: float = 0.0
+    stop_reason: str | None = None
+    best_step: int | None = None
+    metrics: dict[int, dict[str, float | None]] = field(default_factory=dict)
+    """The loss and any evaluation of the last step and of the best one."""

@@ -1,0 +1,71 @@
+"""summary.json, and the same facts as the result that Python callers get."""
+
+import json
+import platform
+import resource
+import sys
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import tunerhub
+from tunerhub import disk, registry
+from tunerhub.loop.folder import RunFolder
+
+if TYPE_CHECKING:
+    from tunerhub.loop.run import Run
+
+_LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "accelerate", "bitsandbytes", "datasets")
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run."""
+
+    work_dir: Path
+    model_dir: Path
+    status: str
+    steps: int
+    metrics: dict[str, float | None]
+    """The training loss and any evaluation of the step whose weights are in `model_dir`."""
+    summary: dict[str, Any]
+    """All of summary.json."""
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Result":
+        summary = folder.read_summary()
+        return cls(folder.path, folder.model, summary["status"], summary["steps"], summary["metrics"], summary)
+
+
+def write(run: "Run", model_step: int | None = None) -> None:
+    state = asdict(run.state)
+    summary = {
+        "status": run.status,
+        "steps": run.step,
+        "total_steps": run.total_steps,
+        **{key: state[key] for key in ("examples", "tokens", "target_tokens", "computed_tokens", "train_seconds")},
+        "peak_memory_bytes": _peak_memory(run.engine.device),
+        "dropped": run.data.dropped(),
+        "path": str(run.objective.scorer.route),
+        "stop_reason": run.state.stop_reason,
+        "model_step": model_step,
+        "metrics": run.state.metrics.get(model_step or 0, {}),
+        "run_digest": run.pins.digest(),
+        "versions": {
+            "tunerhub": tunerhub.__version__,
+            "python": platform.python_version(),
+            **{name: metadata.version(name) for name in _LIBRARIES},
+            **registry.plugin_versions(),
+        },
+    }
+    disk.write_text(run.folder.summary, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
+
+
+def _peak_memory(device: torch.device) -> int:
+    """The accelerator's, where it keeps count; else the process's resident memory."""
+    if peak := getattr(torch.get_device_module(device), "max_memory_allocated", None):
+        return peak(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

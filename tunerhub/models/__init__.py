@@ -1,0 +1,1 @@
+"""Finding and loading models, and computing per-token log-probabilities with them."""

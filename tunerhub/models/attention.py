@@ -1,0 +1,177 @@
+"""Attention over a packed row, through transformers' attention interface.
+
+Each example's new tokens are one segment, which attends to its own tokens and to the prefix it shares. So the cost
+follows the examples' own lengths, and no mask of the row's length squared exists.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from tunerhub.data.packing import Segment
+
+NAME = "tunerhub_packed"
+
+_layout: ContextVar["Layout"] = ContextVar("layout")
+
+
+class Unsupported(Exception):
+    """The model does something that the fast path doesn't reproduce."""
+
+
+class Layout:
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.totals = [len(segment.path) for segment in segments]
+        self.owns = [len(segment.path) - segment.shared for segment in segments]
+        self._paths = np.concatenate([segment.path for segment in segments])
+        self._on_device: dict[torch.device, Tensor] = {}
+
+    def contexts(self, states: Tensor) -> Sequence[Tensor]:
+        """For each segment, the keys or values of all its tokens. One gather and one split keep the backward cheap."""
+        if self.totals != self.owns:
+            if states.device not in self._on_device:
+                self._on_device[states.device] = torch.from_numpy(self._paths).to(states.device)
+            states = states.index_select(1, self._on_device[states.device])
+        return states.split(self.totals, dim=1)
+
+
+class Reach:
+    """What the model passes to its layers in place of a mask: the layout, and the rule it would have built one by.
+
+    The rule knows of a sliding window or of chunks even where the model doesn't tell the attention function.
+    Being an argument of the layer, this also survives until gradient checkpointing runs the layer again.
+    """
+
+    def __init__(self, layout: Layout, rule: Callable[..., Tensor], window: int | None) -> None:
+        self.layout, self.rule, self.window = layout, rule, window
+        self._biases: dict[tuple[Any, ...], Tensor] = {}
+
+    def is_causal(self, total: int) -> bool:
+        return self.window is None or total <= self.window
+
+    def bias(self, own: int, total: int, like: Tensor) -> Tensor:
+        """The additive mask of a segment. All layers share it."""
+        if (key := (own, total, like.dtype, like.device)) not in self._biases:
+            keys = torch.arange(total, device=like.device)
+            queries, zero = keys[total - own :, None], keys.new_zeros(())
+            allowed = keys <= queries if self.is_causal(total) else self.rule(zero, zero, queries, keys[None])
+            self._biases[key] = like.new_zeros(own, total).masked_fill_(~allowed, -torch.inf)
+        return self._biases[key]
+
+
+@contextmanager
+def installed(model: PreTrainedModel) -> Iterator[None]:
+    """Use packed attention within the block, which must include the backward pass."""
+    config = model.config
+    # transformers has a public setter for this attribute, but no getter.
+    subs = {key: sub._attn_implementation for key in config.sub_configs if (sub := getattr(config, key, None))}
+    before = {"": config._attn_implementation, **subs}
+    try:
+        model.set_attn_implementation(NAME)
+        if config.get_text_config()._attn_implementation != NAME:
+            raise Unsupported("it does not use transformers' attention interface")
+        yield
+    finally:
+        model.set_attn_implementation(before)
+
+
+@contextmanager
+def laid_out(segments: Sequence[Segment]) -> Iterator[None]:
+    token = _layout.set(Layout(segments))
+    try:
+        yield
+    finally:
+        _layout.reset(token)
+
+
+def _reach(
+    mask_function: Callable[..., Tensor], local_size: int | None = None, use_vmap: bool = False, **_: Any
+) -> Reach:
+    if use_vmap:
+        raise Unsupported("it lays a mask of its own over the causal one")
+    return Reach(_layout.get(), mask_function, local_size)
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    reach = attention_mask
+    if not isinstance(reach, Reach):
+        raise Unsupported("it builds its own attention mask")
+    if extra := [name for name, item in others.items() if torch.is_tensor(item) and name != "position_ids"]:
+        raise Unsupported(f"its attention takes {extra[0]}")
+    layout, outputs = reach.layout, []
+    queries = query.transpose(1, 2).split(layout.owns, dim=1)
+    keys, values = layout.contexts(key.transpose(1, 2)), layout.contexts(value.transpose(1, 2))
+    for parts in zip(queries, keys, values, strict=True):
+        q, k, v = (part.transpose(1, 2) for part in parts)
+        if softcap is None and s_aux is None:
+            output = _fused(q, k, v, reach, dropout, scaling)
+        else:
+            output = _spelt_out(q, k, v, reach, dropout, scaling, softcap, s_aux)
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, dim=1), None
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, reach: Reach, dropout: float, scale: float | None) -> Tensor:
+    own, total = q.shape[2], k.shape[2]
+    shared = total - own
+    # Behind a short prefix, a few dummy queries make the segment square, and the causal kernel needs no mask.
+    square = reach.is_causal(total) and shared <= own
+    bias = None if square else reach.bias(own, total, v)
+    if square and shared:
+        q = functional.pad(q, (0, 0, shared, 0))
+    # Of CUDA's memory-saving kernels, only flash attention takes grouped heads: no mask, and no fp32.
+    if q.device.type != "cpu" and (bias is not None or v.dtype == torch.float32):
+        k, v = _ungrouped(k, q), _ungrouped(v, q)
+    output = functional.scaled_dot_product_attention(
+        q, k, v, bias, dropout_p=dropout, is_causal=square, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+    )
+    return output[:, :, shared:] if square and shared else output
+
+
+def _spelt_out(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    reach: Reach,
+    dropout: float,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Soft-capped scores and attention sinks, which PyTorch's fused kernels can't express."""
+    own, total = q.shape[2], k.shape[2]
+    scores = q @ _ungrouped(k, q).transpose(2, 3) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = torch.tanh(scores / softcap) * softcap
+    scores = scores + reach.bias(own, total, scores)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(scores.dtype).view(1, -1, 1, 1).expand(-1, -1, own, -1)], dim=-1)
+    weights = scores.softmax(-1, dtype=torch.float32)[..., :total].to(v.dtype)
+    return functional.dropout(weights, dropout) @ _ungrouped(v, q)
+
+
+def _ungrouped(states: Tensor, q: Tensor) -> Tensor:
+    groups = q.shape[1] // states.shape[1]
+    return states.repeat_interleave(groups, dim=1) if groups > 1 else states
+
+
+AttentionInterface.register(NAME, _attend)
+AttentionMaskInterface.register(NAME, _reach)

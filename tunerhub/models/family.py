@@ -1,0 +1,140 @@
+"""Model families: how a kind of checkpoint is recognised and loaded."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from tunerhub import console, registry
+from tunerhub.component import Component
+from tunerhub.config.schema import ModelOptions
+from tunerhub.errors import UserError, cause, some, suggest
+from tunerhub.models.placement import Placement
+from tunerhub.models.source import ModelSource
+
+GENERIC = "transformers"
+
+
+class ModelFamily(Component):
+    """Any causal language model that transformers can load. A plugin's family overrides what differs."""
+
+    kind = "models"
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """Config nodes for this family, such as {"tuner.target_modules": ["W_pack"]}. Every other layer beats them."""
+
+    Options = ModelOptions  # type: ignore[assignment]
+    options: ModelOptions
+
+    @classmethod
+    def recognises(cls, config: Mapping[str, Any]) -> bool:
+        """Whether `model.type: auto` should pick this family for a config.json."""
+        return False
+
+    def load_config(self, source: ModelSource) -> PreTrainedConfig:
+        with _loading("config", source.base.name):
+            config = AutoConfig.from_pretrained(source.base.name, **self._from(source.base.commit))
+            if self.options.config_overrides:
+                config = type(config).from_dict(_overridden(source.config, self.options.config_overrides, config))
+        if config.is_encoder_decoder:
+            raise UserError(f"{source.base.name} is an encoder-decoder; tunerhub trains causal language models.")
+        return config
+
+    def load_tokenizer(self, source: ModelSource) -> PreTrainedTokenizerBase:
+        with _loading("tokenizer", source.tokenizer.name):
+            tokenizer = AutoTokenizer.from_pretrained(source.tokenizer.name, **self._from(source.tokenizer.commit))
+        # With no files to read, transformers builds an empty tokenizer of the model's class.
+        if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1 and not tokenizer.tokenize("a b c 1"):
+            raise UserError(f"{source.tokenizer.name} has no tokenizer files. Name some with model.tokenizer.")
+        return tokenizer
+
+    def load_model(self, source: ModelSource, config: PreTrainedConfig, placement: Placement) -> PreTrainedModel:
+        attention = self.options.attn_implementation
+        quantization = {"quantization_config": placement.quantization} if placement.quantization else {}
+        with _loading("weights", source.base.name):
+            model, report = AutoModelForCausalLM.from_pretrained(
+                source.base.name,
+                config=config,
+                dtype=placement.dtype,
+                device_map=self.options.device_map or {"": str(placement.device)},
+                attn_implementation=None if attention == "auto" else attention,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **quantization,
+                **self._from(source.base.commit),
+            )
+        if lacking := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+            raise UserError(
+                f"{source.base.name} has no weights of the right shape for {some(lacking)}, "
+                f"so as a {type(model).__name__} they would be random."
+            )
+        return model
+
+    def _from(self, commit: str | None) -> dict[str, Any]:
+        return {"revision": commit, "trust_remote_code": self.options.trust_remote_code}
+
+
+def recognise(config: Mapping[str, Any]) -> str:
+    """The name of the one family that recognises a config.json, or else the generic one."""
+    takers = []
+    for name in registry.names("models"):
+        try:
+            family = registry.resolve("models", name, f"the model family {name!r}")
+            assert issubclass(family, ModelFamily)
+            if family.recognises(config):
+                takers.append(name)
+        except Exception as error:
+            reason = error if isinstance(error, UserError) else f"the model family {name!r} failed: {cause(error)}"
+            console.warn(f"{reason} (skipped)")
+    if len(takers) > 1:
+        raise UserError(f"the families {' and '.join(takers)} all recognise the model. Pick one with model.type.")
+    return takers[0] if takers else GENERIC
+
+
+def length_limit(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int | None:
+    text = config.get_text_config()
+    limits = [getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len", "seq_length")]
+    return next((n for n in (*limits, tokenizer.model_max_length) if isinstance(n, int) and 1 < n < 2**30), None)
+
+
+@contextmanager
+def _loading(what: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, RuntimeError) and "memory" in str(error):
+            raise
+        needs_code = "trust_remote_code" in str(error)
+        reason = "it needs its own code, which runs only with model.trust_remote_code=true" if needs_code else None
+        raise UserError(f"the {what} of {name} can't be loaded: {reason or cause(error)}") from error
+
+
+def _overridden(
+    stored: Mapping[str, Any], overrides: Mapping[str, Any], config: PreTrainedConfig, node: str = "config_overrides"
+) -> dict[str, Any]:
+    """config.json with changes. They go in before the config is built, so that what it derives follows them."""
+    result = dict(stored)
+    for key, value in overrides.items():
+        current = getattr(config, key, None)
+        if key in ("rope_scaling", "rope_parameters", "rope_theta") and getattr(config, "rope_parameters", None):
+            # Given apart, transformers would ignore a new theta, and reset it under a new scaling.
+            change = {"rope_theta": value} if key == "rope_theta" else dict(value or {"rope_type": "default"})
+            change.update({"rope_type": change["type"]} if "type" in change else {})
+            result["rope_parameters"] = {**config.rope_parameters, **(result.get("rope_parameters") or {}), **change}
+            result = {name: item for name, item in result.items() if name not in ("rope_scaling", "rope_theta")}
+        elif not hasattr(config, key):
+            raise UserError(f"model.{node}.{key} is not in a {type(config).__name__}. {suggest(key, config.to_dict())}")
+        elif isinstance(current, PreTrainedConfig) and isinstance(value, Mapping):
+            result[key] = _overridden(result.get(key) or {}, value, current, f"{node}.{key}")
+        else:
+            result[config.attribute_map.get(key, key)] = value
+    return result

@@ -1,0 +1,47 @@
+"""The device and the precision that `auto` comes to, and how a model is to be loaded."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate import PartialState
+
+from tunerhub.errors import UserError, cause
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+    """That of the weights as loaded. Trainable weights are raised to fp32 afterwards."""
+    quantization: Any = None
+    """A transformers quantization config."""
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return PartialState().device
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f"train.device = {name!r} can't be used here ({cause(error)}).") from error
+    return device
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return DTYPES[name]
+    if device.type == "cpu":
+        return torch.float32
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    supported = getattr(torch.get_device_module(device), "is_bf16_supported", None)
+    return torch.bfloat16 if supported and supported() else torch.float16
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    low = dtype != torch.float32
+    return torch.autocast(device.type, dtype=dtype if low else None, enabled=low)

@@ -1,0 +1,30 @@
+"""Keeping the libraries' chatter out of a run's output."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from transformers.utils import logging as transformers_logging
+
+from tunerhub import console
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """What their warnings would say that matters, such as missing weights, is checked and reported by us."""
+    loggers = {logger: logger.level for logger in map(logging.getLogger, ("transformers", "bitsandbytes"))}
+    hide_bars = transformers_logging.is_progress_bar_enabled() and not console.stderr.is_terminal
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"(peft|bitsandbytes|transformers|huggingface_hub)\.")
+        for logger in loggers:
+            logger.setLevel(logging.ERROR)
+        if hide_bars:
+            transformers_logging.disable_progress_bar()
+        try:
+            yield
+        finally:
+            for logger, level in loggers.items():
+                logger.setLevel(level)
+            if hide_bars:
+                transformers_logging.enable_progress_bar()

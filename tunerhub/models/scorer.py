@@ -1,0 +1,100 @@
+"""Per-token log-probabilities of a micro-batch, on the packed path or the plain one."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tunerhub.data import packing
+from tunerhub.data.examples import Example
+from tunerhub.data.packing import Batch
+from tunerhub.models import attention
+from tunerhub.models.head import Head, intercepted, pick
+
+
+@dataclass(frozen=True)
+class Route:
+    """How a model is run. The start-up probe decides."""
+
+    packed: bool = False
+    head: Head | None = None
+    """With None, the model computes its own logits, for every position."""
+    alone: bool = False
+    """Each example gets a pass of its own, because even padding changes the model's output."""
+
+    def __str__(self) -> str:
+        layout = "packed path" if self.packed else "plain path, an example a pass" if self.alone else "plain path"
+        return layout + ("" if self.packed == bool(self.head) else ", chunked head" if self.head else ", whole head")
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What a trainer builds its loss from."""
+
+    examples: Sequence[Example]
+    log_probs: Tensor
+    """The log-probability of each target token, example after example, in fp32."""
+    router_loss: Tensor | None = None
+
+    def by_example(self) -> Sequence[Tensor]:
+        return self.log_probs.split([example.targets for example in self.examples])
+
+
+class Scorer(nn.Module):
+    def __init__(self, model: nn.Module, route: Route, budget: int, router_loss: bool = False) -> None:
+        super().__init__()
+        self.model: Any = model
+        self.route, self.budget, self.router_loss = route, budget, router_loss
+
+    def micro_batches(self, examples: Sequence[Example]) -> list[Batch]:
+        if self.route.packed:
+            return packing.packed(examples, self.budget)
+        return packing.padded(examples, 0 if self.route.alone else self.budget)
+
+    @contextmanager
+    def mode(self, training: bool) -> Iterator[None]:
+        """Forward and backward passes go inside. Outside, the model is an ordinary one in eval mode."""
+        with ExitStack() as stack:
+            stack.callback(self.eval)
+            self.train(training)
+            if self.route.packed:
+                stack.enter_context(attention.installed(self.model))
+            yield
+
+    def forward(self, batch: Batch) -> Scores:
+        # Examples that share a prefix also share the targets inside it.
+        pairs, spread = np.unique(np.stack([batch.predictors, batch.targets]), axis=1, return_inverse=True)
+        states, output = self.states(batch)
+        predictors, targets = torch.from_numpy(pairs).to(states.device)
+        chosen = states.index_select(0, predictors)
+        log_probs = self.route.head.log_probs(chosen, targets) if self.route.head else pick(chosen.float(), targets)
+        log_probs = log_probs.index_select(0, torch.from_numpy(spread.ravel()).to(log_probs.device))
+        return Scores(batch.examples, log_probs, output.aux_loss if self.router_loss else None)
+
+    def states(self, batch: Batch) -> tuple[Tensor, Any]:
+        """For each position of the batch, the head's input if the route has a head, else the logits."""
+        if self.route.head is None:
+            output = self.call(batch)
+            # A tuner may put virtual tokens in front.
+            return output.logits[:, -batch.input_ids.shape[1] :].flatten(0, 1), output
+        with intercepted(self.route.head.layer) as seen:
+            output = self.call(batch)
+        if len(seen) != 1 or seen[0].shape[:-1] != batch.input_ids.shape:
+            raise attention.Unsupported("its head is not called once, on every position")
+        return seen[0].flatten(0, 1), output
+
+    def call(self, batch: Batch) -> Any:
+        device = next(self.model.get_input_embeddings().parameters()).device
+        ids = torch.from_numpy(batch.input_ids).to(device)
+        inputs = {"input_ids": ids, "use_cache": False, **({"output_router_logits": True} if self.router_loss else {})}
+        if batch.positions is None:
+            real = np.arange(ids.shape[1]) < np.array([[len(example)] for example in batch.examples])
+            return self.model(**inputs, attention_mask=torch.from_numpy(real).to(device, torch.long))
+        with attention.laid_out(batch.segments):
+            # Without the mask of ones, transformers would read the positions as a packing of its own.
+            positions = torch.from_numpy(batch.positions).to(device)
+            return self.model(**inputs, attention_mask=torch.ones_like(ids), position_ids=positions)

@@ -1,0 +1,93 @@
+"""What a MODEL names: a hub id, a model or adapter folder, a run folder or a checkpoint."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tunerhub.config.schema import ModelOptions
+from tunerhub.errors import UserError
+from tunerhub.hub import Location, locate
+from tunerhub.textfile import read_json_object
+
+ADAPTER_CONFIG = "adapter_config.json"
+BUNDLE = "configuration.json"
+ADAPTER_RECORD = "tunerhub.json"
+"""Beside an adapter: how its base was loaded, which peft's files have no place for."""
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    base: Location
+    """The whole model."""
+    config: dict[str, Any]
+    """Its config.json."""
+    adapter: Location | None
+    """The adapter to continue."""
+    tokenizer: Location
+    named: Location
+    """Whichever of the base and the adapter `model.name` named."""
+
+    def file(self, name: str) -> Path | None:
+        """A describing file: the adapter's if it has one, else the base's."""
+        folders = [location.folder for location in (self.adapter, self.base) if location]
+        return next((folder / name for folder in folders if (folder / name).is_file()), None)
+
+
+def open_model(options: ModelOptions, init_from: str | None, loaded: Any = None) -> ModelSource:
+    """`loaded` is a model object that takes the place of `model.name`."""
+    if hasattr(loaded, "peft_config"):
+        raise UserError("the model already has an adapter. Pass its base, and name the adapter in tuner.init_from.")
+    base = named = _origin(loaded) if loaded is not None else _find(str(options.name), options.revision, "model.name")
+    adapter = None
+    if (named.folder / ADAPTER_CONFIG).is_file():
+        if init_from:
+            raise UserError(f"model.name = {options.name!r} is an adapter, and tuner.init_from names another.")
+        adapter, base = named, _base_of(named, options.base)
+    elif options.base:
+        raise UserError(f"model.base is for adapters, but model.name = {options.name!r} is a whole model.")
+    elif init_from and not Path(init_from).expanduser().is_file():
+        adapter = _find(init_from, None, "tuner.init_from")
+        if not (adapter.folder / ADAPTER_CONFIG).is_file():
+            raise UserError(f"tuner.init_from = {init_from!r} is not an adapter: it has no {ADAPTER_CONFIG}.")
+    if loaded is None and not (base.folder / "config.json").is_file():
+        raise UserError(f"{base.name} is not a model: it has no config.json.")
+    config = read_json_object(base.folder / "config.json") if loaded is None else loaded.config.to_dict()
+    if options.tokenizer:
+        tokenizer = _find(options.tokenizer, None, "model.tokenizer")
+    else:
+        tokenizer = adapter if adapter and (adapter.folder / "tokenizer_config.json").is_file() else base
+    return ModelSource(base, config, adapter, tokenizer, named)
+
+
+def _origin(loaded: Any) -> Location:
+    """Where a model object came from, as far as it knows. Nothing is fetched."""
+    if not hasattr(loaded, "get_input_embeddings"):
+        raise UserError(f"model must be a name or a transformers model, but is a {type(loaded).__name__}.")
+    if (name := loaded.name_or_path) and Path(name).is_dir():
+        return locate(name, None, "model")
+    return Location(name, Path(os.devnull), getattr(loaded.config, "_commit_hash", None))
+
+
+def _find(name: str, revision: str | None, node: str) -> Location:
+    location = locate(name, revision, node)
+    if location.commit or not (location.folder / "summary.json").is_file():
+        return location
+    if (location.folder / "model").is_dir():
+        return locate(str(location.folder / "model"), None, node)
+    if (location.folder / "config.json").is_file():
+        return location
+    raise UserError(f"{node} = {name!r} is a run with no model/ yet. Resume it, or name one of its checkpoints.")
+
+
+def _base_of(adapter: Location, moved_to: str | None) -> Location:
+    if moved_to:
+        return _find(moved_to, None, "model.base")
+    config = read_json_object(adapter.folder / ADAPTER_CONFIG)
+    advice = "If it has moved, name it with --base."
+    if not config.get("base_model_name_or_path"):
+        raise UserError(f"the adapter {adapter.name} does not name its base model. {advice}")
+    try:
+        return _find(str(config["base_model_name_or_path"]), config.get("revision"), "the adapter's base model")
+    except UserError as error:
+        raise UserError(f"{error} {advice}") from error

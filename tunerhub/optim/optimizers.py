@@ -1,0 +1,86 @@
+"""Optimizers, with torch's own option names and defaults, except for `lr` and `weight_decay`."""
+
+from typing import Annotated, Literal, Self
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from torch import nn
+
+from tunerhub.component import Component, Mark
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Optimizer(Component):
+    """Builds a torch optimizer. Its state is saved by parameter name."""
+
+    kind = "optimizers"
+
+    class Options(Component.Options):
+        lr: Annotated[Literal["auto"] | PositiveFloat, Mark.IN_BUNDLE] = "auto"
+        """The peak learning rate. auto suits the tuner and the trainer, and is a number by the time of `build`."""
+        weight_decay: Annotated[NonNegativeFloat, Mark.IN_BUNDLE] = 0.0
+        """Applies to every trainable weight."""
+
+    options: Options
+
+    def build(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        raise NotImplementedError
+
+
+class AdamOptions(Optimizer.Options):
+    betas: Annotated[tuple[Beta, Beta], Mark.IN_BUNDLE] = (0.9, 0.999)
+    """The decay rates of the averages of the gradient and of its square."""
+    eps: Annotated[PositiveFloat, Mark.IN_BUNDLE] = 1e-8
+    """Added to the denominator."""
+
+
+class AdamW(Optimizer):
+    """torch.optim.AdamW."""
+
+    class Options(AdamOptions):
+        amsgrad: Annotated[bool, Mark.IN_BUNDLE] = False
+        """Use the AMSGrad variant."""
+        foreach: bool | None = None
+        """Update many tensors in one call; null lets torch choose."""
+        fused: bool | None = None
+        """Use the fused kernel."""
+
+    def build(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(parameters, **self.options.model_dump())
+
+
+class Sgd(Optimizer):
+    """torch.optim.SGD."""
+
+    class Options(Optimizer.Options):
+        momentum: Annotated[NonNegativeFloat, Mark.IN_BUNDLE] = 0.0
+        """The momentum factor."""
+        dampening: Annotated[NonNegativeFloat, Mark.IN_BUNDLE] = 0.0
+        """Dampening for the momentum."""
+        nesterov: bool = False
+        """Use Nesterov momentum."""
+
+        @model_validator(mode="after")
+        def _nesterov_needs_momentum(self) -> Self:
+            if self.nesterov and (not self.momentum or self.dampening):
+                raise ValueError("nesterov needs a momentum and no dampening.")
+            return self
+
+    def build(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        return torch.optim.SGD(parameters, **self.options.model_dump())
+
+
+class Adafactor(Optimizer):
+    """torch.optim.Adafactor. Its rate is relative to the size of the weights."""
+
+    class Options(Optimizer.Options):
+        beta2_decay: Annotated[float, Field(le=0), Mark.IN_BUNDLE] = -0.8
+        """How fast the average of the squared gradient lengthens."""
+        eps: tuple[NonNegativeFloat | None, NonNegativeFloat] = (None, 1e-3)
+        """The term added to the denominator, and the least size assumed of the weights."""
+        d: Annotated[float, Field(ge=1), Mark.IN_BUNDLE] = 1.0
+        """The threshold at which an update is clipped."""
+
+    def build(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        return torch.optim.Adafactor(parameters, **self.options.model_dump())

@@ -1,0 +1,80 @@
+"""The two base classes of the kind `preprocessors`: one encodes rows, and the other plugs in around it."""
+
+from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from tunerhub.component import Component
+from tunerhub.config.schema import PreprocessorOptions
+from tunerhub.data.examples import Example
+from tunerhub.data.tally import Level, Tally
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+
+class Preprocessor(Component):
+    """Turns a row into examples. Cutting, dropping and counting them is done for it."""
+
+    kind = "preprocessors"
+    cacheable: ClassVar[bool] = False
+    """True promises that the examples depend only on the rows, the tokenizer, `cache_key` and the class's own file."""
+
+    class Options(PreprocessorOptions):
+        pass
+
+    options: Options
+    tokenizer: "PreTrainedTokenizerBase"
+    length: int
+    """The most tokens that an example may have."""
+
+    def prepare(self, tokenizer: "PreTrainedTokenizerBase", length: int, added: Collection[int] = ()) -> None:
+        """Called once, after the plugins have given the tokenizer the ids in `added`."""
+        self.tokenizer, self.length = tokenizer, length
+        self.findings: set[tuple[Level, str]] = set()
+        self.stop_ids: set[int] = set()
+        """The tokens that the examples teach the model to stop with. The saved model stops on them."""
+
+    def encode(self, row: dict[str, Any]) -> list[Example]:
+        """The row's examples. Raise `RowError` with the cause if the row is wrong."""
+        raise NotImplementedError
+
+    def report(self, level: Level, message: str) -> None:
+        """Count the row being encoded under a `shape`, `note` or `warning`, which the audit shows."""
+        self.findings.add((level, message))
+
+    def finish(self, tally: Tally) -> None:
+        """Called once all rows are encoded, or read from the cache."""
+
+    def columns(self) -> frozenset[str]:
+        """The lower-case column names that it can use. A table's header is found by them."""
+        return frozenset()
+
+    def cache_key(self) -> object:
+        return self.options.model_dump(exclude={"plugins"})
+
+
+class PreprocessorPlugin(Component):
+    """Edits the tokenizer, the rows or the model around the preprocessor's work."""
+
+    kind = "preprocessors"
+    cacheable: ClassVar[bool] = False
+    """True promises that `edit_rows` depends only on the rows, the options and the class's own file."""
+
+    def edit_tokenizer(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        """Called before any row is encoded."""
+
+    def edit_rows(self, rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        """Change, remove or add rows. Called once for the training data and once for the validation data."""
+        return rows
+
+    def edit_model(
+        self, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase", used: Collection[int]
+    ) -> list[int]:
+        """Called before the tuner, with the added tokens that occur in the data.
+
+        Returns the ids whose embedding rows must train and be saved.
+        """
+        return []
+
+    def cache_key(self) -> object:
+        return self.options.model_dump()

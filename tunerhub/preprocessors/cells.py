@@ -1,0 +1,65 @@
+"""Reading a row's values as text or as structure, without changing what was typed."""
+
+import ast
+import datetime
+import decimal
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from tunerhub.data.rows import Number, column_key
+from tunerhub.errors import RowError, brief
+
+
+def by_key(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    """The values that are present, under their lower-case names."""
+    found: dict[str, Any] = {}
+    for name, value in mapping.items():
+        if value is None or (isinstance(value, float) and math.isnan(value)):
+            continue
+        key = column_key(name)
+        if key in found and found[key] != value:
+            raise RowError(f"two columns are named {key!r}, apart from case and spaces")
+        found[key] = value
+    return found
+
+
+def text(value: Any, what: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Number):
+        return value.text
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, int | float | decimal.Decimal | datetime.date | datetime.time):
+        return str(value)
+    if isinstance(value, Mapping):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    raise RowError(f"{what} is a {type(value).__name__}, not text: {brief(value, 60)}")
+
+
+def structure(value: Any, what: str) -> Any:
+    """A list or object, which a table's cell holds as JSON, or as Python's spelling if pandas wrote it."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if not isinstance(value, str):
+        return list(value) if isinstance(value, tuple) else value
+    if not value.strip():
+        return None
+    try:
+        return json.loads(value, parse_float=Number, strict=False)
+    except (ValueError, RecursionError):
+        try:
+            return ast.literal_eval(value.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            raise RowError(f"{what} is not valid JSON: {brief(value, 60)}") from None
+
+
+def items(value: Any, what: str) -> list[Any]:
+    found = structure(value, what)
+    # PowerShell writes a list of one as the item alone.
+    found = [] if found is None else [found] if isinstance(found, Mapping) else found
+    if not isinstance(found, list):
+        raise RowError(f"{what} must be a list, but is {brief(value, 60)}")
+    return found

@@ -1,0 +1,152 @@
+"""Conversations, in the model's chat template, with loss on the assistant's turns."""
+
+import datetime
+import re
+from collections.abc import Collection
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from tunerhub.component import Mark, MaybePath
+from tunerhub.data.examples import Example
+from tunerhub.data.tally import Tally
+from tunerhub.errors import RowError, some
+from tunerhub.preprocessors import cells, shapes, templates
+from tunerhub.preprocessors.adapting import Adapter
+from tunerhub.preprocessors.base import Preprocessor
+from tunerhub.preprocessors.labelling import Labeller
+from tunerhub.preprocessors.messages import Conversation, Message
+from tunerhub.preprocessors.renderer import Renderer
+from tunerhub.preprocessors.spans import Passage, Spans
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_NO_TEMPLATE = f"the model has no chat template, so the built-in {templates.FALLBACK!r} is used and saved"
+_NOT_FOR_TEMPLATES = {
+    *("conversation", "messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
+    *("tokenize", "sanitize_control_tokens", "return_assistant_tokens_mask"),
+}
+
+
+def _template_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    if reserved := arguments.keys() & _NOT_FOR_TEMPLATES:
+        raise ValueError(f"may not set {min(reserved)}, which tunerhub passes to the template itself")
+    return arguments
+
+
+class Chat(Preprocessor):
+    """Conversations and prompt/answer rows, in the model's chat template."""
+
+    cacheable = True
+
+    class Options(Preprocessor.Options):
+        src_txt: Annotated[str | None, Mark.VERBATIM] = None
+        """The prompt's column, or a format string over the columns, where it can't be recognised."""
+        tgt_txt: Annotated[str | None, Mark.VERBATIM] = None
+        """The same for the answer."""
+        system: Annotated[str | None, Mark.VERBATIM, Mark.IN_BUNDLE] = None
+        """The system prompt for rows without one."""
+        chat_template: Annotated[str | None, Mark.VERBATIM, MaybePath((".jinja", ".j2", ".txt"))] = None
+        """A built-in name (plain or chatml), a .jinja file or the text; null is the model's own."""
+        template_kwargs: Annotated[
+            dict[str, Any], AfterValidator(_template_arguments), Mark.VERBATIM, Mark.IN_BUNDLE
+        ] = Field(default_factory=dict)
+        """Variables for the template, such as enable_thinking."""
+        train_on: Annotated[Literal["assistant", "last", "all"], Mark.IN_BUNDLE] = "assistant"
+        """Which tokens have loss: every answer, the last one, or the whole conversation."""
+        date: Literal["auto"] | datetime.date = "auto"
+        """The date for templates that write one. auto is the day the run starts, and is saved as that day."""
+
+    options: Options
+
+    def prepare(self, tokenizer: "PreTrainedTokenizerBase", length: int, added: Collection[int] = ()) -> None:
+        super().prepare(tokenizer, length, added)
+        self._has_fallback = self.options.chat_template is None and not tokenizer.chat_template
+        tokenizer.chat_template = templates.choose(self.options.chat_template, tokenizer)
+        date = datetime.date.today() if self.options.date == "auto" else self.options.date
+        self._renderer = Renderer(tokenizer, self.options.template_kwargs, date)
+        self._adapter = Adapter(self._renderer, lambda message: self.report("note", message))
+        decoder = tokenizer.added_tokens_decoder
+        special = [token.content for index, token in decoder.items() if token.special and index not in added]
+        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+
+    def columns(self) -> frozenset[str]:
+        return shapes.KNOWN.union(shapes.columns_in(self.options.src_txt), shapes.columns_in(self.options.tgt_txt))
+
+    def cache_key(self) -> object:
+        return self.options.model_dump(exclude={"plugins", "date"}), self._renderer.sources, self._special.pattern
+
+    def finish(self, tally: Tally) -> None:
+        if self._has_fallback and not any(finding.message == _NO_TEMPLATE for finding in tally.findings):
+            self.tokenizer.chat_template = None  # No row was a conversation, so the result is no chat model.
+
+    def encode(self, row: dict[str, Any]) -> list[Example]:
+        columns = cells.by_key(row)
+        shape = shapes.recognise(columns, self.options.src_txt, self.options.tgt_txt)
+        unused = [column for column in columns if column not in shape.used]
+        self.report("shape", shape.name + (f" (not used: {some(unused, 5)})" if unused else ""))
+        conversation = Conversation(self._with_system(shape.conversation.messages), shape.conversation.tools)
+        self._audit(conversation.messages)
+        try:
+            passages = self._passages(self._adapter.adapt(conversation))
+        except RowError:
+            if not any("tool_calls" in message for message in conversation.messages):
+                raise
+            self.findings = {finding for finding in self.findings if finding[0] != "note"}
+            passages = self._passages(self._adapter.keeps_calls(conversation))
+        self._audit_template(len(passages))
+        everything = self.options.train_on == "all"
+        examples = [self._labeller.label(passage, everything and not at) for at, passage in enumerate(passages)]
+        return examples[::-1]
+
+    def prompt_ids(self, messages: list[Message]) -> list[int]:
+        """The tokens that ask for the next answer, written as in training."""
+        conversation = self._adapter.adapt(Conversation(self._with_system(messages)))
+        prompt = self._renderer.render(conversation.messages, prompt=True)
+        return self.tokenizer.encode(prompt, add_special_tokens=False)
+
+    @cached_property
+    def _labeller(self) -> Labeller:
+        return Labeller(self.tokenizer, bool(self._renderer.habits.terminator), self.stop_ids)
+
+    def _with_system(self, messages: list[Message]) -> list[Message]:
+        if not messages:
+            raise RowError("the conversation is empty")
+        if self.options.system is None or messages[0]["role"] == "system":
+            return messages
+        return [{"role": "system", "content": self.options.system}, *messages]
+
+    def _passages(self, conversation: Conversation) -> list[Passage]:
+        answers = [index for index, message in enumerate(conversation.messages) if message["role"] == "assistant"]
+        if not answers:
+            raise RowError("the conversation has no assistant message")
+        trained = [index for index in answers if conversation.messages[index].get("weight", 1)]
+        if not trained:
+            return []
+        return Spans(self._renderer, conversation).passages(
+            trained[-1:] if self.options.train_on == "last" else trained
+        )
+
+    def _audit(self, messages: list[Message]) -> None:
+        for message in messages:
+            if found := self._special.search(message["content"]):
+                self.report("warning", f"the text holds {found.group()}, which is encoded as the special token")
+            if message["role"] == "assistant" and not (message["content"].strip() or "tool_calls" in message):
+                self.report("warning", "an answer is empty")
+
+    def _audit_template(self, examples: int) -> None:
+        terminator = self._renderer.habits.terminator
+        if self._has_fallback:
+            self.report("note", _NO_TEMPLATE)
+        if examples > 1:
+            self.report("note", "the template would drop or move earlier text, so the row became several examples")
+        if not terminator:
+            self.report("note", f"the template does not end answers, so {self.tokenizer.eos_token} is trained there")
+        elif not self._renderer.control.search(terminator):
+            self.report(
+                "warning",
+                f"answers end with {terminator.strip()}, which is not one token, so the model won't stop on it. "
+                "Name it in preprocessor.plugins.special_tokens.add",
+            )

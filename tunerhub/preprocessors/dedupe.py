@@ -1,0 +1,41 @@
+"""A preprocessing plugin that removes repeated rows."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import Field
+
+from tunerhub.data.rows import column_key
+from tunerhub.errors import UserError, suggest
+from tunerhub.preprocessors.base import PreprocessorPlugin
+
+
+class Dedupe(PreprocessorPlugin):
+    """Keep only the first of equal rows, over all the sources of a side."""
+
+    cacheable = True
+
+    class Options(PreprocessorPlugin.Options):
+        columns: list[str] = Field(default_factory=list)
+        """Compare only these columns. By default all are compared, except id, idx, index and uuid."""
+
+    options: Options
+
+    def edit_rows(self, rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        seen: set[bytes] = set()
+        wanted = [column_key(column) for column in self.options.columns]
+        for row in rows:
+            values = {column_key(key): value for key, value in row.items()}
+            if lacking := next((column for column in wanted if column not in values), None):
+                raise UserError(f"dedupe.columns names {lacking!r}, which a row lacks. {suggest(lacking, values)}")
+            compared = wanted or sorted(values.keys() - {"id", "idx", "index", "uuid"})
+            text = json.dumps({key: values[key] for key in compared}, sort_keys=True, default=_spell)
+            if (digest := hashlib.sha256(text.encode()).digest()[:16]) not in seen:
+                seen.add(digest)
+                yield row
+
+
+def _spell(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else repr(value)

@@ -1,0 +1,156 @@
+"""Encoding all the rows of one side of the data, in batches, on every core."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from tunerhub import console
+from tunerhub.data.examples import Example
+from tunerhub.data.rows import Place, Row, check_limits
+from tunerhub.data.sources import Opened
+from tunerhub.data.store import Writer
+from tunerhub.data.tally import Tally
+from tunerhub.errors import RowError, UserError
+from tunerhub.preprocessors.base import Preprocessor, PreprocessorPlugin
+from tunerhub.preprocessors.windows import Joiner
+from tunerhub.preprocessors.workers import map_in_order
+
+BATCH_ROWS = 256
+
+Sourced = tuple[int, Row]
+
+
+@dataclass
+class _Encoded:
+    tally: Tally
+    rows: list[tuple[int, Place, bool, list[Example]]]
+    """For each row that gave examples: its source, its place, whether it is divisible, and the examples."""
+
+
+class Encoder:
+    def __init__(self, preprocessor: Preprocessor, plugins: dict[str, PreprocessorPlugin], skip_bad: bool) -> None:
+        self.preprocessor, self.plugins, self.skip_bad = preprocessor, plugins, skip_bad
+        self.control = set(preprocessor.tokenizer.get_added_vocab().values())
+
+    def write(self, sources: Sequence[Opened], writer: Writer) -> Tally:
+        tally, joiner = Tally(), Joiner(self.preprocessor.length)
+        rows = self._read(sources, tally)
+        for name, plugin in self.plugins.items():
+            if type(plugin).edit_rows is not PreprocessorPlugin.edit_rows:
+                rows = _through(name, plugin, rows, tally)
+        batches = iter(lambda: list(islice(rows, BATCH_ROWS)), [])
+        unit, joining = 0, (Place("", 0), -1)
+        with console.counting("encoding rows") as show:
+            for encoded in map_in_order(self._encode_batch, batches):
+                tally.add(encoded.tally)
+                show(tally.rows)
+                for source, place, divisible, examples in encoded.rows:
+                    if examples[0].joinable:
+                        for window in joiner.flush() if source != joining[1] else ():
+                            writer.add(window, *joining, unit := unit + 1)
+                        examples = [window for example in examples for window in joiner.add(example)]
+                        divisible, joining = True, (place, source)
+                    for number, example in enumerate(examples):
+                        writer.add(example, place, source, unit := unit + (divisible or not number))
+        for window in joiner.flush():
+            writer.add(window, *joining, unit := unit + 1)
+        return tally
+
+    def _read(self, sources: Sequence[Opened], tally: Tally) -> Iterator[Sourced]:
+        for index, source in enumerate(sources):
+            for row in source.rows():
+                check_limits(row.data, row.place)
+                if row.problem or not all(map(_is_blank, row.data.values())):
+                    tally.rows += 1
+                    yield index, row
+
+    def _encode_batch(self, batch: list[Sourced]) -> _Encoded:
+        result = _Encoded(Tally(), [])
+        for source, row in batch:
+            self.preprocessor.findings = set()
+            try:
+                examples = self._encode_row(row)
+            except RowError as error:
+                if not self.skip_bad:
+                    raise UserError(f"{row.place}: {error}. (dataset.bad_rows=skip skips such rows.)") from None
+                result.tally.count("dropped", "bad row", f"{row.place}: {error}")
+                continue
+            kept = [fitted for example in examples if (fitted := self._fit(example, row.place)) is not None]
+            if kept:
+                result.rows.append((source, row.place, row.divisible, kept))
+            if len(kept) < len(examples) or not kept:
+                too_long = any(len(example) > self.preprocessor.length for example in examples)
+                reason = f"longer than {self.preprocessor.length} tokens" if too_long else "no token with loss"
+                self.preprocessor.report(*(("warning", f"a part is lost: {reason}") if kept else ("dropped", reason)))
+            for level, message in sorted(self.preprocessor.findings):
+                result.tally.count(level, message, row.place)
+        if kept_examples := [example for *_, examples in result.rows for example in examples]:
+            ids = np.unique(np.concatenate([array for one in kept_examples for array in (one.input_ids, one.labels)]))
+            result.tally.control_ids = self.control.intersection(ids.tolist())
+            result.tally.highest_id = int(ids[-1])
+        result.tally.stop_ids = set(self.preprocessor.stop_ids)
+        return result
+
+    def _encode_row(self, row: Row) -> list[Example]:
+        if row.problem:
+            raise RowError(row.problem)
+        try:
+            return self.preprocessor.encode(row.data)
+        except (TypeError, UnicodeError):
+            try:
+                json.dumps(row.data, ensure_ascii=False, default=str).encode()
+            except UnicodeEncodeError as error:
+                raise RowError(f"the text has half of a character, {error.object[error.start]!a}") from None
+            raise
+
+    def _fit(self, example: Example, place: Place) -> Example | None:
+        length, overflow = self.preprocessor.length, self.preprocessor.options.overflow
+        if len(example) > length and not example.joinable:
+            if overflow == "error":
+                raise UserError(
+                    f"{place}: the example has {len(example)} tokens, but preprocessor.sequence_length is {length}. "
+                    "Raise that, or set preprocessor.overflow to cut or drop."
+                )
+            cut = Example(example.input_ids[:length], example.labels[:length])
+            if overflow == "drop" or not cut.targets:
+                return None
+            lost = ", so an answer has no end token" if cut.targets < example.targets else ""
+            self.preprocessor.report("warning", f"cut to {length} tokens{lost}")
+            return cut
+        return example if example.targets else None
+
+
+def _is_blank(value: object) -> bool:
+    """Spreadsheets and data frames leave rows with nothing in them, which are not rows of data."""
+    return value is None or (isinstance(value, str) and not value)
+
+
+def _through(name: str, plugin: PreprocessorPlugin, rows: Iterator[Sourced], tally: Tally) -> Iterator[Sourced]:
+    """A plugin sees plain dicts. What it yields takes the place of the row that it saw last."""
+    unread: list[Sourced] = []
+    last: Sourced = (0, Row(Place(name, 0), {}))
+    seen, given, first_gap = 0, 0, None
+
+    def feed() -> Iterator[dict[str, Any]]:
+        nonlocal last, seen, first_gap
+        for sourced in rows:
+            if sourced[1].problem:
+                unread.append(sourced)
+                continue
+            last, seen = sourced, seen + 1
+            yield sourced[1].data
+            if first_gap is None and given < seen:
+                first_gap = sourced[1].place
+
+    for data in plugin.edit_rows(feed()):
+        yield from unread
+        unread.clear()
+        given += 1
+        yield last[0], last[1]._replace(data=data)
+    yield from unread
+    if given < seen:
+        tally.count("removed", f"removed by {name}", first_gap or last[1].place, seen - given)

@@ -1,0 +1,140 @@
+"""From the config's data sources to training and validation examples."""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tunerhub.config.schema import DatasetOptions, Settings
+from tunerhub.data import mixing, sources, store
+from tunerhub.data.examples import Examples
+from tunerhub.data.tally import Tally
+from tunerhub.errors import UserError
+from tunerhub.preprocessors.base import Preprocessor, PreprocessorPlugin
+from tunerhub.preprocessors.encoding import Encoder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+UNLIMITED = 2**30
+_PACKAGE = Path(__file__).parent.parent
+
+
+@dataclass(frozen=True)
+class Data:
+    preprocessor: Preprocessor
+    plugins: dict[str, PreprocessorPlugin]
+    train: Examples
+    val: Examples | None
+    tally: Tally
+
+    def dropped(self) -> dict[str, int]:
+        return {finding.message: finding.rows for finding in self.tally.of("dropped", "removed")}
+
+
+def prepare(
+    settings: Settings,
+    tokenizer: "PreTrainedTokenizerBase",
+    model_limit: int | None,
+    train_rows: Iterable[Any] | None = None,
+    val_rows: Iterable[Any] | None = None,
+) -> Data:
+    """Rows given in Python take the place of the config's sources."""
+    options = settings.dataset
+    if options.val_size and (options.val or val_rows is not None):
+        raise UserError("dataset.val and dataset.val_size are both set. Give validation data, or hold some out.")
+    preprocessor: Preprocessor = settings.preprocessor.build()
+    plugins = {name: choice.build() for name, choice in preprocessor.options.plugins.items()}
+    own = len(tokenizer)
+    for plugin in plugins.values():
+        plugin.edit_tokenizer(tokenizer)
+    length = preprocessor.options.sequence_length
+    preprocessor.prepare(
+        tokenizer, (model_limit or UNLIMITED) if length == "auto" else length, range(own, len(tokenizer))
+    )
+    encoder = Encoder(preprocessor, plugins, skip_bad=options.bad_rows == "skip")
+
+    opened = {"train": _open(options, "train", train_rows, encoder), "val": _open(options, "val", val_rows, encoder)}
+    tally = Tally()
+    train = _encode(opened["train"], "train", options, encoder, tally)
+    val = _encode(opened["val"], "val", options, encoder, tally) if opened["val"] else None
+    if options.val_size:
+        train, val = mixing.hold_out(train, options.val_size)
+    elif val is not None:
+        val = mixing.weigh(val, [one.source.weight for one in opened["val"]])
+    train = mixing.weigh(train, [one.source.weight for one in opened["train"]])
+    preprocessor.finish(tally)
+    return Data(preprocessor, plugins, train, val, tally)
+
+
+def check_dropped(tally: Tally, side: str, most: float) -> None:
+    dropped = tally.of("dropped")
+    lost = sum(finding.rows for finding in dropped)
+    if lost > most * tally.rows:
+        reasons = "; ".join(f"{one.rows} {one.message} (first: {one.first})" for one in dropped)
+        raise UserError(
+            f"dataset.{side}: {lost} of {tally.rows} rows would be dropped, more than dataset.max_dropped = {most:g} "
+            f"allows: {reasons}. Mend the rows or preprocessor.sequence_length, or raise dataset.max_dropped."
+        )
+
+
+def _open(options: DatasetOptions, side: str, rows: Iterable[Any] | None, encoder: Encoder) -> list[sources.Opened]:
+    if rows is not None:
+        return [sources.from_memory(rows, f"{side}_dataset")]
+    return [sources.open_source(entry, side, encoder.preprocessor.columns()) for entry in getattr(options, side)]
+
+
+def _encode(
+    opened: Sequence[sources.Opened], side: str, options: DatasetOptions, encoder: Encoder, total: Tally
+) -> Examples:
+    key = _cache_key(opened, side, encoder)
+    examples, tally = store.load(key, options.cache_dir, lambda writer: encoder.write(opened, writer))
+    check_dropped(tally, side, options.max_dropped)
+    if not len(examples):
+        raise UserError(f"dataset.{side}: no row gave an example with a token to train on.")
+    total.add(tally)
+    return examples
+
+
+def _cache_key(opened: Sequence[sources.Opened], side: str, encoder: Encoder) -> str | None:
+    """A digest of all that decides the examples, or None if some of that can't be known."""
+    parts: list[Preprocessor | PreprocessorPlugin] = [encoder.preprocessor, *encoder.plugins.values()]
+    tokenizer = encoder.preprocessor.tokenizer
+    files = [_source_file(cls) for part in parts for cls in type(part).__mro__[:-1]]
+    if not all(part.cacheable for part in parts) or None in files or any(one.content is None for one in opened):
+        return None
+    own_code = [*_PACKAGE.glob("data/**/*.py"), *_PACKAGE.glob("preprocessors/*.py"), _PACKAGE / "textfile.py"]
+    described = [
+        [(one.source.model_dump(exclude={"weight"}), one.content) for one in opened],
+        [(type(part).__qualname__, part.cache_key()) for part in parts],
+        [side, encoder.skip_bad, encoder.preprocessor.length, list(encoder.plugins)],
+        [type(tokenizer).__qualname__, tokenizer.special_tokens_map, tokenizer.chat_template],
+        [tokenizer.split_special_tokens, *map(metadata.version, ("transformers", "tokenizers", "jinja2"))],
+    ]
+    digest = hashlib.sha256(json.dumps(described, default=repr).encode())
+    digest.update(_vocabulary(tokenizer))
+    for file in sorted({*own_code, *filter(None, files)}):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:32]
+
+
+def _vocabulary(tokenizer: "PreTrainedTokenizerBase") -> bytes:
+    if tokenizer.is_fast:
+        return tokenizer.backend_tokenizer.to_str().encode()
+    named = [tokenizer.init_kwargs.get(key) for key in tokenizer.vocab_files_names]
+    files = [*(Path(name) for name in named if name and Path(name).is_file()), _source_file(type(tokenizer))]
+    settings = json.dumps([sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs], default=repr)
+    return settings.encode() + b"".join(file.read_bytes() for file in files if file)
+
+
+def _source_file(cls: type) -> Path | None:
+    """None for a class from a notebook or a prompt, whose code may change unseen."""
+    try:
+        path = Path(inspect.getfile(cls))
+    except (TypeError, OSError):
+        return None
+    return path if path.is_file() else None

@@ -1,0 +1,97 @@
+"""A chat template as a black box: rendering with it, and learning its habits from small conversations."""
+
+import datetime
+import re
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tunerhub.errors import RowError, UserError, cause
+from tunerhub.preprocessors.messages import Message
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+MARK, OTHER_MARK = "Zq1Mark", "Zq2Mark"
+QUESTION: Message = {"role": "user", "content": "Hello"}
+MARKED_ANSWER: Message = {"role": "assistant", "content": MARK}
+
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of the prefix that two texts, or two lists of ids, have in common."""
+    return bisect_left(range(min(len(first), len(second))), True, key=lambda at: first[: at + 1] != second[: at + 1])
+
+
+class Habits(NamedTuple):
+    terminator: str
+    """What ends an answer, up to its end-of-turn token. Empty if the template writes nothing."""
+    closing: str
+    """What follows that when the answer is the last message."""
+    lead: str
+    """What comes between the generation prompt and an answer's text."""
+    header_length: int
+    """How many characters the generation prompt adds."""
+
+
+class Renderer:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", arguments: dict[str, Any], date: datetime.date) -> None:
+        self.tokenizer, self.arguments = tokenizer, arguments
+        # A template that reads the clock would give other tokens tomorrow, so it gets the run's date instead.
+        with_and_without: list[Any] = [None, [{}]]
+        self.sources = [
+            _TODAY.sub(lambda match: repr(date.strftime(match.group(2))), tokenizer.get_chat_template(tools=tools))
+            for tools in with_and_without
+        ]
+        added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
+        self.control = re.compile("|".join(map(re.escape, added)) or "(?!)")
+
+    def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages,
+                tools=tools or None,
+                chat_template=self.sources[bool(tools)],
+                add_generation_prompt=prompt,
+                tokenize=False,
+                **self.arguments,
+            )
+        except Exception as error:
+            raise RowError(f"the chat template refuses the conversation ({cause(error)})") from error
+
+    def shows(self, text: str, messages: list[Message], tools: list[Any] | None = None) -> bool:
+        """Whether the template accepts a conversation, and writes the text somewhere."""
+        for prompt in (False, True) if messages[-1]["role"] != "assistant" else (False,):
+            try:
+                if text in self.render(messages, tools, prompt):
+                    return True
+            except RowError:
+                pass
+        return False
+
+    @cached_property
+    def habits(self) -> Habits:
+        try:
+            asked, prompt = self.render([QUESTION]), self.render([QUESTION], prompt=True)
+            head, found, tail = self.render([QUESTION, MARKED_ANSWER]).partition(MARK)
+            longer = self.render([QUESTION, MARKED_ANSWER, {"role": "user", "content": OTHER_MARK}], prompt=True)
+        except RowError as error:
+            raise UserError(f"preprocessor.chat_template: even for one question and answer, {error}.") from error
+        if not found:
+            raise UserError("preprocessor.chat_template: the template does not write the assistant's messages.")
+        terminator = self._terminator(tail, between=longer.partition(MARK)[2].partition(OTHER_MARK)[0])
+        lead = head[len(prompt) :] if head.startswith(prompt) else ""
+        return Habits(terminator, tail[len(terminator) :], lead, len(prompt) - shared_length(asked, prompt))
+
+    def _terminator(self, tail: str, between: str) -> str:
+        """What ends both a last answer and an earlier one; failing that, the first thing after a last one."""
+        tokens = list(self.control.finditer(tail[: shared_length(tail, between)]))
+        if tokens:
+            return tail[: next((one for one in tokens if one.group() == self.tokenizer.eos_token), tokens[0]).end()]
+        word = re.match(r"\s*\S+", tail)
+        token = self.control.search(tail)
+        if word and token and token.start() < word.end():
+            return tail[: token.end()]
+        return word.group() if word else ""

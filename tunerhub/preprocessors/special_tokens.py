@@ -1,0 +1,114 @@
+"""A preprocessing plugin that adds tokens to the tokenizer, and rows for them to the model."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import Field
+from tokenizers import AddedToken
+
+from tunerhub import console
+from tunerhub.component import Mark, MaybePath
+from tunerhub.errors import UserError, some
+from tunerhub.preprocessors import embeddings
+from tunerhub.preprocessors.base import PreprocessorPlugin
+from tunerhub.textfile import read_text
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+Role = Literal["pad_token", "eos_token", "bos_token", "unk_token"]
+Token = Annotated[str, Field(min_length=1)]
+
+_USUAL = {"pad_token": "[PAD]", "eos_token": "</s>", "bos_token": "<s>", "unk_token": "<unk>"}
+_FILES = MaybePath((".txt", ".json"))
+_NODE = "preprocessor.plugins.special_tokens"
+
+
+class SpecialTokens(PreprocessorPlugin):
+    """Add special tokens and ordinary vocabulary. Under LoRA, only their embedding rows train and are saved."""
+
+    cacheable = True
+
+    class Options(PreprocessorPlugin.Options):
+        add: Annotated[list[Token], Mark.VERBATIM, _FILES] = Field(default_factory=list)
+        """Special tokens to add. An entry that ends in .txt (a token a line) or .json (a list) is a file."""
+        words: Annotated[list[Token], Mark.VERBATIM, _FILES] = Field(default_factory=list)
+        """Ordinary vocabulary to add, in the same form. Unlike special tokens, words survive decoding."""
+        pad_token: Annotated[Token | None, Mark.VERBATIM] = None
+        """The padding token, which is added if it is new."""
+        eos_token: Annotated[Token | None, Mark.VERBATIM] = None
+        """The end token, likewise."""
+        bos_token: Annotated[Token | None, Mark.VERBATIM] = None
+        """The start token, likewise."""
+        unk_token: Annotated[Token | None, Mark.VERBATIM] = None
+        """The token for unknown text, likewise."""
+        missing: list[Role] = Field(default=["pad_token", "eos_token"])
+        """Which of those four are added, as [PAD], </s>, <s> and <unk>, if the tokenizer has none."""
+        train: Annotated[list[Token], Mark.VERBATIM] = Field(default_factory=list)
+        """Tokens that the model already has, whose rows train too."""
+        init: Annotated[Literal["mean", "subwords"], Mark.IN_BUNDLE] = "mean"
+        """A new row starts at the mean of all real rows, or of those of the pieces that its text had."""
+
+    options: Options
+
+    def edit_tokenizer(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        special, words, roles = _expand(self.options.add), _expand(self.options.words), self._roles(tokenizer)
+        known = tokenizer.get_vocab()
+        self._known = len(tokenizer)
+        new = [token for token in dict.fromkeys([*special, *words, *roles.values()]) if token not in known]
+        pieces = {token: tokenizer.encode(token, add_special_tokens=False) for token in new}
+        tokenizer.add_special_tokens({"extra_special_tokens": special}, replace_extra_special_tokens=False)
+        tokenizer.add_tokens([AddedToken(word, normalized=False) for word in words if word in pieces])
+        tokenizer.add_special_tokens(roles)
+        self._pieces = {tokenizer.convert_tokens_to_ids(token): ids for token, ids in pieces.items()}
+        if new:
+            console.note(f"added to the tokenizer: {some(map(repr, new), 8)}.")
+        if self.options.train and (lacking := set(self.options.train) - tokenizer.get_vocab().keys()):
+            raise UserError(f"{_NODE}.train names {min(lacking)!r}, which is not a token. Put new tokens in `add`.")
+
+    def edit_model(
+        self, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase", used: Collection[int]
+    ) -> list[int]:
+        rows = embeddings.size(model)
+        # A tokenizer from elsewhere may already be longer than the model.
+        new = sorted({*self._pieces, *range(rows, len(tokenizer))})
+        real = min(self._known, rows)
+        pieces = self._pieces if self.options.init == "subwords" else {}
+        embeddings.grow(model, len(tokenizer))
+        embeddings.start_rows(model, {index: pieces.get(index, []) for index in new}, real)
+        untrained = embeddings.never_trained(model, [index for index in used if index not in new], real)
+        if untrained:
+            names = some(tokenizer.convert_ids_to_tokens(untrained), 8)
+            console.note(f"the data has tokens that the model never learnt, so their rows train too: {names}.")
+        return sorted({*new, *untrained, *tokenizer.convert_tokens_to_ids(self.options.train)})
+
+    def _roles(self, tokenizer: "PreTrainedTokenizerBase") -> dict[str, str]:
+        roles = {}
+        for role, usual in _USUAL.items():
+            if named := getattr(self.options, role):
+                roles[role] = named
+            elif role in self.options.missing and not getattr(tokenizer, role):
+                roles[role] = usual
+        return roles
+
+
+def _expand(entries: list[str]) -> list[str]:
+    tokens: list[str] = []
+    for entry in entries:
+        tokens += _read(Path(entry).expanduser()) if entry.endswith(_FILES.suffixes) else [entry]
+    return list(dict.fromkeys(tokens))
+
+
+def _read(path: Path) -> list[str]:
+    text = read_text(path)
+    if path.suffix == ".txt":
+        return [line.strip() for line in text.split("\n") if line.strip()]
+    try:
+        tokens = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
+    if not (isinstance(tokens, list) and all(isinstance(token, str) and token for token in tokens)):
+        raise UserError(f"{path} must hold a list of tokens.")
+    return tokens

@@ -1,0 +1,64 @@
+"""Rows that are already token ids."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tunerhub.data.examples import IGNORE, Example
+from tunerhub.errors import RowError, brief
+from tunerhub.preprocessors import cells
+from tunerhub.preprocessors.base import Preprocessor
+
+_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+
+
+class Tokenized(Preprocessor):
+    """`input_ids`, with `labels`, a mask of the trained tokens, or the prompt's length in `seq_len`."""
+
+    cacheable = True
+
+    def columns(self) -> frozenset[str]:
+        return frozenset(("input_ids", "labels", "attention_mask", "seq_len", *_MASKS))
+
+    def encode(self, row: dict[str, Any]) -> list[Example]:
+        columns = cells.by_key(row)
+        if "input_ids" not in columns:
+            raise RowError(f"none of the columns {', '.join(columns)} is `input_ids`")
+        self.report("shape", "pre-tokenized")
+        ids = _integers(columns, "input_ids")
+        labels = _integers(columns, "labels", len(ids)) if "labels" in columns else ids.copy()
+        for mask in columns.keys() & set(_MASKS):
+            labels[_integers(columns, mask, len(ids)) == 0] = IGNORE
+        if "seq_len" in columns and "labels" not in columns:
+            if not str(columns["seq_len"]).isdecimal():
+                raise RowError(f"seq_len must be the prompt's length, but is {brief(columns['seq_len'], 40)}")
+            labels[: int(columns["seq_len"])] = IGNORE
+        if "attention_mask" in columns:
+            real = _integers(columns, "attention_mask", len(ids)) != 0
+            ids, labels = ids[real], labels[real]
+        trained = labels[labels != IGNORE]
+        for name, tokens in (("input_ids", ids), ("labels", trained)):
+            if len(wrong := tokens[(tokens < 0) | (tokens >= self._size)]):
+                raise RowError(f"{name} holds {wrong[0]}, but the tokenizer's ids are 0 to {self._size - 1}")
+        if len(trained) and trained[-1] not in self._control:
+            self.report("warning", "the last trained token is not an end token")
+        return [Example(ids, labels)]
+
+    @cached_property
+    def _control(self) -> set[int]:
+        return set(self.tokenizer.get_added_vocab().values())
+
+    @cached_property
+    def _size(self) -> int:
+        return len(self.tokenizer)
+
+
+def _integers(columns: dict[str, Any], name: str, length: int | None = None) -> NDArray[np.int64]:
+    values = cells.items(columns[name], name)
+    if not all(isinstance(value, int | np.integer) and abs(int(value)) < 2**31 for value in values):
+        raise RowError(f"{name} must be a list of integers, but is {brief(values, 60)}")
+    if length is not None and len(values) != length:
+        raise RowError(f"{name} has {len(values)} items, but input_ids has {length}")
+    return np.array(values, np.int64)

@@ -1,0 +1,181 @@
+"""Names to classes: from the built-in table, entry points, `register` and `file.py:Class`."""
+
+import functools
+import hashlib
+import importlib.util
+import pkgutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from types import ModuleType
+from typing import TypeVar
+
+from tunerhub.component import Component
+from tunerhub.errors import UserError, cause, suggest
+
+NOUNS = {
+    "models": "a model family",
+    "preprocessors": "a preprocessor",
+    "tuners": "a tuner",
+    "trainers": "a trainer",
+    "hooks": "a hook",
+    "optimizers": "an optimizer",
+    "lr_schedulers": "a scheduler",
+    "metrics": "a metric",
+}
+
+BUILT_IN = {
+    "models": {"transformers": "models.family:ModelFamily"},
+    "preprocessors": {
+        "auto": "preprocessors.auto:Auto",
+        "chat": "preprocessors.chat:Chat",
+        "text": "preprocessors.text:Text",
+        "tokenized": "preprocessors.tokenized:Tokenized",
+        "special_tokens": "preprocessors.special_tokens:SpecialTokens",
+        "dedupe": "preprocessors.dedupe:Dedupe",
+    },
+    "tuners": {"lora": "tuners.lora:Lora", "qlora": "tuners.qlora:QLora", "full": "tuners.full:Full"},
+    "trainers": {"sft": "trainers.sft:Sft"},
+    "hooks": {
+        "logging": "hooks.logging:Logging",
+        "checkpoint": "hooks.checkpoint:Checkpointing",
+        "evaluation": "hooks.evaluation:Evaluating",
+        "early_stop": "hooks.early_stop:EarlyStop",
+    },
+    "optimizers": {
+        "adamw": "optim.optimizers:AdamW",
+        "sgd": "optim.optimizers:Sgd",
+        "adafactor": "optim.optimizers:Adafactor",
+        "adamw_8bit": "optim.eight_bit:AdamW8bit",
+        "paged_adamw_8bit": "optim.eight_bit:PagedAdamW8bit",
+    },
+    "lr_schedulers": {
+        "linear": "optim.schedules:Linear",
+        "cosine": "optim.schedules:Cosine",
+        "constant": "optim.schedules:Constant",
+        "step": "optim.schedules:Step",
+        "wsd": "optim.schedules:WarmupStableDecay",
+    },
+    "metrics": {"loss": "metrics.likelihood:Loss", "perplexity": "metrics.likelihood:Perplexity"},
+}
+
+ComponentClass = TypeVar("ComponentClass", bound=type[Component])
+
+
+@dataclass(frozen=True)
+class Claim:
+    """One package's claim to a name. Nothing is imported until `load` is called."""
+
+    name: str
+    package: str
+    load: Callable[[], object]
+
+
+_registered: dict[tuple[str, str, str], Claim] = {}
+
+
+def register(kind: str, name: str) -> Callable[[ComponentClass], ComponentClass]:
+    """Give a class a name. Registering the name again from the same package replaces the class."""
+    check_kind(kind)
+
+    def decorate(cls: ComponentClass) -> ComponentClass:
+        if not _is_of_kind(cls, kind):
+            raise UserError(f"{cls!r} can't be registered as {name!r}: it doesn't subclass the base class of {kind}.")
+        package = cls.__module__.partition(".")[0]
+        _registered[kind, name, package] = Claim(name, package, lambda: cls)
+        return cls
+
+    return decorate
+
+
+def check_kind(kind: str) -> None:
+    if kind not in NOUNS:
+        raise UserError(f"{kind!r} is not a kind of component. {suggest(kind, NOUNS)}")
+
+
+def claims(kind: str) -> list[Claim]:
+    """Every name of a kind, with the package behind it."""
+    check_kind(kind)
+    found = [
+        Claim(name, "tunerhub", functools.partial(pkgutil.resolve_name, f"tunerhub.{target}"))
+        for name, target in BUILT_IN[kind].items()
+    ]
+    for point in _entry_points(tuple(sys.path)).select(group=f"tunerhub.{kind}"):
+        found.append(Claim(point.name, point.dist.name if point.dist else point.module, point.load))
+    return found + [claim for key, claim in _registered.items() if key[0] == kind]
+
+
+def names(kind: str) -> list[str]:
+    return list(dict.fromkeys(claim.name for claim in claims(kind)))
+
+
+def is_file(name: str) -> bool:
+    return name.rpartition(":")[0].endswith(".py")
+
+
+def resolve(kind: str, name: str, subject: str | None = None) -> type[Component]:
+    """The class behind a name. `subject` opens any error message, and says where the name came from."""
+    subject = subject or repr(name)
+    if is_file(name):
+        candidates = [Claim(name, name.rpartition(":")[0], functools.partial(_class_in_file, name))]
+    else:
+        candidates = [claim for claim in claims(kind) if claim.name == name]
+    if not candidates:
+        raise UserError(f"{subject} is not {NOUNS[kind]}. {suggest(name, names(kind))}")
+    loaded = [_attempt(claim) for claim in candidates]
+    # A package that has an entry point and also calls `register` claims the name twice for one class.
+    if any(other is not loaded[0] for other in loaded):
+        packages = " and ".join(claim.package for claim in candidates)
+        raise UserError(f"{subject} is claimed by {packages}. Uninstall one, or name the class as file.py:Class.")
+    found, package = loaded[0], candidates[0].package
+    if isinstance(found, BaseException):
+        raise UserError(f"{subject} could not be loaded from {package}: {cause(found)}") from found
+    if not (isinstance(found, type) and issubclass(found, Component) and _is_of_kind(found, kind)):
+        raise UserError(f"{subject} is {found!r} in {package}, which doesn't subclass the base class of {kind}.")
+    return found
+
+
+def plugin_versions() -> dict[str, str]:
+    """The installed packages that offer components."""
+    points = _entry_points(tuple(sys.path))
+    return {point.dist.name: point.dist.version for point in points if point.dist}
+
+
+def _is_of_kind(cls: object, kind: str) -> bool:
+    return isinstance(cls, type) and issubclass(cls, Component) and getattr(cls, "kind", None) == kind
+
+
+def _attempt(claim: Claim) -> object:
+    try:
+        return claim.load()
+    except (Exception, SystemExit) as error:
+        return error
+
+
+@functools.lru_cache(maxsize=1)
+def _entry_points(search_path: tuple[str, ...]) -> metadata.EntryPoints:
+    """Scanning reads a file of every installed package, so it is repeated only when `sys.path` changes."""
+    return metadata.EntryPoints(point for kind in NOUNS for point in metadata.entry_points(group=f"tunerhub.{kind}"))
+
+
+def _class_in_file(name: str) -> object:
+    file, _, class_name = name.rpartition(":")
+    path = Path(file).expanduser().resolve()
+    module = _import_file(path, path.read_bytes())
+    if not hasattr(module, class_name):
+        classes = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise LookupError(f"the file has no {class_name!r}. {suggest(class_name, classes)}")
+    return getattr(module, class_name)
+
+
+@functools.cache
+def _import_file(path: Path, content: bytes) -> ModuleType:
+    """Import a file once for each content it has had."""
+    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    exec(compile(content, path, "exec", dont_inherit=True), vars(module))
+    return module

@@ -1,0 +1,13 @@
+"""Supervised fine-tuning."""
+
+from torch import Tensor
+
+from tunerhub.models.scorer import Scores
+from tunerhub.trainers.base import Trainer
+
+
+class Sft(Trainer):
+    """Cross-entropy on the target tokens."""
+
+    def loss(self, scores: Scores) -> Tensor:
+        return -scores.log_probs.sum()

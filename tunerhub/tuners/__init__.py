@@ -1,0 +1,1 @@
+"""Which weights train, and how they are saved."""

@@ -1,0 +1,123 @@
+"""Reading an adapter to continue. peft ignores keys that don't fit; here any such key is an error."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from tunerhub.errors import UserError, cause, some
+from tunerhub.models.source import ADAPTER_CONFIG
+from tunerhub.preprocessors import embeddings
+from tunerhub.textfile import read_json_object
+
+WEIGHTS = "adapter_model.safetensors"
+_ROWS = ".token_adapter.trainable_tokens_delta"
+_PREFIX = "base_model.model."
+
+
+def read_config(folder: Path) -> LoraConfig:
+    stored = read_json_object(folder / ADAPTER_CONFIG)
+    if stored.get("peft_type") != "LORA":
+        raise UserError(f"{folder} is a {stored.get('peft_type')} adapter; only LoRA adapters can be continued.")
+    if stored.get("megatron_config"):
+        raise UserError(f"{folder} is a Megatron adapter, which would make peft import a module that it names.")
+    try:
+        return LoraConfig.from_pretrained(str(folder))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{folder / ADAPTER_CONFIG} is not a valid LoRA config ({cause(error)}).") from error
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """From an adapter folder, a checkpoint, or a file of tensors under their peft names."""
+    files = [path] if path.is_file() else sorted(path.glob("weights-*.safetensors"))
+    files = files or [file for file in (path / WEIGHTS, path / "adapter_model.bin") if file.is_file()][:1]
+    if not files:
+        raise UserError(f"{path} has no {WEIGHTS}.")
+    tensors: dict[str, Tensor] = {}
+    for file in files:
+        try:
+            safe = file.suffix == ".safetensors"
+            tensors.update(load_file(file) if safe else torch.load(file, map_location="cpu", weights_only=True))
+        except (SafetensorError, pickle.UnpicklingError, RuntimeError, OSError, EOFError, TypeError) as error:
+            raise UserError(f"{file} is not a file of tensors ({cause(error)}).") from error
+    return {_saved_name(key): tensor for key, tensor in tensors.items()}
+
+
+def take_rows(
+    tensors: dict[str, Tensor], config: LoraConfig | None, model: PreTrainedModel
+) -> dict[str, dict[int, Tensor]]:
+    """Remove the embedding rows that the adapter trained from its tensors, and return them by layer and id."""
+    rows: dict[str, dict[int, Tensor]] = {}
+    indices = config.trainable_token_indices if config else None
+    for name, layer in embedding_layers(model).items():
+        if (delta := tensors.pop(f"{_PREFIX}{name}{_ROWS}", None)) is not None:
+            ids = indices if isinstance(indices, list) else _for_layer(indices or {}, name)
+            if len(ids) != len(delta) or max(ids) >= len(layer.weight):
+                raise UserError(f"the adapter's token rows for {name} don't fit its config or the tokenizer.")
+            rows[name] = dict(zip(ids, delta, strict=True))
+        elif indices and (
+            _for_layer(indices, name) if isinstance(indices, dict) else layer is model.get_input_embeddings()
+        ):
+            raise UserError(f"the adapter lacks the weights {_PREFIX}{name}{_ROWS}.")
+        if not (config and name.endswith(tuple(config.modules_to_save or ()))):
+            for key in (f"{_PREFIX}{name}.weight", f"{_PREFIX}{name}.base_layer.weight"):
+                if key in tensors:
+                    rows[name] = _changed_rows(tensors.pop(key), layer.weight, key) | rows.get(name, {})
+    if embeddings.is_tied(model):
+        head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
+        if not (config and config.modules_to_save):
+            tensors.pop(f"{_PREFIX}{head}.weight", None)
+    return rows
+
+
+def embedding_layers(model: PreTrainedModel) -> dict[str, Any]:
+    """The input embedding, and the head if it has weights of its own."""
+    layers = [model.get_input_embeddings()] + ([] if embeddings.is_tied(model) else [model.get_output_embeddings()])
+    return {name: module for name, module in model.named_modules() if any(module is layer for layer in layers)}
+
+
+def load(
+    model: Any, tensors: dict[str, Tensor], rows: dict[str, dict[int, Tensor]], ids: list[int], path: Path
+) -> None:
+    """Copy an adapter into a new peft model, whose trainable rows are those of `ids`."""
+    expected = get_peft_model_state_dict(model, save_embedding_layers=False)
+    for key in [key for key in expected if key.endswith(_ROWS)]:
+        kept = rows.get(key.removeprefix(_PREFIX).removesuffix(_ROWS), {})
+        fresh = expected[key].float().cpu()
+        tensors[key] = torch.stack([kept.get(index, fresh[at]).float() for at, index in enumerate(ids)])
+    problems = {
+        "lacks": expected.keys() - tensors.keys(),
+        "has weights that fit no layer:": tensors.keys() - expected.keys(),
+        "has the wrong shape for": {
+            key for key in expected.keys() & tensors if expected[key].shape != tensors[key].shape
+        },
+    }
+    if any(problems.values()):
+        listed = "; and it ".join(f"{what} {some(sorted(keys), 2)}" for what, keys in problems.items() if keys)
+        raise UserError(f"the adapter {path} does not fit the model: it {listed}.")
+    set_peft_model_state_dict(model, tensors)
+
+
+def _saved_name(key: str) -> str:
+    return key.replace(".modules_to_save.default.", ".").replace(".default.", ".").removesuffix(".default")
+
+
+def _for_layer(by_suffix: dict[str, list[int]], name: str) -> list[int]:
+    return next((ids for suffix, ids in by_suffix.items() if name.endswith(suffix)), [])
+
+
+def _changed_rows(saved: Tensor, base: Tensor, key: str) -> dict[int, Tensor]:
+    """After a resize peft saves whole embeddings. The rows that differ from the base's go on as trainable rows."""
+    if saved.shape[1] != base.shape[1] or len(saved) > len(base):
+        raise UserError(
+            f"the adapter's {key} has the shape {tuple(saved.shape)}, but the model's is {tuple(base.shape)}."
+        )
+    coarse = min(saved.dtype, base.dtype, key=lambda dtype: dtype.itemsize)
+    differs = (saved.to(coarse) != base[: len(saved)].to("cpu", coarse)).any(1)
+    return {index: saved[index] for index in differs.nonzero().flatten().tolist()}

@@ -1,0 +1,46 @@
+"""The base class of tuners."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel
+
+from tunerhub.component import Component
+from tunerhub.models.placement import Placement
+from tunerhub.models.source import ModelSource
+
+
+class Tuner(Component):
+    """Decides which weights train. By default the result is saved as a whole transformers model."""
+
+    kind = "tuners"
+    learning_rate: ClassVar[float] = 2e-5
+    """What `lr: auto` comes to, unless the trainer says otherwise."""
+    continues_adapters: ClassVar[bool] = False
+
+    def place(self, placement: Placement) -> Placement:
+        """Change how the base model is loaded."""
+        return placement
+
+    def apply(self, model: PreTrainedModel, token_ids: Sequence[int], source: ModelSource) -> nn.Module:
+        """Return the model with `requires_grad` on just what trains, which includes the rows of `token_ids`."""
+        raise NotImplementedError
+
+    def state(self, model: nn.Module) -> dict[str, Tensor]:
+        """The tensors that a checkpoint holds."""
+        return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+    def describe(self, model: Any, folder: Path) -> None:
+        """Write the files that say what the weights are, which let a checkpoint be opened as a model."""
+        model.config.save_pretrained(folder)
+
+    def save(self, model: Any, folder: Path) -> None:
+        """Write the finished model in a standard format."""
+        # transformers refuses to save some generation configs that it loads. Ours is written separately.
+        own, model.generation_config = model.generation_config, GenerationConfig()
+        try:
+            model.save_pretrained(folder)
+        finally:
+            model.generation_config = own

@@ -1,0 +1,131 @@
+"""Low-rank adapters, on peft."""
+
+import copy
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from pydantic import Field, PositiveFloat, PositiveInt
+from safetensors.torch import save_file
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from tunerhub.component import Mark, MaybePath
+from tunerhub.errors import UserError
+from tunerhub.models.source import ADAPTER_CONFIG, ModelSource
+from tunerhub.tuners import adapter_files, targets
+from tunerhub.tuners.base import Tuner
+
+
+class Lora(Tuner):
+    """Train low-rank adapters beside frozen weights."""
+
+    learning_rate: ClassVar[float] = 2e-4
+    continues_adapters: ClassVar[bool] = True
+
+    class Options(Tuner.Options):
+        rank: Annotated[PositiveInt, Mark.IN_BUNDLE] = 16
+        """The adapters' rank."""
+        alpha: Annotated[PositiveInt | PositiveFloat, Mark.IN_BUNDLE] = 32
+        """An adapter's output is scaled by alpha / rank."""
+        dropout: Annotated[float, Field(ge=0, lt=1), Mark.IN_BUNDLE] = 0.0
+        """Dropout on the adapters' inputs."""
+        target_modules: Annotated[Literal["all-linear"] | Annotated[list[str], Field(min_length=1)], Mark.IN_BUNDLE] = (
+            "all-linear"
+        )
+        """The ends of layers' names. all-linear is the language model's linear layers: no head, router or vision."""
+        init: Annotated[Literal["default", "gaussian"], Mark.IN_BUNDLE] = "default"
+        """How the down-projections start: peft's Kaiming-uniform, or Gaussian."""
+        init_from: Annotated[str | None, MaybePath(), Mark.ON_RESUME] = None
+        """An adapter to continue: a folder, a run, a checkpoint, a hub id, or a file of tensors."""
+
+    options: Options
+
+    def apply(self, model: PreTrainedModel, token_ids: Sequence[int], source: ModelSource) -> nn.Module:
+        given = source.adapter.folder if source.adapter else self.options.init_from
+        start = Path(given).expanduser() if given else None
+        stored = adapter_files.read_config(start) if start and not start.is_file() else None
+        config = self._continued(stored, model) if stored else self._new(model)
+        tensors = adapter_files.read_weights(start) if start else {}
+        rows = adapter_files.take_rows(tensors, stored, model) if start else {}
+        ids = sorted({*token_ids, *(index for layer in rows.values() for index in layer)})
+        config.trainable_token_indices = _trainable_rows(model, ids, config)
+        wanted = copy.copy(config.target_modules)
+        tuned = get_peft_model(model, config)
+        # peft shortens a long list, and on loading would then match the short names to fused experts.
+        config.target_modules = wanted
+        config.base_model_name_or_path, config.revision = source.base.name or None, source.base.commit
+        for parameter in self.state(tuned).values():
+            parameter.data = parameter.data.float()
+        if start:
+            adapter_files.load(tuned, tensors, rows, ids, start)
+        return tuned
+
+    def describe(self, model: Any, folder: Path) -> None:
+        config = model.peft_config["default"].to_dict() | {"inference_mode": True}
+        (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True, default=sorted) + "\n")
+
+    def save(self, model: Any, folder: Path) -> None:
+        self.describe(model, folder)
+        # Left to itself, peft would save the whole embeddings after a resize.
+        tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
+        tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+        save_file(tensors, folder / adapter_files.WEIGHTS, metadata={"format": "pt"})
+
+    def _targets(self, model: PreTrainedModel) -> list[str]:
+        wanted = self.options.target_modules
+        return targets.resolve(model, [wanted] if isinstance(wanted, str) else wanted)
+
+    def _new(self, model: PreTrainedModel) -> LoraConfig:
+        return LoraConfig(
+            task_type="CAUSAL_LM",
+            r=self.options.rank,
+            lora_alpha=self.options.alpha,
+            lora_dropout=self.options.dropout,
+            target_modules=self._targets(model),
+            init_lora_weights="gaussian" if self.options.init == "gaussian" else True,
+            fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        )
+
+    def _continued(self, stored: LoraConfig, model: PreTrainedModel) -> LoraConfig:
+        """The adapter's own config, so that options of peft's that tunerhub lacks still hold."""
+        own = options_of(stored)
+        for key in ("rank", "alpha", "target_modules"):
+            given = getattr(self.options, key)
+            if given != own[key] and not (key == "target_modules" and self._same_targets(model, own[key])):
+                raise UserError(
+                    f"tuner.{key} = {given!r}, but the adapter being continued has {own[key]!r}. Leave it unset."
+                )
+        config = copy.deepcopy(stored)
+        config.lora_dropout, config.inference_mode, config.task_type = self.options.dropout, False, "CAUSAL_LM"
+        return config
+
+    def _same_targets(self, model: PreTrainedModel, theirs: list[str]) -> bool:
+        return set(self._targets(model)) == set(targets.resolve(model, theirs))
+
+
+def options_of(config: LoraConfig) -> dict[str, Any]:
+    """An adapter's shape, as this tuner's options."""
+    modules = config.target_modules or targets.ALL_LINEAR
+    listed = [modules] if isinstance(modules, str) else sorted(modules)
+    return {"rank": config.r, "alpha": config.lora_alpha, "dropout": config.lora_dropout, "target_modules": listed}
+
+
+def _trainable_rows(model: PreTrainedModel, ids: list[int], config: LoraConfig) -> dict[str, list[int]] | None:
+    """peft ties a tied head's rows to the embedding's by itself."""
+    whole = config.modules_to_save or ()
+    layers = [name for name in adapter_files.embedding_layers(model) if not name.endswith(tuple(whole))]
+    if not (ids and layers):
+        return None
+    both = {model.get_input_embeddings(), model.get_output_embeddings()}
+    names = [name for name, module in model.named_modules() if module in both]
+    adapted = [] if isinstance(config.target_modules, str) else config.target_modules or []
+    if clash := next((target for target in adapted if targets.matching(names, target)), None):
+        raise UserError(
+            f"tuner.target_modules names {clash!r}, but peft can't both adapt that layer and train added tokens in "
+            "it. Leave it out, or add no tokens (preprocessor.plugins.special_tokens.missing=[] adds no padding)."
+        )
+    return dict.fromkeys(layers, ids)

@@ -1,0 +1,61 @@
+"""Which layers get an adapter."""
+
+from collections.abc import Sequence
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from tunerhub.errors import UserError, suggest
+
+ALL_LINEAR = "all-linear"
+_ROUTERS = {"gate", "router", "shared_expert_gate"}
+
+
+def linear_layers(model: PreTrainedModel) -> list[str]:
+    """The language model's linear layers: no head, router, fused experts or vision tower."""
+    decoder = model.get_decoder()
+    # In BERT's family `decoder` is the head.
+    inside = set((model if isinstance(decoder, nn.Linear) else decoder).modules()) - {model.get_output_embeddings()}
+    for module in model.modules():
+        children = dict(module.named_children())
+        if "experts" in children or "router" in children:
+            inside -= {part for name in children.keys() & _ROUTERS for part in children[name].modules()}
+        if "conv1d" in children and hasattr(module, "D"):  # A Mamba mixer reads these weights without calling them.
+            inside -= {children.get(name) for name in ("out_proj", "dt_proj")}
+    return [
+        name for name, module in model.named_modules() if module in inside and isinstance(module, nn.Linear | Conv1D)
+    ]
+
+
+def resolve(model: PreTrainedModel, wanted: Sequence[str]) -> list[str]:
+    """peft's `target_modules` for the user's. peft itself is silent about a name that matches nothing."""
+    names = [name for name, module in model.named_modules() if _can_adapt(module)]
+    layers, chosen = linear_layers(model), []
+    for target in wanted:
+        found = layers if target == ALL_LINEAR else matching(layers, target) or matching(names, target)
+        if not found:
+            known = dict.fromkeys([*(name.rpartition(".")[2] for name in names), ALL_LINEAR])
+            raise UserError(f"tuner.target_modules: {target!r} matches no layer of the model. {suggest(target, known)}")
+        chosen += found
+    return _shortened(model, list(dict.fromkeys(chosen)))
+
+
+def matching(names: Sequence[str], target: str) -> list[str]:
+    return [name for name in names if name == target or name.endswith(f".{target}")]
+
+
+def _can_adapt(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear | nn.Embedding | nn.Conv1d | Conv1D)
+
+
+def _shortened(model: PreTrainedModel, chosen: list[str]) -> list[str]:
+    """`q_proj` where that means the same as all the full names. peft would also match it to fused experts."""
+    everything = [name for name, _ in [*model.named_modules(), *model.named_parameters()]]
+    fused = any(parameter.ndim == 3 and "expert" in name for name, parameter in model.named_parameters())
+    result = []
+    for short in dict.fromkeys(name.rpartition(".")[2] for name in chosen):
+        full = matching(chosen, short)
+        risky = fused and any("mlp" in name or "expert" in name for name in full)
+        result += [short] if len(full) == len(matching(everything, short)) and not risky else full
+    return result
