@@ -56,8 +56,8 @@ def _marked(example: Example, tokenizer: Any) -> Text:
         piece = _decode(example.input_ids, at[0], at[-1] + 1, tokenizer)
         if len(piece) > _LONGEST_RUN:
             piece = f"{piece[: _LONGEST_RUN // 2]} [… {len(at):,} tokens in all …] {piece[-_LONGEST_RUN // 2 :]}"
-        trained = {"context": "", "same": piece, "other": tokenizer.decode(example.labels[at])}[str(kind)]
-        if trained:
+        if kind != "context":
+            trained = piece if kind == "same" else tokenizer.decode(example.labels[at])
             text.append(printable(trained if _in_colour() else OPEN + trained + CLOSE), "green")
         if kind != "same":
             text.append(printable(piece), "dim")

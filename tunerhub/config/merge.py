@@ -60,7 +60,8 @@ class _Merger:
         self.unused: dict[str, list[str]] = defaultdict(list)
 
     def reject(self, node: str, given: Given, problem: str, secret: bool = False) -> None:
-        self.fail(node, given, f"{subject(node, HIDDEN if secret else given.value, given.layer)} {problem}")
+        value, problem = (HIDDEN, "is not valid.") if secret else (given.value, problem)
+        self.fail(node, given, f"{subject(node, value, given.layer)} {problem}")
 
     def fail(self, node: str, given: Given, message: str) -> None:
         if given.layer.trust is Trust.BUNDLE:
@@ -122,7 +123,7 @@ class _Merger:
                 entry = Entry(node, combined if pending else values.read(combined, info), layer, info, pending)
                 written = combined
             except values.BadValue as problem:
-                self.reject(node, Given(value, layer), str(problem), values.is_secret("", info))
+                self.reject(node, Given(value, layer), str(problem), values.is_secret(node.rpartition(".")[2], info))
         if info.is_required() and entry.layer is DEFAULT and not self.forgiving:
             raise UserError(f"{node} must be set. {info.description or ''}".strip())
         return entry

@@ -166,7 +166,7 @@ class TrainOptions(BaseOptions):
     """The share of the steps, rounded up, over which the rate rises to its peak."""
     warmup_steps: Annotated[NonNegativeInt | None, IN_BUNDLE] = None
     """The same as a number of steps. Wins over warmup_ratio when set."""
-    timeout: Annotated[PositiveFloat, ON_RESUME] = 600
+    timeout: Annotated[PositiveFloat, ON_RESUME] = 600.0
     """Seconds to wait for other ranks during a step. One process never waits."""
     hooks: Annotated[dict[str, Choice], Slots("hooks", ("logging", "checkpoint", "evaluation")), ON_RESUME]
     """What happens between updates. The key is the default type, and null removes one."""

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from tunerhub.preprocessors.messages import Conversation, Message
-from tunerhub.preprocessors.renderer import MARK, QUESTION, Renderer
+from tunerhub.preprocessors.renderer import MARK, OTHER_MARK, QUESTION, Renderer
 
 _TOOL = {
     "type": "function",
@@ -30,7 +30,7 @@ class Adapter:
         messages, tools = conversation.messages, conversation.tools
         if any("reasoning_content" in message for message in messages) and not self.takes_reasoning:
             self.note("the template has no place for reasoning, so it goes in <think> tags before the answer")
-            messages = [_reasoning_as_text(message) for message in messages]
+            messages = [reasoning_as_text(message) for message in messages]
         if any("tool_calls" in message or message["role"] == "tool" for message in messages):
             if self.call_style is None:
                 self.note("the template has no place for tool calls, so they and their results are written as text")
@@ -55,7 +55,10 @@ class Adapter:
 
     @cached_property
     def takes_reasoning(self) -> bool:
-        return self.renderer.shows(MARK, [QUESTION, {"role": "assistant", "content": "Hi", "reasoning_content": MARK}])
+        """Also true of a template that strips <think> tags: a turn is then rebuilt from the generation prompt."""
+        answer = {"role": "assistant", "content": "Hi", "reasoning_content": MARK}
+        shows = self.renderer.shows
+        return shows(MARK, [QUESTION, answer]) or not shows(MARK, [QUESTION, reasoning_as_text(answer)])
 
     @cached_property
     def call_style(self) -> type | None:
@@ -63,8 +66,8 @@ class Adapter:
         call = {"type": "function", "function": {"name": "look_up", "arguments": {"key": MARK}}}
         for style in (dict, str):
             asked = _arguments_as(style, {"role": "assistant", "content": "", "tool_calls": [call]})
-            exchange = _with_ids([QUESTION, asked, {"role": "tool", "content": "Zq3Mark"}])
-            if self.renderer.shows(MARK, exchange[:2], [_TOOL]) and self.renderer.shows("Zq3Mark", exchange, [_TOOL]):
+            exchange = _with_ids([QUESTION, asked, {"role": "tool", "content": OTHER_MARK}])
+            if self.renderer.shows(MARK, exchange[:2], [_TOOL]) and self.renderer.shows(OTHER_MARK, exchange, [_TOOL]):
                 return style
         return None
 
@@ -82,7 +85,7 @@ def _without(message: Message, *keys: str) -> Message:
     return {key: value for key, value in message.items() if key not in keys}
 
 
-def _reasoning_as_text(message: Message) -> Message:
+def reasoning_as_text(message: Message) -> Message:
     if "reasoning_content" not in message:
         return message
     content = f"<think>\n{message['reasoning_content'].strip()}\n</think>\n\n{message['content']}"

@@ -13,7 +13,8 @@ from tunerhub.preprocessors.messages import Message
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-MARK, OTHER_MARK = "Zq1Mark", "Zq2Mark"
+# Digits, because no template changes their case or escapes them.
+MARK, OTHER_MARK = "739182046501", "739182046502"
 QUESTION: Message = {"role": "user", "content": "Hello"}
 MARKED_ANSWER: Message = {"role": "assistant", "content": MARK}
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tunerhub.errors import RowError
+from tunerhub.preprocessors.adapting import reasoning_as_text
 from tunerhub.preprocessors.messages import Conversation, Message
 from tunerhub.preprocessors.renderer import MARK, MARKED_ANSWER, Renderer, shared_length
 
@@ -93,20 +94,24 @@ class Spans:
         expected = len(list(_pieces(marked)))
         if self._render([*self.messages[:index], marked]).count(MARK) >= expected:
             return turn
-        if prompt is None or "tool_calls" in message or "reasoning_content" in message:
-            raise RowError(f"the chat template leaves out some of the text of the answer in message {index + 1}")
         # DeepSeek-R1 strips reasoning even from the last answer, although its generation prompt opens the block.
-        content = message["content"]
-        opened = re.search(r"<think>\s*$", prompt)
-        said = content.lstrip().removeprefix("<think>").lstrip("\n") if opened else self.habits.lead + content
-        return _Turn(prompt, said + self.habits.terminator, list(_pieces(message)))
+        if prompt is not None and all(piece in turn.said for piece in _pieces({"content": message["content"]})):
+            said = reasoning_as_text({**message, "content": turn.said})["content"]
+        elif prompt is not None and not message.keys() & {"tool_calls", "reasoning_content"}:
+            said = self.habits.lead + message["content"] + self.habits.terminator
+        else:
+            raise RowError(f"the chat template leaves out some of the text of the answer in message {index + 1}")
+        if prompt.rstrip().endswith("<think>"):
+            said = said.lstrip().removeprefix("<think>").lstrip("\n")
+        return _Turn(prompt, said, list(_pieces(message)))
 
     def _find(self, turn: _Turn, text: str) -> Span | None:
         head, said = turn.head, turn.said
         if text.startswith(head) and text.startswith(said, len(head)):
             return Span(len(head), len(head) + len(said))
         # The header of an earlier turn may lack the end of the generation prompt, and its text the boilerplate.
-        agreed, earliest = shared_length(head, text), max(0, len(head) - self.habits.header_length)
+        agreed = shared_length(head, text)
+        earliest = agreed if agreed == len(head) else max(0, len(head) - self.habits.header_length)
         first_piece = min((said.find(piece) for piece in turn.pieces), default=len(said) - len(self.habits.terminator))
         for skipped in range(min(first_piece, _MOST_BOILERPLATE) + 1):
             kept = said[skipped:]

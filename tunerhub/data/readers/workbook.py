@@ -18,6 +18,13 @@ _PLAIN_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
 _ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f]|005[Ff])_")
 
 
+class _Nothing(str):
+    """A cell with no stored value. It reads as empty text."""
+
+
+_NO_VALUE = _Nothing()
+
+
 def read(request: Request) -> Iterator[Row]:
     import openpyxl  # Slow to import, and most runs have no workbook.
 
@@ -25,12 +32,26 @@ def read(request: Request) -> Iterator[Row]:
         try:
             with warnings.catch_warnings(action="ignore"):
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+                formulas = openpyxl.load_workbook(file, read_only=True)
         except (zipfile.BadZipFile, KeyError, ValueError, OSError) as error:
             raise UserError(
                 f"{request.label} is a zip archive but not a readable workbook ({cause(error)}). Unpack an archive."
             ) from error
-        sheets = {sheet.title: sheet for sheet in book.worksheets}
-        yield from table.rows(_records(_choose(sheets, request), request), request.columns)
+        sheet = _choose({sheet.title: sheet for sheet in book.worksheets}, request)
+        yield from table.rows(_calculated(_records(sheet, request), formulas[sheet.title]), request.columns)
+
+
+def _calculated(records: Iterator[table.Record], formulas: Any) -> Iterator[table.Record]:
+    """A script may write a formula without its result, and the cell would then read as empty."""
+    formulas.reset_dimensions()
+    for (place, cells), written in zip(records, formulas.iter_rows(), strict=True):
+        for text, cell in zip(cells, written, strict=True):
+            if cell.data_type == "f" and text is _NO_VALUE:
+                raise UserError(
+                    f"{place}: the cell {cell.coordinate} is a formula with no stored result. "
+                    "Open the workbook in a spreadsheet program and save it again."
+                )
+        yield place, cells
 
 
 def _choose(sheets: dict[str, Any], request: Request) -> Any:
@@ -63,7 +84,7 @@ def _records(sheet: Any, request: Request) -> Iterator[table.Record]:
 def _shown(cell: Any) -> str:
     value = cell.value
     if value is None:
-        return ""
+        return "" if cell.data_type == "str" else _NO_VALUE  # A formula's result may be the empty text.
     if isinstance(value, str):
         return _ESCAPE.sub(lambda match: chr(int(match.group(1), 16)), value)
     if isinstance(value, bool):
