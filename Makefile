@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install quickstart test test-fast lint
+.PHONY: install quickstart test test-fast lint bench-data
 
 install: $(INSTALLED)
 
@@ -21,6 +21,9 @@ test: install
 
 test-fast: install
 	$(BIN)/python -m pytest -m 'not slow'
+
+bench-data: install
+	$(BIN)/python benchmarks/preparation.py $(SAMPLES)
 
 lint: install
 	$(BIN)/ruff check .

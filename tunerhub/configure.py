@@ -51,7 +51,8 @@ def or_implied(given: list[Layer], resume: bool) -> list[Layer]:
         return [layers.from_file(saved), *given]
     merge(given)  # A misspelt model.name must not start the quickstart.
     console.note(f"no model and no data are named, so this is the quickstart: {quickstart.SUMMARY}.")
-    return [quickstart.LAYER, *given]
+    rate = [quickstart.ADAPTER_RATE] if first.get("tuner.type") in ("lora", "qlora") else []
+    return [quickstart.LAYER, *rate, *given]
 
 
 def configure(given: Sequence[Layer], resume: bool = False, loaded: Any = None, must_find: bool = True) -> Configured:

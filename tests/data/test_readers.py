@@ -207,6 +207,10 @@ def test_a_tsv_that_does_not_quote_keeps_its_quotes():
 
 def test_a_space_after_every_comma_belongs_to_the_delimiter():
     assert read(save("a.csv", 'prompt, completion\nQ, "A, B"\n')) == [{"prompt": "Q", "completion": "A, B"}]
+    rows = read(save("a.csv", 'prompt, completion\n"Q\nR,S","A"\nQ, 007\n'))
+    assert [row["completion"] for row in rows] == ["A", "007"]
+    rows = read(save("a.csv", "prompt, completion\nQ,A\nQ, indented\n"))
+    assert [row["completion"] for row in rows] == ["A", " indented"]
 
 
 def test_a_workbooks_numbers_and_dates_read_as_shown():

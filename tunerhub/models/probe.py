@@ -17,7 +17,7 @@ from tunerhub.models import head
 from tunerhub.models.attention import Unsupported
 from tunerhub.models.scorer import Route, Scorer
 
-# The largest relative difference in a token's logits that rounding explains.
+# The largest relative difference in logits that rounding explains, as a mean over an example's tokens.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.15, torch.int8: 0.3}
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
@@ -100,7 +100,8 @@ class _Probe:
         found = self._logits(route, batch)
         spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1).clamp_min(1e-20)
         difference = found - expected
-        gap = float(((difference - difference.mean(-1, keepdim=True)).norm(dim=-1) / spread).max())
+        gaps = (difference - difference.mean(-1, keepdim=True)).norm(dim=-1) / spread
+        gap = float(torch.stack([one.mean() for one in gaps.split([e.targets for e in batch.examples])]).max())
         # A model that gives NaN by itself is no fault of the path, and the first step reports it.
         if not gap <= self.tolerance and expected.isfinite().all():
             raise Unsupported(f"its logits differ by {gap:.2g} of their size")

@@ -133,8 +133,8 @@ class Chat(Preprocessor):
         for message in messages:
             if found := self._special.search(message["content"]):
                 self.report("warning", f"the text holds {found.group()}, which is encoded as the special token")
-            if message["role"] == "assistant" and not (message["content"].strip() or "tool_calls" in message):
-                self.report("warning", "an answer is empty")
+            if message["role"] in ("user", "assistant") and not (message["content"].strip() or "tool_calls" in message):
+                self.report("warning", f"a message of the {message['role']} is empty")
 
     def _audit_template(self, examples: int) -> None:
         terminator = self._renderer.habits.terminator

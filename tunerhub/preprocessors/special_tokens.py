@@ -75,6 +75,8 @@ class SpecialTokens(PreprocessorPlugin):
         # A tokenizer from elsewhere may already be longer than the model.
         new = sorted({*self._pieces, *range(rows, len(tokenizer))})
         real = min(self._known, rows)
+        if self._known > rows:
+            console.say(f"the tokenizer has {self._known - rows} more tokens than the model has rows; adding rows.")
         pieces = self._pieces if self.options.init == "subwords" else {}
         embeddings.grow(model, len(tokenizer))
         embeddings.start_rows(model, {index: pieces.get(index, []) for index in new}, real)

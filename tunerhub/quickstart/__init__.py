@@ -19,7 +19,8 @@ LAYER = from_python(
         "dataset.train": [str(DATA)],
         "dataset.val_size": 8,
         "train.batch_size": 4,
-        "train.optimizer.lr": 1e-3,
     },
     Trust.LITERAL,
 )
+ADAPTER_RATE = from_python("the quickstart", {"train.optimizer.lr": 1e-3}, Trust.LITERAL)
+"""High enough for one short epoch, and too high for full tuning."""

@@ -101,7 +101,9 @@ def load(
     if any(problems.values()):
         listed = "; and it ".join(f"{what} {some(sorted(keys), 2)}" for what, keys in problems.items() if keys)
         raise UserError(f"the adapter {path} does not fit the model: it {listed}.")
-    set_peft_model_state_dict(model, tensors)
+    # peft renames keys by transformers' rules for old checkpoints, which for some models misses the layer.
+    if missed := set_peft_model_state_dict(model, tensors).unexpected_keys:
+        raise UserError(f"peft could not load {some(missed, 2)} of the adapter {path} into this architecture.")
 
 
 def _saved_name(key: str) -> str:

@@ -40,7 +40,7 @@ def _read_text_file(request: Request) -> Iterator[Row]:
         console.note(f"{request.label} is not UTF-8; reading it as {encoding}. A source's `encoding` changes that.")
     with open_text(request.path, encoding) as file:
         start = file.read(1 << 16).lstrip("\ufeff")
-    if "\x00" in start[:1024]:
+    if start[:1024].count("\x00") > 32:
         raise UserError(f"{request.label} is not text, and not Parquet, Arrow or xlsx either.")
     chosen = request.source.format or _recognise(start, request)
     readers = {"json": json_rows.read, "csv": delimited.read, "text": plain_text.read}

@@ -34,7 +34,7 @@ def read(request: Request, encoding: str) -> Iterator[Row]:
             quoted = all(True for _ in _records(request, encoding, delimiter, newline, quoted=True))
         except _BadQuotes:
             quoted = False
-    spaced = any(_is_spaced_header(cells, request) for cells in _sample(start, delimiter))
+    spaced = _is_spaced(start, delimiter, request)
     return table.rows(_records(request, encoding, delimiter, newline, quoted, spaced), request.columns)
 
 
@@ -51,7 +51,7 @@ def _records(
             file,
             delimiter=delimiter,
             quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-            skipinitialspace=spaced and _always_spaced(request, encoding, delimiter),
+            skipinitialspace=spaced,
             strict=True,
         )
         line = 1
@@ -69,16 +69,14 @@ def _records(
             ) from None
 
 
-def _is_spaced_header(cells: list[str], request: Request) -> bool:
-    return table.known_cells(cells, request.columns) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-
-
-def _always_spaced(request: Request, encoding: str, delimiter: str) -> bool:
+def _is_spaced(start: str, delimiter: str, request: Request) -> bool:
     """Whether the delimiter is really `, `: the rows have the space too, not only the header."""
-    with open_text(request.path, encoding) as file:
-        lines = [line for line in islice(file, table.HEADER_SEARCH) if delimiter in line]
-    unquoted = re.sub(r'"[^"]*"', "x", "".join(lines))
-    return not re.search(rf"{re.escape(delimiter)}[^ \n]", unquoted)
+    records = _sample(start, delimiter)
+    at = next((at for at, cells in enumerate(records) if table.known_cells(cells, request.columns) > 1), None)
+    if at is None or not all(cell.startswith(" ") for cell in records[at][1:]):
+        return False
+    unquoted = re.sub(r'"[^"]*("|$)', '"', start).split("\n", at + 1)[-1]
+    return not re.search(rf'{re.escape(delimiter)}[^ "\r\n]', unquoted)
 
 
 def _sample(start: str, delimiter: str) -> list[list[str]]:

@@ -1,0 +1,54 @@
+"""As much of the Hugging Face hub's HTTP interface as downloading needs, served from folders."""
+
+import hashlib
+import json
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+FILE = re.compile(r"/(?:datasets/)?(?P<repo>me/\w+)/resolve/(?P<revision>\w+)/(?P<path>.+)")
+API = re.compile(r"/api/\w+/(?P<repo>me/\w+)(?:/(?P<call>revision|tree|paths-info)/(?P<revision>\w+)/?(?P<path>.*))?")
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.commits, self.url = {}, f"http://127.0.0.1:{self.server_port}"
+
+    def push(self, repo, folder):
+        """Make a folder's files the repository's main branch."""
+        files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        self.commits[repo, commit] = self.commits[repo, "main"] = commit, files
+        return commit
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        match = FILE.fullmatch(path) or API.fullmatch(path)
+        if not (found := match and self.server.commits.get((match["repo"], match["revision"] or "main"))):
+            return self.answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        commit, files = found
+        if match["path"] and match["path"] not in files:
+            return self.answer(404, b"{}", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        tags = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
+        if match.re is FILE:
+            return self.answer(200, files[match["path"]], {"X-Repo-Commit": commit, "ETag": tags[match["path"]]})
+        listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": tags[name]} for name in files]
+        about = {"id": match["repo"], "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+        return self.answer(200, json.dumps(listing if match["call"] in ("tree", "paths-info") else about).encode(), {})
+
+    do_HEAD = do_POST = do_GET
+
+    def answer(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)

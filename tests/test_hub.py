@@ -1,0 +1,75 @@
+"""Hub ids, through the real clients and a server on this machine."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+from local_hub import Hub
+from support import chat, pairs, prepared, summary, write_rows
+
+from tunerhub.testing import tiny_model
+
+pytestmark = pytest.mark.slow
+
+# `datasets` would also ask the hub's viewer, which is another host.
+COMMAND = (
+    "import datasets, sys, tunerhub.cli; datasets.config.USE_PARQUET_EXPORT = False; sys.exit(tunerhub.cli.main())"
+)
+
+
+@pytest.fixture
+def hub():
+    with Hub() as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def tunerhub(hub, *arguments):
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+    environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(Path("hf").absolute()), "HF_HUB_DISABLE_XET": "1"}
+    environment |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    return subprocess.run([sys.executable, "-c", COMMAND, *arguments], env=environment, capture_output=True, text=True)
+
+
+def test_a_hub_data_set_keeps_its_text_and_gives_the_right_split(hub, llama):
+    Path("set").mkdir()
+    Path("set/train.csv").write_text("prompt,completion\nNA,007\nNone,1.50\n")
+    Path("set/test.csv").write_text("prompt,completion\nQ,A\n")
+    hub.push("me/set", Path("set"))
+    done = tunerhub(hub, "preview", "--json", "--model", llama, "--data", "me/set", "--val-data", "me/set")
+    assert done.returncode == 0, done.stderr
+    found = [tuple(json.loads(line).values()) for line in done.stdout.splitlines()]
+    assert found == pairs(prepared(llama, [chat("NA", "007"), chat("None", "1.50")]).train)
+    assert done.stderr == "data: 3 rows read as prompt/completion\n"
+    missing = tunerhub(hub, "preview", "--model", llama, "--data", "me/sett")
+    assert missing.returncode == 2 and "'me/sett' is not a file or folder" in missing.stderr
+
+
+def test_a_run_resumes_on_its_own_commit_after_the_branch_has_moved(hub, chats):
+    first = tiny_model("first")
+    (first / "configuration.json").write_text('{"train": {"batch_size": 3}}')
+    commit = hub.push("me/model", first)
+    arguments = [
+        "train",
+        "--model",
+        "me/model",
+        "--data",
+        write_rows("a.jsonl", chats),
+        "--work-dir",
+        "run",
+        "--resume",
+    ]
+    assert tunerhub(hub, *arguments).returncode == 0
+    hub.push("me/model", tiny_model("second", seed=1))
+    done = tunerhub(hub, *arguments, "--cfg", "train.max_epochs=2")
+    assert (done.returncode, summary()["steps"]) == (0, 6), done.stderr
+    config = json.loads(Path("run/model/adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == ("me/model", commit)
+    assert commit in Path("run/config.yaml").read_text()
+    missing = tunerhub(hub, "train", "--model", "me/modle", "--data", "a.jsonl")
+    assert missing.returncode == 2 and "neither a folder nor a model on the hub" in missing.stderr

@@ -1,0 +1,58 @@
+"""Small real models, downloaded by name."""
+
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import chat, metrics, prepared, summary, train, trained_runs
+
+import tunerhub
+from tunerhub import quickstart
+
+pytestmark = pytest.mark.slow
+
+INSTRUCT, BASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
+
+
+def test_the_quickstart_runs_as_typed_in_an_empty_folder():
+    command = [Path(sys.executable).with_name("tunerhub"), "train", "--cfg", "train.lr_scheduler.type=cosine"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "this is the quickstart" in done.stderr and "warning" not in done.stderr.lower()
+    [run] = Path("runs").iterdir()
+    rows, peak = metrics(run), tunerhub.load_config(run / "config.yaml").train.optimizer.lr
+    warmup = math.ceil(0.03 * len(rows))
+    cosine = [peak * (1 + math.cos(math.pi * k / (len(rows) - warmup))) / 2 for k in range(len(rows) - warmup)]
+    assert [row["lr"] for row in rows[warmup:]] == pytest.approx(cosine)
+    assert rows[-1]["loss"] < rows[0]["loss"] / 2
+    before, after = (line.split(": ", 1)[1] for line in done.stdout.splitlines()[-2:])
+    assert "{" not in before and json.loads(after).keys() == {"item", "quantity", "city", "day"}
+    assert not any(word in quickstart.DATA.read_text() for word in ("umbrella", "Porto"))
+
+
+@pytest.mark.parametrize("tuner", ["lora", "qlora"])
+def test_held_out_loss_falls_on_real_instructions(public_data, tuner):
+    data = {"name": str(public_data / "bench" / "instruct.jsonl"), "limit": 80}
+    cfg = {"tuner.type": tuner, "dataset.val_size": 16, "train.packing": "on", "train.hooks.evaluation.at_start": True}
+    train(INSTRUCT, [data], cfg)
+    before, after = (row["eval_loss"] for row in metrics(key="eval_loss"))
+    assert after < 0.95 * before
+    assert summary()["computed_tokens"] < 0.65 * summary()["tokens"]
+
+
+@pytest.mark.parametrize(("model", "rows"), [(BASE, ["<|im_start|>", "<|im_end|>", "[PAD]"]), (INSTRUCT, [])])
+def test_chatml_rows_train_only_where_the_model_never_learnt_them(model, rows):
+    trainer = tunerhub.build_trainer(
+        {"preprocessor.chat_template": "chatml"}, model=model, train_dataset=[chat("Q", "A")]
+    )
+    trained = trainer.model.peft_config["default"].trainable_token_indices or {}
+    assert trainer.tokenizer.convert_ids_to_tokens(trained.get("model.embed_tokens", [])) == rows
+
+
+def test_on_gpt2_the_answers_token_is_trained_where_it_merges_with_the_prompt():
+    cfg = {"preprocessor": {"type": "text", "src_txt": "p", "tgt_txt": "a"}}
+    data = prepared("distilbert/distilgpt2", [{"p": "Answer: ", "a": "yes"}], cfg)
+    assert trained_runs(data.train[0], data.preprocessor.tokenizer) == [" yes<|endoftext|>"]
