@@ -19,7 +19,7 @@ from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.hook import Hook
 from tunerhub.loop.run import Run
 from tunerhub.models import memory, probe
-from tunerhub.models.family import length_limit
+from tunerhub.models.family import check_length, length_limit
 from tunerhub.models.placement import Placement, autocast
 from tunerhub.models.scorer import Scorer
 from tunerhub.preprocessors import audit, embeddings, pipeline
@@ -101,6 +101,7 @@ def load(plan: Plan, model: Any = None) -> Run:
 
     budget = memory.token_budget(settings.train, engine.device.type)
     longest = max(data.train.longest, data.val.longest if data.val else 0)
+    check_length(model, length_limit(plan.model_config, data.preprocessor.tokenizer), longest)
     with autocast(engine.device, engine.dtype):
         route = probe.choose_route(model, data.train, settings.train.packing, engine.dtype, longest, budget)
     recompute = memory.set_recomputation(model, settings.train, max(budget, longest), engine.device, engine.dtype)

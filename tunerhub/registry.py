@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import TypeVar
 
 from tunerhub.component import Component
-from tunerhub.errors import UserError, cause, suggest
+from tunerhub.errors import Stopped, UserError, cause, suggest
 
 NOUNS = {
     "models": "a model family",
@@ -150,6 +150,8 @@ def _is_of_kind(cls: object, kind: str) -> bool:
 def _attempt(claim: Claim) -> object:
     try:
         return claim.load()
+    except Stopped:
+        raise
     except (Exception, SystemExit) as error:
         return error
 

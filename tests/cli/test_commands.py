@@ -164,3 +164,13 @@ def test_preview_json_is_a_line_for_each_example_in_file_order(llama, cli, no_we
     lines = cli("preview", "--json", "--model", llama, "--data", data)[1].splitlines()
     assert lines == Path(data).read_text().splitlines()
     assert cli("preview", "--json", "--rows", "2", "--model", llama, "--data", data)[1].splitlines() == lines[:2]
+
+
+@pytest.mark.parametrize(("model_type", "status", "label"), [("gpt2", 2, "error"), ("llama", 0, "warning")])
+def test_examples_past_the_models_limit(cli, model_type, status, label):
+    model, data = (
+        tiny_model("model", model_type, max_position_embeddings=20),
+        write_rows("a.jsonl", [{"text": "z" * 29}]),
+    )
+    found, _, err = cli("train", "--model", model, "--data", data, "--cfg", "preprocessor.sequence_length=99")
+    assert found == status and f"{label}: the longest example has 30 tokens, but the model was made for 20" in err

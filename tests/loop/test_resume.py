@@ -85,6 +85,33 @@ def test_in_a_notebook_train_can_be_called_again_after_an_interrupt(llama, chats
     assert weight_gap(load(trainer.train().model_dir), load(whole.model_dir)) == 0
 
 
+def test_an_update_abandoned_half_way_leaves_no_trace(llama, chats):
+    @tunerhub.register("trainers", "abrupt")
+    class Abrupt(tunerhub.Trainer):
+        passes = 0
+
+        def loss(self, scores):
+            self.passes += 1
+            if self.passes == 9:
+                raise KeyboardInterrupt
+            return -scores.log_probs.sum()
+
+    cfg = RUN | {"train.micro_batch_tokens": 1, "train.hooks.checkpoint.interval": 2}
+    whole = train(llama, chats, cfg, work_dir="whole")
+    trainer = tunerhub.build_trainer(cfg | {"trainer.type": "abrupt"}, model=llama, train_dataset=chats)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert weight_gap(load(trainer.train().model_dir), load(whole.model_dir)) == 0
+
+
+def test_a_start_afresh_logs_no_step_twice(llama, chats):
+    cfg = RUN | {"train.hooks.evaluation.at_start": True}
+    stop(llama, chats, 2, cfg, val=chats[:1])
+    shutil.rmtree("run/checkpoints")
+    train(llama, chats, cfg, val=chats[:1], resume=True)
+    assert [row["step"] for row in metrics(key="eval_loss")] == [0, 3, 6, 9]
+
+
 def test_a_checkpoint_of_many_shards_resumes(llama, chats, monkeypatch):
     monkeypatch.setattr(shards, "SHARD_BYTES", 20_000)
     whole = train(llama, chats, RUN, {"tuner.type": "full"}, work_dir="whole")

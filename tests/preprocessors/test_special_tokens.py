@@ -133,6 +133,21 @@ def test_a_continued_adapter_keeps_its_rows_and_can_gain_more(tied):
     torch.testing.assert_close(saved(ids + 1).logits, second.model(ids + 1).logits)
 
 
+@pytest.mark.parametrize("tied", [True, False])
+def test_stock_peft_merges_added_tokens_to_the_same_logits(tied):
+    trainer = built(tiny_model("model", tie_word_embeddings=tied), PLAIN_SGD | ADDED)
+    load(trainer.train().model_dir).merge_and_unload().save_pretrained("merged")
+    ids = torch.tensor([[5, SIZE, SIZE + 1, 9]])
+    torch.testing.assert_close(load("merged")(ids).logits, trainer.model(ids).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("cfg", [{"tuner.type": "qlora"}, {"model.dtype": "bf16"}], ids=str)
+def test_new_rows_train_in_fp32_beside_a_quantised_or_16_bit_base(cfg):
+    result = train(tiny_model("model", tie_word_embeddings=True), ROWS, PLAIN_SGD, ADDED, cfg, {"train.packing": "on"})
+    [rows] = [one for name, one in load_file(result.model_dir / "adapter_model.safetensors").items() if "delta" in name]
+    assert rows.dtype == torch.float32 and (rows[0] - rows[1]).abs().max() > 1e-3
+
+
 def test_missing_pad_and_eos_are_added_but_bos_and_unk_only_when_asked_for():
     folder = tiny_model("model", tokenizer=tiny_tokenizer(eos_token=None, pad_token=None))
 

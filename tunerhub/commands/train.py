@@ -12,7 +12,6 @@ from tunerhub.config.editable import Config
 from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.config.schema import Source
 from tunerhub.configure import configure, or_implied, user_layers
-from tunerhub.errors import UserError
 from tunerhub.loop import session
 from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.summary import Result
@@ -27,7 +26,7 @@ class Training:
 
     def __init__(self, plan: Plan, model: Any, resume: bool) -> None:
         self._run = assemble.load(plan, model)
-        self._config, self._resume, self._started = plan.configured.root, resume, False
+        self._config, self._resume = plan.configured.root, resume
 
     @property
     def model(self) -> Any:
@@ -46,15 +45,11 @@ class Training:
     def train(self) -> Result:
         """Run to the end. Ctrl-C saves a checkpoint and raises KeyboardInterrupt; calling this again goes on."""
         run = self._run
-        if self._started and run.status != "finished" and not run.folder.checkpoints.steps() and run.step:
-            raise UserError("this trainer stopped before its first checkpoint. Build a new one to start again.")
-        if not (self._started or run.settings.train.work_dir):
+        if not self._config.get("train.work_dir"):
             run.folder = RunFolder.unnamed(claim=True)
             self._config.settle("train.work_dir", str(run.folder.path), "auto")
-        resume, self._started = self._resume or self._started, True
-        run.status, run.metrics = "running", {}
         with quiet_libraries():
-            return session.execute(run, self._config, resume)
+            return session.execute(run, self._config, self._resume or run.status != "ready")
 
 
 def load_config(*files: Name, cfg: Nodes | None = None) -> Config:

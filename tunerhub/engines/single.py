@@ -92,6 +92,7 @@ class AccelerateEngine(Engine):
             if (stored := saved[name]).shape != tensor.shape:
                 raise UserError(f"{name} is {tuple(stored.shape)} in the checkpoint, but {tuple(tensor.shape)} now.")
             tensor.copy_(stored)
+        self.objective.zero_grad()  # An update may have been abandoned half way.
 
     def optimizer_state(self) -> Iterator[tuple[str, Any]]:
         yield "loss_scale", [self.loss_scale, self.steps_at_scale]

@@ -85,7 +85,7 @@ class RunFolder:
         disk.clear_leftovers(self.path, [path.name for path in (self.config, self.metrics, self.summary, self.model)])
         disk.clear_leftovers(self.checkpoints.folder, ["step-*"])
         self.checkpoints.set_aside_after(step)
-        lines = self.metrics.read_text("utf-8", "replace").splitlines() if self.metrics.exists() else []
+        lines = self.metrics.read_text("utf-8", "replace").splitlines() if step and self.metrics.exists() else []
         disk.write_text(self.metrics, "".join(f"{line}\n" for line in lines if _step_of(line) <= step))
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:

@@ -41,7 +41,7 @@ class Run:
     pins: Pins
     folder: RunFolder
     state: State = field(default_factory=State)
-    status: Literal["running", "finished", "stopped", "failed"] = "running"
+    status: Literal["ready", "running", "finished", "stopped", "failed"] = "ready"
     update: Update | None = None
     """The step just made."""
     metrics: dict[str, float] = field(default_factory=dict)

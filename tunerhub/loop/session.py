@@ -42,11 +42,14 @@ def execute(run: Run, config: Section, resume: bool) -> Result:
             return result
         checkpoint = folder.checkpoints.newest()
         check_resumable(folder, checkpoint, run.pins, config)
+        if run.status != "ready" and not checkpoint:
+            raise UserError("this trainer stopped before its first checkpoint. Build a new one to start again.")
         if checkpoint:
             saving.restore(run, checkpoint)
             console.say(f"resuming from {checkpoint.path}")
         elif resume:
             console.note(f"{folder.path} has no checkpoint, so the run starts from the beginning.")
+        run.status, run.metrics = "running", {}
         with signals.held() as held:
             summary.write(run)  # First of all files, because it is what marks the folder as a run.
             disk.write_text(folder.config, yaml_text.dump(config.as_dict(Entry.saved, secrets=False)))

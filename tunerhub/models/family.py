@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
+from torch import nn
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -102,6 +103,18 @@ def length_limit(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -
     text = config.get_text_config()
     limits = [getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len", "seq_length")]
     return next((n for n in (*limits, tokenizer.model_max_length) if isinstance(n, int) and 1 < n < 2**30), None)
+
+
+def check_length(model: PreTrainedModel, limit: int | None, longest: int) -> None:
+    if limit is None or longest <= limit:
+        return
+    message = f"the longest example has {longest} tokens, but the model was made for {limit}"
+    tables = [
+        one for one in model.modules() if isinstance(one, nn.Embedding) and one is not model.get_input_embeddings()
+    ]
+    if any(limit <= table.num_embeddings < longest for table in tables):
+        raise UserError(f"{message}, and has no more positions. Lower preprocessor.sequence_length.")
+    console.warn(f"{message}.")
 
 
 @contextmanager
