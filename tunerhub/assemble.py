@@ -1,7 +1,7 @@
 """Config -> tokenizer -> examples -> model -> tuner -> engine -> run. All that can be refused early is."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from tunerhub.models import memory, probe
 from tunerhub.models.family import check_length, length_limit
 from tunerhub.models.placement import Placement, autocast
 from tunerhub.models.scorer import Scorer
+from tunerhub.models.source import ModelSource
 from tunerhub.preprocessors import audit, embeddings, pipeline
 from tunerhub.results.model_folder import ModelWriter, set_stop_tokens
 from tunerhub.trainers.base import Objective
@@ -43,6 +44,7 @@ class Plan:
     """A run as far as it can be prepared without its weights."""
 
     configured: Configured
+    objects: Objects
     model_config: Any
     data: pipeline.Data
     sampler: Sampler
@@ -61,6 +63,8 @@ def encode(configured: Configured, objects: Objects) -> tuple[Any, pipeline.Data
         raise UserError("there is a model but no training data. Name it with --data, or as dataset.train.")
     if objects.tokenizer is None and not source.tokenizer.name:
         raise UserError("a model that is passed as an object needs a tokenizer too.")
+    if objects.model is not None and settings.model.config_overrides:
+        raise UserError("model.config_overrides can't change a model that is passed as an object. Pass its name.")
     config = family.load_config(source) if objects.model is None else objects.model.config
     tokenizer = family.load_tokenizer(source) if objects.tokenizer is None else objects.tokenizer
     return config, pipeline.prepare(
@@ -83,15 +87,17 @@ def plan(configured: Configured, objects: Objects, resume: bool) -> Plan:
     _check_watchers(hooks, data)
     sampler = Sampler(len(data.train), options.batch_size, options.seed, options.shuffle)
     pinned = _pins(configured, data, options.max_steps or options.max_epochs * sampler.steps_per_epoch)
+    if (options.warmup_steps or 0) > pinned.total_steps:
+        console.warn(f"train.warmup_steps is more than the run's {pinned.total_steps}, so the rate never peaks.")
     session.check_resumable(folder, checkpoint, pinned, configured.root)
-    return Plan(configured, model_config, data, sampler, hooks, engine, pinned, folder)
+    return Plan(configured, objects, model_config, data, sampler, hooks, engine, pinned, folder)
 
 
-def load(plan: Plan, model: Any = None) -> Run:
+def load(plan: Plan) -> Run:
     settings, engine, data = plan.configured.settings, plan.engine, plan.data
     audit.announce(data)
     tuner: Tuner = settings.tuner.build()
-    model = _tuned_model(plan, tuner, model)
+    model = _tuned_model(plan, tuner)
     weights = tuner.state(model)
     if not any(weight.requires_grad for weight in weights.values()):
         raise UserError(f"tuner.type = {settings.tuner.name!r} left no weight to train.")
@@ -116,14 +122,15 @@ def load(plan: Plan, model: Any = None) -> Run:
         f"{str(engine.dtype).removeprefix('torch.')}; {route}, {budget:,} tokens a pass"
         + (", with gradient checkpointing" if recompute else "")
     )
-    writer = ModelWriter(model, data.preprocessor.tokenizer, tuner, settings, plan.configured.description)
+    base = plan.configured.source.base.identity() if plan.configured.source else None
+    writer = ModelWriter(model, data.preprocessor.tokenizer, tuner, settings, plan.configured.description, base)
     schedule = settings.train.lr_scheduler.build()
     return Run(settings, data, plan.sampler, objective, engine, schedule, plan.hooks, writer, plan.pins, plan.folder)
 
 
-def _tuned_model(plan: Plan, tuner: Tuner, model: Any) -> Any:
+def _tuned_model(plan: Plan, tuner: Tuner) -> Any:
     configured, data, tokenizer = plan.configured, plan.data, plan.data.preprocessor.tokenizer
-    source = configured.source
+    source, model = configured.source, plan.objects.model
     assert source is not None
     torch.manual_seed(configured.settings.train.seed)
     if model is None:
@@ -139,6 +146,8 @@ def _tuned_model(plan: Plan, tuner: Tuner, model: Any) -> Any:
         for plugin in data.plugins.values()
         for index in plugin.edit_model(model, tokenizer, data.tally.control_ids)
     }
+    if plan.objects.tokenizer is not None or configured.settings.model.tokenizer:
+        rows.update(_not_in_base(configured, source, min(len(tokenizer), embeddings.size(model))))
     if data.tally.highest_id >= embeddings.size(model):
         raise UserError(
             f"the data has the token id {data.tally.highest_id}, but the model has only {embeddings.size(model)} "
@@ -160,6 +169,15 @@ def _tuned_model(plan: Plan, tuner: Tuner, model: Any) -> Any:
     return tuned
 
 
+def _not_in_base(configured: Configured, source: ModelSource, size: int) -> range:
+    """The ids that a tokenizer from elsewhere has beyond the base's own. An adapter must carry their rows."""
+    try:
+        own = configured.family.load_tokenizer(replace(source, tokenizer=source.base)) if source.base.name else None
+    except UserError:
+        own = None
+    return range(0) if own is None else range(len(own), size)
+
+
 def _check_watchers(hooks: dict[str, Hook], data: pipeline.Data) -> None:
     for key, hook in hooks.items():
         if hook.watches() and data.val is None:
@@ -177,5 +195,5 @@ def _pins(configured: Configured, data: pipeline.Data, total_steps: int) -> pins
         "dataset.train": data.train.fingerprint(),
         "dataset.val": data.val.fingerprint() if data.val else None,
     }
-    settings = {entry.node: entry.portable() for entry in pins.fixed(configured.root)}
+    settings = {entry.node: entry.pinned() for entry in pins.fixed(configured.root)}
     return pins.Pins(settings, contents, total_steps, configured.revision)

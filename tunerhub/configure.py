@@ -122,6 +122,9 @@ def _adapter_layers(source: ModelSource | None) -> list[Layer]:
         return []
     folder = source.adapter.folder
     record = read_json_object(folder / ADAPTER_RECORD) if (folder / ADAPTER_RECORD).is_file() else {}
+    # A hub commit and a folder's digest differ even for the same weights, and in their length.
+    if len(then := str(record.get("base"))) == len(now := source.base.identity()) and then != now:
+        console.warn(f"{source.base.name} has other weights than those that the adapter was trained on.")
     kind = {"type": "qlora", "bits": record["bits"]} if record.get("bits") else {"type": "lora"}
     # The record may be a download, and these keys of a config make transformers fetch or run code.
     overrides = {
@@ -138,6 +141,9 @@ def _settle(root: Section, source: ModelSource | None, pinned: Pins | None) -> N
     if root.get("train.optimizer.lr") == "auto":
         tuner, trainer = (getattr(root.children[key], "component", None) for key in ("tuner", "trainer"))
         assert tuner and trainer
+        optimizer = registry.resolve("optimizers", root.get("train.optimizer.type"))
+        if not getattr(optimizer, "takes_adam_rates", True):
+            console.note(f"lr: auto suits AdamW; {root.get('train.optimizer.type')} usually needs a far higher rate.")
         root.settle("train.optimizer.lr", trainer.learning_rate(tuner), f"auto, for {root.get('tuner.type')}")
     if root.get("preprocessor.date") == "auto":
         kept = pinned.settings.get("preprocessor.date") if pinned else None

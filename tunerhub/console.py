@@ -1,5 +1,6 @@
 """Messages for people. They go to stderr, so that stdout holds only results."""
 
+import os
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -8,8 +9,16 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.text import Text
 
+
+class _Lasting(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C ends a `| tee` too. rich would exit here, before the run had saved."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
 # Markup is off because messages quote users' text, in which `[PAD]` is not a style.
-stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+stderr: Console = _Lasting(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 

@@ -31,11 +31,15 @@ class Location:
         return self.commit or identity(self.folder)
 
 
+def weight_files(folder: Path) -> list[Path]:
+    files = [*folder.glob("*.safetensors"), *folder.glob("*model*.bin")]
+    return sorted(file for file in files if not file.name.startswith("optimizer"))
+
+
 def identity(path: Path) -> str:
     """A digest of samples from all over a file of weights, or those in a folder."""
     digest = hashlib.sha256()
-    files = [path] if path.is_file() else [*path.glob("*.safetensors"), *path.glob("*model*.bin")]
-    for weights in sorted(file for file in files if not file.name.startswith("optimizer")):
+    for weights in [path] if path.is_file() else weight_files(path):
         with reading(weights), weights.open("rb") as file:
             size = weights.stat().st_size
             for part in range(64):

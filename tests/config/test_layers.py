@@ -198,7 +198,12 @@ def test_hooks_are_added_removed_and_named_by_key():
         **{name: name for name in ("logging", "checkpoint", "early_stop")},
         "second": "logging",
     }
-    assert "To add it, write early_stop: {}" in merged(file="train:\n  hooks:\n    early_stop:").notes[0]
+    assert "To add it, write early_stop: {}" in merged("train.hooks.early_stop=null").notes[0]
+    bare = merged(file="model:\ntuner:\ntrain:\n  max_steps:\n  hooks:\n    checkpoint:\n    early_stop:").root.build()
+    assert (list(bare.train.hooks), bare.train.max_steps) == (
+        ["logging", "checkpoint", "evaluation", "early_stop"],
+        None,
+    )
 
 
 def test_references_reach_other_nodes_and_the_environment(monkeypatch):
@@ -312,12 +317,14 @@ def test_secrets_reach_the_hook_and_no_file_or_message(llama, chats, cli):
         class Options(tunerhub.Hook.Options):
             url: SecretStr
             api_key: str = ""
+            init: dict = {}
 
         def after_train(self, run):
             seen.extend([self.options.url.get_secret_value(), self.options.api_key])
 
     arguments = ["--model", llama, "--data", write_rows("a.jsonl", chats), "--work-dir", "run"]
     arguments += ["--cfg", "train.hooks.notify.url=s3cret-1", "train.hooks.notify.api_key=s3cret-2"]
+    arguments += ["train.hooks.notify.init.wandb_token=s3cret-3"]
     outputs = [cli(*command, *arguments) for command in (["train"], ["config"], ["config", "--json"])]
     outputs += [
         cli("config", "--cfg", wrong) for wrong in ("model.hub_token=s3cret", "train.hooks.notify.url=${s3cret")
@@ -348,3 +355,15 @@ def test_a_loaded_config_may_be_edited_and_is_checked_when_used(llama, chats):
     cfg.train.sede = 1
     with pytest.raises(UserError, match=r"train.sede = 1 \(from an edit in Python\).*Did you mean 'seed'"):
         tunerhub.build_trainer(cfg)
+
+
+def test_assigning_to_a_loaded_config_replaces_what_was_there(llama, chats):
+    nodes = {"preprocessor.template_kwargs": {"a": 1, "b": 2}, "train.optimizer": {"lr": 0.5, "betas": [0.1, 0.2]}}
+    cfg = tunerhub.load_config(cfg=nodes | {"model.config_overrides.rms_norm_eps": 0.5})
+    cfg.model.config_overrides = {}
+    del cfg.preprocessor.template_kwargs["a"]
+    cfg.train.hooks = {"logging": {}}
+    cfg.train.optimizer = {"type": "sgd"}
+    used = tunerhub.load_config(tunerhub.train(model=llama, data=chats, cfg=cfg).work_dir / "config.yaml")
+    assert (used.model.config_overrides, used.preprocessor.template_kwargs) == ({}, {"b": 2})
+    assert ([key for key, hook in used.train.hooks.items() if hook], used.train.optimizer.lr) == (["logging"], 2e-4)

@@ -153,3 +153,33 @@ def test_a_terminal_gets_a_bar(llama, chats, monkeypatch):
     train(llama, chats, STEPS)
     last = console.stderr.file.getvalue().splitlines()[-2]
     assert all(part in last for part in ("8/8", "━", f"loss {metrics()[-1]['loss']:.4f}", "tokens/s", "left"))
+
+
+def test_the_step_at_which_a_hook_stops_the_run_is_logged_evaluated_and_saved(llama, chats):
+    @tunerhub.register("hooks", "enough")
+    class Enough(tunerhub.Hook):
+        def after_step(self, run):
+            if run.step == 4:
+                run.stop("enough")
+
+    train(llama, chats, STEPS, {"train.hooks": {"enough": {}, "logging": {"interval": 3}}}, val=chats[:2])
+    assert [[row["step"] for row in metrics(key=key)] for key in ("loss", "eval_loss")] == [[3, 4], [3, 4]]
+    assert saved_steps() == [4]
+
+
+def test_a_best_that_a_plugin_marked_survives_a_resume(llama, chats):
+    @tunerhub.register("hooks", "favourite")
+    class Favourite(tunerhub.Hook):
+        def after_step(self, run):
+            run.save_checkpoint(best=run.step == 2)
+
+    train(llama, chats, STEPS, {"train.hooks.favourite": {}, "train.max_steps": 5})
+    assert train(llama, chats, STEPS, {"train.hooks.favourite": {}}, resume=True).summary["model_step"] == 2
+
+
+def test_a_former_best_is_named_and_kept_when_a_resume_stops_following_its_metric(llama, chats, capsys):
+    scripted(1, 5, 3)
+    cfg = STEPS | EVERY_STEP | {"train.hooks.checkpoint.keep": 1}
+    train(llama, chats, cfg, {"train.hooks.checkpoint.best": "score", "train.max_steps": 3}, val=chats[:2])
+    assert train(llama, chats, cfg, val=chats[:2], resume=True).summary["model_step"] == 8
+    assert saved_steps() == [2, 8] and "the best was chosen by score, but no longer is" in capsys.readouterr().err

@@ -47,3 +47,14 @@ def test_signals_from_outside_save_and_set_the_exit_status(llama, chats):
         assert "Traceback" not in messages
         assert Path(f"run/checkpoints/step-{summary()['steps']:06}").is_dir()
         assert [row["step"] for row in metrics()] == list(range(1, summary()["steps"] + 1))
+
+
+def test_ctrl_c_saves_although_it_also_ended_the_reader_of_the_output(llama, chats):
+    command = [sys.executable, "-m", "tunerhub", "train", "--model", llama, "--data", write_rows("a.jsonl", chats)]
+    command += ["--work-dir", "run", "--cfg", "train.max_steps=100000", "train.hooks.checkpoint=null"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("step "))
+        process.stderr.close()
+        process.send_signal(signal.SIGINT)
+    assert (process.returncode, summary()["status"]) == (130, "stopped")
+    assert Path(f"run/checkpoints/step-{summary()['steps']:06}").is_dir()

@@ -1,6 +1,7 @@
 import json
 import os
 import resource
+import shlex
 import shutil
 import signal
 from pathlib import Path
@@ -202,6 +203,29 @@ def test_a_folder_with_a_run_or_with_the_users_files_is_refused(llama, chats):
     for resume in (False, True):
         with pytest.raises(UserError, match="not a run, but has a model"):
             train(llama, chats, work_dir="project", resume=resume)
+
+
+def test_a_models_own_folder_is_refused(chats):
+    with pytest.raises(UserError, match="holds a model"):
+        train(tiny_model("model"), chats, work_dir="model")
+
+
+def test_the_printed_command_resumes_whatever_the_default_file_says(llama, chats, cli, capsys):
+    stop(llama, write_rows("a.jsonl", chats), 2, RUN, work_dir="my run")
+    command = shlex.split(capsys.readouterr().err.rpartition("Go on with: tunerhub ")[2])
+    Path("tunerhub.yaml").write_text("model: {name: other}")
+    assert (cli(*command)[0], summary("my run")["steps"]) == (0, 9)
+
+
+def test_a_project_folder_may_move_with_the_files_that_its_config_names(llama, chats, monkeypatch):
+    Path("old").mkdir()
+    Path("old/tokens.txt").write_text("<tool>")
+    cfg = {"preprocessor.plugins.special_tokens.add": "tokens.txt", "model.tokenizer": "tokenizer"}
+    shutil.copytree(llama, "old/tokenizer")
+    monkeypatch.chdir("old")
+    stop(llama, chats, 2, RUN, cfg)
+    monkeypatch.chdir(Path.cwd().rename(Path.cwd().with_name("new")))
+    assert train(llama, chats, RUN, cfg, resume=True).steps == 9
 
 
 def test_two_runs_cannot_share_a_folder(llama, chats):

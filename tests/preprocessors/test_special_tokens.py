@@ -148,6 +148,18 @@ def test_new_rows_train_in_fp32_beside_a_quantised_or_16_bit_base(cfg):
     assert rows.dtype == torch.float32 and (rows[0] - rows[1]).abs().max() > 1e-3
 
 
+@pytest.mark.parametrize("spare", [0, 4])
+def test_tokens_that_the_caller_added_are_saved_with_the_adapter(spare):
+    folder = tiny_model("model", vocab_size=SIZE + spare)
+    model, tokenizer = load(folder), AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["tunerhub"])
+    model.resize_token_embeddings(max(SIZE + spare, len(tokenizer)), mean_resizing=False)
+    trainer = tunerhub.build_trainer(PLAIN_SGD, model=model, tokenizer=tokenizer, train_dataset=ROWS)
+    saved, ids = load(trainer.train().model_dir), torch.tensor([[5, SIZE, 9]])
+    assert saved.peft_config["default"].trainable_token_indices["lm_head"] == [SIZE]
+    torch.testing.assert_close(saved(ids).logits, trainer.model(ids).logits)
+
+
 def test_missing_pad_and_eos_are_added_but_bos_and_unk_only_when_asked_for():
     folder = tiny_model("model", tokenizer=tiny_tokenizer(eos_token=None, pad_token=None))
 

@@ -11,6 +11,7 @@ from tunerhub import registry
 from tunerhub.cli.output import columns, stdout
 from tunerhub.component import Mark
 from tunerhub.config import values
+from tunerhub.config.schema import Settings, Slot
 
 
 def list_names(arguments: Namespace) -> None:
@@ -27,7 +28,9 @@ def list_names(arguments: Namespace) -> None:
 
 def explain(arguments: Namespace) -> None:
     registry.check_kind(arguments.kind)
-    component = registry.resolve(arguments.kind, arguments.name)
+    slots = (mark for field in Settings.model_fields.values() for mark in field.metadata if isinstance(mark, Slot))
+    meanings = {(slot.kind, "auto"): slot.auto for slot in slots}
+    component = registry.resolve(arguments.kind, meanings.get((arguments.kind, arguments.name)) or arguments.name)
     stdout.print(Text.assemble((arguments.name, "bold"), ": ", inspect.cleandoc(component.__doc__ or "")))
     for name, field in component.Options.model_fields.items():
         default = None if field.is_required() else field.get_default(call_default_factory=True, validated_data={})

@@ -24,8 +24,8 @@ Nodes = Mapping[str, Any]
 class Training:
     """A run that is ready to start."""
 
-    def __init__(self, plan: Plan, model: Any, resume: bool) -> None:
-        self._run = assemble.load(plan, model)
+    def __init__(self, plan: Plan, resume: bool) -> None:
+        self._run = assemble.load(plan)
         self._config, self._resume = plan.configured.root, resume
 
     @property
@@ -71,7 +71,7 @@ def build_trainer(
     """Load all that a run needs. An object takes the place of what the config names, and is changed in place."""
     given, objects = _inputs((), cfg, model, tokenizer, train_dataset, val_dataset, None)
     with quiet_libraries():
-        return Training(_plan(given, objects, resume), objects.model, resume)
+        return Training(_plan(given, objects, resume), resume)
 
 
 def train(
@@ -94,7 +94,7 @@ def run_layers(given: list[Layer], objects: Objects, resume: bool) -> tuple[Resu
         plan = _plan(given, objects, resume)
         if result := session.finished(plan.folder, plan.pins):
             return result, None
-        training = Training(plan, objects.model, resume)
+        training = Training(plan, resume)
     if plan.configured.settings.dataset.train != [str(quickstart.DATA)] or objects.train_rows is not None:
         return training.train(), None
     before = training.answer(quickstart.PROMPT, 48)
@@ -104,7 +104,14 @@ def run_layers(given: list[Layer], objects: Objects, resume: bool) -> tuple[Resu
 def _plan(given: list[Layer], objects: Objects, resume: bool) -> Plan:
     if objects.model is None and objects.train_rows is None and objects.val_rows is None:
         given = or_implied(given, resume)
-    return assemble.plan(configure(given, resume, objects.model), objects, resume)
+    configured = configure(given, resume, objects.model)
+    # The saved config must not name something that an object stood in for.
+    if objects.model is not None and configured.source:
+        configured.root.settle("model.name", configured.source.base.name or "(a model made in Python)", "an object")
+    for node, rows in (("dataset.train", objects.train_rows), ("dataset.val", objects.val_rows)):
+        if rows is not None:
+            configured.root.settle(node, ["(rows passed in Python)"], "an object")
+    return assemble.plan(configured, objects, resume)
 
 
 def _inputs(

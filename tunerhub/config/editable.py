@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tunerhub.config.layers import Layer, Trust, from_python
+from tunerhub.config.layers import DELETED, Layer, Trust, from_python
 from tunerhub.errors import suggest
 
 
@@ -36,8 +36,8 @@ class Node(dict[str, Any]):
                 if inner := dict(value._edits()):
                     yield key, inner
             elif key in vars(self)["_assigned"] or key not in loaded or value != loaded[key]:
-                yield key, value
-        yield from ((key, None) for key in loaded if key not in self)
+                yield key, _replacing(loaded.get(key), value)
+        yield from ((key, DELETED) for key in loaded if key not in self and loaded[key] is not None)
 
 
 class Config(Node):
@@ -51,6 +51,14 @@ class Config(Node):
 def layers_of(config: Config) -> list[Layer]:
     """The user's layers that made a config, and then the edits made to it since."""
     return [*vars(config)["_layers"], from_python("an edit in Python", dict(config._edits()), Trust.LITERAL)]
+
+
+def _replacing(old: Any, new: Any) -> Any:
+    """Layers merge, but an assignment replaces: the run must use what the object shows."""
+    if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
+        return new
+    gone = {key: DELETED for key in old if key not in new and old[key] is not None}
+    return gone | {key: _replacing(old.get(key), value) for key, value in new.items()}
 
 
 def _rebuild(cls: type[Node], items: dict[str, Any], state: dict[str, Any]) -> Node:

@@ -32,6 +32,8 @@ class Layer:
     trust: Trust = Trust.USER
 
 
+DELETED = object()
+"""As a value: forget what weaker layers gave this key."""
 DEFAULT = Layer("default", trust=Trust.LITERAL)
 
 

@@ -11,9 +11,10 @@ from pydantic.fields import FieldInfo
 from tunerhub import registry
 from tunerhub.component import BaseOptions, Component, Mark
 from tunerhub.config import interpolate, values
-from tunerhub.config.layers import DEFAULT, Layer, Trust
+from tunerhub.config.layers import DEFAULT, DELETED, Layer, Trust
 from tunerhub.config.schema import PreprocessorOptions, Settings, Slot, Slots
 from tunerhub.config.tree import HIDDEN, Entry, Section, subject
+from tunerhub.config.yaml_text import Blank
 from tunerhub.errors import UserError, some, suggest
 
 _TYPE_FIELD = FieldInfo(annotation=str)
@@ -69,15 +70,18 @@ class _Merger:
         elif not self.forgiving:
             raise UserError(message)
 
-    def children(self, node: str, given: list[Given]) -> dict[str, list[Given]]:
+    def children(self, node: str, given: list[Given], removable: bool = False) -> dict[str, list[Given]]:
         """What each layer gave to each key under a node, weakest first."""
         found: dict[str, list[Given]] = defaultdict(list)
         for value, layer in given:
-            mapping = {} if value is None else values.as_mapping(value)
+            mapping = {} if values.is_null(value) else values.as_mapping(value)
             if mapping is None:
                 self.reject(node, Given(value, layer), f"is not valid: expected nodes under it, as in {node}.NAME.")
             for key, item in _split_dotted(mapping or {}):
-                found[key].append(Given(item, layer))
+                if item is DELETED and not removable:
+                    found[key] = []
+                else:
+                    found[key].append(Given(None if item is DELETED else item, layer))
         return found
 
     def section(self, node: str, options: type[BaseOptions], given: dict[str, list[Given]]) -> Section:
@@ -94,7 +98,7 @@ class _Merger:
         while isinstance(value, _Dotted):
             [(rest, value)] = value.items()
             full = f"{full}.{rest}"
-        hint = suggest(key, options.model_fields)
+        hint = "Put a space after the colon." if ":" in key else suggest(key, options.model_fields)
         if (home := _homes().get(full.rpartition(".")[2])) and (home != full) and key == full.rpartition(".")[2]:
             hint = f"Did you mean {home!r}?"
         self.reject(full, Given(value, given.layer), f"is not an option. {hint}")
@@ -180,7 +184,10 @@ class _Merger:
 
     def slots(self, node: str, slots: Slots, given: list[Given]) -> Section:
         section = Section(node, None)
-        for key, givens in {**{key: [] for key in slots.defaults}, **self.children(node, given)}.items():
+        for key, givens in {
+            **{key: [] for key in slots.defaults},
+            **self.children(node, given, removable=True),
+        }.items():
             child, is_default = _join(node, key), key in slots.defaults
             live: list[Given] = []
             present = is_default
@@ -227,13 +234,15 @@ def _had(node: str, slot: Slot, old: Given, key: str) -> bool:
 
 
 def _is_name(value: Any) -> bool:
-    return isinstance(value, str) and values.as_mapping(value) is None
+    return isinstance(value, str) and not values.is_null(value) and values.as_mapping(value) is None
 
 
 def _switched(value: Any) -> Any:
     """Under a node of several components, `true` adds one as it is, and `false` removes it as null does."""
     word = str(value).lower() if isinstance(value, bool | str) else ""
-    return None if values.is_null(value) or word == "false" else {} if word == "true" else value
+    if isinstance(value, Blank) or word == "true":
+        return {}
+    return None if values.is_null(value) or word == "false" else value
 
 
 def _split_dotted(mapping: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -250,7 +259,7 @@ def _overlay(old: Any, new: Any) -> Any:
     merged = dict(values.as_mapping(old) or {})
     for key, value in _split_dotted(new) if isinstance(new, _Dotted) else new.items():
         merged[key] = _overlay(merged.get(key), value)
-    return merged
+    return {key: value for key, value in merged.items() if value is not DELETED}
 
 
 def _join(node: str, key: str) -> str:

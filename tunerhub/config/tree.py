@@ -1,5 +1,6 @@
 """A merged config: every value with its field and the layer it came from."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -39,21 +40,27 @@ class Entry:
         return mark in self.info.metadata
 
     def shown(self) -> Any:
-        return HIDDEN if self.secret else to_jsonable_python(self.value, fallback=str)
+        value = HIDDEN if self.secret else to_jsonable_python(self.value, fallback=str)
+        return value if self.has(Mark.VERBATIM) else _masked("", value)
+
+    def pinned(self) -> Any:
+        """The value as a checkpoint compares it. Files may move, and what they hold shows in the examples."""
+        return self._with_paths(lambda path: path.name)
 
     def portable(self) -> Any:
         """The value as it reads from any working directory."""
-        value = self.shown()
-        if self.node.endswith(".type") and isinstance(value, str) and registry.is_file(value):
-            return str(Path(value).expanduser().absolute())
-        for mark in self.info.metadata:
-            if isinstance(mark, MaybePath):
-                return _absolute(value, mark)
-        return value
+        return self._with_paths(lambda path: str(path.absolute()))
 
     def saved(self) -> Any:
         """The value as a config file must spell it to give the same value."""
-        return self.portable() if self.has(Mark.VERBATIM) else map_text(self.portable(), escape)
+        return self.portable() if self.has(Mark.VERBATIM) else map_text(_without_hidden(self.portable()), escape)
+
+    def _with_paths(self, spell: Callable[[Path], str]) -> Any:
+        value = self.shown()
+        if self.node.endswith(".type") and isinstance(value, str) and registry.is_file(value):
+            return spell(Path(value).expanduser())
+        mark = next((mark for mark in self.info.metadata if isinstance(mark, MaybePath)), None)
+        return _respelt(value, mark, spell) if mark else value
 
 
 @dataclass
@@ -140,12 +147,18 @@ def _masked(key: str, value: Any) -> Any:
     return HIDDEN if values.is_secret(key) else value
 
 
-def _absolute(value: Any, mark: MaybePath) -> Any:
+def _without_hidden(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_hidden(item) for key, item in value.items() if item != HIDDEN}
+
+
+def _respelt(value: Any, mark: MaybePath, spell: Callable[[Path], str]) -> Any:
     if isinstance(value, list):
-        return [_absolute(item, mark) for item in value]
+        return [_respelt(item, mark, spell) for item in value]
     if isinstance(value, dict):
-        return {**value, "name": _absolute(value["name"], mark)}
+        return {**value, "name": _respelt(value["name"], mark, spell)}
     if not (isinstance(value, str) and value.endswith(mark.suffixes)):
         return value
-    path = Path(value).expanduser()
-    return str(path.absolute()) if path.exists() or set(value) & set("*?[") else value
+    path = os.path.expanduser(value)  # noqa: PTH111 (pathlib raises on text that is no path)
+    return spell(Path(path)) if os.path.exists(path) or set(value) & set("*?[") else value  # noqa: PTH110

@@ -9,11 +9,13 @@ from pydantic import BaseModel, SecretStr, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from tunerhub.config import yaml_text
-from tunerhub.config.yaml_text import NUMBER, Typed
+from tunerhub.config.yaml_text import NUMBER, Blank, Typed
 from tunerhub.errors import suggest
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_SECRET_NAME = re.compile(r"(^|(hub|hf|auth|access|api|bot)_)token$|api_?key$|password|secret$", re.IGNORECASE)
+# Not every `_token`: pad_token and its like are settings, and must be saved.
+_SERVICES = "hub|hf|auth|access|api|bot|bearer|refresh|session|wandb|slack|github|modelscope"
+_SECRET_NAME = re.compile(rf"(^|({_SERVICES})_)token$|({_SERVICES}|private)_?key$|password|secret", re.IGNORECASE)
 
 
 class BadValue(Exception):
@@ -67,7 +69,7 @@ def as_mapping(value: Any) -> Mapping[str, Any] | None:
 
 
 def is_null(value: Any) -> bool:
-    return value is None or (isinstance(value, Typed) and value == "null")
+    return value is None or isinstance(value, Blank) or (isinstance(value, Typed) and value == "null")
 
 
 def _adapter(annotation: Any) -> TypeAdapter[Any]:
@@ -84,7 +86,7 @@ def _shape(value: Any, annotation: Any) -> Any:
     """Turn typed text into what the field expects, leaving the checks to pydantic."""
     options = alternatives(annotation)
     by_origin = {get_origin(option) or option: option for option in options}
-    if is_null(value) and (value is None or not by_origin.keys() & {str} or types.NoneType in by_origin):
+    if is_null(value) and (value != "null" or str not in by_origin or types.NoneType in by_origin):
         return None
     literals = {str(choice): choice for choice in get_args(by_origin.get(Literal))}
     if isinstance(value, str) and value in literals:
@@ -161,6 +163,8 @@ def _cut(text: str) -> list[str]:
 def _explain(error: ValidationError, value: Any, annotation: Any) -> str:
     options = alternatives(annotation)
     for problem in error.errors():
+        if problem["type"] == "missing":
+            return "has too few items."
         if problem["type"] == "value_error":
             return f"{problem['msg'].removeprefix('Value error, ')}."
         if not problem["type"].endswith(("_type", "_parsing", "literal_error", "from_float")):

@@ -19,11 +19,18 @@ class Typed(str):
     """Text as the user typed it, without quotes. What it means depends on the field."""
 
 
+class Blank(Typed):
+    """Nothing after a key. It means null, except that `early_stop:` alone adds a hook rather than removing it."""
+
+
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         first: [(tag, pattern) for tag, pattern in resolvers if tag in (f"{_TAG}null", f"{_TAG}merge")]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    def construct_null(self, node: yaml.ScalarNode) -> Blank | None:
+        return None if node.value else Blank()
 
     def construct_text(self, node: yaml.ScalarNode) -> str:
         return Typed(node.value) if node.style is None else node.value
@@ -40,6 +47,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Loader.add_constructor(f"{_TAG}str", _Loader.construct_text)
+_Loader.add_constructor(f"{_TAG}null", _Loader.construct_null)
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
@@ -50,7 +58,8 @@ def load(text: str, source: str) -> Any:
         if root is None:
             return None
         _check(root, source)
-        return loader.construct_document(root)
+        document = loader.construct_document(root)
+        return None if isinstance(document, Blank) else document
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import PositiveInt
 
+from tunerhub import console
 from tunerhub.component import Mark
 from tunerhub.hooks.watching import Best, MetricName
 from tunerhub.loop.hook import Clock, Hook, Interval
@@ -23,6 +24,8 @@ class Checkpointing(Hook):
         """A metric. The checkpoint that is best by it stays too, and its weights become model/."""
 
     options: Options
+    outdated: str | None = None
+    """The metric that chose the best before this resume, if it is another now."""
 
     @cached_property
     def best(self) -> Best | None:
@@ -34,7 +37,9 @@ class Checkpointing(Hook):
     def before_train(self, run: Run) -> None:
         self.clock = Clock(self.options.interval)
         run.keep_checkpoints = self.options.keep
-        if not (self.best and self.best.value is not None):
+        if self.outdated and (step := run.state.best_step):
+            console.warn(f"the best was chosen by {self.outdated}, but no longer is. Step {step}'s checkpoint stays.")
+            run.state.former_bests.append(step)
             run.state.best_step = None
 
     def after_step(self, run: Run) -> None:
@@ -44,18 +49,12 @@ class Checkpointing(Hook):
     def after_eval(self, run: Run) -> None:
         if self.best and self.best.improved_by(run.metrics):
             run.save_checkpoint(best=True)
-        self._if_stopping(run)
 
-    def after_epoch(self, run: Run) -> None:
-        self._if_stopping(run)
+    def after_last_step(self, run: Run) -> None:
+        run.save_checkpoint()
 
     def state_dict(self) -> dict[str, Any]:
         return self.best.state() if self.best else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.best:
-            self.best.restore(state)
-
-    def _if_stopping(self, run: Run) -> None:
-        if run.state.stop_reason is not None:
-            run.save_checkpoint()
+        self.outdated = None if self.best and self.best.restore(state) else state.get("metric")

@@ -27,9 +27,16 @@ class Evaluating(Hook):
 
     def before_train(self, run: Run) -> None:
         self.clock = Clock(self.options.interval)
-        if self.options.at_start and run.step == 0 and run.data.val is not None:
-            run.evaluate(self.options.metrics)
+        if self.options.at_start and run.step == 0:
+            self._evaluate(run)
 
     def after_step(self, run: Run) -> None:
-        if run.data.val is not None and self.clock.is_due(run):
+        if self.clock.is_due(run):
+            self._evaluate(run)
+
+    def after_last_step(self, run: Run) -> None:
+        self._evaluate(run)  # If this step has been evaluated, nothing is computed again.
+
+    def _evaluate(self, run: Run) -> None:
+        if run.data.val is not None:
             run.evaluate(self.options.metrics)

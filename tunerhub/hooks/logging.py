@@ -22,6 +22,7 @@ class Logging(Hook):
 
     options: Options
     bar: Progress | None = None
+    logged = 0
 
     def before_train(self, run: Run) -> None:
         self.clock = Clock(self.options.interval)
@@ -35,18 +36,14 @@ class Logging(Hook):
             self.bar.start()
 
     def after_step(self, run: Run) -> None:
-        update = run.update
-        assert update is not None
-        pace = (time.monotonic() - self.started) / (run.step - self.first_step)
-        left = datetime.timedelta(seconds=round(pace * (run.total_steps - run.step)))
-        speed = f"{update.tokens_per_second:,.0f} tokens/s  {left} left"
-        if self.bar:
-            self.bar.update(self.task, completed=run.step, description=f"loss {update.loss:.4f}  {speed}")
-        if self.clock.is_due(run):
-            run.folder.append_metrics(asdict(update))
-            if not self.bar:
-                numbers = f"loss {update.loss:.4f}  lr {update.lr:.3g}  grad_norm {update.grad_norm:.3g}"
-                console.say(f"step {run.step}/{run.total_steps}  {numbers}  {speed}")
+        if self.bar and run.update:
+            self.bar.update(self.task, completed=run.step, description=f"loss {run.update.loss:.4f}  {self._pace(run)}")
+        if self.clock.is_due(run) or run.is_over:
+            self._log(run)
+
+    def after_last_step(self, run: Run) -> None:
+        if self.logged != run.step:
+            self._log(run)
 
     def after_eval(self, run: Run) -> None:
         row = {f"eval_{name}": value for name, value in run.metrics.items()}
@@ -57,3 +54,17 @@ class Logging(Hook):
     def after_train(self, run: Run) -> None:
         if self.bar:
             self.bar.stop()
+
+    def _log(self, run: Run) -> None:
+        update, self.logged = run.update, run.step
+        assert update is not None
+        run.folder.append_metrics(asdict(update))
+        if not self.bar:
+            numbers = f"loss {update.loss:.4f}  lr {update.lr:.3g}  grad_norm {update.grad_norm:.3g}"
+            console.say(f"step {run.step}/{run.total_steps}  {numbers}  {self._pace(run)}")
+
+    def _pace(self, run: Run) -> str:
+        assert run.update is not None
+        seconds = (time.monotonic() - self.started) / (run.step - self.first_step)
+        left = datetime.timedelta(seconds=round(seconds * (run.total_steps - run.step)))
+        return f"{run.update.tokens_per_second:,.0f} tokens/s  {left} left"

@@ -3,7 +3,7 @@
 import json
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -117,9 +117,9 @@ class Checkpoints:
                 disk.remove_folder(aside)
             self.path(later).rename(aside)
 
-    def prune(self, keep: int | None, best: int | None) -> None:
+    def prune(self, keep: int | None, spared: Collection[int]) -> None:
         for step in self.steps()[:-keep] if keep else ():
-            if step != best:
+            if step not in spared:
                 disk.remove_folder(self.path(step))
 
 

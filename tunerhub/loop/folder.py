@@ -14,8 +14,9 @@ from filelock import FileLock, Timeout
 
 from tunerhub import disk
 from tunerhub.errors import UserError
+from tunerhub.hub import weight_files
 from tunerhub.loop.checkpoint import Checkpoints
-from tunerhub.textfile import read_json_object
+from tunerhub.textfile import read_json_object, reading
 
 
 class RunFolder:
@@ -47,13 +48,14 @@ class RunFolder:
 
     def check_usable(self, resume: bool) -> None:
         """Refuse a folder that is busy, that we can't write to, or whose files we would overwrite."""
-        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.access(path, os.F_OK))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
             raise UserError(f"train.work_dir = {str(self.path)!r}: {nearest} is not a folder that can be written to.")
-        if self._lock.exists():
-            with self.locked():
-                pass
-        self.check_free(resume)
+        with reading(self.path):
+            if self._lock.exists():
+                with self.locked():
+                    pass
+            self.check_free(resume)
 
     def check_free(self, resume: bool) -> None:
         ours = (self.summary, self.config, self.metrics, self.model, self.checkpoints.folder)
@@ -61,6 +63,8 @@ class RunFolder:
         holds_run = "run_digest" in self.read_summary() or bool(self.checkpoints.steps())
         if holds_run and not resume:
             raise UserError(f"{self.path} already holds a run. Continue it with --resume, or name another --work-dir.")
+        if not holds_run and any(self.path.glob("*config.json")) and weight_files(self.path):
+            raise UserError(f"{self.path} holds a model. Give the run a folder of its own.")
         if present and not holds_run:
             raise UserError(f"{self.path} is not a run, but has a {present[0]} that a run would overwrite.")
 

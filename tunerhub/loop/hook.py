@@ -44,6 +44,9 @@ class Hook(Component):
     def after_eval(self, run: "Run") -> None:
         """Follows the other events of a step in which a hook evaluated. The results are in `run.metrics`."""
 
+    def after_last_step(self, run: "Run") -> None:
+        """Follows them when the run is about to finish, at its planned end or because a hook stopped it."""
+
     def after_train(self, run: "Run") -> None:
         """Called however the run ends; `run.status` is finished, stopped or failed."""
 
@@ -65,14 +68,12 @@ Interval = Annotated[PositiveInt | str, AfterValidator(_interval)]
 
 
 class Clock:
-    """Says when an interval has passed. The run's last step always counts."""
+    """Says when an interval has passed."""
 
     def __init__(self, interval: int | str) -> None:
         self.interval, self.since = interval, time.monotonic()
 
     def is_due(self, run: "Run") -> bool:
-        if run.step == run.total_steps or run.state.stop_reason is not None:
-            return True
         if isinstance(self.interval, int):
             return run.step % self.interval == 0
         if not (match := _TIME.fullmatch(self.interval)):

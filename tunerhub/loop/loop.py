@@ -20,14 +20,10 @@ from tunerhub.loop.state import Update
 
 
 def train(run: Run, signals: Signals) -> None:
-    while run.step < run.total_steps and run.state.stop_reason is None and not signals.received:
+    while not (run.is_over or signals.received):
         run.metrics, run.checkpoint_wanted = {}, False
         run.update = _step(run)
-        run.notify("after_step")
-        if run.at_epoch_end:
-            run.notify("after_epoch")
-        if run.metrics:
-            run.notify("after_eval")
+        _tell_hooks(run)
         _remember_metrics(run, run.update)
         if run.checkpoint_wanted:
             saving.save_checkpoint(run)
@@ -73,6 +69,18 @@ def _step(run: Run) -> Update:
     state.computed_tokens += sum(batch.input_ids.size for batch in batches)
     state.train_seconds += seconds
     return Update(step, step / run.sampler.steps_per_epoch, loss, stepped.lr, stepped.grad_norm, tokens / seconds)
+
+
+def _tell_hooks(run: Run) -> None:
+    run.notify("after_step")
+    if run.at_epoch_end:
+        run.notify("after_epoch")
+    if evaluated := bool(run.metrics):
+        run.notify("after_eval")
+    if run.is_over:
+        run.notify("after_last_step")
+        if run.metrics and not evaluated:
+            run.notify("after_eval")
 
 
 def _warmup(run: Run) -> int:

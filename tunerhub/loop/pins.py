@@ -41,7 +41,7 @@ def check_settings(saved: Pins, root: Section, checkpoint: object) -> None:
     for node, entry in now.items():
         # An option that the checkpoint lacks is newer than it, and its default keeps the old behaviour.
         newer = node not in saved.settings and entry.layer is DEFAULT and not node.endswith(".type")
-        if not newer and saved.settings.get(node) != entry.portable():
+        if not newer and saved.settings.get(node) != entry.pinned():
             was = brief(saved.settings.get(node))
             raise _refusal(f"{subject(node, entry.shown(), entry.layer)} was {was} in {checkpoint}")
     if gone := next((node for node in saved.settings if node not in now and node.endswith(".type")), None):

@@ -25,7 +25,7 @@ from tunerhub.results import generate
 from tunerhub.results.model_folder import ModelWriter
 from tunerhub.trainers.base import Objective
 
-Event = Literal["before_train", "after_step", "after_epoch", "after_eval", "after_train"]
+Event = Literal["before_train", "after_step", "after_epoch", "after_eval", "after_last_step", "after_train"]
 
 
 @dataclass
@@ -58,6 +58,10 @@ class Run:
     @property
     def total_steps(self) -> int:
         return self.pins.total_steps
+
+    @property
+    def is_over(self) -> bool:
+        return self.step >= self.total_steps or self.state.stop_reason is not None
 
     @property
     def at_epoch_end(self) -> bool:

@@ -16,7 +16,7 @@ def save_checkpoint(run: Run) -> None:
     with disk.writing(run.folder.metrics):
         disk.sync(run.folder.metrics)  # A resume keeps the rows up to its checkpoint, so they must be there.
     checkpoints.write(run.state, run.pins, _hook_states(run), run.engine, run.writer.describe)
-    checkpoints.prune(run.keep_checkpoints, run.state.best_step)
+    checkpoints.prune(run.keep_checkpoints, run.state.spared)
 
 
 def restore(run: Run, checkpoint: Checkpoint) -> None:

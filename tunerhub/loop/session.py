@@ -1,5 +1,6 @@
 """One start of a run, from taking its folder to leaving a summary there, however it ends."""
 
+import shlex
 from contextlib import suppress
 
 from tunerhub import console, disk
@@ -61,7 +62,7 @@ def execute(run: Run, config: Section, resume: bool) -> Result:
 def _train(run: Run, held: signals.Signals) -> None:
     try:
         run.notify("before_train")
-        run.folder.checkpoints.prune(run.keep_checkpoints, run.state.best_step)
+        run.folder.checkpoints.prune(run.keep_checkpoints, run.state.spared)
         loop.train(run, held)
         model_step = saving.save_model(run)
         run.status = "finished"
@@ -74,4 +75,5 @@ def _train(run: Run, held: signals.Signals) -> None:
     finally:
         run.notify("after_train")
         if run.status != "finished" and (steps := run.folder.checkpoints.steps()):
-            console.say(f"the last checkpoint is of step {steps[-1]}. Go on with: --work-dir {run.work_dir} --resume")
+            command = shlex.join(["tunerhub", "train", str(run.folder.config), "--resume"])
+            console.say(f"the last checkpoint is of step {steps[-1]}. Go on with: {command}")

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 from tunerhub.errors import Stopped
@@ -26,7 +26,8 @@ class Signals:
             self.received = number
             again = " Ctrl-C again stops at once." if number == signal.SIGINT else ""
             # The handler may have interrupted a print, so it can't print through the same buffer.
-            os.write(2, f"\n{signal.Signals(number).name}: saving after this step.{again}\n".encode())
+            with suppress(OSError):
+                os.write(2, f"\n{signal.Signals(number).name}: saving after this step.{again}\n".encode())
 
 
 @contextmanager

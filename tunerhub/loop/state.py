@@ -27,5 +27,12 @@ class State:
     train_seconds: float = 0.0
     stop_reason: str | None = None
     best_step: int | None = None
+    former_bests: list[int] = field(default_factory=list)
+    """Steps that were the best by a metric that the run no longer follows."""
     metrics: dict[int, dict[str, float | None]] = field(default_factory=dict)
     """The loss and any evaluation of the last step and of the best one."""
+
+    @property
+    def spared(self) -> list[int]:
+        """The steps whose checkpoints stay however old they are."""
+        return [*self.former_bests, *filter(None, [self.best_step])]

@@ -143,6 +143,8 @@ def _overridden(
             change = {"rope_theta": value} if key == "rope_theta" else dict(value or {"rope_type": "default"})
             change.update({"rope_type": change["type"]} if "type" in change else {})
             result["rope_parameters"] = {**config.rope_parameters, **(result.get("rope_parameters") or {}), **change}
+            if "factor" in change and result["rope_parameters"].get("rope_type") == "default":
+                raise UserError(f"model.{node}.{key} has a factor but no rope_type, such as linear or yarn.")
             result = {name: item for name, item in result.items() if name not in ("rope_scaling", "rope_theta")}
         elif not hasattr(config, key):
             raise UserError(f"model.{node}.{key} is not in a {type(config).__name__}. {suggest(key, config.to_dict())}")

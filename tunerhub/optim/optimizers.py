@@ -1,6 +1,6 @@
 """Optimizers, with torch's own option names and defaults, except for `lr` and `weight_decay`."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
@@ -15,6 +15,7 @@ class Optimizer(Component):
     """Builds a torch optimizer. Its state is saved by parameter name."""
 
     kind = "optimizers"
+    takes_adam_rates: ClassVar[bool] = True
 
     class Options(Component.Options):
         lr: Annotated[Literal["auto"] | PositiveFloat, Mark.IN_BUNDLE] = "auto"
@@ -46,12 +47,20 @@ class AdamW(Optimizer):
         fused: bool | None = None
         """Use the fused kernel."""
 
+        @model_validator(mode="after")
+        def _one_implementation(self) -> Self:
+            if self.fused and self.foreach:
+                raise ValueError("fused and foreach can't both be true.")
+            return self
+
     def build(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         return torch.optim.AdamW(parameters, **self.options.model_dump())
 
 
 class Sgd(Optimizer):
     """torch.optim.SGD."""
+
+    takes_adam_rates = False
 
     class Options(Optimizer.Options):
         momentum: Annotated[NonNegativeFloat, Mark.IN_BUNDLE] = 0.0
@@ -73,6 +82,8 @@ class Sgd(Optimizer):
 
 class Adafactor(Optimizer):
     """torch.optim.Adafactor. Its rate is relative to the size of the weights."""
+
+    takes_adam_rates = False
 
     class Options(Optimizer.Options):
         beta2_decay: Annotated[float, Field(le=0), Mark.IN_BUNDLE] = -0.8

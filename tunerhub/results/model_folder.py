@@ -28,6 +28,7 @@ class ModelWriter:
     settings: Settings
     description: dict[str, Any]
     """What the base's bundle says of the task and the pipeline."""
+    base_identity: str | None
 
     def save(self, path: Path) -> None:
         with disk.new_folder(path) as folder:
@@ -49,7 +50,12 @@ class ModelWriter:
         _write_json(folder / BUNDLE, defaults | self.description | {"preprocessor": preprocessing})
         if (folder / ADAPTER_CONFIG).exists():
             bits = getattr(self.tuner.options, "bits", None)
-            record = {"format": RECORD_FORMAT, "bits": bits, "config_overrides": self.settings.model.config_overrides}
+            record = {
+                "format": RECORD_FORMAT,
+                "base": self.base_identity,
+                "bits": bits,
+                "config_overrides": self.settings.model.config_overrides,
+            }
             _write_json(folder / ADAPTER_RECORD, record)
 
 
