@@ -22,6 +22,8 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _HIGH_RUN = re.compile(rb"[\x80-\xff]+")
+# What the letters of Central European and MS-DOS code pages look like in Windows-1252.
+_SIGN_IN_A_WORD = re.compile("[a-z][³¹¿¼¾±¶‚„ƒ†‡‰ˆ¤¥¢][a-z]")
 _CHINESE_RUN = re.compile("[^\x00-\x7f]+")
 
 
@@ -43,6 +45,7 @@ def reading(path: Path) -> Iterator[None]:
 @contextmanager
 def open_text(path: Path, encoding: str | None = None, newline: str | None = None) -> Iterator[IO[str]]:
     encoding = encoding or detect_encoding(path)
+    encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     try:
         with reading(path), io.TextIOWrapper(open_bytes(path), encoding=encoding, newline=newline) as file:
             yield file
@@ -125,7 +128,8 @@ def _reads_as_chinese(sample: bytes) -> bool:
 def _reads_as_western(sample: bytes, runs: list[bytes]) -> bool:
     """Western text has its accents and typographic marks in ones and twos, among plain letters."""
     in_long_runs = sum(len(run) for run in runs if len(run) > 3 and len(set(run)) > 1)
-    return _decode(sample, "cp1252") is not None and in_long_runs <= sum(map(len, runs)) / 4
+    text = _decode(sample, "cp1252")
+    return text is not None and not _SIGN_IN_A_WORD.search(text) and in_long_runs <= sum(map(len, runs)) / 4
 
 
 def _decode(data: bytes, encoding: str) -> str | None:

@@ -148,6 +148,7 @@ def test_older_encodings_are_recognised(encoding, words, write):
     [
         ("shift_jis", "これは日本語の文章です。ありがとう"),
         ("euc_jp", "これは日本語の文章です。ありがとう"),
+        ("cp1250", "Dzień dobry, to był miły człowiek"),
         ("cp1251", "Это русский текст, и он довольно длинный"),
         ("big5", "這是一段繁體中文的文字，請問您今天好嗎"),
         ("euc_kr", "이것은 한국어 문장입니다 오늘 날씨가 정말 좋습니다 감사합니다"),
@@ -187,6 +188,8 @@ def test_values_that_straddle_the_readers_blocks(monkeypatch):
         {"question": "Q", "answer": "A", "sources": [{"text": "a"}]},
         {"input_ids": [1, 2], "labels": [1, 2]},
         {"text": "a"},
+        {"text": "the document", "entities": [{"start": 1, "text": "doc"}]},
+        {"prompt": {"text": "q"}, "response": {"text": "a"}},
     ],
 )
 def test_a_file_of_one_row_is_not_taken_for_a_wrapper(row):
@@ -195,7 +198,8 @@ def test_a_file_of_one_row_is_not_taken_for_a_wrapper(row):
 
 def test_a_line_may_be_a_bare_list_of_messages():
     messages = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
-    for content in (as_lines([messages] * 2), json.dumps([messages] * 2)):
+    messages = [dict(reversed(message.items())) for message in messages]
+    for content in (as_lines([messages] * 2, indent=2), json.dumps([messages] * 2), json.dumps({"a": [messages] * 2})):
         assert read(save("a.json", content)) == [{"messages": messages}] * 2
 
 
@@ -217,6 +221,7 @@ def test_a_workbooks_numbers_and_dates_read_as_shown():
     book = openpyxl.Workbook()
     book.active.append(["text"])
     shown = [(7, "000", "007"), (1.5, "0.00", "1.50"), (0.25, "0%", "25%"), (4.0, "General", "4")]
+    shown += [(2.5, "0", "3"), (0.125, "0.00", "0.13"), (1234.5, "#,##0.00", "1,234.50")]
     shown += [(0.1 + 0.2, "General", "0.3"), (datetime.datetime(2024, 1, 5), "yyyy-mm-dd", "2024-01-05")]
     for value, style, _ in shown:
         book.active.append([value])
@@ -286,7 +291,14 @@ def test_columns_rename_and_limit_stops_reading():
 
 
 @pytest.mark.parametrize(
-    "text", ["[Chapter 1]\n\nOnce, upon; a time", "{not json}\n", "a,b\nc,d\n", '["Hello," she said]']
+    "text",
+    [
+        "[Chapter 1]\n\nOnce, upon; a time",
+        "{not json}\n",
+        "a,b\nc,d\n",
+        '["Hello," she said]',
+        "Notes\nRoles: tool, system, user, assistant\nFirst, we read, we write, we stop\n",
+    ],
 )
 def test_plain_text_is_one_document_as_it_stands(text):
     assert read(save("a.txt", text)) == [{"text": text}]
@@ -350,3 +362,53 @@ def test_rows_past_the_limits_are_refused():
     for name, content in (("a.jsonl", f'{{"text": "a"}}\n{{"text": "{huge}"}}'), ("a.csv", f"text\n{huge}")):
         with pytest.raises(UserError, match="line 2: the row is longer than the limit of 16,000,000"):
             read(save(name, content))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda row: " " + json.dumps(row),
+        lambda row: json.dumps([{"role": "user", "content": row["text"]}]),
+        lambda row: json.dumps(row | {"more": [{"a": 1}]}, indent=2),
+    ],
+)
+def test_a_malformed_row_takes_no_other_with_it(write):
+    lines = [write({"text": f"row {number}"}) for number in range(6)]
+    lines[2] = lines[2].replace('"row 2"', "oops")
+    rows = list(open_source(save("a.jsonl", "\n".join(lines)), "train", shapes.KNOWN).rows())
+    assert [row.problem is None for row in rows] == [True, True, False, True, True, True]
+
+
+def test_rows_with_a_column_called_role_or_from_are_still_rows():
+    rows = [{"role": "teacher", "from": "wiki", "question": "Q", "answer": "A"}] * 2
+    assert read(save("a.json", json.dumps(rows))) == read(save("b.json", json.dumps({"data": rows}))) == rows
+
+
+def test_a_wrapper_loses_neither_a_second_list_nor_its_system_prompt():
+    rows = [{"question": "Q", "answer": "A"}]
+    save("a.json", json.dumps({"cats": {"data": rows}, "dogs": {"data": rows * 2}}))
+    with pytest.raises(UserError, match="has cats, dogs"):
+        read("a.json")
+    assert read("a.json", split="dogs") == rows * 2
+    assert read(save("b.json", json.dumps({"system": "S", "data": rows}))) == [{"system": "S"} | rows[0]]
+    assert read(save("c.json", json.dumps({"data": ["one", "two"]}))) == [{"text": "one"}, {"text": "two"}]
+
+
+def test_a_known_word_among_the_data_is_not_the_header():
+    assert len(read(save("a.csv", "sentence\nfirst one\nsecond one\ncontent\nlast one\n"))) == 4
+    assert len(read(save("a.csv", "text\nfirst\ntext\nlast\n"))) == 3
+    assert len(read(save("a.csv", "speaker,text\nx,hello\nuser,content\ny,bye\n"))) == 3
+
+
+def test_quotes_that_no_writer_would_need_are_text_unless_the_format_says_otherwise():
+    save("a.tsv", 'prompt\tcompletion\nq0\t"Hi"\nq1\t"Hello\nq2\tbye"\n')
+    assert [row["completion"] for row in read("a.tsv")] == ['"Hi"', '"Hello', 'bye"']
+    assert [row["completion"] for row in read("a.tsv", format="csv")] == ["Hi", "Hello\nq2\tbye"]
+
+
+def test_a_blank_last_cell_is_empty_text_and_a_missing_one_a_bad_row():
+    expected = [{"prompt": "Q", "completion": ""}]
+    assert read(save("a.xlsx", as_workbook(Data=[["prompt", "completion"], ["Q"]]))) == expected
+    assert read(save("a.csv", b'\xef\xbb\xbf"prompt",completion\nQ,\n'), encoding="utf-8") == expected
+    [row] = open_source(save("a.csv", "prompt,completion\nQ\n"), "train", shapes.KNOWN).rows()
+    assert row.problem == "the row ends before its 'completion' cell"

@@ -292,3 +292,43 @@ def test_concatenated_text_fills_every_window_but_the_last(llama, seed):
     tokenizer = data.preprocessor.tokenizer
     assert "".join(tokenizer.decode(example.input_ids) for example in data.train) == IM_END.join([*texts, ""])
     assert {(len(example), example.targets) for example in list(data.train)[:-2]} == {(16, 15)}
+
+
+def calling(*cities):
+    calls = [
+        {"id": f"call_{city}_0123456789", "function": {"name": "weather", "arguments": {"city": city}}}
+        for city in cities
+    ]
+    return {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "tool_calls": calls}], "tools": [TOOL]}
+
+
+def test_a_template_that_writes_only_the_first_call_loses_none():
+    first = "message.content + (message.tool_calls[0].function | tojson if message.tool_calls else '')"
+    tokenizer = tiny_tokenizer(chat_template=BUILT_IN["chatml"].replace("message.content", first))
+    one, two = (trained_text(encoder(tokenizer).encode(calling(*cities)), tokenizer) for cities in ("X", "XY"))
+    assert "<tool_call>" not in one and re.findall("[XY]", two) == ["X", "Y"]
+
+
+def test_mistral_keeps_its_own_call_syntax_whatever_the_ids(stock):
+    tokenizer = stock("mistral_v0_3")
+    assert trained_text(encoder(tokenizer).encode(calling("X")), tokenizer).startswith("[TOOL_CALLS]")
+
+
+def test_any_call_of_the_clock_gets_the_runs_date():
+    template = "{% set style = '%A %-d %B %Y' %}{{ strftime_now(format=style) }}." + BUILT_IN["chatml"]
+    tokenizer = tiny_tokenizer(chat_template=template)
+    [example] = encoder(tokenizer, date="2020-02-09").encode(chat("Q", "A"))
+    assert tokenizer.decode(example.input_ids).startswith("Sunday 9 February 2020.<|im_start|>")
+
+
+@pytest.mark.parametrize("name", TERMINATORS)
+def test_real_rows_with_reasoning_and_tools_train_every_answer_under_every_template(stock, public_data, name):
+    tokenizer = stock(name)
+    preprocessor = encoder(tokenizer)
+    for line in (public_data / "real" / "messages_parts_reason_tools.jsonl").read_text().splitlines()[:8]:
+        row = json.loads(line)
+        trained = trained_text(preprocessor.encode(row), tokenizer)
+        for message in (message for message in row["messages"] if message["role"] == "assistant"):
+            for part in message["content"]:
+                text = json.loads(part["value"])["name"] if part["type"] == "tool_call" else part["value"]
+                assert all(piece.strip() in trained for piece in re.split("</?think>", text))

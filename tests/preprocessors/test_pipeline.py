@@ -150,3 +150,21 @@ def test_dedupe_removes_repeats_across_sources_without_counting_as_a_loss(llama)
     assert data.tally.of("removed")[0].first == "a.jsonl, line 3"
     rows = [{"prompt": "Q", "completion": answer} for answer in "AB"]
     assert len(prepared(llama, rows, {"preprocessor.plugins.dedupe.columns": "prompt"}).train) == 1
+
+
+def test_a_readers_choices_are_shown_on_every_start(llama, capsys):
+    Path("a.csv").write_bytes("My title\nprompt,completion\ncafé,thé\n".encode("cp1252"))
+    for _ in range(2):
+        audit.announce(prepared(llama, "a.csv"))
+        shown = capsys.readouterr().err
+        assert (
+            "warning: a.csv is not UTF-8, and was read as cp1252" in shown and "'My title' above it is skipped" in shown
+        )
+
+
+def test_a_frame_read_from_parquet_gives_the_files_examples(llama):
+    calls = [[{"name": "f", "arguments": arguments}] for arguments in ({"tags": ["a", "b"]}, {"city": "X"})]
+    rows = [{"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "tool_calls": one}]} for one in calls]
+    pd.DataFrame(rows).to_parquet("a.parquet")
+    trainer = tunerhub.build_trainer(model=llama, train_dataset=pd.read_parquet("a.parquet"))
+    assert pairs(trainer._run.data.train) == pairs(prepared(llama, rows).train)

@@ -1,7 +1,10 @@
 import json
+from pathlib import Path
 
 import pytest
 from support import chat, pairs, prepared, trained_runs
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 
 from tunerhub import UserError
 
@@ -85,6 +88,11 @@ def last_only(row):
             {"prompt": "\n\nHuman: Q0\n\nAssistant: A0\n\nHuman: Q\n\nAssistant:", "chosen": " A"},
             last_only(chat("Q0", "A0", "Q", "A")),
         ),
+        (
+            {"prompt": chat("Q0")["messages"], "completion": chat("Q0", "A0", "Q", "A")["messages"][1:]},
+            chat("Q0", "A0", "Q", "A"),
+        ),
+        ({"prompt": "Q", "chosen": TWO_TURNS["messages"]}, last_only(TWO_TURNS)),
         ({"response": "some text"}, {"text": "some text"}),
     ],
     ids=lambda row: ",".join(row),
@@ -102,6 +110,7 @@ def test_a_shape_gives_the_examples_of_its_plain_twin(llama, row, same_as):
         ({"s": ["One.", "Two."], "t": ["A", "B"]}, "{s}", "{t[0]}", chat("One. Two.", "A")),
         ({"i": "Q", "all": [{"out": "A"}]}, "i", '{"a": "{all[0].out}"}', chat("Q", '{"a": "A"}')),
         ({"q": "{a} ${b}", "a": "A"}, "{q}", "a", chat("{a} ${b}", "A")),
+        ({"q": "Q", "c": None, "a": "A"}, "{q}{c}", '{"x": {"y": "{a}"}}', chat("Q", '{"x": {"y": "A"}}')),
         ({"body": "some text"}, "body", None, {"text": "some text"}),
     ],
 )
@@ -118,6 +127,8 @@ def test_other_columns_go_through_src_txt_and_tgt_txt(llama, row, source, target
         ({"instruction": "Q", "output": None}, "can't tell the prompt and the answer"),
         ({"prompt": "Q", "text": "A"}, "can't tell the prompt and the answer"),
         ({"question": "Q", "answer": ["A", "B"]}, "'{answer[0]}' takes the first"),
+        ({"prompt": None, "response": "A"}, "response (prompt: no value)"),
+        ({"role": "user", "content": "Q"}, "the row is a single message"),
         (chat("Q"), "has no assistant message"),
         ({"messages": []}, "the conversation is empty"),
         ({"messages": "hello"}, "messages is not valid JSON"),
@@ -154,6 +165,22 @@ def test_a_bad_or_ambiguous_row_is_named_with_its_cause_or_skipped_on_request(ll
 )
 def test_tokenized_rows_honour_their_labels_and_lose_their_padding(llama, row, labels):
     assert pairs(prepared(llama, [{"input_ids": [5, 6, 7, 8]} | row]).train) == [([5, 6, 7, 8][: len(labels)], labels)]
+
+
+def test_numbers_keep_their_spelling_inside_an_object_and_for_dedupe(llama):
+    Path("a.jsonl").write_text("".join(f'{{"prompt": "Q", "completion": {{"a": [{n}]}}}}\n' for n in ("1.50", "1.5")))
+    found = prepared(llama, "a.jsonl", {"preprocessor.plugins.dedupe": {}})
+    assert pairs(found.train) == pairs(prepared(llama, [chat("Q", '{"a": [1.50]}'), chat("Q", '{"a": [1.5]}')]).train)
+
+
+def test_special_tokens_in_plain_text_and_text_that_becomes_unk_are_warnings(llama):
+    rows = [{"text": "a <|im_start|> b"}, {"text": "ends well<|im_end|>"}]
+    [finding] = prepared(llama, rows).tally.of("warning")
+    assert (finding.rows, "holds <|im_start|>" in finding.message) == (1, True)
+    words = Tokenizer(models.WordLevel({"a": 0, "</s>": 1, "<unk>": 2}, "<unk>"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>", unk_token="<unk>")
+    [finding] = prepared(llama, [{"text": "a"}, {"text": "猫"}], tokenizer=tokenizer).tally.of("warning")
+    assert (finding.first, "becomes UNK" in finding.message) == ("train_dataset, row 2", True)
 
 
 def test_the_default_system_prompt_is_only_for_rows_without_one(llama):

@@ -8,6 +8,14 @@ from tunerhub.errors import UserError
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_DEPTH = 100
 
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "function_response"), "tool"),
+    **dict.fromkeys(("function_call", "tool_call"), "call"),
+}
+
 
 class Place(NamedTuple):
     """Where a row is, such as `chats.jsonl, line 812`."""
@@ -45,6 +53,15 @@ class Number(float):
 def column_key(name: object) -> str:
     """Names of columns and roles match whatever their case and surrounding spaces."""
     return str(name).strip(" \t\r\n\xa0\u200b\ufeff\u3000").lower()
+
+
+def is_message(value: object) -> bool:
+    """Whether an object is one turn of a conversation, rather than a row."""
+    if not isinstance(value, Mapping):
+        return False
+    roles = [item for key, item in value.items() if column_key(key) in ("role", "from")]
+    has_text = any(column_key(key) in ("content", "value", "text", "tool_calls", "function_call") for key in value)
+    return has_text and any(column_key(role) in ROLES for role in roles)
 
 
 def as_row(value: object, place: Place) -> Row:

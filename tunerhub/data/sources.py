@@ -4,7 +4,7 @@ import glob
 import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,14 @@ from typing import Any
 from tunerhub import console
 from tunerhub.config.schema import Source
 from tunerhub.data import hub_sets, readers
-from tunerhub.data.readers.columnar import without_filler
+from tunerhub.data.readers.columnar import plain_row
 from tunerhub.data.readers.request import SPLIT_NAMES, Request, choose_split
 from tunerhub.data.rows import Place, Row, as_row, column_key
+from tunerhub.data.tally import Level
 from tunerhub.errors import UserError, some, suggest
 from tunerhub.textfile import reading
 
-_NOT_DATA = re.compile(r"(readme|license|licence|sources|dataset_infos?)(\..*)?", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(readme|license|licence|sources)(\.md|\.txt|\.rst)?|dataset_infos?\.json", re.IGNORECASE)
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(chain(*SPLIT_NAMES.values()))})(?![a-z])")
 
@@ -29,6 +30,8 @@ class Opened:
     read: Callable[[], Iterator[Row]]
     content: object
     """What decides the rows, for the cache's key. None if that can't be known without reading them."""
+    findings: list[tuple[Level, str]] = field(default_factory=list)
+    """What the readers have had to say so far."""
 
     def rows(self) -> Iterator[Row]:
         renames = {column_key(old): new for old, new in self.source.columns.items()}
@@ -57,7 +60,7 @@ def from_memory(rows: Iterable[Any], name: str) -> Opened:
     def read() -> Iterator[Row]:
         records = rows.to_dict("records") if hasattr(rows, "iloc") else rows  # type: ignore[attr-defined]
         for number, record in enumerate(records, 1):
-            record = without_filler(record) if hasattr(rows, "features") else record
+            record = plain_row(record) if hasattr(rows, "features") or hasattr(rows, "iloc") else record
             yield as_row(record, Place(f"{name}, row", number))
 
     return Opened(Source(name=name), read, None)
@@ -75,8 +78,12 @@ def open_source(entry: str | Source, side: str, columns: frozenset[str]) -> Open
             return _from_data_set(source, found, None)
         files = found
     known = columns | set(map(column_key, source.columns))
-    requests = [Request(file, label, source, side, known) for label, file in files.items()]
-    return Opened(source, lambda: chain.from_iterable(map(readers.read, requests)), _digests(files.values()))
+    findings: list[tuple[Level, str]] = []
+    requests = [
+        Request(file, label, source, side, known, lambda level, message: findings.append((level, message)))
+        for label, file in files.items()
+    ]
+    return Opened(source, lambda: chain.from_iterable(map(readers.read, requests)), _digests(files.values()), findings)
 
 
 def _from_data_set(source: Source, data_set: Iterable[Any], content: object) -> Opened:
@@ -115,19 +122,24 @@ def _local_files(source: Source, side: str) -> dict[str, Path] | None:
 
 
 def _folder_files(folder: Path, source: Source, side: str) -> list[Path]:
-    files = [
+    visible = [
         file
         for file in sorted(folder.rglob("*"))
         if file.is_file()
-        and readers.suffix(file) in readers.SUFFIXES
         and not _NOT_DATA.fullmatch(file.name)
         and not any(part.startswith((".", "~$", "__MACOSX")) for part in file.relative_to(folder).parts)
     ]
+    files = [file for file in visible if readers.suffix(file) in readers.SUFFIXES]
+    if files and len(files) < len(visible):
+        others = (file.name for file in visible if readers.suffix(file) not in readers.SUFFIXES)
+        console.note(f"{source.name}: not read, for their extensions: {some(others)}.")
     if not files:
         raise UserError(f"dataset.{side}: the folder {source.name} has no data files ({some(readers.SUFFIXES, 7)}).")
     splits: dict[str, list[Path]] = {}
     for file in files:
-        word = _SPLIT_WORD.search(str(file.relative_to(folder)).lower())
+        name = str(file.relative_to(folder)).lower()
+        # A document called how-to-test.md is no split, but test.txt is.
+        word = _SPLIT_WORD.match(name) if readers.suffix(file) in readers.PROSE else _SPLIT_WORD.search(name)
         splits.setdefault(word.group() if word else "", []).append(file)
     if len(splits) == 1 and not source.split:
         return files

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tunerhub.console import printable
+
 Level = Literal["shape", "note", "warning", "dropped", "removed"]
 """`dropped` rows were lost and count against `dataset.max_dropped`; `removed` ones went at the user's request."""
 
@@ -12,6 +14,7 @@ class Finding:
     level: Level
     message: str
     rows: int
+    """0 for a finding about a whole file."""
     first: str
     """Where it first happened."""
 
@@ -27,11 +30,12 @@ class Tally:
     highest_id: int = 0
 
     def count(self, level: Level, message: str, first: object, rows: int = 1) -> None:
+        message = printable(message)
         for finding in self.findings:
             if finding.message == message and finding.level == level:
                 finding.rows += rows
                 return
-        self.findings.append(Finding(level, message, rows, str(first)))
+        self.findings.append(Finding(level, message, rows, printable(str(first))))
 
     def add(self, other: "Tally") -> None:
         self.rows += other.rows

@@ -1,13 +1,15 @@
 """Rewriting the parts of a conversation that a template would refuse or leave out, so that nothing is lost."""
 
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
+from tunerhub.preprocessors.cells import as_json
 from tunerhub.preprocessors.messages import Conversation, Message
 from tunerhub.preprocessors.renderer import MARK, OTHER_MARK, QUESTION, Renderer
 
+_CALLS_AS_TEXT = "the template can't write the tool calls, so they and their results are written as text"
+_TOOLS_AS_TEXT = "the template can't write the tools, so their schemas go in the system prompt"
 _TOOL = {
     "type": "function",
     "function": {
@@ -33,12 +35,12 @@ class Adapter:
             messages = [reasoning_as_text(message) for message in messages]
         if any("tool_calls" in message or message["role"] == "tool" for message in messages):
             if self.call_style is None:
-                self.note("the template has no place for tool calls, so they and their results are written as text")
+                self.note(_CALLS_AS_TEXT)
                 messages = _calls_as_text(messages)
             else:
                 messages = _with_ids([_arguments_as(self.call_style, message) for message in messages])
         if tools and not self.takes_tools:
-            self.note("the template has no place for tools, so their schemas go in the system prompt")
+            self.note(_TOOLS_AS_TEXT)
             messages, tools = _tools_as_text(messages, tools), []
         if messages[0]["role"] == "system" and not self.takes_system:
             self.note("the template has no place for a system prompt, so it goes before the first user message")
@@ -71,14 +73,22 @@ class Adapter:
                 return style
         return None
 
-    def keeps_calls(self, conversation: Conversation) -> Conversation:
-        """The last resort for a row whose calls the template refuses, such as two at once."""
-        self.note("the template can't write this row's tool calls, so they and their results are written as text")
-        return self.adapt(Conversation(_calls_as_text(conversation.messages), conversation.tools))
+    def versions(self, conversation: Conversation) -> Iterator[Conversation]:
+        """Ways to write a conversation, best first, for a template that refuses or loses some use of tools."""
+        yield self.adapt(conversation)
+        messages, tools = conversation.messages, conversation.tools
+        if any("tool_calls" in message for message in messages):
+            yield self.adapt(Conversation([_without_ids(message) for message in messages], tools))
+            self.note(_CALLS_AS_TEXT)
+            yield self.adapt(Conversation(_calls_as_text(messages), tools))
+        if tools:
+            self.note(_TOOLS_AS_TEXT)
+            yield self.adapt(Conversation(_tools_as_text(_calls_as_text(messages), tools)))
 
 
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+def _without_ids(message: Message) -> Message:
+    calls = {"tool_calls": [_without(call, "id") for call in message["tool_calls"]]} if "tool_calls" in message else {}
+    return _without(message, "tool_call_id") | calls
 
 
 def _without(message: Message, *keys: str) -> Message:
@@ -96,7 +106,7 @@ def _arguments_as(style: type, message: Message) -> Message:
     if style is dict or "tool_calls" not in message:
         return message
     calls = [
-        {**call, "function": {**call["function"], "arguments": _dumps(call["function"]["arguments"])}}
+        {**call, "function": {**call["function"], "arguments": as_json(call["function"]["arguments"])}}
         for call in message["tool_calls"]
     ]
     return {**message, "tool_calls": calls}
@@ -123,7 +133,9 @@ def _calls_as_text(messages: list[Message]) -> list[Message]:
         if message["role"] == "tool":
             written = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
         else:
-            calls = [f"<tool_call>\n{_dumps(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())]
+            calls = [
+                f"<tool_call>\n{as_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())
+            ]
             content = "\n".join(filter(None, [message["content"], *calls]))
             written = {**_without(message, "tool_calls"), "content": content}
         if after_result and written["role"] == "user":  # Many templates insist that the roles alternate.
@@ -134,7 +146,7 @@ def _calls_as_text(messages: list[Message]) -> list[Message]:
 
 
 def _tools_as_text(messages: list[Message], tools: list[Any]) -> list[Message]:
-    text = "You can call these tools:\n<tools>\n" + "\n".join(map(_dumps, tools)) + "\n</tools>"
+    text = "You can call these tools:\n<tools>\n" + "\n".join(map(as_json, tools)) + "\n</tools>"
     if messages[0]["role"] == "system":
         return [{**messages[0], "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
     return [{"role": "system", "content": text}, *messages]

@@ -41,6 +41,8 @@ def findings(data: Data) -> list[Finding]:
 
 
 def describe(finding: Finding) -> str:
+    if not finding.rows:
+        return finding.message
     rows = f"{finding.rows:,} row{'s' * (finding.rows != 1)}"
     if finding.level == "shape":
         return f"{rows} read as {finding.message}"

@@ -1,5 +1,6 @@
 """The two base classes of the kind `preprocessors`: one encodes rows, and the other plugs in around it."""
 
+import re
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -33,6 +34,9 @@ class Preprocessor(Component):
         self.findings: set[tuple[Level, str]] = set()
         self.stop_ids: set[int] = set()
         """The tokens that the examples teach the model to stop with. The saved model stops on them."""
+        decoder = tokenizer.added_tokens_decoder
+        special = [token.content for index, token in decoder.items() if token.special and index not in added]
+        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
 
     def encode(self, row: dict[str, Any]) -> list[Example]:
         """The row's examples. Raise `RowError` with the cause if the row is wrong."""
@@ -42,6 +46,11 @@ class Preprocessor(Component):
         """Count the row being encoded under a `shape`, `note` or `warning`, which the audit shows."""
         self.findings.add((level, message))
 
+    def audit_text(self, text: str) -> None:
+        """Warn of a special token in a row's own text, unless the user added that token."""
+        if found := self._special.search(text):
+            self.report("warning", f"the text holds {found.group()}, which is encoded as the special token")
+
     def finish(self, tally: Tally) -> None:
         """Called once all rows are encoded, or read from the cache."""
 
@@ -50,7 +59,7 @@ class Preprocessor(Component):
         return frozenset()
 
     def cache_key(self) -> object:
-        return self.options.model_dump(exclude={"plugins"})
+        return self.options.model_dump(exclude={"plugins", "date"}), self._special.pattern
 
 
 class PreprocessorPlugin(Component):

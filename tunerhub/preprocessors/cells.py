@@ -12,11 +12,18 @@ from tunerhub.data.rows import Number, column_key
 from tunerhub.errors import RowError, brief
 
 
-def by_key(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+class Columns(dict[str, Any]):
     """The values that are present, under their lower-case names."""
-    found: dict[str, Any] = {}
+
+    nulls: frozenset[str] = frozenset()
+    """The names that are there with no value."""
+
+
+def by_key(mapping: Mapping[Any, Any]) -> Columns:
+    found = Columns()
     for name, value in mapping.items():
         if value is None or (isinstance(value, float) and math.isnan(value)):
+            found.nulls |= {column_key(name)}
             continue
         key = column_key(name)
         if key in found and found[key] != value:
@@ -35,8 +42,19 @@ def text(value: Any, what: str) -> str:
     if isinstance(value, int | float | decimal.Decimal | datetime.date | datetime.time):
         return str(value)
     if isinstance(value, Mapping):
-        return json.dumps(value, ensure_ascii=False, default=str)
+        return as_json(value)
     raise RowError(f"{what} is a {type(value).__name__}, not text: {brief(value, 60)}")
+
+
+def as_json(value: Any) -> str:
+    """What json.dumps writes, except that numbers keep their spelling."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{as_json(str(key))}: {as_json(item)}" for key, item in value.items()) + "}"
+    if hasattr(value, "tolist"):
+        return as_json(value.tolist())
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(as_json, value)) + "]"
+    return value.text if isinstance(value, Number) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def structure(value: Any, what: str) -> Any:

@@ -1,7 +1,6 @@
 """Conversations, in the model's chat template, with loss on the assistant's turns."""
 
 import datetime
-import re
 from collections.abc import Collection
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -68,15 +67,12 @@ class Chat(Preprocessor):
         date = datetime.date.today() if self.options.date == "auto" else self.options.date
         self._renderer = Renderer(tokenizer, self.options.template_kwargs, date)
         self._adapter = Adapter(self._renderer, lambda message: self.report("note", message))
-        decoder = tokenizer.added_tokens_decoder
-        special = [token.content for index, token in decoder.items() if token.special and index not in added]
-        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
 
     def columns(self) -> frozenset[str]:
         return shapes.KNOWN.union(shapes.columns_in(self.options.src_txt), shapes.columns_in(self.options.tgt_txt))
 
     def cache_key(self) -> object:
-        return self.options.model_dump(exclude={"plugins", "date"}), self._renderer.sources, self._special.pattern
+        return super().cache_key(), self._renderer.sources  # The date is in those templates that write it.
 
     def finish(self, tally: Tally) -> None:
         if self._has_fallback and not any(finding.message == _NO_TEMPLATE for finding in tally.findings):
@@ -89,13 +85,7 @@ class Chat(Preprocessor):
         self.report("shape", shape.name + (f" (not used: {some(unused, 5)})" if unused else ""))
         conversation = Conversation(self._with_system(shape.conversation.messages), shape.conversation.tools)
         self._audit(conversation.messages)
-        try:
-            passages = self._passages(self._adapter.adapt(conversation))
-        except RowError:
-            if not any("tool_calls" in message for message in conversation.messages):
-                raise
-            self.findings = {finding for finding in self.findings if finding[0] != "note"}
-            passages = self._passages(self._adapter.keeps_calls(conversation))
+        passages = self._first_that_works(conversation)
         self._audit_template(len(passages))
         everything = self.options.train_on == "all"
         examples = [self._labeller.label(passage, everything and not at) for at, passage in enumerate(passages)]
@@ -118,6 +108,16 @@ class Chat(Preprocessor):
             return messages
         return [{"role": "system", "content": self.options.system}, *messages]
 
+    def _first_that_works(self, conversation: Conversation) -> list[Passage]:
+        found, refusals = set(self.findings), []
+        for adapted in self._adapter.versions(conversation):
+            try:
+                return self._passages(adapted)
+            except RowError as refusal:
+                self.findings = set(found)
+                refusals.append(refusal)
+        raise refusals[0]
+
     def _passages(self, conversation: Conversation) -> list[Passage]:
         answers = [index for index, message in enumerate(conversation.messages) if message["role"] == "assistant"]
         if not answers:
@@ -131,8 +131,7 @@ class Chat(Preprocessor):
 
     def _audit(self, messages: list[Message]) -> None:
         for message in messages:
-            if found := self._special.search(message["content"]):
-                self.report("warning", f"the text holds {found.group()}, which is encoded as the special token")
+            self.audit_text(message["content"])
             if message["role"] in ("user", "assistant") and not (message["content"].strip() or "tool_calls" in message):
                 self.report("warning", f"a message of the {message['role']} is empty")
 

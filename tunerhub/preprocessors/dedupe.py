@@ -1,7 +1,6 @@
 """A preprocessing plugin that removes repeated rows."""
 
 import hashlib
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ from pydantic import Field
 
 from tunerhub.data.rows import column_key
 from tunerhub.errors import UserError, suggest
+from tunerhub.preprocessors import cells
 from tunerhub.preprocessors.base import PreprocessorPlugin
 
 
@@ -31,11 +31,7 @@ class Dedupe(PreprocessorPlugin):
             if lacking := next((column for column in wanted if column not in values), None):
                 raise UserError(f"dedupe.columns names {lacking!r}, which a row lacks. {suggest(lacking, values)}")
             compared = wanted or sorted(values.keys() - {"id", "idx", "index", "uuid"})
-            text = json.dumps({key: values[key] for key in compared}, sort_keys=True, default=_spell)
-            if (digest := hashlib.sha256(text.encode()).digest()[:16]) not in seen:
+            text = cells.as_json({key: values[key] for key in compared})
+            if (digest := hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:16]) not in seen:
                 seen.add(digest)
                 yield row
-
-
-def _spell(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else repr(value)

@@ -36,6 +36,9 @@ class Encoder:
     def __init__(self, preprocessor: Preprocessor, plugins: dict[str, PreprocessorPlugin], skip_bad: bool) -> None:
         self.preprocessor, self.plugins, self.skip_bad = preprocessor, plugins, skip_bad
         self.control = set(preprocessor.tokenizer.get_added_vocab().values())
+        tokenizer = preprocessor.tokenizer
+        others = (tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.pad_token_id)
+        self.unknown = None if tokenizer.unk_token_id in others else tokenizer.unk_token_id
 
     def write(self, sources: Sequence[Opened], writer: Writer) -> Tally:
         tally, joiner = Tally(), Joiner(self.preprocessor.length)
@@ -68,6 +71,8 @@ class Encoder:
                 if row.problem or not all(map(_is_blank, row.data.values())):
                     tally.rows += 1
                     yield index, row
+            for level, message in source.findings:
+                tally.count(level, message, first="", rows=0)
 
     def _encode_batch(self, batch: list[Sourced]) -> _Encoded:
         result = _Encoded(Tally(), [])
@@ -81,6 +86,8 @@ class Encoder:
                 result.tally.count("dropped", "bad row", f"{row.place}: {error}")
                 continue
             kept = [fitted for example in examples if (fitted := self._fit(example, row.place)) is not None]
+            if self.unknown is not None and any(self.unknown in example.input_ids for example in kept):
+                self.preprocessor.report("warning", "the tokenizer can't spell some of the text, which becomes UNK")
             if kept:
                 result.rows.append((source, row.place, row.divisible, kept))
             if len(kept) < len(examples) or not kept:

@@ -1,23 +1,15 @@
 """Messages in their many spellings, brought to the one that chat templates read."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunerhub.data.rows import column_key
+from tunerhub.data.rows import ROLES, column_key
 from tunerhub.errors import RowError, brief
 from tunerhub.preprocessors import cells
 
 Message = dict[str, Any]
 
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "function_response"), "tool"),
-    **dict.fromkeys(("function_call", "tool_call"), "call"),
-}
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 
@@ -41,7 +33,7 @@ def read_messages(value: Any, what: str) -> list[Message]:
             messages += exchange(given.get("human", given.get("user")), given.get("assistant"), name)
             continue
         message = _message(given, name)
-        is_call = _ROLES[column_key(given.get("role", given.get("from")))] == "call"
+        is_call = ROLES[column_key(given.get("role", given.get("from")))] == "call"
         if is_call and messages and messages[-1]["role"] == "assistant":
             messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
         else:
@@ -72,14 +64,14 @@ def _message(given: dict[str, Any], name: str) -> Message:
     written = given.get("role", given.get("from"))
     if written is None:
         raise RowError(f"{name} has no role")
-    if (role := _ROLES.get(column_key(written))) is None:
+    if (role := ROLES.get(column_key(written))) is None:
         raise RowError(f"{name} has the role {written!r}; expected system, user, assistant or tool")
     content = next((given[key] for key in ("content", "value", "text") if key in given), None)
     if role == "call":
         role, content, given = "assistant", "", {**given, "tool_calls": content}
     message: Message = {"role": role, "content": ""}
     if isinstance(content, list) and role == "tool" and not all(map(_is_text_part, content)):
-        message["content"] = json.dumps(content, ensure_ascii=False, default=str)
+        message["content"] = cells.as_json(content)
     elif isinstance(content, list):
         _add_parts(message, content, name)
     elif content is not None:

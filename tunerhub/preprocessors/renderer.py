@@ -18,12 +18,20 @@ MARK, OTHER_MARK = "739182046501", "739182046502"
 QUESTION: Message = {"role": "user", "content": "Hello"}
 MARKED_ANSWER: Message = {"role": "assistant", "content": MARK}
 
-_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+_DIRECTIVES = [*"aAbBcdDeFHIjmMpSTUwWxXyYzZ", "-d", "-m", "-H", "-I"]
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """The length of the prefix that two texts, or two lists of ids, have in common."""
     return bisect_left(range(min(len(first), len(second))), True, key=lambda at: first[: at + 1] != second[: at + 1])
+
+
+def _on_date(source: str, date: datetime.date) -> str:
+    """A template that reads the clock would give other tokens tomorrow, so a macro of the same name answers it."""
+    if "strftime_now" not in source:
+        return source
+    filters = "".join(f" | replace('%{code}', {date.strftime(f'%{code}')!r})" for code in _DIRECTIVES)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}{{ '' }}" + source
 
 
 class Habits(NamedTuple):
@@ -40,12 +48,8 @@ class Habits(NamedTuple):
 class Renderer:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", arguments: dict[str, Any], date: datetime.date) -> None:
         self.tokenizer, self.arguments = tokenizer, arguments
-        # A template that reads the clock would give other tokens tomorrow, so it gets the run's date instead.
         with_and_without: list[Any] = [None, [{}]]
-        self.sources = [
-            _TODAY.sub(lambda match: repr(date.strftime(match.group(2))), tokenizer.get_chat_template(tools=tools))
-            for tools in with_and_without
-        ]
+        self.sources = [_on_date(tokenizer.get_chat_template(tools=tools), date) for tools in with_and_without]
         added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
         self.control = re.compile("|".join(map(re.escape, added)) or "(?!)")
 

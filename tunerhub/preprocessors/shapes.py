@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from tunerhub.data.rows import column_key
+from tunerhub.data.rows import column_key, is_message
 from tunerhub.errors import RowError, suggest
 from tunerhub.preprocessors import cells
 from tunerhub.preprocessors.messages import MEDIA, Conversation, Message, exchange, read_messages, read_tools
@@ -37,22 +37,25 @@ class Shape(NamedTuple):
     used: Collection[str]
 
 
-def is_text(row: dict[str, Any]) -> bool:
+def is_text(row: cells.Columns) -> bool:
     """Whether a row is a document, with nothing that could be a prompt or an answer beside it."""
     others = row.keys() & (KNOWN - {*TEXTS, "labels"})
-    return len(row.keys() & set(TEXTS)) == 1 and not others
+    orphan = "response" in row and bool(row.nulls & {*PROMPTS, *CONTEXTS})
+    return len(row.keys() & set(TEXTS)) == 1 and not others and not orphan and not is_message(row)
 
 
-def recognise(row: dict[str, Any], source: str | None, target: str | None) -> Shape:
+def recognise(row: cells.Columns, source: str | None, target: str | None) -> Shape:
     """The conversation in a row whose keys are lower-case."""
     if media := next((key for key in MEDIA if row.get(key)), None):
         raise RowError(f"the row has {media!r}; tunerhub trains on text only")
+    if is_message(row) and not (source or target):
+        raise RowError("the row is a single message. Put each conversation's messages in one row, under `messages`")
     column = next((key for key in MESSAGES if key in row), None)
     if column and not (source or target):
         messages = read_messages(row[column], column)
         name, used = "OpenAI messages" if column == "messages" else "ShareGPT", [column]
         if "chosen" in row and messages and messages[-1]["role"] != "assistant":
-            messages, name, used = messages + _answers(row["chosen"], "chosen"), _pairs(name), [column, "chosen"]
+            messages, name, used = _joined(messages, row["chosen"], "chosen"), _pairs(name), [column, "chosen"]
     elif "chosen" in row and not (source or target or row.keys() & {*PROMPTS, *CONTEXTS}):
         messages, name, used = _dialogue(row["chosen"], "chosen"), _pairs("whole conversations"), ["chosen"]
     else:
@@ -74,7 +77,7 @@ def columns_in(spec: str | None) -> list[str]:
     return [column_key(name) for field in fields for name in (field, re.split(r"[.\[]", field)[0])]
 
 
-def fill(spec: str, row: dict[str, Any], node: str) -> Any:
+def fill(spec: str, row: cells.Columns, node: str) -> Any:
     """A column's value, or a format string with each `{column}`, `{column[0]}` or `{column.key}` filled in."""
     if column_key(spec) in row or not _FIELD.search(spec):
         return _look_up(spec, row, node)
@@ -82,15 +85,16 @@ def fill(spec: str, row: dict[str, Any], node: str) -> Any:
     def replace(match: re.Match[str]) -> str:
         if match.group(1) is None:
             return match.group()[0]
-        value = _look_up(match.group(1), row, node)
+        value = "" if column_key(match.group(1)) in row.nulls else _look_up(match.group(1), row, node)
         if isinstance(value, list):
             return " ".join(cells.text(item, match.group()) for item in value)
         return cells.text(value, match.group())
 
-    return re.sub(rf"\{{\{{|\}}\}}|{_FIELD.pattern}", replace, spec)
+    # Doubled braces are escapes only in a string that opens one, so JSON can be written as it is.
+    return re.sub(rf"\{{\{{|\}}\}}|{_FIELD.pattern}" if "{{" in spec else _FIELD.pattern, replace, spec)
 
 
-def _look_up(path: str, row: dict[str, Any], node: str) -> Any:
+def _look_up(path: str, row: cells.Columns, node: str) -> Any:
     if column_key(path) in row:
         return row[column_key(path)]
     column = re.split(r"[.\[]", path)[0]
@@ -105,7 +109,7 @@ def _look_up(path: str, row: dict[str, Any], node: str) -> Any:
     return value
 
 
-def _from_columns(row: dict[str, Any], source: str | None, target: str | None) -> tuple[list[Message], str, list[str]]:
+def _from_columns(row: cells.Columns, source: str | None, target: str | None) -> tuple[list[Message], str, list[str]]:
     taken = {*columns_in(source), *columns_in(target)}
     free = [key for key in row if key not in taken]
     prompts = [key for key in PROMPTS if key in free] or [key for key in CONTEXTS[:1] if key in free]
@@ -113,7 +117,10 @@ def _from_columns(row: dict[str, Any], source: str | None, target: str | None) -
     if "instruction" in prompts and "output" in answers and "question" not in prompts:
         prompts, answers = ["instruction"], ["output"]
     if (not source and len(prompts) != 1) or (not target and len(answers) != 1):
-        raise RowError(f"can't tell the prompt and the answer from the columns {', '.join(row) or '(none)'}. {_ASK}")
+        empty = f" ({', '.join(sorted(row.nulls))}: no value)" if row.nulls else ""
+        raise RowError(
+            f"can't tell the prompt and the answer from the columns {', '.join(row) or '(none)'}{empty}. {_ASK}"
+        )
     question = fill(source, row, "src_txt") if source else row[prompts[0]]
     answer = fill(target, row, "tgt_txt") if target else row[answers[0]]
     source_name, target_name = source or prompts[0], target or answers[0]
@@ -126,7 +133,7 @@ def _from_columns(row: dict[str, Any], source: str | None, target: str | None) -
     if transcript:
         messages = _dialogue(question + cells.text(answer, target_name), source_name)
     else:
-        messages = _history(row) + _questions(question, source_name) + _answers(answer, target_name)
+        messages = _joined(_history(row) + _questions(question, source_name), answer, target_name)
     if reasoning := next((key for key in REASONING if key in free and row[key]), None):
         messages[-1]["reasoning_content"] = cells.text(row[reasoning], reasoning)
         used.append(reasoning)
@@ -140,7 +147,7 @@ def _pairs(name: str) -> str:
     return f"preference pairs ({name}), training on chosen"
 
 
-def _history(row: dict[str, Any]) -> list[Message]:
+def _history(row: cells.Columns) -> list[Message]:
     turns = cells.items(row.get("history"), "history")
     if turns and all(isinstance(turn, list | tuple) and len(turn) == 2 for turn in turns):
         return [message for question, answer in turns for message in exchange(question, answer, "a turn of history")]
@@ -158,17 +165,25 @@ def _is_messages(value: Any) -> bool:
 def _questions(value: Any, what: str) -> list[Message]:
     if not _is_messages(value):
         return [{"role": "user", "content": _one_text(value, what)}]
-    # Answers inside a prompt are context.
-    return [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in read_messages(value, what)]
+    return _as_context(read_messages(value, what))
 
 
-def _answers(value: Any, what: str) -> list[Message]:
-    if not _is_messages(value):
-        return [{"role": "assistant", "content": _one_text(value, what)}]
-    messages = read_messages(value, what)
-    # Some sets repeat the prompt in front of the answer.
-    asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
-    return messages[1 + asked[0] :] if len(asked) == 1 else messages
+def _joined(prompt: list[Message], answer: Any, what: str) -> list[Message]:
+    if not _is_messages(answer):
+        return [*prompt, {"role": "assistant", "content": _one_text(answer, what)}]
+    messages = read_messages(answer, what)
+    asked = [
+        at for at, turn in enumerate(messages) if turn["role"] == "user" and turn["content"] == prompt[-1]["content"]
+    ]
+    if messages[0]["role"] not in ("system", "user") or not asked:
+        return prompt + messages
+    # Some sets give the whole conversation as the answer, with the prompt in it.
+    repeated, new = messages[: asked[-1] + 1], messages[asked[-1] + 1 :]
+    return (prompt if len(prompt) > len(repeated) else _as_context(repeated)) + new
+
+
+def _as_context(messages: list[Message]) -> list[Message]:
+    return [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in messages]
 
 
 def _one_text(value: Any, what: str) -> str:
@@ -188,4 +203,4 @@ def _dialogue(value: Any, what: str) -> list[Message]:
     elif not _is_messages(value):
         raise RowError(f"the row has {what} but no prompt. {_ASK}")
     *context, last = read_messages(value, what)
-    return [*({**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in context), last]
+    return [*_as_context(context), last]

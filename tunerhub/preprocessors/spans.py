@@ -80,6 +80,9 @@ class Spans:
             if prompt is not None and not _same_context(prompt, head):
                 # Mistral writes the system prompt and the tools only while it waits for an answer.
                 head, said = prompt, (self.habits.lead if head == opening else "") + said
+        names = [call["function"]["name"] for call in message.get("tool_calls", ())]
+        if any(said.count(name) < names.count(name) for name in names):
+            raise RowError(f"the chat template leaves out a tool call of message {index + 1}")
         pieces = list(_pieces(message))
         if lost := [piece for piece in pieces if piece not in said and piece not in head[-len(piece) - 32 :]]:
             return self._restore(index, _Turn(head, said, [piece for piece in pieces if piece not in lost]), prompt)
@@ -97,8 +100,8 @@ class Spans:
         # DeepSeek-R1 strips reasoning even from the last answer, although its generation prompt opens the block.
         if prompt is not None and all(piece in turn.said for piece in _pieces({"content": message["content"]})):
             said = reasoning_as_text({**message, "content": turn.said})["content"]
-        elif prompt is not None and not message.keys() & {"tool_calls", "reasoning_content"}:
-            said = self.habits.lead + message["content"] + self.habits.terminator
+        elif prompt is not None and "tool_calls" not in message:
+            said = self.habits.lead + reasoning_as_text(message)["content"] + self.habits.terminator
         else:
             raise RowError(f"the chat template leaves out some of the text of the answer in message {index + 1}")
         if prompt.rstrip().endswith("<think>"):

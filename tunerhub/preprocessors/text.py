@@ -49,9 +49,14 @@ class Text(Preprocessor):
         text = cells.text(shapes.fill(source, columns, "src_txt"), source)
         if self.options.tgt_txt:
             answer = cells.text(shapes.fill(self.options.tgt_txt, columns, "tgt_txt"), self.options.tgt_txt)
+            self.audit_text(text)
+            self.audit_text(answer.rstrip().removesuffix(self.tokenizer.eos_token or ""))
             return [self._completion(text, answer)]
         if not text.strip():
             return []
+        self.audit_text(
+            text.rstrip().removesuffix(self.tokenizer.eos_token or "").removeprefix(self.tokenizer.bos_token or "")
+        )
         ids = self._document(text)
         if self.options.concatenate:
             return [Example(ids, joinable=True)]

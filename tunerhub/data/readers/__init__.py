@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tunerhub import console
 from tunerhub.data.readers import columnar, delimited, json_rows, plain_text, workbook
 from tunerhub.data.readers.request import Request
 from tunerhub.data.rows import Row
 from tunerhub.errors import UserError
 from tunerhub.textfile import detect_encoding, open_bytes, open_text, reading
 
-SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".feather", ".txt", ".md")
+PROSE = (".txt", ".text", ".md", ".rst")
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".feather", *PROSE)
 
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*(\{\s*["}]|\[\s*\{|\]\s*$|"[^\n]*"\s*[,\]]))')
 
@@ -37,7 +37,8 @@ def read(request: Request) -> Iterator[Row]:
 def _read_text_file(request: Request) -> Iterator[Row]:
     encoding = request.source.encoding or detect_encoding(request.path)
     if not request.source.encoding and not encoding.startswith("utf"):
-        console.note(f"{request.label} is not UTF-8; reading it as {encoding}. A source's `encoding` changes that.")
+        advice = f"If its text looks wrong, name its encoding, as in {{name: {request.label}, encoding: cp1250}}"
+        request.report("warning", f"{request.label} is not UTF-8, and was read as {encoding}. {advice}")
     with open_text(request.path, encoding) as file:
         start = file.read(1 << 16).lstrip("\ufeff")
     if start[:1024].count("\x00") > 32:
@@ -54,7 +55,7 @@ def _recognise(start: str, request: Request) -> str:
         return "csv"
     if suffix(request.path) in (".json", ".jsonl", ".ndjson"):
         return "json"
-    if suffix(request.path) in (".txt", ".text", ".md", ".rst", ""):
+    if suffix(request.path) in (*PROSE, ""):
         return "text"
     raise UserError(
         f"{request.label} is neither JSON nor a table with known columns. "

@@ -29,12 +29,17 @@ def read_arrow(request: Request) -> Iterator[Row]:
     return _rows(request, batches)
 
 
-def without_filler(value: Any) -> Any:
+def plain_row(record: dict[str, Any]) -> dict[str, Any]:
+    return {column: _without_filler(value) for column, value in record.items()}
+
+
+def _without_filler(value: Any) -> Any:
     """A column's objects all get the same keys, with null in those they lacked. Give each its own keys back."""
+    value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
-        return {key: without_filler(item) for key, item in value.items() if item is not None}
+        return {key: _without_filler(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and not isinstance(value[0], int | str):
-        return [without_filler(item) for item in value]
+        return [_without_filler(item) for item in value]
     return value
 
 
@@ -45,6 +50,6 @@ def _rows(request: Request, batches: Callable[[IO[bytes]], Iterable[Any]]) -> It
         with open_bytes(request.path) as file:
             records = (record for batch in batches(file) for record in batch.to_pylist())
             for number, record in enumerate(records, 1):
-                yield Row(request.place(number, "row"), without_filler(record))
+                yield Row(request.place(number, "row"), plain_row(record))
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{request.label} is damaged or cut short ({cause(error)}).") from error

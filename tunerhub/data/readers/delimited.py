@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, pairwise
 
 from tunerhub.data.readers import table
 from tunerhub.data.readers.request import Request
@@ -16,8 +16,14 @@ _DELIMITERS = ",\t;|"
 
 
 def is_table(start: str, columns: frozenset[str]) -> bool:
-    """Whether text under another extension starts with a header of known columns."""
-    return any(table.known_cells(cells, columns) >= 2 for mark in _DELIMITERS[:3] for cells in _sample(start, mark)[:5])
+    """Whether text under another extension starts with a header of known columns, and not with prose about them."""
+    for mark in _DELIMITERS[:3]:
+        records = _sample(start, mark)[:6]
+        for header, row in pairwise(records):
+            names = all(len(cell.split()) <= 3 and not cell.startswith(" ") for cell in header)
+            if names and table.known_cells(header, columns) >= 2 and len(row) == len(header):
+                return True
+    return False
 
 
 def read(request: Request, encoding: str) -> Iterator[Row]:
@@ -27,19 +33,25 @@ def read(request: Request, encoding: str) -> Iterator[Row]:
     delimiter = declared.group(1) if declared else max(_DELIMITERS, key=lambda mark: _fit(start, mark, request))
     # Where the file's own line ends are not LF, those inside its cells were converted with them.
     newline = None if re.match(r"[^\n]*\r", start) else ""
-    quoted = True
-    if delimiter == "\t":
-        # Spreadsheets quote a TSV's cells, and scripts mostly don't.
-        try:
-            quoted = all(True for _ in _records(request, encoding, delimiter, newline, quoted=True))
-        except _BadQuotes:
-            quoted = False
+    quoted = delimiter != "\t" or request.source.format == "csv" or _tsv_is_quoted(request, encoding)
     spaced = _is_spaced(start, delimiter, request)
-    return table.rows(_records(request, encoding, delimiter, newline, quoted, spaced), request.columns)
+    return table.rows(_records(request, encoding, delimiter, newline, quoted, spaced), request)
 
 
-class _BadQuotes(UserError):
-    pass
+def _tsv_is_quoted(request: Request, encoding: str) -> bool:
+    """Spreadsheets quote a TSV's cells, and scripts mostly don't. A quote that no writer would need is text."""
+    width, needless = 0, False  # The width stays 0 until a line has a tab, since titles have none.
+    for _, cells in _records(request, encoding, "\t", None, quoted=False):
+        opening = [cell for cell in cells if cell.startswith('"')]
+        needless = needless or any("," not in cell or not cell.endswith('"') for cell in opening)
+        broken_line = needless and cells and len(cells) != width
+        if any('""' in cell for cell in opening) or (opening and not width) or broken_line:
+            return True
+        width = width or (len(cells) if len(cells) > 1 else 0)
+    if needless:
+        advice = f"If they only mark cells, use {{name: {request.label}, format: csv}}"
+        request.report("note", f"the quotes in {request.label} were kept as text. {advice}")
+    return not needless
 
 
 def _records(
@@ -63,7 +75,7 @@ def _records(
         except csv.Error as error:
             if "field limit" in str(error):
                 raise too_long(request.place(line)) from None
-            raise _BadQuotes(
+            raise UserError(
                 f"{request.place(line)}: a quoted cell is not closed properly ({error}). "
                 'Inside a quoted cell, write a quote as "".'
             ) from None

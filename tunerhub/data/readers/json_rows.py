@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO, Any
 
 from tunerhub.data.readers.json_wrappers import unwrap
 from tunerhub.data.readers.request import Request
-from tunerhub.data.rows import MAX_ROW_CHARACTERS, Number, Place, Row, as_row, too_deep, too_long
+from tunerhub.data.rows import MAX_ROW_CHARACTERS, Number, Place, Row, as_row, is_message, too_deep, too_long
 from tunerhub.errors import UserError
 from tunerhub.textfile import open_text
 
@@ -15,8 +16,6 @@ MAX_WRAPPER_CHARACTERS = 1 << 30
 _BLOCK = 1 << 20
 # Joining files leaves byte order marks between rows, and DOS tools end a file with Ctrl-Z.
 _CONTENT = re.compile(r"[^\s,\ufeff\x1a]")
-_NEXT_ROW = re.compile(r"\n(?=\{)")
-_MESSAGE_START = re.compile(r'\[\s*\{\s*"(role|from)"\s*:|\[\s*\{\s*"(content|value)"\s*:[^\n]*"(role|from)"\s*:')
 _DECODER = json.JSONDecoder(parse_float=Number, parse_constant=lambda name: None, strict=False)
 
 
@@ -73,9 +72,16 @@ class _Stream:
                 self.advance(end)
                 return value
 
-    def skip_to_next_row(self) -> None:
-        while not (match := _NEXT_ROW.search(self.text, self.at)):
-            self.advance(max(self.at, len(self.text) - 1))
+    def at_line_end(self) -> bool:
+        return self.text[self.at : self.at + 1] in ("", "\n")
+
+    def skip_row(self) -> None:
+        """Go past a malformed row: its line, or if it is pretty-printed, up to the next one that starts as it did."""
+        indent = self.at - self.text.rfind("\n", 0, self.at) - 1
+        pretty = re.match(r"[\[{][ \t]*\n", self.text[self.at : self.at + 80])
+        boundary = re.compile(rf"\n[ \t]{{0,{indent}}}(?=[\[{{])" if pretty else r"\n")
+        while not (match := boundary.search(self.text, self.at)):
+            self.advance(max(self.at, len(self.text) - indent - 1))
             if not self.grow():
                 self.advance(len(self.text))
                 return
@@ -83,32 +89,41 @@ class _Stream:
 
 
 def read(request: Request, encoding: str) -> Iterator[Row]:
+    # A bare list of messages is one row, not an array of rows.
+    arrays_are_rows = _starts_with_conversation(request, encoding)
     with open_text(request.path, encoding) as file:
         stream, first = _Stream(file, request), True
         while start := stream.peek():
-            place = stream.place
-            if start == "[" and not _is_conversation(stream):
-                yield from _array(stream)
-            else:
-                try:
-                    value = stream.value(MAX_WRAPPER_CHARACTERS if first else MAX_ROW_CHARACTERS)
-                except _Malformed as problem:
-                    yield Row(place, {}, str(problem))
-                    stream.skip_to_next_row()
-                else:
-                    inner = unwrap(value, request) if first and not stream.peek() else None
-                    if inner is None:
-                        yield as_row(value, place)
-                    else:
-                        yield from (as_row(item, request.place(n, "row")) for n, item in enumerate(inner, 1))
+            yield from _array(stream) if start == "[" and not arrays_are_rows else _top_value(stream, first)
             first = False
 
 
-def _is_conversation(stream: _Stream) -> bool:
-    """A bare list of messages is one row, not an array of rows."""
-    if len(stream.text) - stream.at < 4096:
-        stream.grow()
-    return bool(_MESSAGE_START.match(stream.text[stream.at : stream.at + 4096]))
+def _starts_with_conversation(request: Request, encoding: str) -> bool:
+    with open_text(request.path, encoding) as file:
+        stream = _Stream(file, request)
+        if stream.peek() != "[":
+            return False
+        stream.advance(stream.at + 1)
+        with suppress(_Malformed):
+            return bool(stream.peek()) and is_message(stream.value(MAX_ROW_CHARACTERS))
+    return False
+
+
+def _top_value(stream: _Stream, first: bool) -> Iterator[Row]:
+    place, request = stream.place, stream.request
+    try:
+        value = stream.value(MAX_WRAPPER_CHARACTERS if first else MAX_ROW_CHARACTERS)
+        if isinstance(value, str) and not stream.at_line_end():
+            raise _Malformed("not valid JSON (this is only a part of a row)")
+    except _Malformed as problem:
+        yield Row(place, {}, str(problem))
+        stream.skip_row()
+        return
+    inner = unwrap(value, request) if first and not stream.peek() else None
+    if inner is None:
+        yield as_row(value, place)
+    else:
+        yield from (as_row(item, request.place(number, "row")) for number, item in enumerate(inner, 1))
 
 
 def _array(stream: _Stream) -> Iterator[Row]:

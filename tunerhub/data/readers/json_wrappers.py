@@ -3,10 +3,10 @@
 from typing import Any
 
 from tunerhub.data.readers.request import Request, choose_split
-from tunerhub.data.rows import column_key
+from tunerhub.data.rows import column_key, is_message
 
-_MESSAGE_KEYS = {"role", "from", "human"}
 _PARTS_OF_A_ROW = {"tools", "functions", "history"}
+_SHARED_BY_ROWS = {"system", "system_prompt", "tools", "functions"}
 
 
 def unwrap(value: Any, request: Request) -> list[Any] | None:
@@ -15,30 +15,45 @@ def unwrap(value: Any, request: Request) -> list[Any] | None:
         return None
     if (rows := _from_data_frame(value, request)) is not None:
         return rows
-    known = [item for key, item in value.items() if column_key(key) in request.columns and not _is_rows(item)]
-    if len(known) > 1 or any(isinstance(item, list) for item in known):
-        return None
+    shared = {key: item for key, item in value.items() if column_key(key) in _SHARED_BY_ROWS}
     found = _lists_of_rows(value)
-    usable = {key: rows for key, rows in found.items() if _has_columns(rows[0], request)} or found
-    return usable[choose_split(usable, request.source, request.side)] if usable else None
+    own = [key for key in value.keys() - shared.keys() - found.keys() if column_key(key) in request.columns]
+    usable = {key: rows for key, rows in found.items() if _is_full_row(rows[0], request)}
+    if len(own) > 1 or (own and (not usable or isinstance(value[own[0]], list))):
+        return None
+    usable = usable or {key: rows for key, rows in found.items() if _has_columns(rows[0], request)} or found
+    if not usable:
+        usable = {key: item for key, item in value.items() if isinstance(item, list) and item and len(value) == 1}
+    rows = usable[choose_split(usable, request.source, request.side)] if usable else None
+    return rows and [shared | row if isinstance(row, dict) else row for row in rows]
 
 
 def _lists_of_rows(value: dict[str, Any]) -> dict[str, list[Any]]:
+    """By key, or by the path of keys where one object holds several."""
     found = {key: item for key, item in value.items() if _is_rows(item) and column_key(key) not in _PARTS_OF_A_ROW}
-    for item in value.values():
-        if not found and isinstance(item, dict):
-            found = _lists_of_rows(item)
+    for key, item in value.items():
+        inner = _lists_of_rows(item) if isinstance(item, dict) else {}
+        found |= {key if len(inner) == 1 else f"{key}.{name}": rows for name, rows in inner.items()}
     return found
 
 
 def _is_rows(value: Any) -> bool:
-    if not (isinstance(value, list) and value and isinstance(value[0], dict)):
-        return False
-    return not _MESSAGE_KEYS & set(map(column_key, value[0]))
+    first = value[0] if isinstance(value, list) and value else None
+    if isinstance(first, list):
+        return bool(first) and is_message(first[0])
+    return isinstance(first, dict) and not is_message(first) and "human" not in map(column_key, first)
 
 
 def _has_columns(value: Any, request: Request) -> bool:
     return isinstance(value, dict) and any(column_key(key) in request.columns for key in value)
+
+
+def _is_full_row(value: Any, request: Request) -> bool:
+    """More than an object with one known key, which may as well be an annotation inside a row."""
+    if isinstance(value, list):
+        return True
+    known = [item for key, item in value.items() if column_key(key) in request.columns]
+    return len(known) > 1 or any(isinstance(item, list) for item in known)
 
 
 def _from_data_frame(value: dict[str, Any], request: Request) -> list[Any] | None:
@@ -47,11 +62,12 @@ def _from_data_frame(value: dict[str, Any], request: Request) -> list[Any] | Non
     if isinstance(header, list) and isinstance(cells, list) and all(isinstance(row, list) for row in cells):
         return [dict(zip(map(str, header), row, strict=False)) for row in cells]
     parts = list(value.values())
-    if all(_has_columns(part, request) and not _lists_of_rows(part) for part in parts):
-        return parts
     if not _has_columns(value, request):
-        return None
-    if all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
+        by_index = all(_has_columns(part, request) and not _lists_of_rows(part) for part in parts)
+        return parts if by_index else None
+    if all(
+        isinstance(part, dict) and part.keys() == parts[0].keys() and not _has_columns(part, request) for part in parts
+    ):
         return [{column: part[index] for column, part in value.items()} for index in parts[0]]
     if all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
         one_row = all(item and isinstance(item[0], int | dict) for item in parts)

@@ -1,11 +1,12 @@
 """What a reader is told."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from tunerhub.config.schema import Source
 from tunerhub.data.rows import Place
+from tunerhub.data.tally import Level
 from tunerhub.errors import UserError
 
 SPLIT_NAMES = {"train": ("train",), "val": ("validation", "val", "valid", "dev", "eval", "test")}
@@ -21,6 +22,8 @@ class Request:
     """train or val."""
     columns: frozenset[str]
     """The column names that the preprocessor can use. They tell a header from a title."""
+    report: Callable[[Level, str], None]
+    """Tells the user of a choice made in reading. It is cached with the examples, so every start shows it."""
 
     def place(self, number: int, unit: str = "line") -> Place:
         return Place(f"{self.label}, {unit}", number)
@@ -29,7 +32,15 @@ class Request:
 def choose_split(splits: Collection[str], source: Source, side: str) -> str:
     """The split that the user named, or else the usual one for this side."""
     wanted = (source.split,) if source.split else SPLIT_NAMES[side]
-    if chosen := next((split for name in wanted for split in splits if split.lower() == name.lower()), None):
+    if chosen := next(
+        (
+            split
+            for name in wanted
+            for split in splits
+            if split.lower().endswith(f".{name}") or split.lower() == name.lower()
+        ),
+        None,
+    ):
         return chosen
     if len(splits) == 1 and not source.split:
         return next(iter(splits))

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 
+from tunerhub.data.readers.request import Request
 from tunerhub.data.rows import Place, Row, column_key
-from tunerhub.errors import UserError
+from tunerhub.errors import UserError, brief
 
 HEADER_SEARCH = 50
 Record = tuple[Place, Sequence[str]]
@@ -16,24 +17,27 @@ def known_cells(cells: Sequence[str], columns: frozenset[str]) -> int:
 
 
 def header_index(records: Sequence[Sequence[str]], columns: frozenset[str]) -> int:
-    """The first record with two known names, else with one, else the first that is as full as most."""
-    for least in (2, 1):
-        for index, cells in enumerate(records):
-            # Below a record that is just as full, a lone known word is data.
-            titles_above = all(_filled(above) < _filled(cells) for above in records[:index])
-            if known_cells(cells, columns) >= least and (least == 2 or titles_above or _filled(cells) == 1):
-                return index
+    """The first record that is as full as most, unless it has no known name and a later one clearly is the header."""
     usual = Counter(map(_filled, records)).most_common(1)[0][0]
-    return next(index for index, cells in enumerate(records) if _filled(cells) >= usual)
+    first = next(index for index, cells in enumerate(records) if _filled(cells) >= usual)
+    if known_cells(records[first], columns):
+        # A table whose rows are mostly fuller than its header still has its names at the top.
+        return next((at for at in range(first) if known_cells(records[at], columns) >= 2), first)
+    known = (at for at, cells in enumerate(records) if known_cells(cells, columns) >= (2 if at > 1 else 1))
+    return next(known, first)
 
 
-def rows(records: Iterable[Record], columns: frozenset[str]) -> Iterator[Row]:
+def rows(records: Iterable[Record], request: Request, pad: bool = False) -> Iterator[Row]:
+    """With `pad`, cells that a record lacks at its end are empty; else the record was cut short."""
+    columns = request.columns
     filled = (record for record in records if _filled(record[1]))
     first = list(islice(filled, HEADER_SEARCH))
     if not first:
         return
     at = header_index([cells for _, cells in first], columns)
     place, header = first[at]
+    if at:
+        request.report("note", f"{place} is the header; {brief(' '.join(first[0][1]).strip(), 50)} above it is skipped")
     keys = [column_key(name) for name in header]
     if twice := next((key for key in keys if key in columns and keys.count(key) > 1), None):
         raise UserError(f"{place}: two columns are named {twice!r}. Rename one.")
@@ -42,8 +46,14 @@ def rows(records: Iterable[Record], columns: frozenset[str]) -> Iterator[Row]:
         if _filled(cells[width:]):
             problem = f"the row has more cells than the header's {width}. A cell with a delimiter in it needs quotes"
             yield Row(place, {}, problem)
-        elif list(cells) != list(header):  # Joining files repeats the header.
-            named = {name.strip(): cell for name, key, cell in zip(header, keys, cells, strict=False) if key}
+        elif not pad and (lacking := next((key for key in keys[len(cells) :] if key in columns), None)):
+            yield Row(place, {}, f"the row ends before its {lacking!r} cell")
+        elif width == 1 or list(cells) != list(header):  # Joining files repeats the header.
+            named = {
+                name.strip(): cell
+                for name, key, cell in zip(header, keys, chain(cells, repeat("")), strict=False)
+                if key
+            }
             if _filled(list(named.values())):
                 yield Row(place, named)
 

@@ -4,7 +4,9 @@ import datetime
 import re
 import warnings
 import zipfile
+import zlib
 from collections.abc import Iterator
+from decimal import ROUND_HALF_UP, Context, Decimal
 from itertools import islice
 from typing import Any
 
@@ -14,6 +16,7 @@ from tunerhub.data.rows import Row, column_key
 from tunerhub.errors import UserError, cause, suggest
 from tunerhub.textfile import open_bytes
 
+_DAMAGE = (zipfile.BadZipFile, zlib.error, SyntaxError)  # XML parsers raise kinds of SyntaxError.
 _PLAIN_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
 _ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f]|005[Ff])_")
 
@@ -33,12 +36,15 @@ def read(request: Request) -> Iterator[Row]:
             with warnings.catch_warnings(action="ignore"):
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
                 formulas = openpyxl.load_workbook(file, read_only=True)
-        except (zipfile.BadZipFile, KeyError, ValueError, OSError) as error:
+        except (*_DAMAGE, KeyError, ValueError, OSError) as error:
             raise UserError(
                 f"{request.label} is a zip archive but not a readable workbook ({cause(error)}). Unpack an archive."
             ) from error
-        sheet = _choose({sheet.title: sheet for sheet in book.worksheets}, request)
-        yield from table.rows(_calculated(_records(sheet, request), formulas[sheet.title]), request.columns)
+        try:
+            sheet = _choose({sheet.title: sheet for sheet in book.worksheets}, request)
+            yield from table.rows(_calculated(_records(sheet, request), formulas[sheet.title]), request, pad=True)
+        except _DAMAGE as error:
+            raise UserError(f"{request.label} is damaged ({cause(error)}).") from error
 
 
 def _calculated(records: Iterator[table.Record], formulas: Any) -> Iterator[table.Record]:
@@ -97,4 +103,7 @@ def _shown(cell: Any) -> str:
         return f"{value:.15g}" if isinstance(value, float) else str(value)
     grouped, zeros, decimals, percent = style.groups("")
     width = len(zeros) + (len(decimals) + 1 if decimals else 0)
-    return f"{value * (100 if percent else 1):0{width}{',' if grouped else ''}.{len(decimals)}f}{percent}"
+    number = (Decimal(f"{value:.15g}") * (100 if percent else 1)).quantize(
+        Decimal(10) ** -len(decimals), ROUND_HALF_UP, Context(400)
+    )
+    return f"{number:0{width}{',' if grouped else ''}.{len(decimals)}f}{percent}"
