@@ -67,9 +67,8 @@ def encode(configured: Configured, objects: Objects) -> tuple[Any, pipeline.Data
         raise UserError("model.config_overrides can't change a model that is passed as an object. Pass its name.")
     config = family.load_config(source) if objects.model is None else objects.model.config
     tokenizer = family.load_tokenizer(source) if objects.tokenizer is None else objects.tokenizer
-    return config, pipeline.prepare(
-        settings, tokenizer, length_limit(config, tokenizer), objects.train_rows, objects.val_rows
-    )
+    limit = length_limit(config, tokenizer)
+    return config, pipeline.prepare(settings, tokenizer, config, limit, objects.train_rows, objects.val_rows)
 
 
 def plan(configured: Configured, objects: Objects, resume: bool) -> Plan:
@@ -122,8 +121,9 @@ def load(plan: Plan) -> Run:
         f"{str(engine.dtype).removeprefix('torch.')}; {route}, {budget:,} tokens a pass"
         + (", with gradient checkpointing" if recompute else "")
     )
-    base = plan.configured.source.base.identity() if plan.configured.source else None
-    writer = ModelWriter(model, data.preprocessor.tokenizer, tuner, settings, plan.configured.description, base)
+    source = plan.configured.source
+    assert source is not None
+    writer = ModelWriter(model, data.preprocessor.tokenizer, tuner, settings, plan.configured.description, source)
     schedule = settings.train.lr_scheduler.build()
     return Run(settings, data, plan.sampler, objective, engine, schedule, plan.hooks, writer, plan.pins, plan.folder)
 

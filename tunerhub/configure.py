@@ -15,7 +15,7 @@ from tunerhub.config.tree import Section, subject
 from tunerhub.errors import UserError
 from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.pins import Pins
-from tunerhub.models import family
+from tunerhub.models import family, parts
 from tunerhub.models.source import ADAPTER_RECORD, BUNDLE, ModelSource, open_model
 from tunerhub.textfile import read_json_object
 from tunerhub.tuners import adapter_files, lora
@@ -76,7 +76,7 @@ def configure(given: Sequence[Layer], resume: bool = False, loaded: Any = None, 
     bundle = _read_bundle(source) if source and model.use_config else {}
     description: dict[str, Any] = {key: bundle.pop(key) for key in ("framework", "task", "pipeline") if key in bundle}
     weaker += [Layer(BUNDLE, tuple(bundle.items()), Trust.BUNDLE), *_adapter_layers(source)]
-    merged = merge([*weaker, *given])
+    merged = merge([*weaker, *given, *_for_encoder_decoder(first, source)])
     for message in merged.notes:
         console.note(message)
     _settle(merged.root, source, pinned)
@@ -134,6 +134,13 @@ def _adapter_layers(source: ModelSource | None) -> list[Layer]:
     }
     tree = {"tuner": kind | lora.options_of(adapter_files.read_config(folder)), "model.config_overrides": overrides}
     return [layers.from_python("the adapter", {key: value for key, value in tree.items() if value}, Trust.LITERAL)]
+
+
+def _for_encoder_decoder(first: Section, source: ModelSource | None) -> list[Layer]:
+    if not (source and parts.is_encoder_decoder(source.config)):
+        return []
+    nodes = {node: "seq2seq" for node in ("preprocessor.type", "trainer.type") if first.get(node) == "auto"}
+    return [layers.from_python("auto, for an encoder-decoder", nodes, Trust.LITERAL)]
 
 
 def _settle(root: Section, source: ModelSource | None, pinned: Pins | None) -> None:

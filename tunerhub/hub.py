@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
@@ -11,7 +12,11 @@ from tunerhub.errors import UserError, cause
 from tunerhub.textfile import reading
 
 # Enough to tell what a repository is and how to configure it. An adapter is small, so it comes whole.
-_DESCRIBING_FILES = ["config.json", "configuration.json", "generation_config.json", "tokenizer_config.json"]
+PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"]
+_DESCRIBING_FILES = [
+    *("config.json", "configuration.json", "generation_config.json", "tokenizer_config.json"),
+    *PROCESSOR_FILES,
+]
 _ADAPTER_FILES = ["adapter_config.json", "adapter_model.*", "tunerhub.json"]
 
 
@@ -25,6 +30,16 @@ class Location:
     """A folder with at least the small files that describe the model."""
     commit: str | None = None
     """The hub commit; None for a local folder."""
+
+    def pretrained(self, weights: bool = False) -> dict[str, Any]:
+        """The arguments that make transformers' `from_pretrained` read this model's files."""
+        return {"pretrained_model_name_or_path": self.name, "revision": self.commit}
+
+    def download(self, *patterns: str) -> Path:
+        """A local folder that holds the model's files that match any of these globs, among others."""
+        if self.commit is None:
+            return self.folder
+        return _snapshot(self.name, self.commit, list(patterns), repr(self.name))
 
     def identity(self) -> str:
         """Tells two sets of weights apart wherever they are stored, without reading all of them."""
@@ -58,9 +73,13 @@ def locate(name: str, revision: str | None, node: str) -> Location:
         raise UserError(f"{subject} is a file; name the folder that holds it.")
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise UserError(f"{subject}: there is no such folder, and it is not a Hugging Face id (owner/name).")
+    folder = _snapshot(name, revision, _DESCRIBING_FILES + _ADAPTER_FILES, subject)
+    return Location(name, folder, commit=folder.name)
+
+
+def _snapshot(name: str, revision: str | None, patterns: list[str], subject: str) -> Path:
     try:
-        patterns = _DESCRIBING_FILES + _ADAPTER_FILES
-        folder = Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
     except hub_errors.GatedRepoError as error:
         raise UserError(f"{subject} is gated. Accept its terms on the hub, then run `hf auth login`.") from error
     except hub_errors.RevisionNotFoundError as error:
@@ -71,4 +90,3 @@ def locate(name: str, revision: str | None, node: str) -> Location:
         ) from error
     except (OSError, hub_errors.HfHubHTTPError) as error:
         raise UserError(f"{subject} is not a folder, and the hub did not supply it ({cause(error)}).") from error
-    return Location(name, folder, commit=folder.name)

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
+from tunerhub.models import parts
 from tunerhub.preprocessors.templates import BUILT_IN
 
 __all__ = ["tiny_model", "tiny_tokenizer"]
@@ -24,6 +25,10 @@ _SHAPE = {
     "num_key_value_heads": 2,
     "head_dim": 8,
     "max_position_embeddings": 512,
+    **dict.fromkeys(("d_ff", "encoder_ffn_dim", "decoder_ffn_dim"), 48),
+    **dict.fromkeys(("num_decoder_layers", "decoder_layers", "depth"), 2),
+    **dict.fromkeys(("decoder_attention_heads", "num_heads"), 4),
+    **dict.fromkeys(("cross_attention_hidden_size", "out_hidden_size"), 32),
     # Large enough that attention and positions have a say in the output, so that a fault in either shows.
     "initializer_range": 0.15,
 }
@@ -59,12 +64,22 @@ def tiny_model(
     """Save a two-layer model of one of transformers' architectures, with a tokenizer. `config` changes its config."""
     tokenizer = tiny_tokenizer() if tokenizer is None else tokenizer
     usual = AutoConfig.for_model(model_type)
-    shape = {key: value for key, value in _SHAPE.items() if key in vars(usual) or key in usual.attribute_map}
     ids = {key: getattr(tokenizer, key) for key in ("eos_token_id", "pad_token_id", "bos_token_id")}
+    settings = _shrunk(usual, ids | {"vocab_size": len(tokenizer)})
+    if usual.is_encoder_decoder and not usual.sub_configs:
+        settings["decoder_start_token_id"] = tokenizer.pad_token_id
+    for key, value in config.items():
+        settings[key] = settings[key] | value if key in usual.sub_configs else value
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        settings = shape | ids | {"vocab_size": len(tokenizer)} | config
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
-    model.save_pretrained(folder)
+        tiny = AutoConfig.for_model(model_type, **settings)
+        parts.auto_class(tiny).from_config(tiny).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return Path(folder)
+
+
+def _shrunk(usual: Any, vocabulary: dict[str, Any]) -> dict[str, Any]:
+    shape = {key: value for key, value in _SHAPE.items() if key in vars(usual) or key in usual.attribute_map}
+    inner = {key: sub for key in usual.sub_configs if (sub := getattr(usual, key, None))}
+    of_text = {key: vocabulary if hasattr(sub, "vocab_size") else {} for key, sub in inner.items()}
+    return shape | vocabulary | {key: _shrunk(sub, of_text[key]) for key, sub in inner.items()}

@@ -30,15 +30,27 @@ def preview(arguments: Namespace) -> None:
     if arguments.json:
         audit.announce(result.data)
         for example in islice(in_file_order, arguments.rows):
-            print(json.dumps({"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}))
+            print(json.dumps(_as_json(example)))
         return
     marks = "in green" if _in_colour() else f"between {OPEN} and {CLOSE}"
     stdout.print(f"Tokens with loss are {marks}.", style="dim")
     for index, example in enumerate(islice(in_file_order, 3 if arguments.rows is None else arguments.rows)):
         title = f"{in_file_order.place(index)}: {len(example):,} tokens, {example.targets:,} with loss"
         stdout.print(f"\n── {printable(title)}", style="bold")
-        stdout.print(_marked(example, result.data.preprocessor.tokenizer))
+        tokenizer, source = result.data.preprocessor.tokenizer, example.source
+        if source:
+            stdout.print("encoder:", _marked(Example(example.input_ids[:source], source=source), tokenizer))
+            stdout.print("decoder:", _marked(Example(example.input_ids[source:], example.labels[source:]), tokenizer))
+        else:
+            stdout.print(_marked(example, tokenizer))
     _show_audit(result)
+
+
+def _as_json(example: Example) -> dict[str, list[int]]:
+    ids, labels, source = example.input_ids.tolist(), example.labels.tolist(), example.source
+    if not source:
+        return {"input_ids": ids, "labels": labels}
+    return {"input_ids": ids[:source], "decoder_input_ids": ids[source:-1], "labels": labels[source + 1 :]}
 
 
 def _in_colour() -> bool:
@@ -78,8 +90,9 @@ def _show_audit(result: command.Preview) -> None:
     stdout.print("\n── audit", style="bold")
     stdout.print(f"{data.tally.rows:,} rows gave {len(data.train):,} training examples{held_out}.")
     stdout.print(f"{tokens:,} tokens, of which {targets:,} ({targets / tokens:.0%}) have loss.")
-    share = result.computed_share()
-    stdout.print(f"With shared prefixes computed once, {share:.0%} of the tokens go through the model.")
+    if not records["encoded"].any():
+        share = result.computed_share()
+        stdout.print(f"With shared prefixes computed once, {share:.0%} of the tokens go through the model.")
     stdout.print("\nlength in tokens", style="bold")
     buckets = audit.histogram(data.train)
     for bucket in buckets:

@@ -63,6 +63,9 @@ def _encoding(name: str) -> str:
     return name
 
 
+HeldOut = Annotated[float, Field(ge=0), AfterValidator(_rows_or_share)]
+
+
 class ModelOptions(BaseOptions):
     name: Annotated[str | None, ON_RESUME, MaybePath()] = None
     """A hub id, a model or adapter folder, a run folder or a checkpoint."""
@@ -101,6 +104,10 @@ class Source(BaseOptions):
     """A branch, tag or commit on the hub."""
     columns: dict[str, str] = Field(default_factory=dict)
     """Columns to rename, as {old: new}."""
+    other_columns: Literal["keep", "drop"] = "keep"
+    """What becomes of the columns that `columns` doesn't name."""
+    val_size: HeldOut = 0
+    """Rows of this source to hold out, as dataset.val_size does for all of them."""
     limit: PositiveInt | None = None
     """Read only this many rows."""
     weight: PositiveFloat = 1.0
@@ -116,7 +123,7 @@ class DatasetOptions(BaseOptions):
     """The training data: paths, globs, hub ids, or entries with a `name` and options."""
     val: Annotated[list[str | Source], ON_RESUME, MaybePath()] = Field(default_factory=list)
     """The validation data, in the same form."""
-    val_size: Annotated[float, Field(ge=0), AfterValidator(_rows_or_share)] = 0
+    val_size: HeldOut = 0
     """Training rows to hold out: a number, or a share below 1. The same rows whatever train.seed is."""
     max_dropped: Annotated[float, Field(ge=0, le=1), ON_RESUME] = 0.05
     """Losing a larger share of the rows is an error."""

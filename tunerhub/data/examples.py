@@ -18,6 +18,7 @@ RECORD = np.dtype(
         ("start", "<i8"),
         ("length", "<i4"),
         ("targets", "<i4"),
+        ("encoded", "<i4"),  # `Example.source`
         ("digest", "<u8"),
         ("unit", "<i8"),  # Examples of one unit, which is usually one row, stay on one side of a split.
         ("source", "<i4"),
@@ -30,17 +31,19 @@ RECORD = np.dtype(
 class Example:
     """Token ids, and labels aligned with them: the token to predict at each position, or -100 for no loss."""
 
-    __slots__ = ("input_ids", "joinable", "labels")
+    __slots__ = ("input_ids", "joinable", "labels", "source")
 
-    def __init__(self, input_ids: ArrayLike, labels: ArrayLike | None = None, joinable: bool = False) -> None:
+    def __init__(self, input_ids: ArrayLike, labels: ArrayLike | None = None, joinable: bool = False, source: int = 0) -> None:
         self.input_ids: Ids = np.array(input_ids, dtype=np.int32)
         self.labels: Ids = np.array(input_ids if labels is None else labels, dtype=np.int32)
         self.joinable = joinable
         """The example is joined with its neighbours into full windows."""
+        self.source = source
+        """For an encoder-decoder, how many of the first ids go to the encoder. The decoder's start token follows."""
         if self.input_ids.ndim != 1 or self.labels.shape != self.input_ids.shape:
             raise ValueError(f"an example has {self.input_ids.shape} ids but {self.labels.shape} labels")
         if not joinable:
-            self.labels[:1] = IGNORE  # Nothing comes before the first token to predict it from.
+            self.labels[: source + 1] = IGNORE  # Nothing comes before the first token to predict it from.
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -51,7 +54,7 @@ class Example:
         return int(np.count_nonzero(self.labels != IGNORE))
 
     def digest(self) -> int:
-        content = self.input_ids.tobytes() + self.labels.tobytes()
+        content = self.input_ids.tobytes() + self.labels.tobytes() + bytes(self.source)
         return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
 
 
@@ -70,17 +73,29 @@ class Examples:
     def __getitem__(self, index: int) -> Example:
         record = self.records[index]
         span = slice(record["start"], record["start"] + record["length"])
-        return Example(self.ids[span], self.labels[span])
+        return Example(self.ids[span], self.labels[span], source=int(record["encoded"]))
 
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))
 
     @property
     def longest(self) -> int:
-        return int(self.records["length"].max(initial=0))
+        """The most positions that a model, or either half of an encoder-decoder, needs."""
+        lengths, sources = self.records["length"], self.records["encoded"]
+        return int(np.maximum(lengths - sources - (sources > 0), sources).max(initial=0))
 
     def select(self, which: NDArray[np.integer] | NDArray[np.bool_]) -> "Examples":
         return Examples(self.ids, self.labels, self.records[which], self.origins)
+
+    def __add__(self, other: "Examples") -> "Examples":
+        """Both sets in one. Unless they are of one store, this copies their tokens into memory."""
+        if self.ids is other.ids:
+            return Examples(self.ids, self.labels, np.concatenate([self.records, other.records]), self.origins)
+        examples, records = [*self, *other], np.concatenate([self.records, other.records])
+        records["start"] = records["length"].cumsum() - records["length"]
+        records["origin"][len(self) :] += len(self.origins)
+        ids, labels = (np.concatenate([getattr(one, name) for one in examples]) for name in ("input_ids", "labels"))
+        return Examples(ids, labels, records, [*self.origins, *other.origins])
 
     def place(self, index: int) -> Place:
         record = self.records[index]

@@ -9,13 +9,18 @@ from tunerhub.data.examples import Examples
 from tunerhub.errors import UserError
 
 
-def hold_out(examples: Examples, size: float) -> tuple[Examples, Examples]:
-    """Training and validation examples. All the examples of one row go to one side."""
-    rows = len(np.unique(examples.records["unit"]))
+def hold_out(
+    examples: Examples, size: float, node: str = "dataset.val_size", source: int | None = None
+) -> tuple[Examples, Examples]:
+    """Training and validation examples, the latter from one source if named. A row's examples go to one side."""
+    units = examples.records["unit"]
+    own = np.ones(len(units), bool) if source is None else examples.records["source"] == source
+    rows = len(np.unique(units[own]))
     count = int(size) if size >= 1 else max(1, round(size * rows))
     if count >= rows:
-        raise UserError(f"dataset.val_size = {size:g} would hold out all {rows} rows, leaving none to train on.")
-    held = _pick(examples.records["unit"], count)
+        raise UserError(f"{node} = {size:g} would hold out all {rows} rows, leaving none to train on.")
+    held = own.copy()
+    held[own] = _pick(units[own], count)
     return examples.select(~held), examples.select(held)
 
 

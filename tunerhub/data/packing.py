@@ -34,6 +34,13 @@ class Batch:
     positions: Index | None = None
     """Packed only: each token's position in its own example."""
     segments: Sequence[Segment] = ()
+    source_ids: Index | None = None
+    """For an encoder-decoder, the encoder's rows. `input_ids` are then the decoder's."""
+
+    @property
+    def size(self) -> int:
+        """How many tokens go through the model."""
+        return self.input_ids.size + (0 if self.source_ids is None else self.source_ids.size)
 
 
 def packed(examples: Sequence[Example], budget: int) -> list[Batch]:
@@ -75,19 +82,33 @@ def tree(examples: Sequence[Example]) -> Batch:
 def padded(examples: Sequence[Example], budget: int) -> list[Batch]:
     """Rectangles of at most `budget` tokens, padding included, of examples with similar lengths."""
     groups: list[list[Example]] = []
+    widths = np.zeros(2, np.int64)
     for example in sorted(examples, key=len, reverse=True):
-        if not groups or len(groups[-1][0]) * (len(groups[-1]) + 1) > budget:
+        own = np.array([example.source, len(row_of(example))])
+        widths = np.maximum(widths, own)
+        if not groups or widths.sum() * (len(groups[-1]) + 1) > budget:
             groups.append([])
+            widths = own
         groups[-1].append(example)
     return [rectangle(group) for group in groups]
 
 
 def rectangle(examples: Sequence[Example]) -> Batch:
-    width = max(map(len, examples))
+    rows = _stacked([row_of(example) for example in examples])
+    predictors = [_predictors(one) - one.source + row * rows.shape[1] for row, one in enumerate(examples)]
+    sources = _stacked([one.input_ids[: one.source] for one in examples]) if examples[0].source else None
+    return Batch(examples, rows, np.concatenate(predictors), _targets(examples), source_ids=sources)
+
+
+def row_of(example: Example) -> Ids:
+    """What the model reads on the plain path, or an encoder-decoder's decoder."""
+    return example.input_ids[example.source : -1] if example.source else example.input_ids
+
+
+def _stacked(rows: Sequence[Ids]) -> Index:
+    width = max(map(len, rows))
     # Padding is masked by position, so any id will do.
-    rows = np.stack([np.pad(example.input_ids, (0, width - len(example))) for example in examples])
-    predictors = [_predictors(example) + row * width for row, example in enumerate(examples)]
-    return Batch(examples, rows.astype(np.int64), np.concatenate(predictors), _targets(examples))
+    return np.stack([np.pad(row, (0, width - len(row))) for row in rows]).astype(np.int64)
 
 
 def _predictors(example: Example) -> Index:

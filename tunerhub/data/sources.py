@@ -42,7 +42,7 @@ class Opened:
                 unseen -= set(keys.values())
                 kept = {key: value for key, value in row.data.items() if keys[key] not in renames}
                 moved = {renames[keys[key]]: value for key, value in row.data.items() if keys[key] in renames}
-                yield row._replace(data=kept | moved)
+                yield row._replace(data=kept | moved if self.source.other_columns == "keep" else moved)
             else:
                 yield row
         if row is None:

@@ -37,7 +37,8 @@ class Writer:
 
     def add(self, example: Example, place: Place, source: int, unit: int) -> None:
         origin = self.origins.setdefault(place.origin, len(self.origins))
-        record = (self.tokens, len(example), example.targets, example.digest(), unit, source, origin, place.number)
+        sizes = (len(example), example.targets, example.source)
+        record = (self.tokens, *sizes, example.digest(), unit, source, origin, place.number)
         self.files["ids"].write(example.input_ids.tobytes())
         self.files["labels"].write(example.labels.tobytes())
         self.files["records"].write(np.array(record, RECORD).tobytes())

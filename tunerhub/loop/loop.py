@@ -66,7 +66,7 @@ def _step(run: Run) -> Update:
     state.examples += len(examples)
     state.tokens += tokens
     state.target_tokens += sum(example.targets for example in examples)
-    state.computed_tokens += sum(batch.input_ids.size for batch in batches)
+    state.computed_tokens += sum(batch.size for batch in batches)
     state.train_seconds += seconds
     return Update(step, step / run.sampler.steps_per_epoch, loss, stepped.lr, stepped.grad_norm, tokens / seconds)
 

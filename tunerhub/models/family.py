@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 from torch import nn
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
@@ -18,14 +17,17 @@ from tunerhub import console, registry
 from tunerhub.component import Component
 from tunerhub.config.schema import ModelOptions
 from tunerhub.errors import UserError, cause, some, suggest
+from tunerhub.hub import Location
+from tunerhub.models import parts
 from tunerhub.models.placement import Placement
 from tunerhub.models.source import ModelSource
+from tunerhub.preprocessors import embeddings
 
 GENERIC = "transformers"
 
 
 class ModelFamily(Component):
-    """Any causal language model that transformers can load. A plugin's family overrides what differs."""
+    """Any language model that transformers can load. A plugin's family overrides what differs."""
 
     kind = "models"
     defaults: ClassVar[Mapping[str, Any]] = {}
@@ -41,16 +43,14 @@ class ModelFamily(Component):
 
     def load_config(self, source: ModelSource) -> PreTrainedConfig:
         with _loading("config", source.base.name):
-            config = AutoConfig.from_pretrained(source.base.name, **self._from(source.base.commit))
+            config = AutoConfig.from_pretrained(**self._from(source.base))
             if self.options.config_overrides:
                 config = type(config).from_dict(_overridden(source.config, self.options.config_overrides, config))
-        if config.is_encoder_decoder:
-            raise UserError(f"{source.base.name} is an encoder-decoder; tunerhub trains causal language models.")
         return config
 
     def load_tokenizer(self, source: ModelSource) -> PreTrainedTokenizerBase:
         with _loading("tokenizer", source.tokenizer.name):
-            tokenizer = AutoTokenizer.from_pretrained(source.tokenizer.name, **self._from(source.tokenizer.commit))
+            tokenizer = AutoTokenizer.from_pretrained(**self._from(source.tokenizer))
         # With no files to read, transformers builds an empty tokenizer of the model's class.
         if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1 and not tokenizer.tokenize("a b c 1"):
             raise UserError(f"{source.tokenizer.name} has no tokenizer files. Name some with model.tokenizer.")
@@ -60,8 +60,7 @@ class ModelFamily(Component):
         attention = self.options.attn_implementation
         quantization = {"quantization_config": placement.quantization} if placement.quantization else {}
         with _loading("weights", source.base.name):
-            model, report = AutoModelForCausalLM.from_pretrained(
-                source.base.name,
+            model, report = parts.auto_class(config).from_pretrained(
                 config=config,
                 dtype=placement.dtype,
                 device_map=self.options.device_map or {"": str(placement.device)},
@@ -69,7 +68,7 @@ class ModelFamily(Component):
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 **quantization,
-                **self._from(source.base.commit),
+                **self._from(source.base, weights=True),
             )
         if lacking := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
             raise UserError(
@@ -78,8 +77,8 @@ class ModelFamily(Component):
             )
         return model
 
-    def _from(self, commit: str | None) -> dict[str, Any]:
-        return {"revision": commit, "trust_remote_code": self.options.trust_remote_code}
+    def _from(self, location: Location, weights: bool = False) -> dict[str, Any]:
+        return location.pretrained(weights) | {"trust_remote_code": self.options.trust_remote_code}
 
 
 def recognise(config: Mapping[str, Any]) -> str:
@@ -109,9 +108,7 @@ def check_length(model: PreTrainedModel, limit: int | None, longest: int) -> Non
     if limit is None or longest <= limit:
         return
     message = f"the longest example has {longest} tokens, but the model was made for {limit}"
-    tables = [
-        one for one in model.modules() if isinstance(one, nn.Embedding) and one is not model.get_input_embeddings()
-    ]
+    tables = [one for one in set(model.modules()) - set(embeddings.layers(model)) if isinstance(one, nn.Embedding)]
     if any(limit <= table.num_embeddings < longest for table in tables):
         raise UserError(f"{message}, and has no more positions. Lower preprocessor.sequence_length.")
     console.warn(f"{message}.")

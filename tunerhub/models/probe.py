@@ -31,7 +31,10 @@ def choose_route(model: Any, data: Examples, mode: str, dtype: torch.dtype, long
             measured = Route(head=head.measure(model.get_output_embeddings(), probe.stock_logits))
             probe.check_agreement(measured, packing.rectangle(probe.examples[:1]))
             route = measured
+    if mode == "on" or (mode == "auto" and not model.config.is_encoder_decoder):
         with _or_plain("packed attention", mode):
+            if model.config.is_encoder_decoder:
+                raise Unsupported("it is an encoder-decoder")
             _check_config(config, longest, budget)
             packed = replace(route, packed=True)
             probe.check_agreement(packed, packing.tree(probe.examples))
@@ -87,6 +90,9 @@ class _Probe:
         # A stranger, a trunk, and branches behind a long and a short shared prefix.
         rows = [other[:7], text[:12], np.r_[text[:8], other[8:11]], np.r_[text[:2], other[2:9]]]
         self.examples = [Example(row[: max(data.longest, 3)]) for row in rows]
+        if model.config.is_encoder_decoder:
+            pairs = zip([one.input_ids for one in reversed(self.examples)], self.examples, strict=True)
+            self.examples = [Example(np.r_[source, one.input_ids], source=len(source)) for source, one in pairs]
         self._stock: dict[int, Tensor] = {}
 
     def stock_logits(self) -> Tensor:

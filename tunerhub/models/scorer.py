@@ -1,7 +1,7 @@
 """Per-token log-probabilities of a micro-batch, on the packed path or the plain one."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tunerhub.data import packing
 from tunerhub.data.examples import Example
-from tunerhub.data.packing import Batch
+from tunerhub.data.packing import Batch, Index
 from tunerhub.models import attention
 from tunerhub.models.head import Head, intercepted, pick
 
@@ -89,12 +89,28 @@ class Scorer(nn.Module):
 
     def call(self, batch: Batch) -> Any:
         device = next(self.model.get_input_embeddings().parameters()).device
-        ids = torch.from_numpy(batch.input_ids).to(device)
-        inputs = {"input_ids": ids, "use_cache": False, **({"output_router_logits": True} if self.router_loss else {})}
-        if batch.positions is None:
-            real = np.arange(ids.shape[1]) < np.array([[len(example)] for example in batch.examples])
-            return self.model(**inputs, attention_mask=torch.from_numpy(real).to(device, torch.long))
-        with attention.laid_out(batch.segments):
-            # Without the mask of ones, transformers would read the positions as a packing of its own.
-            positions = torch.from_numpy(batch.positions).to(device)
-            return self.model(**inputs, attention_mask=torch.ones_like(ids), position_ids=positions)
+        inputs = {name: torch.from_numpy(array).to(device) for name, array in _inputs(batch).items()}
+        options = {"use_cache": False, **({"output_router_logits": True} if self.router_loss else {})}
+        with attention.laid_out(batch.segments) if batch.segments else nullcontext():
+            return self.model(**inputs, **options)
+
+
+def _inputs(batch: Batch) -> dict[str, Index]:
+    if batch.positions is not None:
+        # Without the mask of ones, transformers would read the positions as a packing of its own.
+        ones = np.ones_like(batch.input_ids)
+        return {"input_ids": batch.input_ids, "attention_mask": ones, "position_ids": batch.positions}
+    mask = _mask([len(packing.row_of(example)) for example in batch.examples])
+    if batch.source_ids is None:
+        return {"input_ids": batch.input_ids, "attention_mask": mask}
+    return {
+        "input_ids": batch.source_ids,
+        "attention_mask": _mask([example.source for example in batch.examples]),
+        "decoder_input_ids": batch.input_ids,
+        "decoder_attention_mask": mask,
+    }
+
+
+def _mask(lengths: list[int]) -> Index:
+    """From the lengths, since the padding token may be EOS."""
+    return (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)

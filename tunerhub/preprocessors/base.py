@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tunerhub.component import Component
 from tunerhub.config.schema import PreprocessorOptions
@@ -11,6 +11,12 @@ from tunerhub.data.tally import Level, Tally
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+
+class Limit(NamedTuple):
+    option: str
+    most: int
+    found: int
 
 
 class Preprocessor(Component):
@@ -27,6 +33,8 @@ class Preprocessor(Component):
     tokenizer: "PreTrainedTokenizerBase"
     length: int
     """The most tokens that an example may have."""
+    model_config: Any
+    """The model's transformers config. What the examples take from it belongs in `cache_key`."""
 
     def prepare(self, tokenizer: "PreTrainedTokenizerBase", length: int, added: Collection[int] = ()) -> None:
         """Called once, after the plugins have given the tokenizer the ids in `added`."""
@@ -41,6 +49,11 @@ class Preprocessor(Component):
     def encode(self, row: dict[str, Any]) -> list[Example]:
         """The row's examples. Raise `RowError` with the cause if the row is wrong."""
         raise NotImplementedError
+
+    def limit_passed(self, example: Example) -> Limit | None:
+        """The limit on length that an example breaks, if any."""
+        fits = len(example) <= self.length or example.joinable
+        return None if fits else Limit("sequence_length", self.length, len(example))
 
     def report(self, level: Level, message: str) -> None:
         """Count the row being encoded under a `shape`, `note` or `warning`, which the audit shows."""

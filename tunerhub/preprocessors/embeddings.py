@@ -1,7 +1,7 @@
 """The rows of a model's input embedding and output head."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -21,10 +21,16 @@ def is_tied(model: "PreTrainedModel") -> bool:
     return head is None or head.weight is model.get_input_embeddings().weight
 
 
+def layers(model: "PreTrainedModel") -> list[Any]:
+    """The input embedding, and the head and a decoder's embedding where they don't share its matrix."""
+    first, others = model.get_input_embeddings(), [model.get_output_embeddings()]
+    if model.config.is_encoder_decoder:
+        others.insert(0, model.get_decoder().get_input_embeddings())
+    return [first, *(layer for layer in others if layer is not None and layer.weight is not first.weight)]
+
+
 def matrices(model: "PreTrainedModel") -> list[Tensor]:
-    """The input embedding, and the head if it is a matrix of its own."""
-    layers = [model.get_input_embeddings()] + ([] if is_tied(model) else [model.get_output_embeddings()])
-    return [layer.weight for layer in layers]
+    return list(dict.fromkeys(layer.weight for layer in layers(model)))
 
 
 @torch.no_grad()

@@ -91,8 +91,8 @@ class Encoder:
             if kept:
                 result.rows.append((source, row.place, row.divisible, kept))
             if len(kept) < len(examples) or not kept:
-                too_long = any(len(example) > self.preprocessor.length for example in examples)
-                reason = f"longer than {self.preprocessor.length} tokens" if too_long else "no token with loss"
+                limit = next(filter(None, map(self.preprocessor.limit_passed, examples)), None)
+                reason = f"longer than {limit.most} tokens" if limit else "no token with loss"
                 self.preprocessor.report(*(("warning", f"a part is lost: {reason}") if kept else ("dropped", reason)))
             for level, message in sorted(self.preprocessor.findings):
                 result.tally.count(level, message, row.place)
@@ -116,14 +116,14 @@ class Encoder:
             raise
 
     def _fit(self, example: Example, place: Place) -> Example | None:
-        length, overflow = self.preprocessor.length, self.preprocessor.options.overflow
-        if len(example) > length and not example.joinable:
+        if limit := self.preprocessor.limit_passed(example):
+            length, overflow = limit.most, self.preprocessor.options.overflow
             if overflow == "error":
                 raise UserError(
-                    f"{place}: the example has {len(example)} tokens, but preprocessor.sequence_length is {length}. "
+                    f"{place}: the example has {limit.found} tokens, but preprocessor.{limit.option} is {length}. "
                     "Raise that, or set preprocessor.overflow to cut or drop."
                 )
-            cut = Example(example.input_ids[:length], example.labels[:length])
+            cut = Example(example.input_ids[:length], example.labels[:length], source=example.source)
             if overflow == "drop" or not cut.targets:
                 return None
             lost = ", so an answer has no end token" if cut.targets < example.targets else ""

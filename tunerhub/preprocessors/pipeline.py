@@ -39,6 +39,7 @@ class Data:
 def prepare(
     settings: Settings,
     tokenizer: "PreTrainedTokenizerBase",
+    model_config: Any,
     model_limit: int | None,
     train_rows: Iterable[Any] | None = None,
     val_rows: Iterable[Any] | None = None,
@@ -49,7 +50,7 @@ def prepare(
         raise UserError("dataset.val and dataset.val_size are both set. Give validation data, or hold some out.")
     preprocessor: Preprocessor = settings.preprocessor.build()
     plugins = {name: choice.build() for name, choice in preprocessor.options.plugins.items()}
-    own = len(tokenizer)
+    preprocessor.model_config, own = model_config, len(tokenizer)
     for plugin in plugins.values():
         plugin.edit_tokenizer(tokenizer)
     length = preprocessor.options.sequence_length
@@ -61,11 +62,20 @@ def prepare(
     opened = {"train": _open(options, "train", train_rows, encoder), "val": _open(options, "val", val_rows, encoder)}
     tally = Tally()
     train = _encode(opened["train"], "train", options, encoder, tally)
+    if model_config.is_encoder_decoder and not train.records["encoded"].all():
+        raise UserError(
+            f"the model is an encoder-decoder, but preprocessor.type = {settings.preprocessor.name!r} gives its "
+            "encoder nothing to read. Use seq2seq."
+        )
     val = _encode(opened["val"], "val", options, encoder, tally) if opened["val"] else None
     if options.val_size:
         train, val = mixing.hold_out(train, options.val_size)
     elif val is not None:
         val = mixing.weigh(val, [one.source.weight for one in opened["val"]])
+    for index, source in enumerate(one.source for one in opened["train"]):
+        if source.val_size:
+            train, held = mixing.hold_out(train, source.val_size, f"the val_size of {source.name}", index)
+            val = held if val is None else val + held
     train = mixing.weigh(train, [one.source.weight for one in opened["train"]])
     preprocessor.finish(tally)
     return Data(preprocessor, plugins, train, val, tally)
@@ -109,7 +119,7 @@ def _cache_key(opened: Sequence[sources.Opened], side: str, encoder: Encoder) ->
         return None
     own_code = [*_PACKAGE.glob("data/**/*.py"), *_PACKAGE.glob("preprocessors/*.py"), _PACKAGE / "textfile.py"]
     described = [
-        [(one.source.model_dump(exclude={"weight"}), one.content) for one in opened],
+        [(one.source.model_dump(exclude={"weight", "val_size"}), one.content) for one in opened],
         [(type(part).__qualname__, part.cache_key()) for part in parts],
         [side, encoder.skip_bad, encoder.preprocessor.length, list(encoder.plugins)],
         [type(tokenizer).__qualname__, tokenizer.special_tokens_map, tokenizer.chat_template],

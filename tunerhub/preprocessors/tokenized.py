@@ -27,16 +27,16 @@ class Tokenized(Preprocessor):
         if "input_ids" not in columns:
             raise RowError(f"none of the columns {', '.join(columns)} is `input_ids`")
         self.report("shape", "pre-tokenized")
-        ids = _integers(columns, "input_ids")
-        labels = _integers(columns, "labels", len(ids)) if "labels" in columns else ids.copy()
+        ids = integers(columns, "input_ids")
+        labels = integers(columns, "labels", len(ids)) if "labels" in columns else ids.copy()
         for mask in columns.keys() & set(_MASKS):
-            labels[_integers(columns, mask, len(ids)) == 0] = IGNORE
+            labels[integers(columns, mask, len(ids)) == 0] = IGNORE
         if "seq_len" in columns and "labels" not in columns:
             if not str(columns["seq_len"]).isdecimal():
                 raise RowError(f"seq_len must be the prompt's length, but is {brief(columns['seq_len'], 40)}")
             labels[: int(columns["seq_len"])] = IGNORE
         if "attention_mask" in columns:
-            real = _integers(columns, "attention_mask", len(ids)) != 0
+            real = integers(columns, "attention_mask", len(ids)) != 0
             ids, labels = ids[real], labels[real]
         trained = labels[labels != IGNORE]
         for name, tokens in (("input_ids", ids), ("labels", trained)):
@@ -55,7 +55,7 @@ class Tokenized(Preprocessor):
         return len(self.tokenizer)
 
 
-def _integers(columns: dict[str, Any], name: str, length: int | None = None) -> NDArray[np.int64]:
+def integers(columns: dict[str, Any], name: str, length: int | None = None) -> NDArray[np.int64]:
     values = cells.items(columns[name], name)
     if not all(isinstance(value, int | np.integer) and abs(int(value)) < 2**31 for value in values):
         raise RowError(f"{name} must be a list of integers, but is {brief(values, 60)}")

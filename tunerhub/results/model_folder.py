@@ -12,6 +12,7 @@ from tunerhub import disk
 from tunerhub.component import Mark
 from tunerhub.config.schema import Settings
 from tunerhub.errors import UserError
+from tunerhub.hub import PROCESSOR_FILES
 from tunerhub.models.source import ADAPTER_CONFIG, ADAPTER_RECORD, BUNDLE, ModelSource
 from tunerhub.textfile import read_json_object
 from tunerhub.tuners.base import Tuner
@@ -20,7 +21,7 @@ RECORD_FORMAT = 1
 _GENERATION = "generation_config.json"
 
 
-@dataclass(frozen=True)
+@dataclass
 class ModelWriter:
     model: Any
     tokenizer: PreTrainedTokenizerBase
@@ -28,7 +29,13 @@ class ModelWriter:
     settings: Settings
     description: dict[str, Any]
     """What the base's bundle says of the task and the pipeline."""
-    base_identity: str | None
+    source: ModelSource
+
+    def __post_init__(self) -> None:
+        # Read now, since what a run started from may be gone by the time that it saves.
+        self._base_identity = self.source.base.identity()
+        found = {name: self.source.file(name) for name in PROCESSOR_FILES}
+        self._processor_files = {name: path.read_bytes() for name, path in found.items() if path}
 
     def save(self, path: Path) -> None:
         with disk.new_folder(path) as folder:
@@ -43,16 +50,19 @@ class ModelWriter:
     def _companions(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
         self.model.generation_config.to_json_file(folder / _GENERATION)
+        for name, content in self._processor_files.items():
+            (folder / name).write_bytes(content)
         options = self.settings.preprocessor.options
         safe = {key for key, info in type(options).model_fields.items() if Mark.IN_BUNDLE in info.metadata}
         preprocessing = options.model_dump(mode="json", include=safe - {"concatenate"}, exclude_defaults=True)
-        defaults = {"framework": "pytorch", "task": "text-generation", "pipeline": {"type": "text-generation"}}
+        task = "text2text-generation" if self.model.config.is_encoder_decoder else "text-generation"
+        defaults = {"framework": "pytorch", "task": task, "pipeline": {"type": task}}
         _write_json(folder / BUNDLE, defaults | self.description | {"preprocessor": preprocessing})
         if (folder / ADAPTER_CONFIG).exists():
             bits = getattr(self.tuner.options, "bits", None)
             record = {
                 "format": RECORD_FORMAT,
-                "base": self.base_identity,
+                "base": self._base_identity,
                 "bits": bits,
                 "config_overrides": self.settings.model.config_overrides,
             }

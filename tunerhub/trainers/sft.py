@@ -11,3 +11,7 @@ class Sft(Trainer):
 
     def loss(self, scores: Scores) -> Tensor:
         return -scores.log_probs.sum()
+
+
+class Seq2Seq(Sft):
+    """Cross-entropy on the target tokens of an encoder-decoder, given its source."""

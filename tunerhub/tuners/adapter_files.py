@@ -77,9 +77,9 @@ def take_rows(
 
 
 def embedding_layers(model: PreTrainedModel) -> dict[str, Any]:
-    """The input embedding, and the head if it has weights of its own."""
-    layers = [model.get_input_embeddings()] + ([] if embeddings.is_tied(model) else [model.get_output_embeddings()])
-    return {name: module for name, module in model.named_modules() if any(module is layer for layer in layers)}
+    """By name, the layers whose rows peft trains apart. It ties only what shares the input embedding's matrix."""
+    layers = embeddings.layers(model)
+    return {name: module for name, module in model.named_modules() if module in layers}
 
 
 def load(

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tunerhub.errors import UserError
+from tunerhub.models import parts
 from tunerhub.models.placement import Placement
 from tunerhub.models.source import ModelSource
 from tunerhub.tuners.base import Tuner
 
 
 class Full(Tuner):
-    """Train every weight. The weights are kept and saved in fp32, whatever the precision of the computation."""
+    """Train the whole language model. Its weights are kept and saved in fp32, whatever `model.dtype` is."""
 
     def place(self, placement: Placement) -> Placement:
         return replace(placement, dtype=torch.float32)
@@ -22,9 +23,14 @@ class Full(Tuner):
     def apply(self, model: PreTrainedModel, token_ids: Sequence[int], source: ModelSource) -> nn.Module:
         if getattr(model, "is_quantized", False):
             raise UserError("tuner.type = 'full' can't train a quantised model. Use lora, or the unquantised model.")
-        return model.requires_grad_(True)
+        model.requires_grad_(False)
+        for module in parts.language_model(model):
+            # Marian's and Pegasus's positions are fixed tables that only look like weights.
+            for parameter in () if "Sinusoidal" in type(module).__name__ else module.parameters(recurse=False):
+                parameter.requires_grad = True
+        return model
 
     def state(self, model: nn.Module) -> dict[str, Tensor]:
-        """With the stored buffers, such as a router's bias, a checkpoint is a whole model."""
+        """With a frozen vision tower and the stored buffers, such as a router's bias, a checkpoint is a whole model."""
         stored = model.state_dict()
-        return super().state(model) | {name: buffer for name, buffer in model.named_buffers() if name in stored}
+        return dict(model.named_parameters()) | {name: one for name, one in model.named_buffers() if name in stored}

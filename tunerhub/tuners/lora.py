@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tunerhub.component import Mark, MaybePath
 from tunerhub.errors import UserError
+from tunerhub.models import parts
 from tunerhub.models.source import ADAPTER_CONFIG, ModelSource
 from tunerhub.tuners import adapter_files, targets
 from tunerhub.tuners.base import Tuner
@@ -53,6 +54,9 @@ class Lora(Tuner):
         rows = adapter_files.take_rows(tensors, stored, model) if start else {}
         ids = sorted({*token_ids, *(index for layer in rows.values() for index in layer)})
         config.trainable_token_indices = _trainable_rows(model, ids, config)
+        config.task_type = parts.peft_task(model)
+        whole = {"base_model_class": type(model).__name__, "parent_library": "transformers"}
+        config.auto_mapping = None if config.task_type else whole
         wanted = copy.copy(config.target_modules)
         tuned = get_peft_model(model, config)
         # peft shortens a long list, and on loading would then match the short names to fused experts.
@@ -81,7 +85,6 @@ class Lora(Tuner):
 
     def _new(self, model: PreTrainedModel) -> LoraConfig:
         return LoraConfig(
-            task_type="CAUSAL_LM",
             r=self.options.rank,
             lora_alpha=self.options.alpha,
             lora_dropout=self.options.dropout,
@@ -100,7 +103,7 @@ class Lora(Tuner):
                     f"tuner.{key} = {given!r}, but the adapter being continued has {own[key]!r}. Leave it unset."
                 )
         config = copy.deepcopy(stored)
-        config.lora_dropout, config.inference_mode, config.task_type = self.options.dropout, False, "CAUSAL_LM"
+        config.lora_dropout, config.inference_mode = self.options.dropout, False
         return config
 
     def _same_targets(self, model: PreTrainedModel, theirs: list[str]) -> bool:

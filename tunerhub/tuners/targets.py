@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from tunerhub.errors import UserError, suggest
+from tunerhub.models import parts
 
 ALL_LINEAR = "all-linear"
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
@@ -14,9 +15,9 @@ _ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 def linear_layers(model: PreTrainedModel) -> list[str]:
     """The language model's linear layers: no head, router, fused experts or vision tower."""
-    decoder = model.get_decoder()
-    # In BERT's family `decoder` is the head.
-    inside = set((model if isinstance(decoder, nn.Linear) else decoder).modules()) - {model.get_output_embeddings()}
+    inside, decoder = parts.language_model(model) - {model.get_output_embeddings()}, model.get_decoder()
+    if not (model.config.is_encoder_decoder or isinstance(decoder, nn.Linear)):  # In BERT's family that is the head.
+        inside &= set(decoder.modules())
     for module in model.modules():
         children = dict(module.named_children())
         if "experts" in children or "router" in children:

@@ -1,0 +1,49 @@
+"""Telling kinds of model apart, and finding the language model inside one that also sees or hears."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from transformers import (
+    CONFIG_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+    AutoModelForSeq2SeqLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES as MULTIMODAL
+
+
+def is_encoder_decoder(stored: Mapping[str, Any]) -> bool:
+    """From config.json, which leaves out what the architecture has by default."""
+    kind = str(stored.get("model_type"))
+    usual = kind in CONFIG_MAPPING and getattr(CONFIG_MAPPING[kind], "is_encoder_decoder", False)
+    return bool(stored.get("is_encoder_decoder", usual))
+
+
+def auto_class(config: PreTrainedConfig) -> Any:
+    """For a multimodal checkpoint, AutoModelForCausalLM may drop the towers and rename the rest."""
+    if config.is_encoder_decoder:
+        return AutoModelForSeq2SeqLM
+    return AutoModelForMultimodalLM if config.model_type in MULTIMODAL else AutoModelForCausalLM
+
+
+def peft_task(model: PreTrainedModel) -> str | None:
+    """None where the auto class of peft's task would load another architecture, and the adapter would do nothing."""
+    kind = model.config.model_type
+    if model.config.is_encoder_decoder:
+        return "SEQ_2_SEQ_LM"
+    return None if type(model).__name__ == MULTIMODAL.get(kind) != CAUSAL.get(kind) else "CAUSAL_LM"
+
+
+def language_model(model: PreTrainedModel) -> set[nn.Module]:
+    """The modules that text goes through, with the head."""
+    if model.config.model_type not in MULTIMODAL and not model.config.is_encoder_decoder:
+        return set(model.modules())
+    towers = [model.get_encoder(modality) for modality in ("image", "video", "audio")]
+    other = {part for tower in towers if tower not in (model, model.base_model) for part in tower.modules()}
+    halves = [model.get_decoder(), *([model.get_encoder()] if model.config.is_encoder_decoder else [])]
+    text = [*halves, model.get_input_embeddings(), model.get_output_embeddings()]
+    return {part for module in text if module is not None for part in module.modules()} - other

@@ -1,0 +1,196 @@
+"""A source for the encoder and a target for the decoder."""
+
+import re
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field
+
+from tunerhub.component import Mark
+from tunerhub.data.examples import IGNORE, Example
+from tunerhub.errors import RowError, UserError, some
+from tunerhub.preprocessors import cells, shapes
+from tunerhub.preprocessors.adapting import reasoning_as_text
+from tunerhub.preprocessors.base import Limit, Preprocessor
+from tunerhub.preprocessors.labelling import end_id
+from tunerhub.preprocessors.messages import Message
+from tunerhub.preprocessors.tokenized import integers
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Affix = Annotated[str | None, Mark.VERBATIM, Mark.IN_BUNDLE]
+_LOOKS_LIKE_A_TOKEN = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
+
+
+class _Edge(NamedTuple):
+    """What stands on one side of a text."""
+
+    ids: list[int]
+    text: str
+    """The words next to the text, which are encoded together with it."""
+
+
+class Seq2Seq(Preprocessor):
+    """Prompt and answer for an encoder-decoder. An affix's tokens replace those that the tokenizer adds there."""
+
+    cacheable = True
+
+    class Options(Preprocessor.Options):
+        src_txt: Annotated[str | None, Mark.VERBATIM] = None
+        """The source's column, or a format string over the columns, where it can't be recognised."""
+        tgt_txt: Annotated[str | None, Mark.VERBATIM] = None
+        """The same for the target."""
+        system: Annotated[str | None, Mark.VERBATIM, Mark.IN_BUNDLE] = None
+        """The system prompt for rows without one. It opens the source."""
+        source_prefix: Affix = None
+        """Tokens or words before the source. Anything written as <this> or [this] must be a token."""
+        source_suffix: Affix = None
+        """The same after the source. A cut source keeps it."""
+        decoder_prefix: Affix = None
+        """What the decoder is given after its start token. It has no loss."""
+        target_length: Annotated[Literal["auto"] | Annotated[int, Field(ge=1)], Mark.IN_BUNDLE] = "auto"
+        """The most tokens that the decoder reads, its start and prefix included; auto is sequence_length."""
+
+    options: Options
+
+    def prepare(self, tokenizer: "PreTrainedTokenizerBase", length: int, added: Collection[int] = ()) -> None:
+        super().prepare(tokenizer, length, added)
+        options, start = self.options, _start_id(self.model_config)
+        self.target_length = length if options.target_length == "auto" else options.target_length
+        before, after = _own_edges(tokenizer, "text")
+        self._prefix = self._edge("source_prefix", before)
+        self._suffix = self._edge("source_suffix", after)
+        before, after = _own_edges(tokenizer, "text_target")
+        given = self._edge("decoder_prefix", [])
+        self.decoder_start = [start, *given.ids, *self._ids(given.text)]
+        """What the decoder reads before its first prediction."""
+        self._opening = [] if given.ids else before[before[:1] == [start] :]
+        self._closing = after or [end_id(tokenizer)]
+        if len(self._prefix.ids) + len(self._suffix.ids) + len(self._ids(self._suffix.text)) >= length:
+            raise UserError(f"preprocessor.sequence_length = {length} leaves no room between the source's affixes.")
+        if len(self.decoder_start) > self.target_length:
+            raise UserError(f"preprocessor.target_length = {self.target_length} is shorter than the decoder's prefix.")
+
+    def columns(self) -> frozenset[str]:
+        return shapes.KNOWN.union(shapes.columns_in(self.options.src_txt), shapes.columns_in(self.options.tgt_txt))
+
+    def cache_key(self) -> object:
+        return super().cache_key(), self.decoder_start
+
+    def limit_passed(self, example: Example) -> Limit | None:
+        limits = (
+            Limit("sequence_length", self.length, example.source),
+            Limit("target_length", self.target_length, len(example) - example.source - 1),
+        )
+        return next((limit for limit in limits if limit.found > limit.most), None)
+
+    def encode(self, row: dict[str, Any]) -> list[Example]:
+        columns = cells.by_key(row)
+        if "input_ids" in columns and not (self.options.src_txt or self.options.tgt_txt):
+            return [self._tokenized(columns)]
+        shape = shapes.recognise(columns, self.options.src_txt, self.options.tgt_txt)
+        unused = [column for column in columns if column not in shape.used]
+        self.report("shape", shape.name + (f" (not used: {some(unused, 5)})" if unused else ""))
+        messages = [reasoning_as_text(message) for message in shape.conversation.messages]
+        if shape.conversation.tools or any("tool_calls" in message for message in messages):
+            raise RowError("the row uses tools, which a source and a target have no place for")
+        answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+        if not answers:
+            raise RowError("the conversation has no assistant message")
+        if self.tokenizer.chat_template and not (self.options.source_prefix or self.options.source_suffix):
+            self.report("note", "the chat template is not used; its markers may go in source_prefix and source_suffix")
+        for message in messages:
+            self.audit_text(message["content"])
+        self.stop_ids.add(end_id(self.tokenizer))
+        return [self._pair(messages[:at], messages[at]["content"]) for at in answers if messages[at].get("weight", 1)]
+
+    def prompt_ids(self, messages: list[Message]) -> list[int]:
+        """The encoder's input for the next answer, written as in training."""
+        prefix, suffix = self._prefix, self._suffix
+        text = prefix.text + self._source_text(messages)
+        body, room = self._ids(text + suffix.text), self.length - len(prefix.ids) - len(suffix.ids)
+        if len(body) > room and self.options.overflow == "cut":
+            self.report("warning", f"the source is cut to {self.length} tokens")
+            tail = self._ids(suffix.text)
+            body = self._ids(text)[: room - len(tail)] + tail
+        if not (ids := [*prefix.ids, *body, *suffix.ids]):
+            raise RowError("the source is empty")
+        return ids
+
+    def _source_text(self, messages: list[Message]) -> str:
+        """One question stands bare. Earlier turns make it a transcript."""
+        if self.options.system is not None and not any(message["role"] == "system" for message in messages[:1]):
+            messages = [{"role": "system", "content": self.options.system}, *messages]
+        named = any(message["role"] == "assistant" for message in messages)
+        return "\n\n".join(
+            f"{one['role'].capitalize()}: {one['content']}" if named and one["role"] != "system" else one["content"]
+            for one in messages
+        )
+
+    def _pair(self, context: list[Message], answer: str) -> Example:
+        if not answer.strip():
+            self.report("warning", "a target is empty")
+        target = self.tokenizer(text_target=answer, add_special_tokens=False, verbose=False)["input_ids"]
+        closing = [] if target[-len(self._closing) :] == self._closing else self._closing
+        return self._example(self.prompt_ids(context), [*self._opening, *target, *closing])
+
+    def _tokenized(self, columns: cells.Columns) -> Example:
+        self.report("shape", "pre-tokenized")
+        if "labels" not in columns:
+            raise RowError("the row has `input_ids` for the encoder, but no `labels` for the decoder")
+        source, target = integers(columns, "input_ids"), integers(columns, "labels")
+        if "attention_mask" in columns:
+            source = source[integers(columns, "attention_mask", len(source)) != 0]
+        ids, labels = source.tolist(), target.tolist()
+        while labels[-1:] == [IGNORE]:
+            labels.pop()
+        if not ids or not all(0 <= one < len(self.tokenizer) for one in ids + labels):
+            raise RowError(f"`input_ids` and `labels` must hold ids from 0 to {len(self.tokenizer) - 1}")
+        if len(ids) > self.length and self.options.overflow == "cut":
+            self.report("warning", f"the source is cut to {self.length} tokens")
+            ids = ids[: self.length]
+        return self._example(ids, labels)
+
+    def _example(self, source: list[int], target: list[int]) -> Example:
+        room = self.target_length + 1 - len(self.decoder_start)  # The last target is predicted, and never read.
+        if len(target) > room and self.options.overflow == "cut":
+            self.report("warning", f"the target is cut to {self.target_length} tokens, so it has no end token")
+            target = target[:room]
+        given = source + self.decoder_start
+        return Example(given + target, [IGNORE] * len(given) + target, source=len(source))
+
+    def _edge(self, option: str, own: list[int]) -> _Edge:
+        affix, vocabulary = getattr(self.options, option) or "", self.tokenizer.get_vocab()
+        added = sorted((token for token in self.tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
+        parts = re.split(f"({'|'.join([*map(re.escape, added), _LOOKS_LIKE_A_TOKEN])})", affix)
+        if lacking := next((token for token in parts[1::2] if token not in vocabulary), None):
+            raise UserError(
+                f"preprocessor.{option} has {lacking!r}, which is not one of the tokenizer's tokens. Add it in "
+                "preprocessor.plugins.special_tokens.add, or if it is text, put it in a format string in src_txt."
+            )
+        pieces = [[vocabulary[part]] if at % 2 else self._ids(part) for at, part in enumerate(parts)]
+        inner = 0 if option == "source_suffix" else len(parts) - 1
+        ids = [index for at, piece in enumerate(pieces) if at != inner for index in piece]
+        return _Edge(ids or own, parts[inner])
+
+    def _ids(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False) if text else []
+
+
+def _own_edges(tokenizer: "PreTrainedTokenizerBase", side: str) -> tuple[list[int], list[int]]:
+    """The ids that the tokenizer puts before and after a source or a target."""
+    bare, whole = (tokenizer(**{side: "a"}, add_special_tokens=added)["input_ids"] for added in (False, True))
+    at = next(at for at in range(len(whole)) if whole[at : at + len(bare)] == bare)
+    return whole[:at], whole[at + len(bare) :]
+
+
+def _start_id(config: Any) -> int:
+    if not config.is_encoder_decoder:
+        raise UserError("preprocessor.type = 'seq2seq' is for encoder-decoders, but the model is a causal one.")
+    # T5Gemma has no start token of its own, and begins with its decoder's BOS.
+    bos = getattr(getattr(config, "decoder", None), "bos_token_id", None)
+    start = next((one for one in (getattr(config, "decoder_start_token_id", None), bos) if one is not None), None)
+    if start is None:
+        raise UserError("the model names no start token. Set model.config_overrides.decoder_start_token_id.")
+    return start
