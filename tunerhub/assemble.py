@@ -23,6 +23,7 @@ from tunerhub.models.family import check_length, length_limit
 from tunerhub.models.placement import Placement, autocast
 from tunerhub.models.scorer import Scorer
 from tunerhub.models.source import ModelSource
+from tunerhub.optim.schedules import Schedule, Timeline
 from tunerhub.preprocessors import audit, embeddings, pipeline
 from tunerhub.results.model_folder import ModelWriter, set_stop_tokens
 from tunerhub.trainers.base import Objective
@@ -48,6 +49,7 @@ class Plan:
     model_config: Any
     data: pipeline.Data
     sampler: Sampler
+    schedule: Schedule
     hooks: dict[str, Hook]
     engine: Engine
     pins: pins.Pins
@@ -84,12 +86,12 @@ def plan(configured: Configured, objects: Objects, resume: bool) -> Plan:
     engine = next(filter(None, (hook.engine(settings) for hook in hooks.values())), None) or AccelerateEngine(settings)
     model_config, data = encode(configured, objects)
     _check_watchers(hooks, data)
-    sampler = Sampler(len(data.train), options.batch_size, options.seed, options.shuffle)
+    sampler = Sampler.of(options, len(data.train))
     pinned = _pins(configured, data, options.max_steps or options.max_epochs * sampler.steps_per_epoch)
-    if (options.warmup_steps or 0) > pinned.total_steps:
-        console.warn(f"train.warmup_steps is more than the run's {pinned.total_steps}, so the rate never peaks.")
+    schedule: Schedule = options.lr_scheduler.build()
+    schedule.fit(Timeline.of(options, pinned.total_steps, sampler.steps_per_epoch))
     session.check_resumable(folder, checkpoint, pinned, configured.root)
-    return Plan(configured, objects, model_config, data, sampler, hooks, engine, pinned, folder)
+    return Plan(configured, objects, model_config, data, sampler, schedule, hooks, engine, pinned, folder)
 
 
 def load(plan: Plan) -> Run:
@@ -124,8 +126,9 @@ def load(plan: Plan) -> Run:
     source = plan.configured.source
     assert source is not None
     writer = ModelWriter(model, data.preprocessor.tokenizer, tuner, settings, plan.configured.description, source)
-    schedule = settings.train.lr_scheduler.build()
-    return Run(settings, data, plan.sampler, objective, engine, schedule, plan.hooks, writer, plan.pins, plan.folder)
+    return Run(
+        settings, data, plan.sampler, objective, engine, plan.schedule, plan.hooks, writer, plan.pins, plan.folder
+    )
 
 
 def _tuned_model(plan: Plan, tuner: Tuner) -> Any:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from transformers import CONFIG_MAPPING
+
 from tunerhub import console, quickstart, registry
 from tunerhub.config import layers
 from tunerhub.config.layers import Layer, Trust
@@ -72,7 +74,7 @@ def configure(given: Sequence[Layer], resume: bool = False, loaded: Any = None, 
                 raise
             console.warn(f"{error} Its defaults and its bundled config are left out here.")
     family_class, name = _family(first, source)
-    weaker = [layers.from_python(f"the {name} family", family_class.defaults, Trust.LITERAL)]
+    weaker = [layers.from_python(f"the {name} family", family_class.defaults, Trust.DEFAULTS)]
     bundle = _read_bundle(source) if source and model.use_config else {}
     description: dict[str, Any] = {key: bundle.pop(key) for key in ("framework", "task", "pipeline") if key in bundle}
     weaker += [Layer(BUNDLE, tuple(bundle.items()), Trust.BUNDLE), *_adapter_layers(source)]
@@ -98,7 +100,10 @@ def _pins(root: Section) -> Pins | None:
 def _family(first: Section, source: ModelSource | None) -> tuple[type[family.ModelFamily], str]:
     entry = first.find("model.type")
     assert entry is not None
-    name = entry.value if entry.value != "auto" else family.recognise(source.config) if source else family.GENERIC
+    name, stored = entry.value, source.config.get("model_type") if source else entry.value
+    # ModelScope's configs name the architecture here.
+    if name == "auto" or (name == stored and name in CONFIG_MAPPING and name not in registry.names("models")):
+        name = family.recognise(source.config) if source else family.GENERIC
     found = registry.resolve("models", name, subject(entry.node, name, entry.layer))
     assert issubclass(found, family.ModelFamily)
     return found, name

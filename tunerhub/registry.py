@@ -51,6 +51,7 @@ BUILT_IN = {
         "adafactor": "optim.optimizers:Adafactor",
         "adamw_8bit": "optim.eight_bit:AdamW8bit",
         "paged_adamw_8bit": "optim.eight_bit:PagedAdamW8bit",
+        "torch": "optim.by_name:TorchOptimizer",
     },
     "lr_schedulers": {
         "linear": "optim.schedules:Linear",
@@ -58,6 +59,7 @@ BUILT_IN = {
         "constant": "optim.schedules:Constant",
         "step": "optim.schedules:Step",
         "wsd": "optim.schedules:WarmupStableDecay",
+        "torch": "optim.by_name:TorchSchedule",
     },
     "metrics": {"loss": "metrics.likelihood:Loss", "perplexity": "metrics.likelihood:Perplexity"},
 }

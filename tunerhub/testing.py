@@ -30,7 +30,7 @@ _SHAPE = {
     **dict.fromkeys(("decoder_attention_heads", "num_heads"), 4),
     **dict.fromkeys(("cross_attention_hidden_size", "out_hidden_size"), 32),
     # Large enough that attention and positions have a say in the output, so that a fault in either shows.
-    "initializer_range": 0.15,
+    **dict.fromkeys(("initializer_range", "init_std"), 0.15),
 }
 
 
@@ -67,7 +67,8 @@ def tiny_model(
     ids = {key: getattr(tokenizer, key) for key in ("eos_token_id", "pad_token_id", "bos_token_id")}
     settings = _shrunk(usual, ids | {"vocab_size": len(tokenizer)})
     if usual.is_encoder_decoder and not usual.sub_configs:
-        settings["decoder_start_token_id"] = tokenizer.pad_token_id
+        with_eos = getattr(usual, "decoder_start_token_id", None) == usual.eos_token_id
+        settings["decoder_start_token_id"] = tokenizer.eos_token_id if with_eos else tokenizer.pad_token_id
     for key, value in config.items():
         settings[key] = settings[key] | value if key in usual.sub_configs else value
     with torch.random.fork_rng():

@@ -100,7 +100,7 @@ def test_a_failed_run_is_status_1(chats, cli):
         ({"num_hidden_layers": 3}, "has no weights of the right shape for model.layers.2"),
         ({"intermediate_size": 8}, "has no weights of the right shape for model.layers.0.mlp"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "code.Config"}}, "only with model.trust_remote_code=true"),
-        ({"model_type": "t5", "is_encoder_decoder": True}, "is an encoder-decoder"),
+        ({"model_type": "t5", "decoder_start_token_id": 0}, "has no weights of the right shape for decoder."),
     ],
 )
 def test_a_model_that_would_be_partly_random_or_run_its_own_code_is_refused(chats, cli, change, message):

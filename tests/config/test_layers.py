@@ -16,6 +16,7 @@ from tunerhub.config.merge import merge
 from tunerhub.config.tree import Entry
 
 TOKENS = "preprocessor.plugins.special_tokens"
+COSINE = {"type": "cosine", "min_ratio": 0.0, "min_lr": None, "length": None}
 
 
 def merged(*assignments, file=None):
@@ -182,7 +183,7 @@ def test_changing_a_type_drops_only_what_the_new_type_lacks_and_says_so():
     file = "train:\n  optimizer: {lr: 0.5, betas: [0.1, 0.2]}\n  lr_scheduler: {type: step, step_size: 2}"
     result = merged("train.optimizer.type=sgd", "train.lr_scheduler=cosine", file=file)
     tree = result.root.as_dict()["train"]
-    assert (tree["lr_scheduler"], tree["optimizer"]["lr"]) == ({"type": "cosine", "min_ratio": 0.0}, 0.5)
+    assert (tree["lr_scheduler"], tree["optimizer"]["lr"]) == (COSINE, 0.5)
     assert "betas (from a.yaml)" in result.notes[0] and "step_size (from a.yaml)" in result.notes[1]
     with pytest.raises(UserError, match=r"tuner\.rank"):
         merged("tuner.rank=4", "tuner.type=full")
@@ -253,7 +254,7 @@ def test_cosine_over_a_bundled_step_schedule(llama, cli):
     for name in ("step", "StepLR"):
         model = bundled(llama, {"train": {"lr_scheduler": {"type": name, "step_size": 2}}})
         _, out, err = cli("config", "--json", "--model", model, "--cfg", "train.lr_scheduler.type=cosine")
-        assert json.loads(out)["train"]["lr_scheduler"] == {"type": "cosine", "min_ratio": 0.0}
+        assert json.loads(out)["train"]["lr_scheduler"] == COSINE
         assert err.startswith("note: ") and "train.lr_scheduler" in err
 
 
@@ -267,7 +268,7 @@ def test_a_bundle_sets_only_safe_options_and_is_never_interpolated(llama, cli):
         "trainer": {"type": "evil.py:X"},
         "train": {"work_dir": "/x", "hooks": {"a": {"type": "evil.py:X"}, "checkpoint": None, "early_stop": {}}},
         "train.hooks.logging": {"type": "evil.py:X"},
-        "train.optimizer": {"type": "SGD", "lr": 0.1},
+        "train.optimizer": {"type": "evil.py:X", "lr": 0.1},
         "plugins": ["requests"],
     }
     status, out, err = cli("config", "--json", "--model", bundled(llama, bundle))

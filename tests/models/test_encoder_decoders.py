@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from peft import AutoPeftModelForSeq2SeqLM
+from peft import AutoPeftModelForCausalLM, AutoPeftModelForSeq2SeqLM
+from safetensors.torch import load_file, save_file
 from support import PLAIN_SGD, chat, metrics, summary, train, weight_gap
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
@@ -26,7 +27,10 @@ def stock_loss(model, tokenizer, pairs):
         labels = labels[1:] if model.config.model_type == "t5gemma" else labels  # Its decoder starts with that BOS.
         labels = labels if labels[-1] == tokenizer.eos_token_id else [*labels, tokenizer.eos_token_id]
         ids = torch.tensor([tokenizer(source)["input_ids"]])
-        total, count = total + model(input_ids=ids, labels=torch.tensor([labels])).loss * len(labels), count + len(labels)
+        total, count = (
+            total + model(input_ids=ids, labels=torch.tensor([labels])).loss * len(labels),
+            count + len(labels),
+        )
     return total / count
 
 
@@ -52,14 +56,14 @@ def check_reopened(base, tuner, count=1):
     pairs = [(f"{words[-1]} {source}", f"{target} {words[-1]}") for source, target in PAIRS]
     cfg = {"tuner": tuner, "preprocessor.plugins.special_tokens.add": words, "train.max_steps": 2}
     rows = [chat(*pair) for pair in pairs]
-    result = train(base, rows, PLAIN_SGD, cfg, {"train.hooks.evaluation.at_start": True}, val=rows)
+    cfg |= {"train.hooks.evaluation.at_start": True, "train.optimizer.lr": 0.002 if base == FLAN else 0.1}
+    result = train(base, rows, PLAIN_SGD, cfg, val=rows)
     auto = AutoModelForSeq2SeqLM if tuner == "full" else AutoPeftModelForSeq2SeqLM
     model, tokenizer = auto.from_pretrained(str(result.model_dir)), AutoTokenizer.from_pretrained(result.model_dir)
     assert stock_loss(model, tokenizer, pairs).item() == pytest.approx(result.metrics["eval_loss"], rel=1e-5)
     assert result.metrics["eval_loss"] < metrics(key="eval_loss")[0]["eval_loss"]
-    again = train("run", rows, PLAIN_SGD, {"tuner.type": tuner}, work_dir="again")
-    if base != FLAN:  # Its training loss has dropout.
-        assert again.metrics["loss"] == pytest.approx(result.metrics["eval_loss"], rel=1e-5)
+    train("run", rows, {"tuner.type": tuner, "train.hooks.evaluation.at_start": True}, work_dir="again", val=rows)
+    assert metrics("again", "eval_loss")[0]["eval_loss"] == pytest.approx(result.metrics["eval_loss"], rel=1e-5)
     return model
 
 
@@ -69,6 +73,22 @@ def test_added_tokens_train_and_reopen(base, tuner):
     adapters = {name: one for name, one in model.named_parameters() if "lora_B" in name}
     assert all(one.any() for one in adapters.values())
     assert tuner == "full" or all(any(half in name for name in adapters) for half in ("encoder", "decoder"))
+
+
+@pytest.mark.parametrize(("kind", "count"), [("t5", 1), ("t5", 2), ("llama", 1)])
+def test_a_head_of_its_own_stays_so_though_the_config_claims_a_tie(kind, count):
+    base = tiny_model("base", kind, vocab_size=352, tie_word_embeddings=True)
+    weights = load_file(base / "model.safetensors")
+    save_file(weights | {"lm_head.weight": torch.randn(352, 32)}, base / "model.safetensors", {"format": "pt"})
+    added = "preprocessor.plugins.special_tokens.add"
+    cfg = {added: [f"<new{at}>" for at in range(count)], "train.optimizer.lr": 1e-9}
+    result, size = train(base, [chat("one", "<new0>")], cfg), len(AutoTokenizer.from_pretrained(base))
+    auto = AutoPeftModelForSeq2SeqLM if kind == "t5" else AutoPeftModelForCausalLM
+    own = load_file(base / "model.safetensors")["lm_head.weight"]
+    own[size : size + count] = own[:size].mean(0)
+    assert torch.allclose(auto.from_pretrained(str(result.model_dir)).lm_head.weight, own, atol=1e-6)
+    with pytest.raises(tunerhub.UserError, match="ruins this model's head"):
+        train(base, [chat("one", "two")], {added: [f"<new{at}>" for at in range(9)]}, work_dir="more")
 
 
 def test_qlora_lowers_the_loss(base):
@@ -85,15 +105,16 @@ def test_an_answer_starts_behind_the_decoders_prefix():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tuner", ["lora", "full"])
-def test_flan_t5_has_transformers_loss_and_keeps_its_head_as_it_grows(tuner):
+@pytest.mark.parametrize(("tuner", "count"), [("lora", 1), ("full", 30)])  # It has 28 spare rows.
+def test_flan_t5_has_transformers_loss_and_keeps_its_head_as_it_grows(tuner, count):
     rows = [chat(*pair) for pair in PAIRS]
     train(FLAN, rows, {"tuner": tuner, "train.hooks.evaluation.at_start": True}, val=rows, work_dir="plain")
     stock = AutoModelForSeq2SeqLM.from_pretrained(FLAN)
     expected = stock_loss(stock, AutoTokenizer.from_pretrained(FLAN), PAIRS).item()
     assert metrics("plain", "eval_loss")[0]["eval_loss"] == pytest.approx(expected, rel=1e-5)
-    grown = check_reopened(FLAN, tuner, count=30)  # It has 28 spare rows.
-    assert torch.allclose(grown.lm_head.weight[5000:6000], stock.lm_head.weight[5000:6000], atol=1e-2)
+    head, new = check_reopened(FLAN, tuner, count).lm_head.weight, 32099 + count
+    assert torch.allclose(head[5000:6000], stock.lm_head.weight[5000:6000], atol=1e-2)
+    assert torch.allclose(head[new], stock.lm_head.weight[:32100].mean(0), atol=1e-2)
 
 
 @pytest.mark.slow

@@ -35,7 +35,9 @@ def base(request):
 
 
 def test_full_tuning_keeps_the_architecture_the_names_and_the_tower(base, chats):
-    result = train(base, chats, PLAIN_SGD, {"tuner": "full", "train.optimizer.weight_decay": 0.1})
+    result = train(
+        base, chats, PLAIN_SGD, {"tuner": "full", "train.optimizer.lr": 0.01, "train.optimizer.weight_decay": 0.1}
+    )
     before, after = load_file(base / "model.safetensors"), load_file(result.model_dir / "model.safetensors")
     assert before.keys() == after.keys()
     moved = {name for name in before if not torch.equal(before[name], after[name])}
@@ -44,7 +46,7 @@ def test_full_tuning_keeps_the_architecture_the_names_and_the_tower(base, chats)
     assert len({(config["model_type"], *config["architectures"]) for config in configs}) == 1
     assert (result.model_dir / "preprocessor_config.json").read_text() == PROCESSOR
     stock = AutoModelForImageTextToText.from_pretrained(base)
-    expected, _ = textbook(base, chats, model=stock, optimizer=lambda all: torch.optim.SGD(all, 0.1, weight_decay=0.1))
+    expected, _ = textbook(base, chats, model=stock, optimizer=lambda all: torch.optim.SGD(all, 0.01, weight_decay=0.1))
     for folder in (result.model_dir, "run/checkpoints/step-000003"):
         assert weight_gap(AutoModelForImageTextToText.from_pretrained(folder), expected) < 1e-5
 

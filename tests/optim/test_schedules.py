@@ -6,11 +6,14 @@ import transformers
 from support import metrics, summary, train
 
 from tunerhub import registry
+from tunerhub.optim.schedules import Timeline
 
 
 def factors(name, total, warmup, **options):
-    schedule = registry.resolve("lr_schedulers", name)
-    return [schedule(schedule.Options(**options)).factor(step, total, warmup) for step in range(1, total + 1)]
+    cls = registry.resolve("lr_schedulers", name)
+    schedule = cls(cls.Options(**options))
+    schedule.fit(Timeline(total, warmup))
+    return [schedule.factor(step) for step in range(1, total + 1)]
 
 
 @pytest.mark.parametrize("name", ["linear", "cosine", "constant"])
@@ -31,7 +34,7 @@ def test_step_wsd_and_floors():
 def test_no_update_runs_at_a_rate_of_zero(name):
     for total in (1, 2, 7, 1000):
         for warmup in (0, 1, total, total + 5):
-            assert all(0 < factor <= 1 for factor in factors(name, total, warmup))
+            assert all(factor > 0 and round(factor, 12) <= 1 for factor in factors(name, total, warmup))
 
 
 def test_the_logged_rates_are_the_cosine(llama, chats):

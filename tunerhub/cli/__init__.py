@@ -6,12 +6,12 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from tunerhub.cli.arguments import parser
+from tunerhub.cli.arguments import parse
 from tunerhub.errors import RunError, Stopped, UserError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = parser().parse_args(argv)
+    arguments = parse(sys.argv[1:] if argv is None else argv)
     from tunerhub import console  # --help and --version have exited by now, without waiting for rich.
 
     # Until training starts there is nothing to save, but the exit status and the clean-up should be the same.

@@ -1,12 +1,31 @@
 """The commands and their flags. argparse, because `--cfg` and `--data` each take any number of values."""
 
 import argparse
+from collections.abc import Sequence
 from typing import Any
 
 from tunerhub import __version__
+from tunerhub.config.modelscope import flags
+from tunerhub.errors import UserError, suggest
 
 
-def parser() -> argparse.ArgumentParser:
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    root = _parser()
+    foreign: list[tuple[str, str]] = []
+    try:
+        if argv and argv[0] in ("train", "config", "preview"):
+            argv, foreign = flags.take(argv)
+    except UserError as error:
+        root.exit(2, f"error: {error}\n")
+    arguments, unknown = root.parse_known_args(argv, argparse.Namespace(modelscope=foreign))
+    if unknown:
+        known = [f"--{key.replace('_', '-')}" for key in vars(arguments)] + [f"--{key}" for key in flags.FLAGS]
+        hint = suggest(unknown[0].partition("=")[0], known)
+        root.error(f"unrecognized arguments: {' '.join(unknown)}. {hint if hint.startswith('Did') else ''}".strip())
+    return arguments
+
+
+def _parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(
         prog="tunerhub", description="Fine-tune language models exactly, with no wasted work.", allow_abbrev=False
     )
@@ -49,6 +68,7 @@ def _command(commands: Any, name: str, handler: str, summary: str) -> argparse.A
 
 
 def _run_arguments(command: argparse.ArgumentParser) -> None:
+    command.epilog = "ModelScope's flags are accepted too; docs/modelscope.md lists them."
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
     add = command.add_argument
     add("files", nargs="*", metavar="FILE.yaml", help="config files, weakest first (./tunerhub.yaml, if it exists)")

@@ -32,6 +32,7 @@ def layers_from(arguments: Namespace) -> list[Layer]:
         for flag, node in _SHORTHANDS.items()
         if (value := getattr(arguments, flag)) is not None
     ]
+    flags += [layers.from_flag(flag, value) for flag, value in arguments.modelscope]
     return user_layers(arguments.files, *flags, layers.from_command_line(arguments.cfg or ()))
 
 
@@ -55,5 +56,5 @@ def config(arguments: Namespace) -> None:
     if arguments.json:
         print(json.dumps(root.as_dict(), indent=2))
     else:
-        rows = [(one.node, json.dumps(one.shown(), ensure_ascii=False), one.layer.source) for one in root.entries()]
+        rows = [(one.node, json.dumps(one.shown(), ensure_ascii=False), one.layer.label) for one in root.entries()]
         columns(rows, ("cyan", "", "dim"), widest=48)

@@ -20,7 +20,7 @@ class Preview:
 
     def computed_share(self) -> float:
         options = self.settings.train
-        sampler = Sampler(len(self.data.train), options.batch_size, options.seed, options.shuffle)
+        sampler = Sampler.of(options, len(self.data.train))
         device = placement.choose_device("auto").type if options.device == "auto" else options.device.partition(":")[0]
         return audit.computed_share(self.data.train, sampler, memory.token_budget(options, device))
 

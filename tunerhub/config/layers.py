@@ -8,7 +8,8 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
-from tunerhub.config import yaml_text
+from tunerhub.config import values, yaml_text
+from tunerhub.config.modelscope.flags import FLAGS
 from tunerhub.config.yaml_text import Typed
 from tunerhub.errors import UserError, brief
 from tunerhub.textfile import read_json_object, read_text
@@ -19,6 +20,8 @@ class Trust(enum.Enum):
     """Mistakes are errors, and `${...}` refers to other nodes."""
     LITERAL = enum.auto()
     """Mistakes are errors, and values stand as they are."""
+    DEFAULTS = enum.auto()
+    """The same, and weaker even than what another setting implies."""
     BUNDLE = enum.auto()
     """Downloaded data: values stand as they are, only safe options count, and the rest is a note."""
 
@@ -30,11 +33,22 @@ class Layer:
     items: tuple[tuple[str, Any], ...] = ()
     """Nodes, whose names may be dotted, with their values. A later one wins."""
     trust: Trust = Trust.USER
+    spelling: str | None = None
+    """The ModelScope node that this layer is the translation of."""
+
+    @property
+    def is_flag(self) -> bool:
+        return self.source.startswith("--") and self.source != "--cfg"
+
+    @property
+    def label(self) -> str:
+        same = self.is_flag or self.spelling is None or self.items[0][0] == self.spelling
+        return self.source if same else f"{self.source}, as {self.spelling}"
 
 
 DELETED = object()
 """As a value: forget what weaker layers gave this key."""
-DEFAULT = Layer("default", trust=Trust.LITERAL)
+DEFAULT = Layer("default", trust=Trust.DEFAULTS)
 
 
 def from_file(path: Path) -> Layer:
@@ -55,6 +69,20 @@ def from_command_line(assignments: Iterable[str]) -> Layer:
             raise UserError(f"--cfg takes NODE=VALUE, but got {brief(assignment)}. Config files go before --cfg.")
         items.append((node.strip(), Typed(value)))
     return Layer("--cfg", tuple(items))
+
+
+def from_flag(flag: str, text: str) -> Layer:
+    """One of ModelScope's flags, or a node written as a flag."""
+    node = FLAGS.get(flag, flag)
+    items: tuple[tuple[str, Typed | None], ...]
+    if flag in FLAGS and flag.endswith("_params"):
+        pairs = [piece.partition("=") for piece in values.as_list(Typed(f"[{text}]")) or [text]]
+        if not all(equals for _, equals, _ in pairs):
+            raise UserError(f"--{flag} takes KEY=VALUE,KEY=VALUE, but got {brief(text)}.")
+        items = tuple((f"{node}.{key.strip()}", Typed(value.strip())) for key, _, value in pairs)
+    else:
+        items = ((node, None if text == "None" else Typed(text)),)
+    return Layer(f"--{flag}", items, Trust.LITERAL)
 
 
 def from_python(source: str, tree: Mapping[str, Any], trust: Trust = Trust.USER) -> Layer:

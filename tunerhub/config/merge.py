@@ -12,6 +12,7 @@ from tunerhub import registry
 from tunerhub.component import BaseOptions, Component, Mark
 from tunerhub.config import interpolate, values
 from tunerhub.config.layers import DEFAULT, DELETED, Layer, Trust
+from tunerhub.config.modelscope.translation import translate
 from tunerhub.config.schema import PreprocessorOptions, Settings, Slot, Slots
 from tunerhub.config.tree import HIDDEN, Entry, Section, subject
 from tunerhub.config.yaml_text import Blank
@@ -20,6 +21,13 @@ from tunerhub.errors import UserError, some, suggest
 _TYPE_FIELD = FieldInfo(annotation=str)
 # The dot in a key such as `hooks/guard.py:Guard` does not separate nodes.
 _FIRST_KEY = re.compile(r"([^:]*/[^:]*\.py:\w+|\w+\.py:\w+|[^.]*)(?:\.(.*))?", re.DOTALL)
+# The second of each pair wins when it is set, but a download's must not beat the user's first.
+_RIVALS = [
+    ("train.max_epochs", "train.max_steps"),
+    ("train.warmup_ratio", "train.warmup_steps"),
+    ("train.warmup_ratio", "train.warmup_curve"),
+]
+_NOT_USERS = (Trust.DEFAULTS, Trust.BUNDLE)
 
 
 class Given(NamedTuple):
@@ -39,7 +47,11 @@ class Merged:
 
 def merge(layers: Sequence[Layer], forgiving: bool = False) -> Merged:
     """Merge layers, weakest first. A forgiving merge skips what is wrong: it is a first look, to find the model."""
+    foreign = translate(layers)
+    layers = foreign.rebuilt()
     merger = _Merger(layers, forgiving)
+    for leaf, problem in foreign.refused:
+        merger.reject(leaf.written, Given(leaf.value, leaf.layer), problem)
     given = [Given({key: value}, layer) for layer in layers for key, value in layer.items]
     root = merger.section("", Settings, merger.children("", given))
     for entry in [entry for entry in root.entries() if entry.pending]:
@@ -49,8 +61,13 @@ def merge(layers: Sequence[Layer], forgiving: bool = False) -> Merged:
             merger.reject(entry.node, Given(entry.value, entry.layer), str(problem), entry.secret)
             entry.value = None
         entry.pending = False
-    unused = [f"{source}: not used: {some(nodes, 12)}." for source, nodes in merger.unused.items()]
-    return Merged(root, unused + merger.notes)
+    for asked, rival in _RIVALS:
+        mine, theirs = root.find(asked), root.find(rival)
+        if mine and theirs and theirs.layer.trust is Trust.BUNDLE and mine.layer.trust not in _NOT_USERS:
+            theirs.value, theirs.layer = None, mine.layer
+    unused = [f"{source}: not used: {some(dict.fromkeys(nodes), 12)}." for source, nodes in merger.unused.items()]
+    idle = foreign.idle
+    return Merged(root, unused + [f"tunerhub has no need of {some(idle, 12)}."] * bool(idle) + merger.notes)
 
 
 class _Merger:
@@ -66,6 +83,7 @@ class _Merger:
 
     def fail(self, node: str, given: Given, message: str) -> None:
         if given.layer.trust is Trust.BUNDLE:
+            node = given.layer.spelling or node
             self.unused[given.layer.source].append(node if node.isprintable() else ascii(node))
         elif not self.forgiving:
             raise UserError(message)
@@ -145,6 +163,10 @@ class _Merger:
         section = self.section(node, component.Options, options)
         named = Entry(f"{node}.type", str(types[-1].value), types[-1].layer, _TYPE_FIELD)
         section.children, section.component = {"type": named, **section.children}, component
+        downloaded = [one for one in given if one.layer.trust is Trust.BUNDLE]
+        if downloaded and not _builds(section):  # Options that are each valid may not be so together.
+            self.fail(node, downloaded[0], "")
+            return self.slot(node, slot, [one for one in given if one not in downloaded], named_by)
         return section
 
     def usable(self, node: str, slot: Slot, given: list[Given]) -> list[Given]:
@@ -175,7 +197,7 @@ class _Merger:
                 if self.strength[one.layer] < self.strength[final.layer]
                 and any(old.value != final.value and _had(node, slot, old, key) for old in types[:-1])
             ]
-            dropped += [f"{key} (from {one.layer.source})" for one in stale]
+            dropped += [f"{key} (from {one.layer.label})" for one in stale if one.value is not DELETED]
             options[key] = [one for one in options[key] if one not in stale]
         if dropped:
             self.notes.append(
@@ -224,6 +246,13 @@ def _component(node: str, slot: Slot, named: Given) -> type[Component]:
         home = "under preprocessor.plugins" if node == "preprocessor" else "at preprocessor.type"
         raise UserError(f"{where} belongs {home}.")
     return component
+
+
+def _builds(section: Section) -> bool:
+    try:
+        return any(entry.pending for entry in section.entries()) or bool(section.build())
+    except UserError:
+        return False
 
 
 def _had(node: str, slot: Slot, old: Given, key: str) -> bool:

@@ -4,9 +4,10 @@ import codecs
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from tunerhub.component import BaseOptions, Component, Mark, MaybePath
+from tunerhub.config.spans import SpanOrZero
 
 IN_BUNDLE, ON_RESUME = Mark.IN_BUNDLE, Mark.ON_RESUME
 
@@ -125,6 +126,8 @@ class DatasetOptions(BaseOptions):
     """The validation data, in the same form."""
     val_size: HeldOut = 0
     """Training rows to hold out: a number, or a share below 1. The same rows whatever train.seed is."""
+    limit: PositiveInt | None = None
+    """Read at most this many rows of each source, for a quick trial."""
     max_dropped: Annotated[float, Field(ge=0, le=1), ON_RESUME] = 0.05
     """Losing a larger share of the rows is an error."""
     bad_rows: Annotated[Literal["error", "skip"], ON_RESUME] = "error"
@@ -142,6 +145,13 @@ class PreprocessorOptions(BaseOptions):
     """Preprocessing plugins, in order. The key is the default type, and null removes one."""
 
 
+class WarmupCurve(BaseOptions):
+    shape: Literal["constant", "linear", "exponential"] = "linear"
+    """How the rate gets from its start to the schedule's."""
+    start: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """The first step's share of the schedule's rate."""
+
+
 class TrainOptions(BaseOptions):
     work_dir: Annotated[str | None, ON_RESUME, MaybePath()] = None
     """The run's folder; null is a new one under runs/, named by date and time."""
@@ -153,12 +163,16 @@ class TrainOptions(BaseOptions):
     """Passes over the data."""
     max_steps: Annotated[PositiveInt | None, IN_BUNDLE, ON_RESUME] = None
     """Updates to make. Wins over max_epochs when set."""
+    steps_per_epoch: Annotated[PositiveInt | None, IN_BUNDLE] = None
+    """Cuts each epoch short after this many updates."""
     batch_size: Annotated[PositiveInt, IN_BUNDLE] = 16
     """Examples per update."""
     micro_batch_tokens: Annotated[Literal["auto"] | PositiveInt, IN_BUNDLE, ON_RESUME] = "auto"
     """Tokens per forward pass. It changes memory and speed, not the objective."""
     shuffle: Annotated[bool, IN_BUNDLE] = True
     """Visit the examples in a new order in each epoch."""
+    drop_last: Annotated[bool, IN_BUNDLE] = False
+    """Leave out an epoch's last update if it would be smaller than the others."""
     packing: Annotated[Literal["auto", "on", "off"], BeforeValidator(_switch), ON_RESUME] = "auto"
     """off is the plain padded path; on makes a fall-back to it an error."""
     gradient_checkpointing: Annotated[Literal["auto"] | bool, IN_BUNDLE, ON_RESUME] = "auto"
@@ -171,8 +185,10 @@ class TrainOptions(BaseOptions):
     """How the learning rate moves after the warm-up."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1), IN_BUNDLE] = 0.03
     """The share of the steps, rounded up, over which the rate rises to its peak."""
-    warmup_steps: Annotated[NonNegativeInt | None, IN_BUNDLE] = None
-    """The same as a number of steps. Wins over warmup_ratio when set."""
+    warmup_steps: Annotated[SpanOrZero | None, IN_BUNDLE] = None
+    """The same in steps, or such as `2 epochs`. Wins over warmup_ratio when set."""
+    warmup_curve: Annotated[WarmupCurve | None, IN_BUNDLE] = None
+    """ModelScope's kind of warm-up, which scales a schedule that already runs. null rises from zero before it."""
     timeout: Annotated[PositiveFloat, ON_RESUME] = 600.0
     """Seconds to wait for other ranks during a step. One process never waits."""
     hooks: Annotated[dict[str, Choice], Slots("hooks", ("logging", "checkpoint", "evaluation")), ON_RESUME]

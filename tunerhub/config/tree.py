@@ -125,7 +125,7 @@ class Section:
 
 def subject(node: str, value: Any, layer: Layer) -> str:
     """How a message names a setting: the node, the value and the layer."""
-    return f"{node} = {brief(_masked(node.rpartition('.')[2], value))} (from {layer.source})"
+    return f"{node} = {brief(_masked(node.rpartition('.')[2], value))} (from {layer.label})"
 
 
 def escape(text: str) -> str:

@@ -68,6 +68,11 @@ def as_mapping(value: Any) -> Mapping[str, Any] | None:
     return value if isinstance(value, Mapping) else None
 
 
+def as_list(value: Any) -> list[Any] | None:
+    """A list, which on the command line is written `[a, b]`."""
+    return _split(value) if _is_bracketed(value) else value if isinstance(value, list) else None
+
+
 def is_null(value: Any) -> bool:
     return value is None or isinstance(value, Blank) or (isinstance(value, Typed) and value == "null")
 

@@ -33,7 +33,9 @@ class Example:
 
     __slots__ = ("input_ids", "joinable", "labels", "source")
 
-    def __init__(self, input_ids: ArrayLike, labels: ArrayLike | None = None, joinable: bool = False, source: int = 0) -> None:
+    def __init__(
+        self, input_ids: ArrayLike, labels: ArrayLike | None = None, joinable: bool = False, source: int = 0
+    ) -> None:
         self.input_ids: Ids = np.array(input_ids, dtype=np.int32)
         self.labels: Ids = np.array(input_ids if labels is None else labels, dtype=np.int32)
         self.joinable = joinable

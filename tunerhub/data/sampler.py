@@ -1,9 +1,13 @@
 """Which examples make up each update. That depends on the seed and the step, and on nothing else."""
 
 import math
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tunerhub.config.schema import TrainOptions
+from tunerhub.errors import UserError
 
 
 class Sampler:
@@ -11,6 +15,17 @@ class Sampler:
         self.size, self.batch_size, self.seed, self.shuffle = size, batch_size, seed, shuffle
         self.steps_per_epoch = math.ceil(size / batch_size)
         self._epoch, self._order = -1, np.arange(size)
+
+    @classmethod
+    def of(cls, options: TrainOptions, size: int) -> Self:
+        sampler = cls(size, options.batch_size, options.seed, options.shuffle)
+        if options.drop_last and size < options.batch_size:
+            raise UserError(
+                f"train.drop_last would drop all {size} examples: train.batch_size is {options.batch_size}."
+            )
+        steps = size // options.batch_size if options.drop_last else sampler.steps_per_epoch
+        sampler.steps_per_epoch = min(steps, options.steps_per_epoch or steps)
+        return sampler
 
     def update(self, step: int) -> NDArray[np.int64]:
         """The indices for a step, counted from 1. An epoch's last update takes what is left."""

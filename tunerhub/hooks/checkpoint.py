@@ -16,8 +16,8 @@ class Checkpointing(Hook):
     """Save a checkpoint at an interval and after the last step, keeping the latest few and the best."""
 
     class Options(Hook.Options):
-        interval: Annotated[Interval, Mark.IN_BUNDLE] = 200
-        """A number of steps, `epoch`, or a time such as 30m."""
+        interval: Annotated[Interval | None, Mark.IN_BUNDLE] = 200
+        """A number of steps, `epoch`, or a time such as 30m. null saves only the last and the best."""
         keep: PositiveInt | None = 2
         """How many of the latest checkpoints stay; null keeps all."""
         best: MetricName | None = None
@@ -35,7 +35,7 @@ class Checkpointing(Hook):
         return [self.best.name] if self.best else []
 
     def before_train(self, run: Run) -> None:
-        self.clock = Clock(self.options.interval)
+        self.clock = Clock(self.options.interval or run.total_steps)
         run.keep_checkpoints = self.options.keep
         if self.outdated and (step := run.state.best_step):
             console.warn(f"the best was chosen by {self.outdated}, but no longer is. Step {step}'s checkpoint stays.")

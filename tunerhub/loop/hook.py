@@ -8,6 +8,7 @@ from pydantic import AfterValidator, PositiveInt
 
 from tunerhub.component import Component
 from tunerhub.config.schema import Settings
+from tunerhub.config.spans import EPOCHS, in_steps
 from tunerhub.engines.base import Engine
 
 if TYPE_CHECKING:
@@ -59,8 +60,10 @@ class Hook(Component):
 
 
 def _interval(value: int | str) -> int | str:
-    if isinstance(value, str) and value != "epoch" and not _TIME.fullmatch(value):
-        raise ValueError("is not an interval: expected a number of steps, epoch, or a time such as 90s, 30m or 2h")
+    if isinstance(value, str) and not (EPOCHS.fullmatch(value) or _TIME.fullmatch(value)):
+        raise ValueError(
+            "is not an interval: expected a number of steps, epoch, `2 epochs`, or a time such as 90s or 2h"
+        )
     return value
 
 
@@ -74,10 +77,8 @@ class Clock:
         self.interval, self.since = interval, time.monotonic()
 
     def is_due(self, run: "Run") -> bool:
-        if isinstance(self.interval, int):
-            return run.step % self.interval == 0
-        if not (match := _TIME.fullmatch(self.interval)):
-            return run.at_epoch_end
+        if not (match := _TIME.fullmatch(str(self.interval))):
+            return run.step % in_steps(self.interval, run.sampler.steps_per_epoch) == 0
         if time.monotonic() - self.since < float(match.group(1)) * {"s": 1, "m": 60, "h": 3600}[match.group(2)]:
             return False
         self.since = time.monotonic()

@@ -4,7 +4,6 @@ import hashlib
 import math
 import time
 from collections.abc import Sequence
-from fractions import Fraction
 
 import torch
 
@@ -43,7 +42,7 @@ def _update(run: Run, step: int, examples: Sequence[Example], batches: list[Batc
                 # Where the loss isn't finite its gradients may still be, and must not count as sound.
                 engine.backward(loss * torch.where(loss.isfinite(), 1.0, torch.nan))
             losses.append(loss.detach())
-    return float(torch.stack(losses).sum()), engine.step(run.schedule.factor(step, run.total_steps, _warmup(run)))
+    return float(torch.stack(losses).sum()), engine.step(run.schedule.factor(step))
 
 
 def _step(run: Run) -> Update:
@@ -81,13 +80,6 @@ def _tell_hooks(run: Run) -> None:
         run.notify("after_last_step")
         if run.metrics and not evaluated:
             run.notify("after_eval")
-
-
-def _warmup(run: Run) -> int:
-    options = run.settings.train
-    if options.warmup_steps is not None:
-        return options.warmup_steps
-    return math.ceil(Fraction(str(options.warmup_ratio)) * run.total_steps)  # In floats, 0.07 * 100 rounds up to 8.
 
 
 def _seed(*parts: int) -> int:

@@ -60,6 +60,11 @@ class Run:
         return self.pins.total_steps
 
     @property
+    def is_main(self) -> bool:
+        """Hooks run on every rank. Only this one should write files or send messages."""
+        return self.engine.rank == 0
+
+    @property
     def is_over(self) -> bool:
         return self.step >= self.total_steps or self.state.stop_reason is not None
 

@@ -63,7 +63,7 @@ class ModelFamily(Component):
             model, report = parts.auto_class(config).from_pretrained(
                 config=config,
                 dtype=placement.dtype,
-                device_map=self.options.device_map or {"": str(placement.device)},
+                device_map=None if placement.partitioned else self.options.device_map or {"": str(placement.device)},
                 attn_implementation=None if attention == "auto" else attention,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,

@@ -18,6 +18,8 @@ class Placement:
     """That of the weights as loaded. Trainable weights are raised to fp32 afterwards."""
     quantization: Any = None
     """A transformers quantization config."""
+    partitioned: bool = False
+    """ZeRO-3 cuts each weight up inside `from_pretrained`, which then takes no device map."""
 
 
 def choose_device(name: str) -> torch.device:

@@ -9,6 +9,9 @@ from transformers.utils import logging as transformers_logging
 
 from tunerhub import console
 
+# Where DeepSpeed is installed, saving any model imports it, and it greets on stdout. A level would be reset then.
+logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:

@@ -16,6 +16,8 @@ class Optimizer(Component):
 
     kind = "optimizers"
     takes_adam_rates: ClassVar[bool] = True
+    elementwise: ClassVar[bool] = False
+    """True promises that each weight's update depends on that weight alone, so that ZeRO may cut tensors anywhere."""
 
     class Options(Component.Options):
         lr: Annotated[Literal["auto"] | PositiveFloat, Mark.IN_BUNDLE] = "auto"
@@ -39,6 +41,8 @@ class AdamOptions(Optimizer.Options):
 class AdamW(Optimizer):
     """torch.optim.AdamW."""
 
+    elementwise = True
+
     class Options(AdamOptions):
         amsgrad: Annotated[bool, Mark.IN_BUNDLE] = False
         """Use the AMSGrad variant."""
@@ -61,13 +65,14 @@ class Sgd(Optimizer):
     """torch.optim.SGD."""
 
     takes_adam_rates = False
+    elementwise = True
 
     class Options(Optimizer.Options):
         momentum: Annotated[NonNegativeFloat, Mark.IN_BUNDLE] = 0.0
         """The momentum factor."""
         dampening: Annotated[NonNegativeFloat, Mark.IN_BUNDLE] = 0.0
         """Dampening for the momentum."""
-        nesterov: bool = False
+        nesterov: Annotated[bool, Mark.IN_BUNDLE] = False
         """Use Nesterov momentum."""
 
         @model_validator(mode="after")

@@ -21,6 +21,17 @@ def is_tied(model: "PreTrainedModel") -> bool:
     return head is None or head.weight is model.get_input_embeddings().weight
 
 
+def only_claims_a_tie(model: "PreTrainedModel") -> bool:
+    """The config says tied, but the checkpoint has a head of its own. transformers reads every T5 v1.1 so."""
+    both = (
+        model.get_input_embeddings(),
+        model.get_decoder().get_input_embeddings() if model.config.is_encoder_decoder else None,
+    )
+    head = model.get_output_embeddings()
+    apart = head is not None and all(layer is None or head.weight is not layer.weight for layer in both)
+    return apart and bool(getattr(model.config, "tie_word_embeddings", False))
+
+
 def layers(model: "PreTrainedModel") -> list[Any]:
     """The input embedding, and the head and a decoder's embedding where they don't share its matrix."""
     first, others = model.get_input_embeddings(), [model.get_output_embeddings()]
@@ -39,7 +50,14 @@ def grow(model: "PreTrainedModel", rows: int) -> None:
     old = size(model)
     if rows <= old:
         return
+    if claims := only_claims_a_tie(model):
+        model.config.tie_word_embeddings = False  # Or the resize would overwrite the head with the embedding.
     model.resize_token_embeddings(rows, mean_resizing=False)
+    if claims:
+        model.config.tie_word_embeddings = True
+    for half in (getattr(model.config, key, None) for key in ("encoder", "decoder")):
+        if half and getattr(half, "vocab_size", None) == old:
+            half.vocab_size = rows  # transformers grows both halves of a T5Gemma, and records that for only one.
     if (bias := getattr(model.get_output_embeddings(), "bias", None)) is not None:
         # An adapter doesn't store a head's bias, so this must be what a stock resize gives.
         bias[old:] = bias[:old].float().mean()

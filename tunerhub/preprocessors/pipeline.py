@@ -94,8 +94,12 @@ def check_dropped(tally: Tally, side: str, most: float) -> None:
 
 def _open(options: DatasetOptions, side: str, rows: Iterable[Any] | None, encoder: Encoder) -> list[sources.Opened]:
     if rows is not None:
-        return [sources.from_memory(rows, f"{side}_dataset")]
-    return [sources.open_source(entry, side, encoder.preprocessor.columns()) for entry in getattr(options, side)]
+        opened = [sources.from_memory(rows, f"{side}_dataset")]
+    else:
+        opened = [sources.open_source(entry, side, encoder.preprocessor.columns()) for entry in getattr(options, side)]
+    for one in opened if options.limit else ():
+        one.source.limit = min(filter(None, (one.source.limit, options.limit)))
+    return opened
 
 
 def _encode(

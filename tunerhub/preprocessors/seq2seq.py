@@ -136,6 +136,7 @@ class Seq2Seq(Preprocessor):
         return self._example(self.prompt_ids(context), [*self._opening, *target, *closing])
 
     def _tokenized(self, columns: cells.Columns) -> Example:
+        shapes.refuse_media(columns)
         self.report("shape", "pre-tokenized")
         if "labels" not in columns:
             raise RowError("the row has `input_ids` for the encoder, but no `labels` for the decoder")

@@ -1,7 +1,7 @@
 """Recognising what a row's columns mean. Where that isn't certain, the user is asked."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sized
 from typing import Any, NamedTuple
 
 from tunerhub.data.rows import column_key, is_message
@@ -44,10 +44,15 @@ def is_text(row: cells.Columns) -> bool:
     return len(row.keys() & set(TEXTS)) == 1 and not others and not orphan and not is_message(row)
 
 
+def refuse_media(row: cells.Columns) -> None:
+    for key in (*MEDIA, "pixel_values", "input_features"):
+        if key in row and (not isinstance(row[key], Sized) or len(row[key])):
+            raise RowError(f"the row has {key!r}; tunerhub trains on text only")
+
+
 def recognise(row: cells.Columns, source: str | None, target: str | None) -> Shape:
     """The conversation in a row whose keys are lower-case."""
-    if media := next((key for key in MEDIA if row.get(key)), None):
-        raise RowError(f"the row has {media!r}; tunerhub trains on text only")
+    refuse_media(row)
     if is_message(row) and not (source or target):
         raise RowError("the row is a single message. Put each conversation's messages in one row, under `messages`")
     column = next((key for key in MESSAGES if key in row), None)

@@ -80,7 +80,10 @@ class SpecialTokens(PreprocessorPlugin):
         pieces = self._pieces if self.options.init == "subwords" else {}
         embeddings.grow(model, len(tokenizer))
         embeddings.start_rows(model, {index: pieces.get(index, []) for index in new}, real)
-        untrained = embeddings.never_trained(model, [index for index in used if index not in new], real)
+        # T5's decoder starts from the padding token, which it never has to predict.
+        start = getattr(model.config, "decoder_start_token_id", None)
+        idle = {start} - {tokenizer.eos_token_id}
+        untrained = embeddings.never_trained(model, sorted(set(used) - idle - set(new)), real)
         if untrained:
             names = some(tokenizer.convert_ids_to_tokens(untrained), 8)
             console.note(f"the data has tokens that the model never learnt, so their rows train too: {names}.")

@@ -40,6 +40,7 @@ class Text(Preprocessor):
 
     def encode(self, row: dict[str, Any]) -> list[Example]:
         columns = cells.by_key(row)
+        shapes.refuse_media(columns)
         source = self.options.src_txt or next((column for column in shapes.TEXTS if column in columns), None)
         if source is None:
             raise RowError(f"none of the columns {', '.join(columns)} is `text`. Name one in preprocessor.src_txt")

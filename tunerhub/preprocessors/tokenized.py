@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tunerhub.data.examples import IGNORE, Example
 from tunerhub.errors import RowError, brief
-from tunerhub.preprocessors import cells
+from tunerhub.preprocessors import cells, shapes
 from tunerhub.preprocessors.base import Preprocessor
 
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
@@ -24,6 +24,7 @@ class Tokenized(Preprocessor):
 
     def encode(self, row: dict[str, Any]) -> list[Example]:
         columns = cells.by_key(row)
+        shapes.refuse_media(columns)
         if "input_ids" not in columns:
             raise RowError(f"none of the columns {', '.join(columns)} is `input_ids`")
         self.report("shape", "pre-tokenized")

@@ -79,16 +79,17 @@ def take_rows(
 def embedding_layers(model: PreTrainedModel) -> dict[str, Any]:
     """By name, the layers whose rows peft trains apart. It ties only what shares the input embedding's matrix."""
     layers = embeddings.layers(model)
+    if model.config.is_encoder_decoder and embeddings.only_claims_a_tie(model):
+        layers[:1] = [half.get_input_embeddings() for half in (model.get_encoder(), model.get_decoder())]
     return {name: module for name, module in model.named_modules() if module in layers}
 
 
-def load(
-    model: Any, tensors: dict[str, Tensor], rows: dict[str, dict[int, Tensor]], ids: list[int], path: Path
-) -> None:
-    """Copy an adapter into a new peft model, whose trainable rows are those of `ids`."""
+def load(model: Any, tensors: dict[str, Tensor], rows: dict[str, dict[int, Tensor]], path: Path) -> None:
+    """Copy an adapter into a new peft model, which may have more trainable rows."""
     expected = get_peft_model_state_dict(model, save_embedding_layers=False)
     for key in [key for key in expected if key.endswith(_ROWS)]:
-        kept = rows.get(key.removeprefix(_PREFIX).removesuffix(_ROWS), {})
+        layer = key.removeprefix(_PREFIX).removesuffix(_ROWS)
+        kept, ids = rows.get(layer, {}), _for_layer(model.peft_config["default"].trainable_token_indices, layer)
         fresh = expected[key].float().cpu()
         tensors[key] = torch.stack([kept.get(index, fresh[at]).float() for at, index in enumerate(ids)])
     problems = {

@@ -17,6 +17,7 @@ from tunerhub.component import Mark, MaybePath
 from tunerhub.errors import UserError
 from tunerhub.models import parts
 from tunerhub.models.source import ADAPTER_CONFIG, ModelSource
+from tunerhub.preprocessors import embeddings
 from tunerhub.tuners import adapter_files, targets
 from tunerhub.tuners.base import Tuner
 
@@ -54,6 +55,7 @@ class Lora(Tuner):
         rows = adapter_files.take_rows(tensors, stored, model) if start else {}
         ids = sorted({*token_ids, *(index for layer in rows.values() for index in layer)})
         config.trainable_token_indices = _trainable_rows(model, ids, config)
+        _check_growth(model, source)
         config.task_type = parts.peft_task(model)
         whole = {"base_model_class": type(model).__name__, "parent_library": "transformers"}
         config.auto_mapping = None if config.task_type else whole
@@ -65,7 +67,7 @@ class Lora(Tuner):
         for parameter in self.state(tuned).values():
             parameter.data = parameter.data.float()
         if start:
-            adapter_files.load(tuned, tensors, rows, ids, start)
+            adapter_files.load(tuned, tensors, rows, start)
         return tuned
 
     def describe(self, model: Any, folder: Path) -> None:
@@ -131,4 +133,17 @@ def _trainable_rows(model: PreTrainedModel, ids: list[int], config: LoraConfig) 
             f"tuner.target_modules names {clash!r}, but peft can't both adapt that layer and train added tokens in "
             "it. Leave it out, or add no tokens (preprocessor.plugins.special_tokens.missing=[] adds no padding)."
         )
+    if len(layers) > 1 and embeddings.only_claims_a_tie(model):
+        # peft believes the config, and gives the head the embedding's rows unless the two lists differ.
+        ids = ids if len(ids) > 1 else sorted({*ids, 0 if ids != [0] else 1})
+        return dict.fromkeys(layers, ids) | dict.fromkeys(layers[-1:], ids[::-1])
     return dict.fromkeys(layers, ids)
+
+
+def _check_growth(model: PreTrainedModel, source: ModelSource) -> None:
+    own = source.config.get("vocab_size")
+    if own and embeddings.size(model) > own and embeddings.only_claims_a_tie(model):
+        raise UserError(
+            f"the added tokens need {embeddings.size(model)} embedding rows, but {source.base.name} has {own}. To open "
+            "such an adapter peft would resize it, which ruins this model's head. Add fewer tokens, or tune it in full."
+        )

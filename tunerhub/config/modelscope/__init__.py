@@ -1,0 +1,1 @@
+"""ModelScope's spellings, translated into tunerhub's own nodes before the layers merge."""
