@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +11,19 @@ import torch
 from tunerhub import console
 from tunerhub.configure import Configured
 from tunerhub.data.sampler import Sampler
+from tunerhub.distributed import agreement, joining, ranks
 from tunerhub.engines.base import Engine
-from tunerhub.engines.single import AccelerateEngine
+from tunerhub.engines.replicated import Replicated
 from tunerhub.errors import UserError
 from tunerhub.hub import identity
-from tunerhub.loop import pins, session
+from tunerhub.loop import pins, restarts, session, summary
 from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.hook import Hook
 from tunerhub.loop.run import Run
 from tunerhub.models import memory, probe
 from tunerhub.models.family import check_length, length_limit
-from tunerhub.models.placement import Placement, autocast
-from tunerhub.models.scorer import Scorer
+from tunerhub.models.placement import Placement, whole_shape
+from tunerhub.models.scorer import Route, Scorer
 from tunerhub.models.source import ModelSource
 from tunerhub.optim.schedules import Schedule, Timeline
 from tunerhub.preprocessors import audit, embeddings, pipeline
@@ -54,6 +56,7 @@ class Plan:
     engine: Engine
     pins: pins.Pins
     folder: RunFolder
+    resume: bool
 
 
 def encode(configured: Configured, objects: Objects) -> tuple[Any, pipeline.Data]:
@@ -75,23 +78,24 @@ def encode(configured: Configured, objects: Objects) -> tuple[Any, pipeline.Data
 
 def plan(configured: Configured, objects: Objects, resume: bool) -> Plan:
     settings, options = configured.settings, configured.settings.train
-    if resume and not options.work_dir:
-        raise UserError("--resume needs the run's folder. Name it with --work-dir, or as train.work_dir.")
-    folder = RunFolder(Path(options.work_dir).expanduser()) if options.work_dir else RunFolder.unnamed()
-    folder.check_usable(resume)
-    checkpoint = folder.checkpoints.newest(verify=False)
+    ranks.set_timeout(options.timeout)
+    folder = _folder(options.work_dir, resume)
+    checkpoint = ranks.on_main(lambda: folder.checkpoints.newest(verify=False))
     if checkpoint:
         pins.check_settings(checkpoint.manifest.pins, configured.root, checkpoint.path)
     hooks: dict[str, Hook] = {key: choice.build() for key, choice in options.hooks.items()}
-    engine = next(filter(None, (hook.engine(settings) for hook in hooks.values())), None) or AccelerateEngine(settings)
+    engine = next(filter(None, (hook.engine(settings) for hook in hooks.values())), None) or Replicated(settings)
+    agreement.check_same(summary.versions(engine), "Install the same versions on every node.")
+    agreement.check_same(pins.common(configured.root), "Give every node the same config.")
     model_config, data = encode(configured, objects)
     _check_watchers(hooks, data)
     sampler = Sampler.of(options, len(data.train))
     pinned = _pins(configured, data, options.max_steps or options.max_epochs * sampler.steps_per_epoch)
     schedule: Schedule = options.lr_scheduler.build()
     schedule.fit(Timeline.of(options, pinned.total_steps, sampler.steps_per_epoch))
-    session.check_resumable(folder, checkpoint, pinned, configured.root)
-    return Plan(configured, objects, model_config, data, sampler, schedule, hooks, engine, pinned, folder)
+    agreement.check_same(pinned.described(), "Give every node the same files.")
+    ranks.on_main(lambda: session.check_resumable(folder, checkpoint, pinned, configured.root))
+    return Plan(configured, objects, model_config, data, sampler, schedule, hooks, engine, pinned, folder, resume)
 
 
 def load(plan: Plan) -> Run:
@@ -109,19 +113,21 @@ def load(plan: Plan) -> Run:
     budget = memory.token_budget(settings.train, engine.device.type)
     longest = max(data.train.longest, data.val.longest if data.val else 0)
     check_length(model, length_limit(plan.model_config, data.preprocessor.tokenizer), longest)
-    with autocast(engine.device, engine.dtype):
-        route = probe.choose_route(model, data.train, settings.train.packing, engine.dtype, longest, budget)
-    recompute = memory.set_recomputation(model, settings.train, max(budget, longest), engine.device, engine.dtype)
-    objective = Objective(Scorer(model, route, budget, bool(trainer.options.router_loss)), trainer).eval()
+    objective = Objective(Scorer(model, Route(), budget, bool(trainer.options.router_loss)), trainer).eval()
     engine.prepare(objective, weights, settings.train.optimizer.build(), settings.train.max_grad_norm)
+    route = objective.scorer.route = engine.call(
+        lambda: probe.choose_route(model, data.train, settings.train.packing, engine.dtype, longest, budget)
+    )
+    recompute = memory.set_recomputation(model, settings.train, max(budget, longest), engine.device, engine.dtype)
 
-    trained = sum(weight.numel() for weight in weights.values() if weight.requires_grad)
+    trained = sum(whole_shape(weight).numel() for weight in weights.values() if weight.requires_grad)
     held_out = f", {len(data.val):,} for validation" if data.val else ""
     console.say(f"plan: {len(data.train):,} examples{held_out}; {plan.pins.total_steps:,} steps")
     console.say(
         f"{settings.tuner.name}: {trained:,} weights train, on {engine.device} in "
         f"{str(engine.dtype).removeprefix('torch.')}; {route}, {budget:,} tokens a pass"
         + (", with gradient checkpointing" if recompute else "")
+        + (f"; {engine.name} on {ranks.size()} ranks" if ranks.size() > 1 else f"; {engine.name}" * engine.lockstep)
     )
     source = plan.configured.source
     assert source is not None
@@ -131,6 +137,17 @@ def load(plan: Plan) -> Run:
     )
 
 
+def _folder(work_dir: str | None, resume: bool) -> RunFolder:
+    several_nodes = len(set(ranks.gather(joining.node()))) > 1
+    needs = {"--resume": resume, "--max-restarts": restarts.are_possible(), "a run on several nodes": several_nodes}
+    if not work_dir and (what := next((what for what, holds in needs.items() if holds), None)):
+        raise UserError(f"{what} needs the run's folder. Name it with --work-dir, or as train.work_dir.")
+    folder = RunFolder(Path(work_dir).expanduser()) if work_dir else RunFolder.unnamed()
+    ranks.on_main(lambda: folder.check_usable(resume))
+    agreement.check_shared(folder.path if work_dir else folder.path.parent)
+    return folder
+
+
 def _tuned_model(plan: Plan, tuner: Tuner) -> Any:
     configured, data, tokenizer = plan.configured, plan.data, plan.data.preprocessor.tokenizer
     source, model = configured.source, plan.objects.model
@@ -138,7 +155,8 @@ def _tuned_model(plan: Plan, tuner: Tuner) -> Any:
     torch.manual_seed(configured.settings.train.seed)
     if model is None:
         placement = tuner.place(Placement(plan.engine.device, plan.engine.dtype))
-        model = configured.family.load_model(source, plan.model_config, placement)
+        load_at = partial(configured.family.load_model, source, plan.model_config)
+        model = plan.engine.load_model(load_at, placement, plan.model_config)
     elif not (getattr(model, "is_quantized", False) or hasattr(model, "hf_device_map")):
         model.to(plan.engine.device)
     if any(parameter.is_meta for parameter in model.parameters()):

@@ -14,7 +14,10 @@ from tunerhub.config.layers import Layer, Trust
 from tunerhub.config.merge import merge
 from tunerhub.config.schema import ModelOptions, Settings
 from tunerhub.config.tree import Section, subject
+from tunerhub.distributed import joining, ranks
 from tunerhub.errors import UserError
+from tunerhub.hooks import deepspeed
+from tunerhub.loop import restarts
 from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.pins import Pins
 from tunerhub.models import family, parts
@@ -57,6 +60,12 @@ def or_implied(given: list[Layer], resume: bool) -> list[Layer]:
     return [quickstart.LAYER, *rate, *given]
 
 
+def is_restart(given: list[Layer]) -> bool:
+    """Whether torchrun has started these processes in place of ones that failed."""
+    first = merge(given, forgiving=True).root
+    return restarts.is_restart(_folder(first) if first.get("train.work_dir") else None)
+
+
 def configure(given: Sequence[Layer], resume: bool = False, loaded: Any = None, must_find: bool = True) -> Configured:
     """Without `must_find`, a model that can't be reached costs its layers and a warning. `loaded` is a model object."""
     first = merge(given, forgiving=True).root
@@ -78,7 +87,7 @@ def configure(given: Sequence[Layer], resume: bool = False, loaded: Any = None, 
     bundle = _read_bundle(source) if source and model.use_config else {}
     description: dict[str, Any] = {key: bundle.pop(key) for key in ("framework", "task", "pipeline") if key in bundle}
     weaker += [Layer(BUNDLE, tuple(bundle.items()), Trust.BUNDLE), *_adapter_layers(source)]
-    merged = merge([*weaker, *given, *_for_encoder_decoder(first, source)])
+    merged = merge([*weaker, *given, *_for_encoder_decoder(first, source), *deepspeed.layers(first, source)])
     for message in merged.notes:
         console.note(message)
     _settle(merged.root, source, pinned)
@@ -158,8 +167,13 @@ def _settle(root: Section, source: ModelSource | None, pinned: Pins | None) -> N
             console.note(f"lr: auto suits AdamW; {root.get('train.optimizer.type')} usually needs a far higher rate.")
         root.settle("train.optimizer.lr", trainer.learning_rate(tuner), f"auto, for {root.get('tuner.type')}")
     if root.get("preprocessor.date") == "auto":
+        today = ranks.on_main(datetime.date.today)
         kept = pinned.settings.get("preprocessor.date") if pinned else None
-        root.settle("preprocessor.date", datetime.date.fromisoformat(kept) if kept else datetime.date.today(), "auto")
+        root.settle("preprocessor.date", datetime.date.fromisoformat(kept) if kept else today, "auto")
+    # Left unset, the batch is at least one example a rank, and stays so when the run resumes on fewer.
+    least = pinned.settings["train.batch_size"] if pinned else joining.planned_size()
+    if (batch := root.find("train.batch_size")) and batch.layer is layers.DEFAULT and least > batch.value:
+        root.settle(batch.node, least, "auto, one a rank")
     if source and source.named.commit not in (None, root.get("model.revision")):
         root.settle("model.revision", source.named.commit, "the hub")
 

@@ -19,6 +19,8 @@ class _Lasting(Console):
 
 # Markup is off because messages quote users' text, in which `[PAD]` is not a style.
 stderr: Console = _Lasting(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+errors: Console = _Lasting(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+"""Apart, because a rank that is otherwise silent may be the one to give the reason for a failure."""
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -41,7 +43,7 @@ def warn(message: str) -> None:
 
 
 def error(message: str) -> None:
-    _labelled("error", "bold red", message)
+    _labelled("error", "bold red", message, errors)
 
 
 @contextmanager
@@ -52,7 +54,7 @@ def counting(what: str) -> Iterator[Callable[[int], None]]:
 
     def show(count: int) -> None:
         nonlocal shown_at, shown
-        if time.monotonic() - shown_at > interval:
+        if time.monotonic() - shown_at > interval and not stderr.quiet:
             shown_at, shown = time.monotonic(), True
             stderr.print(f"{what}: {count:,}", end="" if stderr.is_terminal else "\n")
             stderr.file.write("\r" if stderr.is_terminal else "")
@@ -64,5 +66,5 @@ def counting(what: str) -> Iterator[Callable[[int], None]]:
             stderr.file.write("\x1b[2K")
 
 
-def _labelled(label: str, style: str, message: str) -> None:
-    stderr.print(Text.assemble((f"{label}:", style), " ", printable(message)))
+def _labelled(label: str, style: str, message: str, where: Console = stderr) -> None:
+    where.print(Text.assemble((f"{label}:", style), " ", printable(message)))

@@ -37,25 +37,32 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """Yield a scratch folder that takes the place of `path` once it is complete and on the disk."""
+def scratch_folder(path: Path) -> Iterator[Path]:
+    """A folder beside `path` that lasts as long as the block, or after a kill until `clear_leftovers`."""
     partial = path.with_name(_PARTIAL + path.name)
     shutil.rmtree(partial, ignore_errors=True)
     try:
         with writing(path):
             partial.mkdir(parents=True)
             yield partial
-            for written in [*partial.rglob("*"), partial]:
-                if written.is_file():  # safetensors makes its files private, whatever the umask says.
-                    written.chmod(partial.stat().st_mode & 0o666)
-                sync(written)
-            old = _set_aside(path) if path.exists() else None
-            partial.rename(path)
-            sync(path.parent)
-            if old:
-                shutil.rmtree(old)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a scratch folder that takes the place of `path` once it is complete and on the disk."""
+    with scratch_folder(path) as partial:
+        yield partial
+        for written in [*partial.rglob("*"), partial]:
+            if written.is_file():  # safetensors makes its files private, whatever the umask says.
+                written.chmod(partial.stat().st_mode & 0o666)
+            sync(written)
+        old = _set_aside(path) if path.exists() else None
+        partial.rename(path)
+        sync(path.parent)
+        if old:
+            shutil.rmtree(old)
 
 
 def remove_folder(path: Path) -> None:

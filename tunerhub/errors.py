@@ -1,6 +1,7 @@
 """The failures that tunerhub explains in one message, and the wording they share."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -46,5 +47,5 @@ def some(names: Iterable[str], most: int = 3) -> str:
 
 def cause(error: BaseException) -> str:
     """A library's exception in one line."""
-    lines = str(error).strip().splitlines()
+    lines = re.sub(r":\s*\n\s*", ": ", str(error).strip(), count=1).splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

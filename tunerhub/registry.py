@@ -44,6 +44,7 @@ BUILT_IN = {
         "checkpoint": "hooks.checkpoint:Checkpointing",
         "evaluation": "hooks.evaluation:Evaluating",
         "early_stop": "hooks.early_stop:EarlyStop",
+        "deepspeed": "hooks.deepspeed:DeepSpeed",
     },
     "optimizers": {
         "adamw": "optim.optimizers:AdamW",

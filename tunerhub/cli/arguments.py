@@ -1,6 +1,7 @@
 """The commands and their flags. argparse, because `--cfg` and `--data` each take any number of values."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,16 +9,40 @@ from tunerhub import __version__
 from tunerhub.config.modelscope import flags
 from tunerhub.errors import UserError, suggest
 
+_LAUNCH = {
+    "nproc-per-node": ("N", "processes on this node: a number, or gpu for one a GPU"),
+    "nnodes": ("M", "how many nodes take part"),
+    "node-rank": ("R", "this node's number, from 0"),
+    "master-addr": ("A", "node 0's address"),
+    "master-port": ("P", "a free port there"),
+    "max-restarts": ("K", "how often to resume after a failure"),
+}
+_TORCHRUN = (
+    *("rdzv-backend", "rdzv-endpoint", "rdzv-id", "rdzv-conf", "local-addr", "monitor-interval", "shutdown-timeout"),
+    *("log-dir", "redirects", "tee", "local-ranks-filter", "numa-binding"),
+)
+
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     root = _parser()
     foreign: list[tuple[str, str]] = []
+    # DeepSpeed's launcher puts --local_rank before the command.
+    launcher, rest = argparse.Namespace(), argv[1:] if argv and re.match("--local[-_]rank=", argv[0]) else argv
     try:
-        if argv and argv[0] in ("train", "config", "preview"):
-            argv, foreign = flags.take(argv)
+        if rest and rest[0] in ("train", "config", "preview"):
+            alone = argparse.ArgumentParser(prog=f"tunerhub {rest[0]}", add_help=False, allow_abbrev=False)
+            launcher, argv = _launch_arguments(alone).parse_known_args(rest)
+            rest, foreign = flags.take(argv)
     except UserError as error:
         root.exit(2, f"error: {error}\n")
-    arguments, unknown = root.parse_known_args(argv, argparse.Namespace(modelscope=foreign))
+    arguments, unknown = root.parse_known_args(rest, argparse.Namespace(modelscope=foreign))
+    given = {key: value for key, value in vars(launcher).items() if value}
+    vars(arguments).update(given, for_ranks=argv)
+    arguments.launch = [
+        f"--{key.replace('_', '-')}" + f"={value}" * (value is not True) for key, value in given.items()
+    ]
+    if given and rest[0] == "train":
+        arguments.handler = "launch:launch"
     if unknown:
         known = [f"--{key.replace('_', '-')}" for key in vars(arguments)] + [f"--{key}" for key in flags.FLAGS]
         hint = suggest(unknown[0].partition("=")[0], known)
@@ -79,6 +104,20 @@ def _run_arguments(command: argparse.ArgumentParser) -> None:
     add("--work-dir", metavar="DIR", help="the run's folder (train.work_dir)")
     add("--cfg", metavar="NODE=VALUE", help="set config nodes, such as train.lr_scheduler.type=cosine", **several)
     add("--resume", action="store_true", help="go on from the newest checkpoint in the work folder, if there is one")
+    _launch_arguments(command)
+
+
+def _launch_arguments(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    others = ", ".join(f"--{name}" for name in _TORCHRUN)
+    group = command.add_argument_group(
+        "several processes", f"These hand over to torchrun, as do --standalone, {others}."
+    )
+    for name, (value, summary) in _LAUNCH.items():
+        group.add_argument(f"--{name}", metavar=value, help=summary)
+    for name in {*_TORCHRUN, *(name.replace("-", "_") for name in (*_LAUNCH, *_TORCHRUN))} - _LAUNCH.keys():
+        group.add_argument(f"--{name}", help=argparse.SUPPRESS)
+    group.add_argument("--standalone", action="store_true", help=argparse.SUPPRESS)
+    return command
 
 
 def _count(text: str) -> int:

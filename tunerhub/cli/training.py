@@ -1,9 +1,12 @@
 """`tunerhub train` and `tunerhub config`."""
 
 import json
+import math
+import os
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
+from unittest import mock
 
 from rich.text import Text
 
@@ -15,6 +18,7 @@ from tunerhub.config import layers
 from tunerhub.config.layers import Layer, Trust
 from tunerhub.configure import configure, or_implied, user_layers
 from tunerhub.console import printable
+from tunerhub.distributed import ranks
 from tunerhub.models.quiet import quiet_libraries
 
 _SHORTHANDS = {
@@ -37,7 +41,10 @@ def layers_from(arguments: Namespace) -> list[Layer]:
 
 
 def train(arguments: Namespace) -> None:
-    result, answers = run_layers(layers_from(arguments), Objects(), arguments.resume)
+    with ranks.together():
+        result, answers = run_layers(layers_from(arguments), Objects(), arguments.resume)
+    if not ranks.is_main():
+        return
     reason = f" ({result.summary['stop_reason']})" if result.summary["stop_reason"] else ""
     metrics = "  ".join(f"{name} {value:.4f}" for name, value in result.metrics.items() if value is not None)
     stdout.print(printable(f"finished after {result.steps} steps{reason}"))
@@ -50,7 +57,11 @@ def train(arguments: Namespace) -> None:
 
 def config(arguments: Namespace) -> None:
     # A plugin may print when it is imported.
-    with redirect_stdout(sys.stderr), quiet_libraries():
+    counts = [arguments.nproc_per_node or "1", arguments.nnodes or "1"]
+    planned = (
+        {"WORLD_SIZE": str(math.prod(map(int, counts)))} if arguments.launch and all(map(str.isdecimal, counts)) else {}
+    )
+    with redirect_stdout(sys.stderr), quiet_libraries(), mock.patch.dict(os.environ, planned):
         given = or_implied(layers_from(arguments), arguments.resume)
         root = configure(given, arguments.resume, must_find=False).root
     if arguments.json:

@@ -11,7 +11,8 @@ from tunerhub.config import editable
 from tunerhub.config.editable import Config
 from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.config.schema import Source
-from tunerhub.configure import configure, or_implied, user_layers
+from tunerhub.configure import configure, is_restart, or_implied, user_layers
+from tunerhub.distributed import ranks
 from tunerhub.loop import session
 from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.summary import Result
@@ -24,9 +25,9 @@ Nodes = Mapping[str, Any]
 class Training:
     """A run that is ready to start."""
 
-    def __init__(self, plan: Plan, resume: bool) -> None:
+    def __init__(self, plan: Plan) -> None:
         self._run = assemble.load(plan)
-        self._config, self._resume = plan.configured.root, resume
+        self._config, self._resume = plan.configured.root, plan.resume
 
     @property
     def model(self) -> Any:
@@ -45,10 +46,10 @@ class Training:
     def train(self) -> Result:
         """Run to the end. Ctrl-C saves a checkpoint and raises KeyboardInterrupt; calling this again goes on."""
         run = self._run
-        if not self._config.get("train.work_dir"):
-            run.folder = RunFolder.unnamed(claim=True)
-            self._config.settle("train.work_dir", str(run.folder.path), "auto")
-        with quiet_libraries():
+        with ranks.together(), quiet_libraries():
+            if not self._config.get("train.work_dir"):
+                run.folder = RunFolder(ranks.on_main(lambda: RunFolder.unnamed(claim=True).path))
+                self._config.settle("train.work_dir", str(run.folder.path), "auto")
             return session.execute(run, self._config, self._resume or run.status != "ready")
 
 
@@ -70,8 +71,8 @@ def build_trainer(
 ) -> Training:
     """Load all that a run needs. An object takes the place of what the config names, and is changed in place."""
     given, objects = _inputs((), cfg, model, tokenizer, train_dataset, val_dataset, None)
-    with quiet_libraries():
-        return Training(_plan(given, objects, resume), resume)
+    with ranks.together(), quiet_libraries():
+        return Training(_plan(given, objects, resume))
 
 
 def train(
@@ -90,18 +91,22 @@ def train(
 
 def run_layers(given: list[Layer], objects: Objects, resume: bool) -> tuple[Result, tuple[str, str] | None]:
     """The result, and for the quickstart the answers to its prompt before and after."""
-    with quiet_libraries():
+    with ranks.together(), quiet_libraries():
         plan = _plan(given, objects, resume)
-        if result := session.finished(plan.folder, plan.pins):
+        if result := ranks.on_main(lambda: session.finished(plan.folder, plan.pins)):
             return result, None
-        training = Training(plan, resume)
-    if plan.configured.settings.dataset.train != [str(quickstart.DATA)] or objects.train_rows is not None:
-        return training.train(), None
-    before = training.answer(quickstart.PROMPT, 48)
-    return training.train(), (before, training.answer(quickstart.PROMPT, 48))
+        training = Training(plan)
+        if plan.configured.settings.dataset.train != [str(quickstart.DATA)] or objects.train_rows is not None:
+            outcome: tuple[Result, tuple[str, str] | None] = training.train(), None
+        else:
+            before = training.answer(quickstart.PROMPT, 48)
+            outcome = training.train(), (before, training.answer(quickstart.PROMPT, 48))
+        plan.engine.close()
+        return outcome
 
 
 def _plan(given: list[Layer], objects: Objects, resume: bool) -> Plan:
+    resume = is_restart(given) or resume
     if objects.model is None and objects.train_rows is None and objects.val_rows is None:
         given = or_implied(given, resume)
     configured = configure(given, resume, objects.model)

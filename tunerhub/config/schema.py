@@ -166,7 +166,7 @@ class TrainOptions(BaseOptions):
     steps_per_epoch: Annotated[PositiveInt | None, IN_BUNDLE] = None
     """Cuts each epoch short after this many updates."""
     batch_size: Annotated[PositiveInt, IN_BUNDLE] = 16
-    """Examples per update."""
+    """Examples per update, over all ranks together. Left unset, it is at least one a rank."""
     micro_batch_tokens: Annotated[Literal["auto"] | PositiveInt, IN_BUNDLE, ON_RESUME] = "auto"
     """Tokens per forward pass. It changes memory and speed, not the objective."""
     shuffle: Annotated[bool, IN_BUNDLE] = True

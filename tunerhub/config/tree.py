@@ -156,7 +156,7 @@ def _without_hidden(value: Any) -> Any:
 def _respelt(value: Any, mark: MaybePath, spell: Callable[[Path], str]) -> Any:
     if isinstance(value, list):
         return [_respelt(item, mark, spell) for item in value]
-    if isinstance(value, dict):
+    if isinstance(value, dict) and "name" in value:
         return {**value, "name": _respelt(value["name"], mark, spell)}
     if not (isinstance(value, str) and value.endswith(mark.suffixes)):
         return value

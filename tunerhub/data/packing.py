@@ -48,9 +48,9 @@ def packed(examples: Sequence[Example], budget: int) -> list[Batch]:
     groups: list[list[Example]] = []
     previous, size = np.empty(0, np.int32), 0
     # In dictionary order, an example shares its longest prefix with the one just before it.
-    for example in sorted(examples, key=lambda example: _needed(example).tobytes()):
-        ids = _needed(example)
-        size += len(ids) - _common_prefix(previous, ids)
+    for example in sorted(examples, key=lambda example: needed(example).tobytes()):
+        ids = needed(example)
+        size += len(ids) - common_prefix(previous, ids)
         if not groups or size > budget:
             groups.append([])
             size = len(ids)
@@ -64,8 +64,8 @@ def tree(examples: Sequence[Example]) -> Batch:
     tokens, positions, segments, predictors = [], [], [], []
     previous, path, size = np.empty(0, np.int32), np.empty(0, np.int64), 0
     for example in examples:
-        ids = _needed(example)
-        shared = _common_prefix(previous, ids)
+        ids = needed(example)
+        shared = common_prefix(previous, ids)
         path = np.concatenate([path[:shared], np.arange(size, size + len(ids) - shared)])
         if shared < len(ids):
             tokens.append(ids[shared:])
@@ -119,12 +119,12 @@ def _targets(examples: Sequence[Example]) -> Index:
     return np.concatenate([example.labels[_predictors(example) + 1] for example in examples]).astype(np.int64)
 
 
-def _needed(example: Example) -> Ids:
+def needed(example: Example) -> Ids:
     """The last target and whatever follows it predict nothing, so they aren't computed."""
     return example.input_ids[: _predictors(example)[-1] + 1]
 
 
-def _common_prefix(first: Ids, second: Ids) -> int:
+def common_prefix(first: Ids, second: Ids) -> int:
     length = min(len(first), len(second))
     different = np.flatnonzero(first[:length] != second[:length])
     return int(different[0]) if len(different) else length

@@ -1,16 +1,26 @@
 """What the loop needs of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from tunerhub.config.schema import Settings
 from tunerhub.data.packing import Batch
+from tunerhub.distributed import ranks
+from tunerhub.errors import UserError, some
+from tunerhub.models import placement
+from tunerhub.models.placement import Placement
 from tunerhub.optim.optimizers import Optimizer
 from tunerhub.trainers.base import Objective, Output
+
+Value = TypeVar("Value")
+
+FIRST_LOSS_SCALE = 2.0**16
+LOSS_SCALE_PATIENCE = 2000
 
 
 class Stepped(NamedTuple):
@@ -20,25 +30,48 @@ class Stepped(NamedTuple):
 
 
 class Engine(ABC):
-    """Exists before the model is loaded, so that it can decide how that happens."""
+    """Exists before the model is loaded, so that it can decide how that happens. All ranks make the same calls."""
 
-    device: torch.device
-    dtype: torch.dtype
-    """The precision of the computation."""
-    rank: int = 0
+    name: str
+    libraries: tuple[str, ...] = ()
+    lockstep = False
+    """Whether all ranks must also make the same number of passes."""
+    holds_masters = False
+    """Whether the true weights are the engine's, and the model's own only parts or rounded copies of them."""
 
-    @abstractmethod
+    def __init__(self, settings: Settings) -> None:
+        if settings.model.device_map and ranks.size() > 1:
+            raise UserError(f"model.device_map is for one process, but there are {ranks.size()}. Set it to null.")
+        self.device = placement.choose_device(settings.train.device)
+        self.dtype = placement.choose_dtype(settings.model.dtype, self.device)
+        """The precision of the computation."""
+        # fp16 has too few small numbers for gradients, so they are computed at a multiple of their size.
+        self.loss_scale = FIRST_LOSS_SCALE if self.dtype == torch.float16 else 1.0
+        self.steps_at_scale = 0
+
+    def load_model(self, load: Callable[[Placement], Any], where: Placement, config: Any) -> Any:
+        return load(where)
+
     def prepare(
         self, objective: Objective, weights: dict[str, Tensor], optimizer: Optimizer, max_grad_norm: float | None
     ) -> None:
         """Take charge of the model. `weights` are the tensors that a checkpoint holds, by name."""
+        self.objective, self.saved = objective, weights
+        self.trained = {
+            name: one for name, one in weights.items() if isinstance(one, nn.Parameter) and one.requires_grad
+        }
 
-    @abstractmethod
+    def call(self, work: Callable[[], Value]) -> Value:
+        """Run anything that uses the model."""
+        with placement.autocast(self.device, self.dtype):
+            return work()
+
     def accumulating(self, last: bool) -> AbstractContextManager[object]:
         """Surrounds one micro-batch's forward and backward passes."""
+        return nullcontext()
 
-    @abstractmethod
-    def forward(self, batch: Batch) -> Output: ...
+    def forward(self, batch: Batch) -> Output:
+        return self.call(lambda: self.objective(batch))
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:
@@ -46,22 +79,48 @@ class Engine(ABC):
 
     @abstractmethod
     def step(self, factor: float) -> Stepped:
-        """Update the weights at this share of the peak rate, unless a gradient is not finite. Clears the gradients."""
+        """Update by the sum of all ranks' gradients, at this share of the peak rate, unless it is not finite."""
 
-    @abstractmethod
+    def count_update(self) -> None:
+        self.steps_at_scale += 1
+        if self.dtype == torch.float16 and self.steps_at_scale >= LOSS_SCALE_PATIENCE:
+            self.loss_scale, self.steps_at_scale = self.loss_scale * 2, 0
+
     def back_off(self) -> bool:
         """After gradients overflowed: whether another try at the same update could succeed."""
+        if self.loss_scale <= 1:
+            return False
+        self.loss_scale, self.steps_at_scale = self.loss_scale / 2, 0
+        return True
 
-    @abstractmethod
+    def whole(self, tensor: Tensor) -> Tensor:
+        """One of the model's tensors with all its values, in fp32 if it trains."""
+        return tensor
+
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors by name, one at a time."""
+        return ((name, self.whole(tensor)) for name, tensor in self.saved.items())
 
-    @abstractmethod
-    def load_weights(self, saved: Mapping[str, Tensor]) -> None: ...
+    @torch.no_grad()
+    def load_weights(self, saved: Mapping[str, Tensor]) -> None:
+        if different := saved.keys() ^ self.saved.keys():
+            raise UserError(f"the checkpoint and the model don't train the same weights: {some(sorted(different))}.")
+        for name, tensor in self.saved.items():
+            if (stored := saved[name]).shape != (shape := placement.whole_shape(tensor)):
+                raise UserError(f"{name} is {tuple(stored.shape)} in the checkpoint, but {tuple(shape)} now.")
+            self.assign(tensor, stored)
+        self.objective.zero_grad()  # An update may have been abandoned half way.
 
-    @abstractmethod
+    def assign(self, tensor: Tensor, value: Tensor) -> None:
+        tensor.copy_(value)
+
     def optimizer_state(self) -> Iterator[tuple[str, Any]]:
-        """Tensors, one at a time, and JSON values. A parameter's are named `parameter/key`."""
+        """Whole tensors, one at a time, and JSON values. A parameter's are named `parameter/key`."""
+        yield "loss_scale", [self.loss_scale, self.steps_at_scale]
 
-    @abstractmethod
-    def load_optimizer_state(self, saved: Mapping[str, Any]) -> None: ...
+    def load_optimizer_state(self, saved: Mapping[str, Any]) -> None:
+        if self.dtype == torch.float16 and "loss_scale" in saved:
+            self.loss_scale, self.steps_at_scale = saved["loss_scale"]
+
+    def close(self) -> None:  # noqa: B027 (most engines hold nothing)
+        """Let go of whatever would outlive the run."""

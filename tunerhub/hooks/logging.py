@@ -29,7 +29,7 @@ class Logging(Hook):
         self.first_step, self.started = run.step, time.monotonic()
         if run.metrics:
             self.after_eval(run)
-        if console.stderr.is_terminal or console.stderr.is_jupyter:
+        if run.is_main and (console.stderr.is_terminal or console.stderr.is_jupyter):
             columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(24), TextColumn("{task.description}")
             self.bar = Progress(*columns, console=console.stderr, redirect_stdout=False, refresh_per_second=2)
             self.task = self.bar.add_task("", total=run.total_steps, completed=run.step)

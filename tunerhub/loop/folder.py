@@ -13,6 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from tunerhub import disk
+from tunerhub.distributed import ranks
 from tunerhub.errors import UserError
 from tunerhub.hub import weight_files
 from tunerhub.loop.checkpoint import Checkpoints
@@ -25,6 +26,7 @@ class RunFolder:
         self.config, self.metrics = path / "config.yaml", path / "metrics.jsonl"
         self.summary, self.model = path / "summary.json", path / "model"
         self.checkpoints = Checkpoints(path / "checkpoints")
+        self.gathered = path / "gathered"
         self._lock = path / ".lock"
 
     @classmethod
@@ -86,15 +88,17 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Forget whatever happened after a step."""
-        disk.clear_leftovers(self.path, [path.name for path in (self.config, self.metrics, self.summary, self.model)])
+        ours = (self.config, self.metrics, self.summary, self.model, self.gathered)
+        disk.clear_leftovers(self.path, [path.name for path in ours])
         disk.clear_leftovers(self.checkpoints.folder, ["step-*"])
         self.checkpoints.set_aside_after(step)
         lines = self.metrics.read_text("utf-8", "replace").splitlines() if step and self.metrics.exists() else []
         disk.write_text(self.metrics, "".join(f"{line}\n" for line in lines if _step_of(line) <= step))
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
-        with disk.writing(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(finite(row)) + "\n")
+        if ranks.is_main():
+            with disk.writing(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(finite(row)) + "\n")
 
 
 def finite(row: Mapping[str, Any]) -> dict[str, Any]:

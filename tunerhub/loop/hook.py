@@ -9,6 +9,7 @@ from pydantic import AfterValidator, PositiveInt
 from tunerhub.component import Component
 from tunerhub.config.schema import Settings
 from tunerhub.config.spans import EPOCHS, in_steps
+from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
 
 if TYPE_CHECKING:
@@ -20,7 +21,10 @@ _TIME = re.compile(r"(\d+(?:\.\d+)?)([smh])")
 
 
 class Hook(Component):
-    """Acts between updates. For each event, hooks run phase by phase, and within a phase in the config's order."""
+    """Acts between updates. For each event, hooks run phase by phase, and within a phase in the config's order.
+
+    Every rank runs every hook.
+    """
 
     kind = "hooks"
     phase: ClassVar[Phase] = "record"
@@ -71,7 +75,7 @@ Interval = Annotated[PositiveInt | str, AfterValidator(_interval)]
 
 
 class Clock:
-    """Says when an interval has passed."""
+    """Says when an interval has passed. Every rank must ask, and all go by rank 0's time."""
 
     def __init__(self, interval: int | str) -> None:
         self.interval, self.since = interval, time.monotonic()
@@ -79,7 +83,8 @@ class Clock:
     def is_due(self, run: "Run") -> bool:
         if not (match := _TIME.fullmatch(str(self.interval))):
             return run.step % in_steps(self.interval, run.sampler.steps_per_epoch) == 0
-        if time.monotonic() - self.since < float(match.group(1)) * {"s": 1, "m": 60, "h": 3600}[match.group(2)]:
+        seconds = float(match.group(1)) * {"s": 1, "m": 60, "h": 3600}[match.group(2)]
+        if ranks.on_main(lambda: time.monotonic() - self.since < seconds):
             return False
         self.since = time.monotonic()
         return True

@@ -8,49 +8,53 @@ from collections.abc import Sequence
 import torch
 
 from tunerhub.data.examples import Example
-from tunerhub.data.packing import Batch
+from tunerhub.distributed import ranks
 from tunerhub.engines.base import Stepped
 from tunerhub.errors import RunError, some
 from tunerhub.loop import saving
 from tunerhub.loop.folder import finite
+from tunerhub.loop.passes import Pass, passes
 from tunerhub.loop.run import Run
 from tunerhub.loop.signals import Signals
 from tunerhub.loop.state import Update
+from tunerhub.models import memory
 
 
 def train(run: Run, signals: Signals) -> None:
-    while not (run.is_over or signals.received):
-        run.metrics, run.checkpoint_wanted = {}, False
-        run.update = _step(run)
-        _tell_hooks(run)
-        _remember_metrics(run, run.update)
-        if run.checkpoint_wanted:
-            saving.save_checkpoint(run)
-    if signals.received:
+    with ranks.timed():
+        while not (signals.agree() or run.is_over):
+            run.metrics, run.checkpoint_wanted = {}, False
+            run.update = _step(run)
+            _tell_hooks(run)
+            _remember_metrics(run, run.update)
+            if run.checkpoint_wanted:
+                saving.save_checkpoint(run)
+    if signals.agreed:
         saving.save_checkpoint(run)
         raise signals.exception()
 
 
-def _update(run: Run, step: int, examples: Sequence[Example], batches: list[Batch]) -> tuple[float, Stepped]:
-    engine, losses = run.engine, []
-    total = run.objective.trainer.count(examples)
+def _update(run: Run, step: int, examples: Sequence[Example], own: list[Pass]) -> tuple[float, Stepped]:
+    engine, loss = run.engine, torch.zeros(())
+    total = run.objective.trainer.count(examples)  # Of the whole update, on all ranks.
     with run.objective.scorer.mode(training=True):
-        for number, batch in enumerate(batches):
-            torch.manual_seed(_seed(run.settings.train.seed, step, engine.rank, number))
-            with engine.accumulating(last=batch is batches[-1]):
-                loss = engine.forward(batch).loss / total  # A sum, never a mean of means.
+        for number, (batch, counts) in enumerate(own):
+            torch.manual_seed(_seed(run.settings.train.seed, step, ranks.rank(), number))
+            with engine.accumulating(last=number == len(own) - 1):
+                part = engine.forward(batch).loss * counts / total  # A sum, never a mean of means.
                 # Where the loss isn't finite its gradients may still be, and must not count as sound.
-                engine.backward(loss * torch.where(loss.isfinite(), 1.0, torch.nan))
-            losses.append(loss.detach())
-    return float(torch.stack(losses).sum()), engine.step(run.schedule.factor(step))
+                engine.backward(part * torch.where(part.isfinite(), 1.0, torch.nan))
+            loss = loss + part.detach()
+    stepped = engine.step(run.schedule.factor(step))
+    return sum(ranks.gather(float(loss))), stepped
 
 
 def _step(run: Run) -> Update:
     state, step, started = run.state, run.step + 1, time.perf_counter()
     chosen = run.data.train.select(run.sampler.update(step))
     examples = list(chosen)
-    batches = run.objective.scorer.micro_batches(examples)
-    loss, stepped = _update(run, step, examples, batches)
+    own = passes(run.objective.scorer, run.engine, examples)
+    loss, stepped = _update(run, step, examples, own)
     while not math.isfinite(stepped.grad_norm):
         # An overflow in fp16 repeats the update at a smaller scale, so that no rows are skipped.
         if not (math.isfinite(loss) and run.engine.back_off()):
@@ -59,13 +63,14 @@ def _step(run: Run) -> Update:
                 f"left as they were. The step's rows: {some((str(chosen.place(at)) for at in range(len(chosen))), 4)}. "
                 "A lower train.optimizer.lr, or a wider model.dtype, may help."
             )
-        loss, stepped = _update(run, step, examples, batches)
+        loss, stepped = _update(run, step, examples, own)
+    used = ranks.gather((sum(one.batch.size for one in own), memory.peak(run.engine.device)))
     tokens, seconds = sum(map(len, examples)), time.perf_counter() - started
-    state.step = step
+    state.step, run.peak_memory = step, max(peak for _, peak in used)
     state.examples += len(examples)
     state.tokens += tokens
     state.target_tokens += sum(example.targets for example in examples)
-    state.computed_tokens += sum(batch.size for batch in batches)
+    state.computed_tokens += sum(computed for computed, _ in used)
     state.train_seconds += seconds
     return Update(step, step / run.sampler.steps_per_epoch, loss, stepped.lr, stepped.grad_norm, tokens / seconds)
 
@@ -76,10 +81,12 @@ def _tell_hooks(run: Run) -> None:
         run.notify("after_epoch")
     if evaluated := bool(run.metrics):
         run.notify("after_eval")
+    run.agree()
     if run.is_over:
         run.notify("after_last_step")
         if run.metrics and not evaluated:
             run.notify("after_eval")
+        run.agree()
 
 
 def _seed(*parts: int) -> int:

@@ -27,6 +27,17 @@ class Pins:
         described = json.dumps([settings, self.contents, self.total_steps], sort_keys=True)
         return hashlib.sha256(described.encode()).hexdigest()[:16]
 
+    def described(self) -> dict[str, str | None]:
+        return {f"the fingerprint of {node}": value for node, value in self.contents.items()}
+
+
+def common(root: Section) -> dict[str, Any]:
+    """The settings that all ranks must share. Where files lie may differ, and their contents are compared instead."""
+    own = ("model.name", "model.base", "tuner.init_from", "dataset.train", "dataset.val", "dataset.cache_dir")
+    return {
+        one.node: one.pinned() for one in root.entries() if one.node not in (*own, "train.work_dir") and not one.secret
+    }
+
 
 def fixed(root: Section) -> list[Entry]:
     return [

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+import torch
 from transformers import PreTrainedTokenizerBase
 
 from tunerhub import registry
 from tunerhub.config.schema import Settings
 from tunerhub.data.sampler import Sampler
+from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
 from tunerhub.errors import UserError
 from tunerhub.loop import evaluation
@@ -18,7 +20,6 @@ from tunerhub.loop.hook import Hook, Phase
 from tunerhub.loop.pins import Pins
 from tunerhub.loop.state import State, Update
 from tunerhub.metrics.base import Metric
-from tunerhub.models.placement import autocast
 from tunerhub.optim.schedules import Schedule
 from tunerhub.preprocessors.pipeline import Data
 from tunerhub.results import generate
@@ -49,6 +50,8 @@ class Run:
     keep_checkpoints: int | None = None
     """How many of the latest checkpoints stay, besides the best. None keeps all."""
     checkpoint_wanted: bool = False
+    peak_memory: int = 0
+    """The most that any rank has used."""
 
     @property
     def step(self) -> int:
@@ -62,7 +65,7 @@ class Run:
     @property
     def is_main(self) -> bool:
         """Hooks run on every rank. Only this one should write files or send messages."""
-        return self.engine.rank == 0
+        return ranks.is_main()
 
     @property
     def is_over(self) -> bool:
@@ -97,8 +100,8 @@ class Run:
 
     def answer(self, prompt: str, max_new_tokens: int = 64) -> str:
         """The model's greedy answer to a user's message."""
-        with autocast(self.engine.device, self.engine.dtype):
-            return generate.answer(self.model, self.data.preprocessor, prompt, max_new_tokens)
+        with torch.no_grad():
+            return self.engine.call(lambda: generate.answer(self.model, self.data.preprocessor, prompt, max_new_tokens))
 
     def stop(self, reason: str) -> None:
         """Finish the run after this step."""
@@ -109,6 +112,14 @@ class Run:
         self.checkpoint_wanted = True
         if best:
             self.state.best_step = self.step
+
+    def agree(self) -> None:
+        """What a hook has asked for on any rank holds on all."""
+        reasons, wanted, bests = zip(
+            *ranks.gather((self.state.stop_reason, self.checkpoint_wanted, self.state.best_step)), strict=True
+        )
+        self.state.stop_reason = next((reason for reason in reasons if reason is not None), None)
+        self.checkpoint_wanted, self.state.best_step = any(wanted), max(filter(None, bests), default=None)
 
     def notify(self, event: Event) -> None:
         for hook in sorted(self.hooks.values(), key=lambda hook: get_args(Phase).index(hook.phase)):

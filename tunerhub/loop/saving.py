@@ -1,8 +1,11 @@
 """A run's state to the disk and back."""
 
 import json
+from collections import deque
+from itertools import chain
 
 from tunerhub import console, disk
+from tunerhub.distributed import ranks
 from tunerhub.errors import RunError
 from tunerhub.loop import shards
 from tunerhub.loop.checkpoint import Checkpoint, Damaged
@@ -11,12 +14,17 @@ from tunerhub.loop.run import Run
 
 def save_checkpoint(run: Run) -> None:
     checkpoints = run.folder.checkpoints
-    if run.step == 0 or run.step in checkpoints.steps():
-        return
-    with disk.writing(run.folder.metrics):
-        disk.sync(run.folder.metrics)  # A resume keeps the rows up to its checkpoint, so they must be there.
-    checkpoints.write(run.state, run.pins, _hook_states(run), run.engine, run.writer.describe)
-    checkpoints.prune(run.keep_checkpoints, run.state.spared)
+    with ranks.timed(False):
+        if run.step == 0 or ranks.on_main(lambda: run.step in checkpoints.steps()):
+            return
+        if run.is_main:
+            with disk.writing(run.folder.metrics):
+                disk.sync(run.folder.metrics)  # A resume keeps the rows up to its checkpoint, so they must be there.
+            checkpoints.write(run.state, run.pins, _hook_states(run), run.engine, run.writer.describe)
+            checkpoints.prune(run.keep_checkpoints, run.state.spared)
+        else:
+            deque(chain(run.engine.weights(), run.engine.optimizer_state()), maxlen=0)  # Each gives its part.
+        ranks.gather(None)
 
 
 def restore(run: Run, checkpoint: Checkpoint) -> None:
@@ -33,17 +41,45 @@ def restore(run: Run, checkpoint: Checkpoint) -> None:
 
 def save_model(run: Run) -> int:
     """Write model/, and return the step whose weights it holds."""
-    step = run.state.best_step or run.step
-    if step != run.step:
-        try:
-            run.engine.load_weights(run.folder.checkpoints.read(step).weights())
-        except Damaged as reason:
-            console.warn(f"the best checkpoint, of step {step}, is lost ({reason}); saving the last weights instead.")
-            step = run.step
-    for name, tensor in run.engine.weights():
-        shards.check_finite(name, tensor)
-    run.writer.save(run.folder.model)
-    return step
+    if best := ranks.on_main(lambda: _earlier_best(run)):
+        run.engine.load_weights(best.weights())
+    if run.engine.holds_masters:
+        _save_from_parts(run)
+    else:
+        for name, tensor in run.engine.weights():
+            shards.check_finite(name, tensor)
+        ranks.on_main(lambda: run.writer.save(run.folder.model))
+    return best.manifest.state.step if best else run.step
+
+
+def _earlier_best(run: Run) -> Checkpoint | None:
+    if (step := run.state.best_step or run.step) == run.step:
+        return None
+    try:
+        return run.folder.checkpoints.read(step)
+    except Damaged as reason:
+        console.warn(f"the best checkpoint, of step {step}, is lost ({reason}); saving the last weights instead.")
+        return None
+
+
+def _save_from_parts(run: Run) -> None:
+    """The whole tensors go to the disk one by one, and are mapped back in place of the model's own for the writer."""
+    tensors = run.writer.tuner.saved(run.model)
+    wholes = ((name, run.engine.whole(tensor)) for name, tensor in tensors.items())
+    if run.is_main:
+        own = {name: tensor.data for name, tensor in tensors.items()}
+        with disk.scratch_folder(run.folder.gathered) as folder:
+            shards.write(folder, "weights", wholes)
+            try:
+                for name, handle in shards.Shards(folder, "weights").handles.items():
+                    tensors[name].data = handle.get_tensor(name)
+                run.writer.save(run.folder.model)
+            finally:
+                for name, tensor in tensors.items():
+                    tensor.data = own[name]
+    else:
+        deque(wholes, maxlen=0)
+    ranks.gather(None)
 
 
 def _hook_states(run: Run) -> dict[str, dict[str, object]]:

@@ -1,13 +1,16 @@
 """One start of a run, from taking its folder to leaving a summary there, however it ends."""
 
 import shlex
-from contextlib import suppress
+import sys
+from contextlib import ExitStack, suppress
+from typing import Literal
 
 from tunerhub import console, disk
 from tunerhub.config import yaml_text
 from tunerhub.config.tree import Entry, Section
+from tunerhub.distributed import ranks
 from tunerhub.errors import RunError, Stopped, UserError
-from tunerhub.loop import loop, pins, saving, signals, summary
+from tunerhub.loop import loop, pins, restarts, saving, signals, summary
 from tunerhub.loop.checkpoint import Checkpoint
 from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.run import Run
@@ -36,44 +39,64 @@ def check_resumable(folder: RunFolder, checkpoint: Checkpoint | None, now: pins.
 
 
 def execute(run: Run, config: Section, resume: bool) -> Result:
-    folder = run.folder
-    with folder.locked():
-        folder.check_free(resume)  # Another run may have come and gone while the model loaded.
-        if result := finished(folder, run.pins):
-            return result
-        checkpoint = folder.checkpoints.newest()
-        check_resumable(folder, checkpoint, run.pins, config)
-        if run.status != "ready" and not checkpoint:
-            raise UserError("this trainer stopped before its first checkpoint. Build a new one to start again.")
-        if checkpoint:
-            saving.restore(run, checkpoint)
-            console.say(f"resuming from {checkpoint.path}")
+    with ExitStack() as lock:
+        start = ranks.on_main(lambda: _claim(run, config, resume, lock))
+        if isinstance(start, Result):
+            return start
+        if start:
+            saving.restore(run, start)
+            console.say(f"resuming from {start.path}")
         elif resume:
-            console.note(f"{folder.path} has no checkpoint, so the run starts from the beginning.")
+            console.note(f"{run.folder.path} has no checkpoint, so the run starts from the beginning.")
         run.status, run.metrics = "running", {}
-        with signals.held() as held:
-            summary.write(run)  # First of all files, because it is what marks the folder as a run.
-            disk.write_text(folder.config, yaml_text.dump(config.as_dict(Entry.saved, secrets=False)))
-            folder.rewind(run.step)
+        restarts.record(run.folder)
+        with signals.held() as held, ranks.last_words(lambda: _failed(run)):
+            ranks.on_main(lambda: _begin(run, config))
             _train(run, held)
-    return Result.read(folder)
+    return ranks.on_main(lambda: Result.read(run.folder))
+
+
+def _claim(run: Run, config: Section, resume: bool, lock: ExitStack) -> Result | Checkpoint | None:
+    folder = run.folder
+    lock.enter_context(folder.locked())
+    folder.check_free(resume)  # Another run may have come and gone while the model loaded.
+    if result := finished(folder, run.pins):
+        return result
+    checkpoint = folder.checkpoints.newest()
+    check_resumable(folder, checkpoint, run.pins, config)
+    if run.status != "ready" and not checkpoint:
+        raise UserError("this trainer stopped before its first checkpoint. Build a new one to start again.")
+    return checkpoint
+
+
+def _begin(run: Run, config: Section) -> None:
+    summary.write(run)  # First of all files, because it is what marks the folder as a run.
+    disk.write_text(run.folder.config, yaml_text.dump(config.as_dict(Entry.saved, secrets=False)))
+    run.folder.rewind(run.step)
 
 
 def _train(run: Run, held: signals.Signals) -> None:
     try:
-        run.notify("before_train")
-        run.folder.checkpoints.prune(run.keep_checkpoints, run.state.spared)
-        loop.train(run, held)
-        model_step = saving.save_model(run)
-        run.status = "finished"
-        summary.write(run, model_step)
+        with ranks.reporting():
+            run.notify("before_train")
+            ranks.on_main(lambda: run.folder.checkpoints.prune(run.keep_checkpoints, run.state.spared))
+            loop.train(run, held)
+            model_step = saving.save_model(run)
+            run.status = "finished"
+            summary.write(run, model_step)
     except BaseException as error:
-        run.status = "stopped" if isinstance(error, KeyboardInterrupt | Stopped) else "failed"
-        with suppress(RunError):  # A full disk may be why it failed.
-            summary.write(run)
+        _failed(run, "stopped" if isinstance(error, KeyboardInterrupt | Stopped) else "failed")
         raise
     finally:
         run.notify("after_train")
         if run.status != "finished" and (steps := run.folder.checkpoints.steps()):
             command = shlex.join(["tunerhub", "train", str(run.folder.config), "--resume"])
             console.say(f"the last checkpoint is of step {steps[-1]}. Go on with: {command}")
+        if held.agreed and isinstance(sys.exception(), KeyboardInterrupt | Stopped):
+            ranks.gather(None)  # A launcher ends the other ranks as soon as one has left.
+
+
+def _failed(run: Run, status: Literal["stopped", "failed"] = "failed") -> None:
+    run.status = status
+    with suppress(RunError):  # A full disk may be why it failed.
+        summary.write(run)

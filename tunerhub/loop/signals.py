@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
+from tunerhub.distributed import ranks
 from tunerhub.errors import Stopped
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
@@ -14,10 +15,16 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 class Signals:
     received: int | None = None
+    agreed: int | None = None
+
+    def agree(self) -> int | None:
+        """The signal that any rank has had by now."""
+        self.agreed = next(filter(None, ranks.gather(self.received)), None)
+        return self.agreed
 
     def exception(self) -> BaseException:
-        assert self.received is not None
-        return KeyboardInterrupt() if self.received == signal.SIGINT else Stopped(self.received)
+        assert self.agreed is not None
+        return KeyboardInterrupt() if self.agreed == signal.SIGINT else Stopped(self.agreed)
 
     def handle(self, number: int, frame: FrameType | None) -> None:
         if number == self.received == signal.SIGINT:

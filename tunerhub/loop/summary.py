@@ -2,18 +2,17 @@
 
 import json
 import platform
-import resource
-import sys
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 import tunerhub
 from tunerhub import disk, registry
+from tunerhub.distributed import ranks
+from tunerhub.engines.base import Engine
 from tunerhub.loop.folder import RunFolder
+from tunerhub.models import memory
 
 if TYPE_CHECKING:
     from tunerhub.loop.run import Run
@@ -41,31 +40,33 @@ class Result:
 
 
 def write(run: "Run", model_step: int | None = None) -> None:
+    if not run.is_main:
+        return
     state = asdict(run.state)
     summary = {
         "status": run.status,
         "steps": run.step,
         "total_steps": run.total_steps,
         **{key: state[key] for key in ("examples", "tokens", "target_tokens", "computed_tokens", "train_seconds")},
-        "peak_memory_bytes": _peak_memory(run.engine.device),
+        "peak_memory_bytes": max(run.peak_memory, memory.peak(run.engine.device)),
         "dropped": run.data.dropped(),
         "path": str(run.objective.scorer.route),
+        "engine": run.engine.name,
+        "world_size": ranks.size(),
         "stop_reason": run.state.stop_reason,
         "model_step": model_step,
         "metrics": run.state.metrics.get(model_step or 0, {}),
         "run_digest": run.pins.digest(),
-        "versions": {
-            "tunerhub": tunerhub.__version__,
-            "python": platform.python_version(),
-            **{name: metadata.version(name) for name in _LIBRARIES},
-            **registry.plugin_versions(),
-        },
+        "versions": versions(run.engine),
     }
     disk.write_text(run.folder.summary, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
 
 
-def _peak_memory(device: torch.device) -> int:
-    """The accelerator's, where it keeps count; else the process's resident memory."""
-    if peak := getattr(torch.get_device_module(device), "max_memory_allocated", None):
-        return peak(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def versions(engine: Engine) -> dict[str, str]:
+    libraries = {name: metadata.version(name) for name in (*_LIBRARIES, *engine.libraries)}
+    return {
+        "tunerhub": tunerhub.__version__,
+        "python": platform.python_version(),
+        **libraries,
+        **registry.plugin_versions(),
+    }

@@ -1,5 +1,6 @@
 """The output head, applied only to the positions that have a target, a chunk at a time."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from tunerhub.distributed import ranks
 from tunerhub.models.attention import Unsupported
 
 CHUNK_LOGITS = {"cpu": 2**24}
@@ -31,13 +33,17 @@ class Head:
 
     def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         size = max(1, CHUNK_LOGITS.get(hidden.device.type, ACCELERATOR_CHUNK_LOGITS) // self.vocabulary)
-        return torch.cat([self._chunk(*pair) for pair in zip(hidden.split(size), targets.split(size), strict=True)])
+        count, layer = math.ceil(len(targets) / size), _trained_rows(self.layer)[0]
+        if any(hasattr(one, "ds_id") for part in layer.children() for one in part.parameters()):
+            count = max(ranks.gather(count))  # Under ZeRO-3, all ranks must call an adapter's parts equally often.
+        chunks = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
+        return torch.cat([self._chunk(*pair) for pair in chunks])
 
     def _chunk(self, hidden: Tensor, targets: Tensor) -> Tensor:
         layer, ids, rows = _trained_rows(self.layer)
 
         def score(hidden: Tensor, replaced: Tensor | None = None) -> Tensor:
-            raw = layer(hidden)
+            raw = layer.forward(hidden)  # Past ZeRO-3's hooks, which every rank would have to run equally often.
             if replaced is not None:
                 raw[:, ids] = replaced.to(raw.dtype)
             return pick(self.finish(raw), targets)
@@ -103,7 +109,7 @@ def intercepted(layer: nn.Module) -> Iterator[list[Tensor]]:
         seen.append(arguments[0])
         return (arguments[0][..., :1, :].detach(),)
 
-    with layer.register_forward_pre_hook(take):
+    with layer.register_forward_pre_hook(take, prepend=True):
         yield seen
 
 

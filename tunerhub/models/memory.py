@@ -1,11 +1,14 @@
-"""What `micro_batch_tokens: auto` and `gradient_checkpointing: auto` come to."""
+"""What `micro_batch_tokens: auto` and `gradient_checkpointing: auto` come to, and how much memory was used."""
 
+import resource
+import sys
 from typing import Any
 
 import psutil
 import torch
 
 from tunerhub.config.schema import TrainOptions
+from tunerhub.distributed import ranks
 from tunerhub.errors import UserError
 
 CPU_TOKENS, ACCELERATOR_TOKENS = 1024, 4096
@@ -23,7 +26,7 @@ def set_recomputation(model: Any, options: TrainOptions, tokens: int, device: to
     wanted = options.gradient_checkpointing
     if wanted == "auto":
         needed = tokens * _activations_per_token(model.config.get_text_config()) * dtype.itemsize
-        wanted = model.supports_gradient_checkpointing and needed > _free_bytes(device) / 2
+        wanted = model.supports_gradient_checkpointing and any(ranks.gather(needed > _free_bytes(device) / 2))
     if wanted and not model.supports_gradient_checkpointing:
         raise UserError(f"train.gradient_checkpointing is on, but a {model.config.model_type} model can't do that.")
     if wanted:
@@ -31,6 +34,13 @@ def set_recomputation(model: Any, options: TrainOptions, tokens: int, device: to
     elif model.is_gradient_checkpointing:
         model.activation_checkpointing_disable()
     return wanted
+
+
+def peak(device: torch.device) -> int:
+    """The accelerator's, where it keeps count; else the process's resident memory."""
+    if ask := getattr(torch.get_device_module(device), "max_memory_allocated", None):
+        return ask(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _activations_per_token(config: Any) -> int:

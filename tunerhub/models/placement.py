@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from accelerate import PartialState
 
+from tunerhub.distributed import ranks
 from tunerhub.errors import UserError, cause
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -23,14 +24,34 @@ class Placement:
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "auto":
+    if name == "auto" and ranks.size() == 1:
         return PartialState().device
     try:
-        device = torch.device(name)
+        device = torch.device(name) if ranks.size() == 1 else _of_this_rank(name)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UserError(f"train.device = {name!r} can't be used here ({cause(error)}).") from error
     return device
+
+
+def _of_this_rank(name: str) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    device = (accelerator or torch.device("cpu")) if name == "auto" else torch.device(name)
+    if device.type == "cpu":
+        return device
+    if device.index is not None:
+        raise UserError(f"train.device = {name!r} would put all ranks on one device. Write {device.type}.")
+    count = torch.accelerator.device_count()
+    if count > 1 and ranks.local_rank() >= count:
+        raise UserError(f"this node has {count} devices, too few for its processes. Lower --nproc-per-node.")
+    index = ranks.local_rank() if count > 1 else 0  # A launcher may show each process only its own.
+    torch.accelerator.set_device_index(index)
+    return torch.device(device.type, index)
+
+
+def whole_shape(tensor: torch.Tensor) -> torch.Size:
+    """Under ZeRO-3 a weight's own shape is (0,)."""
+    return getattr(tensor, "ds_shape", tensor.shape)
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:

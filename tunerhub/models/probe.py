@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from tunerhub import console
 from tunerhub.data import packing
 from tunerhub.data.examples import Example, Examples
+from tunerhub.distributed import ranks
 from tunerhub.errors import UserError, cause
 from tunerhub.models import head
 from tunerhub.models.attention import Unsupported
 from tunerhub.models.scorer import Route, Scorer
+from tunerhub.preprocessors import embeddings
 
 # The largest relative difference in logits that rounding explains, as a mean over an example's tokens.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.15, torch.int8: 0.3}
@@ -24,7 +26,7 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention",
 
 
 def choose_route(model: Any, data: Examples, mode: str, dtype: torch.dtype, longest: int, budget: int) -> Route:
-    """`mode` is train.packing. The caller has autocast on."""
+    """`mode` is train.packing. It runs inside `Engine.call`, and all ranks come to the same verdict."""
     probe, config, route = _Probe(model, data, dtype), model.config.get_text_config(), Route()
     if mode != "off":
         with _or_plain("the chunked head", mode):
@@ -86,7 +88,7 @@ class _Probe:
         self.tolerance = max(TOLERANCE.get(one, 0.0) for one in {dtype, *(one.dtype for one in model.parameters())})
         # Real text, since a model's response to random tokens is chaotic enough to magnify rounding.
         text = np.resize(np.concatenate([data[at].input_ids[:48] for at in range(min(4, len(data)))]), 48)
-        other = np.where(text[8:] == text[:40], text[8:] ^ 1, text[8:]) % len(model.get_input_embeddings().weight)
+        other = np.where(text[8:] == text[:40], text[8:] ^ 1, text[8:]) % embeddings.size(model)
         # A stranger, a trunk, and branches behind a long and a short shared prefix.
         rows = [other[:7], text[:12], np.r_[text[:8], other[8:11]], np.r_[text[:2], other[2:9]]]
         self.examples = [Example(row[: max(data.longest, 3)]) for row in rows]
@@ -109,8 +111,9 @@ class _Probe:
         gaps = (difference - difference.mean(-1, keepdim=True)).norm(dim=-1) / spread
         gap = float(torch.stack([one.mean() for one in gaps.split([e.targets for e in batch.examples])]).max())
         # A model that gives NaN by itself is no fault of the path, and the first step reports it.
-        if not gap <= self.tolerance and expected.isfinite().all():
-            raise Unsupported(f"its logits differ by {gap:.2g} of their size")
+        gaps_found = ranks.gather(gap if expected.isfinite().all() else 0.0)
+        if too_large := [gap for gap in gaps_found if not gap <= self.tolerance]:
+            raise Unsupported(f"its logits differ by {too_large[0]:.2g} of their size")
 
     def check_isolation(self, route: Route) -> None:
         """The last example's loss must have a gradient of exactly zero at every token that isn't its own.
@@ -127,7 +130,7 @@ class _Probe:
         with scorer.mode(training=False), self.model.get_input_embeddings().register_forward_hook(watch):
             [gradient] = torch.autograd.grad(scorer(batch).by_example()[-1].sum(), embedded[0])
         strangers = np.setdiff1d(np.arange(batch.input_ids.size), batch.predictors[-self.examples[-1].targets :])
-        if gradient.flatten(0, 1)[strangers].nan_to_num(0.0).any():
+        if any(ranks.gather(bool(gradient.flatten(0, 1)[strangers].nan_to_num(0.0).any()))):
             raise Unsupported("one example's tokens reach another's")
 
     def _alone(self, example: Example) -> Tensor:

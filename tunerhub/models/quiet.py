@@ -19,7 +19,8 @@ def quiet_libraries() -> Iterator[None]:
     loggers = {logger: logger.level for logger in map(logging.getLogger, ("transformers", "bitsandbytes"))}
     hide_bars = transformers_logging.is_progress_bar_enabled() and not console.stderr.is_terminal
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"(peft|bitsandbytes|transformers|huggingface_hub)\.")
+        warnings.filterwarnings("ignore", module=r"(peft|bitsandbytes|transformers|huggingface_hub|deepspeed)\.")
+        warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed\.")
         for logger in loggers:
             logger.setLevel(logging.ERROR)
         if hide_bars:

@@ -13,7 +13,8 @@ _BLOCK = 8192
 
 
 def size(model: "PreTrainedModel") -> int:
-    return model.get_input_embeddings().weight.shape[0]
+    weight = model.get_input_embeddings().weight
+    return getattr(weight, "ds_shape", weight.shape)[0]  # Under ZeRO-3 its own shape is (0,).
 
 
 def is_tied(model: "PreTrainedModel") -> bool:

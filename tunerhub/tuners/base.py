@@ -32,6 +32,10 @@ class Tuner(Component):
         """The tensors that a checkpoint holds."""
         return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
+    def saved(self, model: nn.Module) -> dict[str, Tensor]:
+        """The tensors that `save` reads. ZeRO-3 makes just these whole for it."""
+        return self.state(model) if self.continues_adapters else dict(model.named_parameters())
+
     def describe(self, model: Any, folder: Path) -> None:
         """Write the files that say what the weights are, which let a checkpoint be opened as a model."""
         model.config.save_pretrained(folder)

@@ -8,6 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tunerhub.errors import UserError, suggest
 from tunerhub.models import parts
+from tunerhub.models.placement import whole_shape
 
 ALL_LINEAR = "all-linear"
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
@@ -53,7 +54,7 @@ def _can_adapt(module: nn.Module) -> bool:
 def _shortened(model: PreTrainedModel, chosen: list[str]) -> list[str]:
     """`q_proj` where that means the same as all the full names. peft would also match it to fused experts."""
     everything = [name for name, _ in [*model.named_modules(), *model.named_parameters()]]
-    fused = any(parameter.ndim == 3 and "expert" in name for name, parameter in model.named_parameters())
+    fused = any(len(whole_shape(one)) == 3 and "expert" in name for name, one in model.named_parameters())
     result = []
     for short in dict.fromkeys(name.rpartition(".")[2] for name in chosen):
         full = matching(chosen, short)

@@ -1,7 +1,6 @@
 """The batch, the optimizer and the schedule. ModelScope counts micro-batches and epochs, and tunerhub updates."""
 
 import math
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,6 +11,7 @@ from tunerhub import registry
 from tunerhub.config import values
 from tunerhub.config.layers import DELETED
 from tunerhub.config.modelscope.leaves import Leaf, Leaves
+from tunerhub.distributed.joining import planned_size
 
 _OPTIMIZER, _SCHEDULER = "train.optimizer", "train.lr_scheduler"
 _OPTIMIZERS = {"AdamW": "adamw", "SGD": "sgd", "Adafactor": "adafactor"} | dict.fromkeys(
@@ -60,7 +60,7 @@ def batch(leaves: Leaves) -> int:
     if times and not each and (own := leaves.peek("train.batch_size")):
         leaves.put("train.batch_size", leaves.read(own, PositiveInt, 16) * accumulation, own, times)
     else:
-        ranks = int(os.environ.get("WORLD_SIZE") or 1)
+        ranks = planned_size()
         leaves.put("train.batch_size", leaves.read(each, PositiveInt, 16) * accumulation * ranks, each, times)
     leaves.move("train.shuffle", "train.dataloader.shuffle")
     leaves.move("train.drop_last", "train.dataloader.drop_last")

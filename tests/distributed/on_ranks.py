@@ -1,0 +1,75 @@
+"""Runs every case of a JSON file in turn on each rank, since a launch costs more than a case. Also has the hooks."""
+
+import contextlib
+import io
+import json
+import os
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import tunerhub
+
+
+class Mishap(tunerhub.Hook):
+    """At a step, one rank sends itself a signal, sleeps, raises or stops the run. It happens once in a folder."""
+
+    class Options(tunerhub.Hook.Options):
+        step: int = 2
+        rank: int = 0
+        what: str = "SIGUSR1"
+
+    def after_step(self, run):
+        done, what = run.work_dir / "mishap", self.options.what
+        if (run.step, int(os.environ.get("RANK", 0))) != (self.options.step, self.options.rank) or done.exists():
+            return
+        done.write_text(str(os.getpid()))
+        if what == "stop":
+            run.stop("asked")
+        elif what == "raise":
+            raise ZeroDivisionError("on purpose")
+        elif what.isdigit():
+            time.sleep(int(what))
+        else:
+            os.kill(os.getpid(), signal.Signals[what])
+
+
+class Answering(tunerhub.Hook):
+    def after_step(self, run):
+        answer = run.answer("one two", 4)
+        if run.is_main:
+            with (run.work_dir / "answers").open("a") as file:
+                file.write(json.dumps(answer) + "\n")
+
+
+class SlowToSave(tunerhub.Hook):
+    def state_dict(self):
+        time.sleep(7)
+        return {}
+
+
+def run_case(case, rank):
+    case = case | (case.pop("on_rank_1", {}) if rank == 1 else {})
+    case.pop("on_rank_1", None)
+    with contextlib.chdir(case.pop("cwd", ".")), contextlib.redirect_stderr(io.StringIO()) as said:
+        try:
+            outcome = tunerhub.train(**case).status
+        except (tunerhub.UserError, tunerhub.RunError, SystemExit) as error:
+            outcome = f"{type(error).__name__}: {error}"
+        except Exception:
+            outcome = traceback.format_exc()
+    return {"outcome": outcome, "said": said.getvalue()}
+
+
+if __name__ == "__main__":
+    from tunerhub.distributed import agreement
+    from tunerhub.models import head
+
+    head.CHUNK_LOGITS["cpu"] = 2000  # So that ranks use the head different numbers of times.
+    agreement.SEEN_WITHIN = 0.2
+    own = int(os.environ["RANK"])
+    for name, case in json.loads(Path(sys.argv[1]).read_text()).items():
+        print(name, flush=True)
+        Path(f"{name}.{own}.json").write_text(json.dumps(run_case(case, own)))

@@ -1,0 +1,291 @@
+"""Two ranks against one process, which other tests hold to the textbook. All the cases share one launch."""
+
+import contextlib
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from launching import ON_RANKS, TORCHRUN, completed
+from safetensors.torch import load_file, save_file
+from support import PLAIN_SGD, chat, conversations, load, metrics, summary, write_rows
+
+import tunerhub
+from tunerhub.testing import tiny_model
+
+pytestmark = pytest.mark.slow
+
+ROWS = [*conversations(8), chat("a <new> one", "<new> two")]  # The last update has one row, so a rank has none.
+BASE = PLAIN_SGD | {
+    "train.micro_batch_tokens": 64,
+    "preprocessor.plugins.special_tokens.add": ["<new>"],
+    "train.hooks.evaluation": {"interval": 2, "metrics": ["perplexity"]},
+}
+FULL, LORA, QLORA = ({"tuner.type": name} for name in ("full", "lora", "qlora"))
+ADAMW = {"train.optimizer": {"type": "adamw", "lr": 1e-3, "eps": 1e-4, "weight_decay": 0.1}, "train.max_epochs": 2}
+STILL = {"train.optimizer.lr": 1e-12, "train.max_steps": 1}
+CLIPPED = {"train.max_grad_norm": 0.1}
+ANSWERS = {"train.hooks.answers.type": f"{ON_RANKS}:Answering"}
+PUBLISHED = sorted(Path(os.environ.get("TUNERHUB_TEST_DATA", "none")).glob("deepspeed/*.json"))
+
+
+def zero(stage, **options):
+    """Tiny tensors are partitioned and released like large ones."""
+    config = {"zero_optimization": {"stage3_param_persistence_threshold": 0}}
+    return {"train.hooks.deepspeed": {"stage": stage, "config": config, **options}} if stage else {}
+
+
+def mishap(**options):
+    return {"train.hooks.mishap": {"type": f"{ON_RANKS}:Mishap", **options}}
+
+
+# By name: the model, what both runs share, and what only the ranks get.
+SAME = {
+    **{f"stage{stage}-{one['tuner.type']}": ("llama", one, zero(stage)) for stage in range(4) for one in (LORA, FULL)},
+    "tied-lora": ("tied", LORA | ANSWERS | {"train.gradient_checkpointing": True}, zero(3)),
+    "tied-full": ("tied", FULL | CLIPPED | ANSWERS | {"train.gradient_checkpointing": True}, zero(3)),
+    "padded": ("llama", FULL | {"train.packing": "off"}, zero(3)),
+    "head-adapted": (
+        "llama",
+        {"tuner.target_modules": ["lm_head", "q_proj"], "preprocessor.plugins": {"special_tokens": None}},
+        zero(3),
+    ),
+    "offload-1": ("llama", LORA | CLIPPED, zero(1, offload_optimizer=True)),
+    "offload-2": ("llama", FULL | CLIPPED | ADAMW, zero(2, offload_optimizer=True)),
+    "offload-3": ("llama", FULL | CLIPPED, zero(3, offload_optimizer=True, offload_param=True)),
+    "qlora-ddp": ("llama", QLORA, {}),
+    "qlora-2": ("llama", QLORA, zero(2)),
+    "qlora-3": ("llama", QLORA | ANSWERS, zero(3)),
+    "fused-experts": ("mixtral", FULL, zero(3)),
+    "fused-experts-lora": ("mixtral", LORA, zero(3)),
+    "listed-experts-2": ("switch_transformers", FULL, zero(2)),
+    "listed-experts-3": ("switch_transformers", LORA, zero(3)),
+    "encoder-decoder": ("t5", FULL | ANSWERS, zero(3)),
+    "frozen-tower": ("gemma3", FULL, zero(3)),
+    "best": (
+        "llama",
+        FULL | {"train.optimizer.lr": 1.0, "train.hooks.checkpoint.best": "loss", "train.hooks.evaluation.interval": 1},
+        zero(3),
+    ),
+    **{file.stem: ("llama", FULL, {"train.hooks.deepspeed.config": str(file)}) for file in PUBLISHED},
+}
+ROUNDED = {
+    **{f"bf16-{stage}-full": ("llama", FULL | {"model.dtype": "bf16"}, zero(stage)) for stage in range(4)},
+    "bf16-3-lora": ("llama", LORA | {"model.dtype": "bf16"}, zero(3)),
+    "fp16-ddp": ("llama", LORA | {"model.dtype": "fp16"}, {}),
+    "fp16-2": ("llama", FULL | {"model.dtype": "fp16"}, zero(2, offload_optimizer=True)),
+    "fp16-3": ("llama", LORA | {"model.dtype": "fp16"}, zero(3)),
+    "int8-3": ("llama", QLORA | {"tuner.bits": 8}, zero(3)),
+}
+# The engine before a stop at step 2, and after it; None is one process. 33 wide, so that two ranks don't divide it.
+RESUMED = {
+    "3-to-one": (FULL, 3, None),
+    "one-to-3": (FULL, None, 3),
+    "2-to-3": (LORA, 2, 3),
+    "ddp-to-1": (FULL, 0, 1),
+    "3-to-2": (LORA, 3, 2),
+}
+DROPOUT = LORA | ADAMW | {"tuner.dropout": 0.2} | zero(3)
+MANY_PASSES = FULL | {"model.dtype": "bf16", "train.micro_batch_tokens": 1, "train.batch_size": 400}
+SUMMED = {
+    "1": zero(1),
+    "2": zero(2),
+    "2-offload": zero(2, offload_optimizer=True),
+    "3": zero(3, offload_optimizer=True),
+}
+REFUSED = {
+    "adafactor": ({"cfg": zero(2) | {"train.optimizer.type": "adafactor"}}, "'adafactor' looks at whole tensors"),
+    "8-bit": ({"cfg": zero(1) | {"train.optimizer.type": "adamw_8bit"}}, "its updates would differ"),
+    "device-map": ({"cfg": {"model.device_map": "auto"}}, "model.device_map is for one process"),
+    "config": ({"on_rank_1": {"cfg": {"train.seed": 1}}}, "rank 1 differs from rank 0: train.seed is 1 there and 42"),
+    "data": ({"on_rank_1": {"data": "val.jsonl"}}, "rank 1 differs from rank 0: the fingerprint of dataset.train"),
+    "disk": ({"on_rank_1": {"cwd": "llama", "model": ".", "data": "../rows.jsonl"}}, "rank 1 can't see what rank 0"),
+    "missing": ({"model": "lacking", "cfg": zero(3)}, "no weights of the right shape for model.norm.weight"),
+    "wrong-shape": ({"model": "misshapen", "cfg": zero(3)}, "size mismatch for model.norm.weight"),
+    "infinite": ({"cfg": BASE | FULL | zero(2) | {"train.optimizer.lr": 1e30}}, "is not finite"),
+}
+
+
+def case(name, model, *settings, **others):
+    cfg = {node: value for one in (BASE, *settings) for node, value in one.items()}
+    return {"model": model, "data": "rows.jsonl", "val_data": "val.jsonl", "work_dir": name, "cfg": cfg} | others
+
+
+def make_models():
+    tiny_model("llama")
+    tiny_model("odd", hidden_size=33, num_attention_heads=3, num_key_value_heads=3)
+    tiny_model("tied", tie_word_embeddings=True)
+    tiny_model("mixtral", "mixtral", num_local_experts=4)
+    tiny_model("t5", "t5", dropout_rate=0.0)
+    tiny_model("gemma3", "gemma3", vision_config={"image_size": 32}, mm_tokens_per_image=4)
+    sparse = {"num_experts": 8, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1, "d_kv": 8}
+    tiny_model("switch_transformers", "switch_transformers", dropout_rate=0.0, router_jitter_noise=0.0, **sparse)
+    load(tiny_model("small", num_hidden_layers=0)).bfloat16().save_pretrained("small")
+    for name in ("lacking", "misshapen"):
+        weights = load_file(file := tiny_model(name) / "model.safetensors")
+        norm = weights.pop("model.norm.weight")
+        save_file(weights | ({"model.norm.weight": norm[:5]} if name == "misshapen" else {}), file, {"format": "pt"})
+
+
+def all_cases():
+    cases = {name: case(name, *parts) for name, parts in (SAME | ROUNDED).items()}
+    for name, (tuner, before, after) in RESUMED.items():
+        first = case(name, "odd", tuner, ADAMW, zero(before), mishap(rank=int(before is not None)))
+        if before is None:
+            with pytest.raises(SystemExit):
+                tunerhub.train(**first)
+        else:
+            cases[f"{name}-stop"] = first
+        if after is not None:
+            cases[name] = case(name, "odd", tuner, ADAMW, zero(after), resume=True)
+    cases["unbroken"], cases["broken-stop"] = (
+        case("unbroken", "llama", DROPOUT),
+        case("broken", "llama", DROPOUT, mishap()),
+    )
+    cases["broken"] = case("broken", "llama", DROPOUT, resume=True)
+    cases["asked"] = case("asked", "llama", mishap(rank=1, what="stop"), {"train.hooks.checkpoint.interval": "0.001s"})
+    for name, engine in SUMMED.items():
+        cases[f"sum-{name}"] = case(f"sum-{name}", "small", MANY_PASSES, engine, data="same.jsonl", val_data=None)
+    for name, (given, _) in REFUSED.items():
+        cases[name] = {"model": "llama", "data": "rows.jsonl", "work_dir": name} | given
+    return cases
+
+
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(folder / ".cache"))
+        make_models()
+        write_rows("rows.jsonl", ROWS)
+        write_rows("val.jsonl", conversations(3, seed=1))
+        write_rows("same.jsonl", [{"input_ids": [5, 6, 7]}] * 400)
+        only = os.environ.get("ONLY_CASES", "")
+        Path("cases.json").write_text(
+            json.dumps({name: one for name, one in all_cases().items() if re.search(only, name)})
+        )
+        status, out, err = completed([*TORCHRUN, "--nproc-per-node=2", ON_RANKS, "cases.json"], 1200)
+        assert status == 0, f"{out[-200:]}\n{err[-6000:]}"
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def inside(isolated, launched, monkeypatch):
+    monkeypatch.chdir(launched)
+
+
+def outcomes(name):
+    return [json.loads(Path(f"{name}.{rank}.json").read_text())["outcome"] for rank in (0, 1)]
+
+
+def said(name, rank=0):
+    return json.loads(Path(f"{name}.{rank}.json").read_text())["said"]
+
+
+def saved(work_dir):
+    return {
+        name: tensor
+        for file in Path(work_dir, "model").glob("*.safetensors")
+        for name, tensor in load_file(file).items()
+    }
+
+
+def gap(first, second):
+    first, second = saved(first), saved(second)
+    assert {name: (one.shape, one.dtype) for name, one in first.items()} == {
+        name: (one.shape, one.dtype) for name, one in second.items()
+    }
+    return max(float((first[name] - second[name]).abs().max()) for name in first)
+
+
+def share_of_the_update(first, second, start):
+    """How far two runs are apart, against how far the second has come."""
+    first, second, start = (
+        torch.cat([one.flatten() for _, one in sorted(saved(run).items())]) for run in (first, second, start)
+    )
+    return float((first - second).norm() / (second - start).norm())
+
+
+def column(work_dir, key):
+    return [row[key] for row in metrics(work_dir, key)]
+
+
+def alone(name, model, *settings, **others):
+    return tunerhub.train(**case(f"{name}-alone", model, *settings, **others)).work_dir
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_the_weights_and_the_numbers_are_those_of_one_process(name):
+    assert outcomes(name) == ["finished"] * 2
+    one = alone(name, *SAME[name][:2])
+    assert gap(name, one) < 1e-5
+    for key in ("step", "lr", "loss", "grad_norm", "eval_loss", "eval_perplexity"):
+        assert column(name, key) == pytest.approx(column(one, key), rel=1e-4 if "perp" in key else 2e-5), key
+    for key in ("examples", "tokens", "target_tokens", "path", "model_step"):
+        assert summary(name)[key] == summary(one)[key]
+    assert summary(name)["world_size"] == 2 and said(name, rank=1) == ""
+    if "train.hooks.answers.type" in SAME[name][1]:
+        assert Path(name, "answers").read_text() == (one / "answers").read_text()
+
+
+def test_each_case_ran_on_the_engine_that_it_names():
+    assert [summary(f"stage{stage}-lora")["engine"] for stage in range(4)] == ["DDP", "ZeRO-1", "ZeRO-2", "ZeRO-3"]
+    assert summary("stage3-lora")["path"] == "packed path" and summary("best")["model_step"] < 3
+    assert all(summary(file.stem)["engine"] == f"ZeRO-{file.stem[4]}" for file in PUBLISHED)
+    assert load("stage3-lora/model").get_input_embeddings().weight.shape[0] == 350
+    assert {path.name for path in Path("stage3-full").iterdir()} <= {
+        ".lock",
+        "checkpoints",
+        "config.yaml",
+        "metrics.jsonl",
+        "model",
+        "summary.json",
+    }
+
+
+@pytest.mark.parametrize("name", ROUNDED)
+def test_in_lower_precision_the_numbers_agree_to_its_rounding(name):
+    assert outcomes(name) == ["finished"] * 2
+    one = alone(name, *ROUNDED[name][:2])
+    for key in ("loss", "grad_norm", "eval_loss"):
+        assert column(name, key) == pytest.approx(column(one, key), rel=0.03 if key == "grad_norm" else 0.005), key
+    assert share_of_the_update(name, one, alone(f"{name}-start", *ROUNDED[name][:2], STILL)) < 0.1
+
+
+@pytest.mark.parametrize("name", SUMMED)
+def test_bf16_gradients_are_summed_in_fp32(name):
+    """Summed in bf16, these 200 passes a rank give an update that is off by a tenth."""
+    once, data = MANY_PASSES | {"train.micro_batch_tokens": 64}, {"data": "same.jsonl", "val_data": None}
+    one, start = alone(f"sum-{name}", "small", once, **data), alone(f"start-{name}", "small", once, STILL, **data)
+    assert summary(f"sum-{name}")["computed_tokens"] == 400 * 2
+    assert share_of_the_update(f"sum-{name}", one, start) < 0.02
+
+
+@pytest.mark.parametrize("name", RESUMED)
+def test_a_run_resumes_on_any_engine_with_its_optimizer_state(name):
+    tuner, before, after = RESUMED[name]
+    if before is not None:
+        assert outcomes(f"{name}-stop") == ["Stopped: 138"] * 2
+    if after is None:
+        assert (summary(name)["status"], summary(name)["steps"]) == ("stopped", 2)
+        tunerhub.train(**case(name, "odd", tuner, ADAMW, resume=True))
+    else:
+        assert "resuming from" in said(name)
+    one = alone(name, "odd", tuner, ADAMW)
+    assert gap(name, one) < 1e-5 and column(name, "loss") == pytest.approx(column(one, "loss"), rel=1e-5)
+
+
+def test_on_the_same_layout_a_resume_is_exact_even_with_dropout():
+    assert "resuming from" in said("broken") and gap("broken", "unbroken") == 0
+
+
+def test_what_a_hook_asks_on_one_rank_holds_on_all():
+    assert outcomes("asked") == ["finished"] * 2 and summary("asked")["steps"] == 2
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_all_ranks_end_with_the_reason(name):
+    assert all(REFUSED[name][1] in outcome for outcome in outcomes(name)), outcomes(name)
+    assert not Path(name, "model").exists()

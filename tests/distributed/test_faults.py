@@ -1,0 +1,183 @@
+"""Launching, and what clusters do to a run: signals, dead and frozen ranks, cut links."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from launching import ON_RANKS, TORCHRUN, TUNERHUB, completed, free_port, outcome, started
+from support import PLAIN_SGD, load, metrics, summary, weight_gap, write_rows
+
+import tunerhub
+from tunerhub.config import yaml_text
+
+pytestmark = pytest.mark.slow
+
+RUN = ["train", "job.yaml", "--work-dir", "run"]
+ZERO_3 = "train.hooks.deepspeed.stage=3"
+
+
+@pytest.fixture(autouse=True)
+def job(llama, chats):
+    momentum = {"train.optimizer.momentum": 0.5, "train.optimizer.lr": 0.02, "train.max_epochs": 2, "tuner": "full"}
+    nodes = {"model.name": str(llama), "dataset.train": write_rows("rows.jsonl", chats), **PLAIN_SGD, **momentum}
+    Path("job.yaml").write_text(yaml_text.dump(nodes | {"train.hooks.checkpoint.interval": 2}))
+
+
+def mishap(step, rank, what):
+    return f"train.hooks.mishap={{type: '{ON_RANKS}:Mishap', step: {step}, rank: {rank}, what: '{what}'}}"
+
+
+def assert_as_in_one_process():
+    expected = tunerhub.train("job.yaml", work_dir="alone")
+    assert weight_gap(load("run/model"), load(expected.model_dir)) < 1e-5
+    assert [row["step"] for row in metrics()] == [1, 2, 3, 4, 5, 6]
+
+
+def wait_for(path, *processes):
+    while not Path(path).exists():
+        assert all(process.poll() is None for process in processes), [outcome(one, 60) for one in processes]
+        time.sleep(0.05)
+
+
+def by_hand(stack, *arguments):
+    """Two ranks with no launcher, which would end one when the other dies."""
+    where = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    return [stack.enter_context(started([*TUNERHUB, *RUN, *arguments], RANK=rank, **where)) for rank in (0, 1)]
+
+
+def test_a_signal_to_the_launcher_saves_and_other_launchers_go_on():
+    with started([*TUNERHUB, *RUN, "--nproc-per-node", 2, "--cfg", mishap(1, 1, 2)]) as launcher:
+        wait_for("run/mishap", launcher)
+        launcher.send_signal(signal.SIGUSR1)
+        status, out, err = outcome(launcher)
+    assert (status, out, summary()["status"], summary()["engine"]) == (138, "", "stopped", "DDP"), err
+    assert Path("run/checkpoints/step-000001").is_dir() and err.count("step 1/6") == 1 and "Traceback" not in err
+    Path("run/mishap").unlink()
+    again = ["-m", "tunerhub", *RUN, "--resume", "--cfg", ZERO_3, mishap(3, 1, "SIGTERM")]
+    status, _, err = completed([*TORCHRUN, "--nproc-per-node", 2, *again])
+    assert status != 0 and (summary()["steps"], summary()["status"]) == (3, "stopped"), err
+    deepspeed = [Path(sys.executable).with_name("deepspeed"), "--num_accelerators=2", f"--master_port={free_port()}"]
+    status, out, err = completed([*deepspeed, "--module", *again[1:]])
+    assert (status, out.count("finished after 6 steps"), summary()["world_size"]) == (0, 1, 2), err
+    assert_as_in_one_process()
+
+
+def test_a_mistake_is_said_once_and_a_restart_does_not_take_over_another_run():
+    tunerhub.train("job.yaml", work_dir="run", cfg={"train.max_epochs": 1})
+    status, out, err = completed([*TUNERHUB, *RUN, "--nproc_per_node=2", "--max-restarts", 1])
+    assert (status, out, summary()["steps"]) == (2, "", 3)
+    assert err.splitlines() == 2 * [
+        "error: run already holds a run. Continue it with --resume, or name another --work-dir."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("what", "reason"),
+    [
+        ("SIGKILL", "rank 0 lost contact with another rank"),
+        ("SIGSTOP", "rank 0 has not heard from rank 1 within train.timeout = 6 s"),
+        ("600", "rank 0 gave up waiting for another rank in a step: train.timeout = 6 s"),
+        ("raise", "rank 1: ZeroDivisionError: on purpose"),
+    ],
+)
+def test_a_dead_frozen_stuck_or_failing_rank_ends_the_others(what, reason):
+    with ExitStack() as stack:
+        first, second = by_hand(stack, "--cfg", "train.timeout=6", mishap(3, 1, what))
+        status, _, err = outcome(first, 120)
+        assert (status, reason in err, "Traceback" in err) == (1, True, False), err
+        assert summary()["status"] == "failed" and Path("run/checkpoints/step-000002").is_dir()
+        if what in ("600", "raise"):
+            status, _, err = outcome(second, 60)
+            assert status == 1 and ("on purpose" if what == "raise" else reason) in err
+
+
+def test_saving_does_not_count_against_the_timeout():
+    with ExitStack() as stack:
+        slow = f"train.hooks.slow.type={ON_RANKS}:SlowToSave"
+        ranks = by_hand(stack, "--cfg", "train.timeout=6", "train.max_steps=1", slow)
+        results = [outcome(rank) for rank in ranks]
+    assert [status for status, *_ in results] == [0, 0] and results[1][1:] == ("", ""), results
+
+
+class Nodes:
+    """Two network namespaces, joined by a link."""
+
+    def __init__(self):
+        self.names = [f"tunerhub{os.getpid()}{side}" for side in "ab"]
+
+    def ip(self, *arguments):
+        subprocess.run(["ip", *arguments], check=True, capture_output=True)
+
+    def launch(self, stack, *arguments):
+        where = ["--nnodes", 2, "--nproc-per-node", 1, "--master-addr", "10.213.77.1", "--master-port", 29621]
+        commands = [
+            ["ip", "netns", "exec", name, *TUNERHUB, *RUN, *where, "--node-rank", rank]
+            for rank, name in enumerate(self.names)
+        ]
+        return [stack.enter_context(started([*command, *arguments])) for command in commands]
+
+    def link(self, state):
+        self.ip("-n", self.names[1], "link", "set", "wire", state)
+
+
+@pytest.fixture
+def nodes(monkeypatch):
+    if os.geteuid() != 0 or not shutil.which("ip"):
+        pytest.skip("making network namespaces takes root and iproute2")
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    nodes = Nodes()
+    with ExitStack() as stack:
+        for name in nodes.names:
+            try:
+                nodes.ip("netns", "add", name)
+            except subprocess.CalledProcessError as error:
+                pytest.skip(f"this root may not make network namespaces: {error.stderr.decode().strip()}")
+            stack.callback(nodes.ip, "netns", "del", name)
+        nodes.ip(
+            "link",
+            "add",
+            "wire",
+            "netns",
+            nodes.names[0],
+            "type",
+            "veth",
+            "peer",
+            "name",
+            "wire",
+            "netns",
+            nodes.names[1],
+        )
+        for number, name in enumerate(nodes.names, 1):
+            nodes.ip("-n", name, "addr", "add", f"10.213.77.{number}/24", "dev", "wire")
+            for device in ("lo", "wire"):
+                nodes.ip("-n", name, "link", "set", device, "up")
+        yield nodes
+
+
+def test_two_nodes_lose_a_worker_restart_and_match(nodes):
+    with ExitStack() as stack:
+        launchers = nodes.launch(stack, "--max-restarts", 1, "--cfg", ZERO_3, mishap(3, 1, "SIGKILL"))
+        results = [outcome(launcher) for launcher in launchers]
+    assert [status for status, *_ in results] == [0, 0], results
+    assert "lost contact" in results[0][2] and "resuming from run/checkpoints/step-000002" in results[0][2]
+    assert (summary()["engine"], summary()["world_size"]) == ("ZeRO-3", 2)
+    assert_as_in_one_process()
+
+
+def test_a_cut_link_ends_both_nodes_and_one_process_goes_on(nodes):
+    with ExitStack() as stack:
+        launchers = nodes.launch(stack, "--cfg", ZERO_3, "train.timeout=6", mishap(3, 0, 1))
+        wait_for("run/mishap", *launchers)
+        nodes.link("down")
+        results = [outcome(launcher, 60) for launcher in launchers]
+    assert all(status == 1 and "train.timeout = 6 s" in err and "Traceback" not in err for status, _, err in results), (
+        results
+    )
+    tunerhub.train("job.yaml", work_dir="run", resume=True)
+    assert_as_in_one_process()

@@ -1,0 +1,65 @@
+"""What ranks must have in common before they train together."""
+
+import os
+import time
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from tunerhub.distributed import ranks
+from tunerhub.errors import UserError, brief, some
+
+# A network file system may take this long to show a new file to another node.
+SEEN_WITHIN = 10.0
+
+
+def check_same(facts: Mapping[str, object], advice: str) -> None:
+    first, *others = ranks.gather(dict(facts))
+    for rank, theirs in enumerate(others, 1):
+        if different := [key for key in first | theirs if first.get(key) != theirs.get(key)]:
+            listed = (
+                f"{key} is {brief(theirs.get(key))} there and {brief(first.get(key))} on rank 0" for key in different
+            )
+            raise UserError(f"rank {rank} differs from rank 0: {some(listed, 4)}. {advice}")
+
+
+def check_shared(folder: Path) -> None:
+    """Every rank must see the very folder that rank 0 writes to."""
+    if ranks.size() == 1:
+        return
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    marker = folder / ranks.on_main(lambda: _leave_marker(folder))
+    try:
+        blind = [str(rank) for rank, seen in enumerate(ranks.gather(_appears(marker))) if not seen]
+    finally:
+        if ranks.is_main():
+            marker.unlink()
+            for path in made:
+                with suppress(OSError):
+                    path.rmdir()
+    if blind:
+        raise UserError(
+            f"rank {some(blind, 8)} can't see what rank 0 writes to {folder}, and so could not resume. "
+            "Put train.work_dir on a disk that all nodes share."
+        )
+
+
+def _leave_marker(folder: Path) -> str:
+    name = f".seen-{uuid.uuid4().hex}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    except OSError as error:
+        raise UserError(f"train.work_dir = {str(folder)!r} can't be used: {error.strerror}.") from error
+    return name
+
+
+def _appears(marker: Path) -> bool:
+    deadline = time.monotonic() + SEEN_WITHIN
+    while not marker.exists() and time.monotonic() < deadline:
+        for parent in marker.parents:
+            with suppress(OSError):
+                os.scandir(parent).close()  # Opening a folder makes NFS ask its server again.
+        time.sleep(0.2)
+    return marker.exists()

@@ -1,0 +1,205 @@
+"""Who the other ranks are, and the few things that they tell each other apart from gradients."""
+
+import atexit
+import datetime
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+from tunerhub import console
+from tunerhub.distributed import joining
+from tunerhub.distributed.watchdog import Failure, Watchdog
+from tunerhub.errors import RunError, Stopped, UserError, cause
+
+Value = TypeVar("Value")
+
+# Outside a step a rank may wait as long as another takes to load or save. The watchdog notices a dead one.
+_UNTIMED = datetime.timedelta(days=7)
+_LOST_CONTACT = re.compile(r"gloo|nccl|Connection (closed|reset)|Timed out waiting", re.IGNORECASE)
+
+
+@dataclass
+class _World:
+    rank: int
+    size: int
+    control: Any
+    """A gloo group, which needs no accelerator and never queues behind one's work."""
+    watchdog: Watchdog
+    depth: int = 0
+    broken: bool = False
+    patience: datetime.timedelta = _UNTIMED
+
+
+_world: _World | None = None
+
+
+def rank() -> int:
+    return _world.rank if _world else 0
+
+
+def size() -> int:
+    return _world.size if _world else 1
+
+
+def is_main() -> bool:
+    return rank() == 0
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK") or 0) if _world else 0
+
+
+def group_for(device: torch.device) -> Any:
+    return _world.control if _world and device.type == "cpu" else None
+
+
+def gather(value: Value) -> list[Value]:
+    """Every rank's value, by rank."""
+    if _world is None:
+        return [value]
+    found: list[Any] = [None] * _world.size
+    distributed.all_gather_object(found, value, _world.control)
+    return found
+
+
+def on_main(work: Callable[[], Value]) -> Value:
+    """Do something on rank 0 alone. Every rank gets its result, or its error."""
+    if _world is None:
+        return work()
+    outcome: list[Any] = [None, None]
+    if is_main():
+        try:
+            outcome[0] = work()
+        except (UserError, RunError) as error:
+            outcome[1] = error
+    distributed.broadcast_object_list(outcome, 0, _world.control)
+    if outcome[1]:
+        raise outcome[1]
+    return outcome[0]
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """Work that all ranks do. If one of them fails, dies or is cut off, all end with the reason."""
+    if (world := _world or _join()) is None or world.depth:
+        yield
+        return
+    world.depth += 1
+    world.watchdog.watch(True)
+    try:
+        with reporting():
+            yield
+            gather(None)  # A rank that left early would look dead.
+    except (KeyboardInterrupt, Stopped) as stop:
+        status = int(stop.code or 0) if isinstance(stop, Stopped) else 130
+        world.watchdog.report(Failure(f"rank {world.rank} was stopped by signal {status - 128}.", status))
+        raise
+    finally:
+        world.watchdog.watch(False)
+        world.depth -= 1
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Tell the other ranks of an error in the block at once, or if it is their doing, raise their reason."""
+    try:
+        yield
+    except Exception as error:
+        if _world is None or _world.watchdog.noticed or (shared := _shared(_world, error)) is error:
+            raise
+        raise shared from error
+
+
+def set_timeout(seconds: float) -> None:
+    if _world:
+        _world.watchdog.timeout = seconds
+
+
+@contextmanager
+def last_words(say: Callable[[], None]) -> Iterator[None]:
+    """What to do first, if this process has to be ended while it is stuck within the block."""
+    if _world:
+        _world.watchdog.last_words = say
+    try:
+        yield
+    finally:
+        if _world:
+            _world.watchdog.last_words = None
+
+
+@contextmanager
+def timed(on: bool = True) -> Iterator[None]:
+    """Within the block, waiting for another rank is limited to the timeout; or with `on` false, it isn't."""
+    if _world is None:
+        yield
+        return
+    before, watchdog = _world.patience, _world.watchdog
+    _set_patience(_world, datetime.timedelta(seconds=watchdog.timeout - watchdog.grace / 2) if on else _UNTIMED)
+    try:
+        yield
+    finally:
+        _set_patience(_world, before)
+
+
+def start_backend(store: distributed.Store, own: int, count: int) -> None:
+    """torch's default group, on the accelerator's own back end."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    backend = distributed.Backend.default_device_backend_map.get(accelerator.type if accelerator else "cpu", "gloo")
+    distributed.init_process_group(backend, store=store, rank=own, world_size=count, timeout=_UNTIMED)
+    atexit.register(_leave)
+
+
+def _join() -> _World | None:
+    global _world
+    if (count := joining.launched_size()) == 1:
+        return None
+    own = int(os.environ["RANK"])
+    store, prefix = joining.connect(own, count)
+    if not distributed.is_initialized():
+        start_backend(distributed.PrefixStore(prefix, store), own, count)
+    _world = _World(own, count, distributed.new_group(backend="gloo", timeout=_UNTIMED), Watchdog(prefix, own, count))
+    atexit.register(_world.watchdog.close)
+    console.stderr.quiet = own != 0
+    return _world
+
+
+def _leave() -> None:
+    if _world and _world.broken:  # torch would wait for the ranks that are gone.
+        sys.stdout.flush()
+        os._exit(1)
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
+def _set_patience(world: _World, patience: datetime.timedelta) -> None:
+    """There is no public way to reach the groups that DeepSpeed makes, and it gives them no timeout of ours."""
+    world.patience = patience
+    for group in list(distributed.distributed_c10d._world.pg_map):
+        distributed.distributed_c10d._set_pg_timeout(patience, group)
+
+
+def _shared(world: _World, error: Exception) -> Exception:
+    """What to raise for an error here, once the others have heard of it or this rank has heard their reason."""
+    watchdog, ours = world.watchdog, isinstance(error, UserError | RunError)
+    lost = not ours and (isinstance(error, distributed.DistError) or bool(_LOST_CONTACT.search(str(error))))
+    if lost and re.search("time(d )?out", str(error), re.IGNORECASE):
+        own = f"rank {world.rank} gave up waiting for another rank in a step: train.timeout = {watchdog.timeout:g} s."
+    elif lost:
+        own = f"rank {world.rank} lost contact with another rank, which has died or been cut off."
+    else:
+        own = (f"rank {world.rank}: " if world.rank or not ours else "") + (str(error) if ours else cause(error))
+    # A mistake in the config is every rank's, and is best reported as rank 0's.
+    watchdog.noticed = True
+    earlier = watchdog.failure(wait=watchdog.grace / 3 if lost or (ours and world.rank) else 0)
+    first = earlier or watchdog.report(Failure(own, 2 if isinstance(error, UserError) else 1, world.rank))
+    console.errors.quiet, world.broken = not watchdog.should_say(), lost and first.status != 2
+    if not (ours or lost) or first.message == str(error):
+        return error
+    return (UserError if first.status == 2 else RunError)(first.message)

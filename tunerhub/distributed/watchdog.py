@@ -1,0 +1,120 @@
+"""Noticing that another rank has failed or gone silent, even while this one is stuck waiting for it."""
+
+import datetime
+import json
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from torch import distributed
+
+from tunerhub import console
+
+TICK = 0.25
+WINDING_DOWN = 25.0
+
+
+class Failure(NamedTuple):
+    message: str
+    status: int = 1
+    rank: int | None = None
+
+
+class Watchdog:
+    """One thread talks to the launcher's store, where a cut link may block it for good; another keeps the time."""
+
+    def __init__(self, prefix: str, rank: int, size: int) -> None:
+        address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        self._store = distributed.PrefixStore(
+            prefix, distributed.TCPStore(address, port, timeout=datetime.timedelta(seconds=60))
+        )
+        self.rank, self._neighbour, self._address = rank, (rank + 1) % size, address
+        self.timeout = 600.0
+        self.last_words: Callable[[], None] | None = None
+        """Runs before the process is ended from here."""
+        self.noticed = False
+        """The main thread knows of the failure, and is ending the run by itself."""
+        self._section, self._watching = 0, False
+        self._found: dict[int, Failure] = {}
+        self._to_post: dict[int, Failure] = {}
+        self._first_to_say: dict[int, bool] = {}
+        self._neighbour_silent = self._store_silent = 0.0
+        self._closed = threading.Event()
+        self._talker = threading.Thread(target=self._talk, daemon=True)
+        self._talker.start()
+        threading.Thread(target=self._keep_time, daemon=True).start()
+
+    @property
+    def grace(self) -> float:
+        """The part of the timeout that is left for the main thread to end the run by itself."""
+        return min(3.0, self.timeout / 3)
+
+    def watch(self, on: bool) -> None:
+        self._section += on
+        self._watching, self.noticed = on, False
+
+    def failure(self, wait: float = 0.0) -> Failure | None:
+        """The first failure that any rank has reported since `watch`."""
+        deadline = time.monotonic() + wait
+        while self._section not in self._found and time.monotonic() < deadline:
+            time.sleep(TICK / 5)
+        return self._found.get(self._section)
+
+    def report(self, failure: Failure) -> Failure:
+        """Tell the others. Returns the failure that was reported first."""
+        self._to_post.setdefault(self._section, failure)
+        return self.failure(min(self.grace, 4 * TICK)) or failure
+
+    def should_say(self) -> bool:
+        """A launcher merges its ranks' output, so one of them gives the reason."""
+        return self._first_to_say.get(self._section, True)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._talker.join(1)
+
+    def _talk(self) -> None:
+        seen, launcher = 0, os.environ.get("GROUP_RANK", f"rank {self.rank}")
+        with suppress(RuntimeError):  # A store that is gone is as silent as one that is cut off.
+            while not self._closed.wait(TICK):
+                section = self._section
+                self._store.add(f"beat/{self.rank}", 1)
+                if (beats := self._store.add(f"beat/{self._neighbour}", 0)) != seen:
+                    seen, self._neighbour_silent = beats, 0.0
+                if section in self._to_post:
+                    self._store.compare_set(f"failure/{section}", "", json.dumps(self._to_post[section]))
+                if section not in self._found and self._store.check([f"failure/{section}"]):
+                    failure = Failure(*json.loads(self._store.get(f"failure/{section}")))
+                    self._first_to_say[section] = self._store.add(f"said/{section}/{launcher}", 1) == 1
+                    self._found[section] = failure
+                self._store_silent = 0.0
+
+    def _keep_time(self) -> None:
+        """Silence is counted in ticks, so that a time when this process was itself suspended doesn't count."""
+        overdue = 0.0
+        while not self._closed.wait(TICK):
+            self._neighbour_silent += TICK
+            self._store_silent += TICK
+            section, limit = self._section, self.timeout - self.grace
+            if self._watching and self._neighbour_silent > limit:
+                cut_off = self._store_silent > limit / 2
+                who = f"the launcher at {self._address}" if cut_off else f"rank {self._neighbour}"
+                message = f"rank {self.rank} has not heard from {who} within train.timeout = {self.timeout:g} s"
+                self._to_post.setdefault(section, Failure(f"{message}: it is dead or frozen, or the link is cut."))
+                if cut_off:
+                    self._found.setdefault(section, self._to_post[section])
+            overdue = overdue + TICK if self._watching and section in self._found else 0.0
+            if overdue and overdue >= (WINDING_DOWN if self.noticed else self.grace - 2 * TICK):
+                self._end(self._found[section])
+
+    def _end(self, failure: Failure) -> None:
+        try:
+            if self.should_say():
+                console.error(failure.message)
+            if self.last_words:
+                self.last_words()
+        finally:
+            os._exit(failure.status)

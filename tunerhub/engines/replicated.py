@@ -1,0 +1,96 @@
+"""Each rank holds the whole model: one process, or data-parallel training in several."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from tunerhub.distributed import ranks
+from tunerhub.engines.base import Engine, Stepped
+from tunerhub.optim.optimizers import Optimizer
+from tunerhub.trainers.base import Objective
+
+BUCKET_VALUES = 1 << 23
+
+
+class Replicated(Engine):
+    """Gradients are summed once an update, so ranks may make any number of passes and leave any weight unused.
+
+    Precision is torch's autocast, since accelerate's own is fixed for the life of a process, as in a notebook.
+    """
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return "DDP" if ranks.size() > 1 else "one process"
+
+    def prepare(
+        self, objective: Objective, weights: dict[str, Tensor], optimizer: Optimizer, max_grad_norm: float | None
+    ) -> None:
+        super().prepare(objective, weights, optimizer, max_grad_norm)
+        for parameter in self.trained.values():
+            parameter.data = parameter.data.float()  # Most updates are smaller than a 16-bit weight's last digit.
+            parameter.grad = None
+            if ranks.size() > 1:
+                distributed.broadcast(parameter.data, 0, ranks.group_for(self.device))
+        self.optimizer, self.max_grad_norm = optimizer.build(list(self.trained.values())), max_grad_norm
+        self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+
+    def backward(self, loss: Tensor) -> None:
+        (loss * self.loss_scale).backward()
+
+    def step(self, factor: float) -> Stepped:
+        if ranks.size() > 1:
+            self._sum_gradients()
+        gradients = [parameter.grad for parameter in self.trained.values() if parameter.grad is not None]
+        if self.loss_scale != 1:
+            for gradient in gradients:
+                gradient /= self.loss_scale
+        norm = nn.utils.get_total_norm(gradients)
+        if math.isfinite(size := float(norm)):
+            if self.max_grad_norm is not None:
+                nn.utils.clip_grads_with_norm_(self.trained.values(), self.max_grad_norm, norm)
+            for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
+                group["lr"] = peak * factor
+            self.optimizer.step()
+            self.count_update()
+        self.objective.zero_grad()
+        return Stepped(self.peak_rates[0] * factor, size)
+
+    def optimizer_state(self) -> Iterator[tuple[str, Any]]:
+        yield from super().optimizer_state()
+        for name, parameter in self.trained.items():
+            for key, value in self.optimizer.state.get(parameter, {}).items():
+                yield f"{name}/{key}", value
+
+    def load_optimizer_state(self, saved: Mapping[str, Any]) -> None:
+        super().load_optimizer_state(saved)
+        names = {parameter: name for name, parameter in self.trained.items()}
+        in_order = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        index = {names[parameter]: at for at, parameter in enumerate(in_order)}
+        state: dict[int, dict[str, Any]] = defaultdict(dict)
+        for full in saved:
+            name, _, key = full.rpartition("/")
+            if name:
+                state[index[name]][key] = saved[full]
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": dict(state)})
+
+    def _sum_gradients(self) -> None:
+        """A weight that no rank used keeps no gradient, as in one process."""
+        parameters, group = list(self.trained.values()), ranks.group_for(self.device)
+        used = torch.tensor([one.grad is not None for one in parameters], dtype=torch.int32, device=self.device)
+        distributed.all_reduce(used, group=group)
+        buckets: list[list[Tensor]] = []
+        size = BUCKET_VALUES
+        for parameter in [one for one, count in zip(parameters, used.tolist(), strict=True) if count]:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.contiguous()
+            if (size := size + parameter.numel()) > BUCKET_VALUES:
+                buckets, size = [*buckets, []], parameter.numel()
+            buckets[-1].append(parameter.grad.view(-1))
+        for bucket in buckets:
+            flat = torch.cat(bucket) if len(bucket) > 1 else bucket[0]
+            distributed.all_reduce(flat, group=group)
+            for gradient, summed in zip(bucket, flat.split([len(one) for one in bucket]), strict=True):
+                gradient.copy_(summed)

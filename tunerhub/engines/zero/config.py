@@ -1,0 +1,133 @@
+"""A user's DeepSpeed JSON: what it says about training, and the config that DeepSpeed is then given."""
+
+import copy
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tunerhub.errors import UserError
+from tunerhub.textfile import read_json_object
+
+ZERO = "zero_optimization"
+_OPTIMIZERS = {"adamw": "adamw", "adam": "adamw", "sgd": "sgd"}
+_SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_NODES = {
+    "optimizer.params.lr": "train.optimizer.lr",
+    "scheduler.params.warmup_max_lr": "train.optimizer.lr",
+    **{f"optimizer.params.{key}": f"train.optimizer.{key}" for key in ("betas", "eps", "weight_decay", "momentum")},
+    "scheduler.params.warmup_num_steps": "train.warmup_steps",
+    "scheduler.params.cos_min_ratio": "train.lr_scheduler.min_ratio",
+    "train_batch_size": "train.batch_size",
+}
+_BATCH = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+# What DeepSpeed must be told, for its update to be the one that the config describes.
+_FIXED = {
+    "data_types.grad_accum_dtype": "fp32",
+    "communication_data_type": "fp32",
+    "torch_autocast.enabled": False,
+    "managed_gradient_accumulation": True,
+    "gradient_allreduce_op": "mean",
+    "zero_allow_untested_optimizer": True,
+    "zero_force_ds_cpu_optimizer": False,
+    f"{ZERO}.compute_grad_norm": True,
+}
+_REFUSED = ("tensor_parallel", "sequence_parallel_size", "expert_parallel", "pipeline", "amp", "hybrid_engine")
+
+
+class ZeroConfig:
+    def __init__(self, given: str | Mapping[str, Any] | None) -> None:
+        self.name = given if isinstance(given, str) else "train.hooks.deepspeed.config"
+        self.stored = read_json_object(Path(given).expanduser()) if isinstance(given, str) else dict(given or {})
+        for key in (
+            ZERO,
+            "optimizer",
+            "scheduler",
+            "fp16",
+            "bf16",
+            f"{ZERO}.offload_optimizer",
+            f"{ZERO}.offload_param",
+        ):
+            if not isinstance(self.get(key), Mapping | None):
+                raise UserError(f"{self.name}: {key} must be an object, but is {self.get(key)!r}.")
+        for key in _REFUSED:
+            block = self.get(key)
+            if block.get("enabled", True) and block if isinstance(block, Mapping) else block not in (None, 1):
+                raise UserError(f"{self.name}: {key} can't be used; tunerhub takes only ZeRO from DeepSpeed.")
+        for key in ("offload_optimizer", "offload_param"):
+            if (device := self.get(f"{ZERO}.{key}.device")) not in (None, "none", "cpu"):
+                raise UserError(f"{self.name}: {ZERO}.{key}.device = {device!r} can't be used; cpu can.")
+
+    def get(self, key: str) -> Any:
+        """A value that the file itself settles, else None."""
+        value: Any = self.stored
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, Mapping) else None
+        return None if value == "auto" else value
+
+    def settings(self, node: str, ranks: int) -> Iterator[tuple[str, str, Any]]:
+        """Each key that says something about training, with the config node that says the same and its value."""
+        if (stage := self.get(f"{ZERO}.stage")) is not None:
+            yield f"{ZERO}.stage", f"{node}.stage", stage
+        for key in ("offload_optimizer", "offload_param"):
+            if device := self.get(f"{ZERO}.{key}.device"):
+                yield f"{ZERO}.{key}.device", f"{node}.{key}", device == "cpu"
+        if kind := self.get("optimizer.type"):
+            yield "optimizer.type", "train.optimizer.type", _OPTIMIZERS.get(str(kind).lower(), kind)
+        if kind := self.get("scheduler.type"):
+            yield "scheduler.type", "train.lr_scheduler.type", _SCHEDULES.get(str(kind), kind)
+        yield from ((key, other, value) for key, other in _NODES.items() if (value := self.get(key)) is not None)
+        each, times = map(self.get, _BATCH)
+        if isinstance(each, int) and isinstance(times or 1, int) and self.get("train_batch_size") is None:
+            yield _BATCH[0], "train.batch_size", each * (times or 1) * ranks
+        if (limit := self.get("gradient_clipping")) is not None:
+            yield "gradient_clipping", "train.max_grad_norm", limit or None
+        switches = {dtype: self.get(f"{dtype}.enabled") for dtype in ("bf16", "fp16")}
+        yield from ((f"{dtype}.enabled", "model.dtype", dtype) for dtype, on in switches.items() if on)
+        if all(on is False for on in switches.values()):
+            yield "bf16.enabled", "model.dtype", "fp32"
+
+    def overruled(self, dtype: str) -> list[str]:
+        """The keys that are neither obeyed nor turned into settings."""
+        keys = [key for key, value in _FIXED.items() if self.get(key) not in (None, value) and "zero_" not in key[:5]]
+        for block in ("optimizer.params", "scheduler.params"):
+            inside = [f"{block}.{key}" for key in self.get(block) or ()]
+            keys += [key for key in inside if key not in _NODES and self.get(key) not in (None, 0, "linear", True)]
+        if self.get("optimizer.params.adam_w_mode") is False:
+            keys.append("optimizer.params.adam_w_mode")
+        if self.get(_BATCH[1]) not in (None, 1) and not (self.get(_BATCH[0]) or self.get("train_batch_size")):
+            keys.append(_BATCH[1])
+        if self.get(f"{dtype}.enabled") is False:
+            keys.append(f"{dtype}.enabled")
+        if dtype == "fp16" and self.get("fp16.loss_scale"):
+            keys.append("fp16.loss_scale")
+        return keys
+
+    def complete(
+        self, stage: int, offload: Mapping[str, bool], hidden: int, trained: float = math.inf
+    ) -> dict[str, Any]:
+        """Without its precision and its clipping, which the engine adds."""
+        ours = ("optimizer", "scheduler", "fp16", "bf16", "bfloat16", "train_batch_size", "steps_per_print")
+        config = _without_auto({key: copy.deepcopy(value) for key, value in self.stored.items() if key not in ours})
+        zero = config.setdefault(ZERO, {})
+        usual = {"reduce_bucket_size": hidden**2}
+        if stage == 3:
+            usual |= {
+                "stage3_prefetch_bucket_size": int(0.9 * hidden**2),
+                "stage3_param_persistence_threshold": 10 * hidden,
+            }
+        # Round robin changes only the speed of offloading, and makes DeepSpeed misread its own partitions.
+        zero.update(usual | zero, stage=stage, round_robin_gradients=False)
+        zero["reduce_bucket_size"] = int(min(zero["reduce_bucket_size"], trained))  # Each pass allocates it whole.
+        for key, on in offload.items():
+            zero[key] = {**(zero.get(key) or {}), "device": "cpu"} if on else None
+        for key, value in _FIXED.items():
+            parent, _, last = key.rpartition(".")
+            (config.setdefault(parent, {}) if parent else config)[last] = value
+        return config | dict.fromkeys(_BATCH, 1)
+
+
+def _without_auto(tree: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_auto(item) if isinstance(item, dict) else item for key, item in tree.items() if item != "auto"
+    }

@@ -1,0 +1,157 @@
+"""ZeRO stages 1 to 3. DeepSpeed is driven directly, since under accelerate its backward pass also takes the step."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+from tunerhub.config.schema import Settings
+from tunerhub.distributed import ranks
+from tunerhub.engines.base import Engine, Stepped, Value
+from tunerhub.engines.zero import experts, partitioning, state
+from tunerhub.engines.zero.config import ZeroConfig
+from tunerhub.engines.zero.library import deepspeed, started
+from tunerhub.errors import UserError, cause
+from tunerhub.models import placement
+from tunerhub.models.placement import Placement
+from tunerhub.optim.optimizers import Optimizer
+from tunerhub.trainers.base import Objective
+
+
+class _Root(nn.Module):
+    """Whatever uses the model runs inside this module's forward pass, where ZeRO-3 gathers any weight that is read."""
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__()
+        self.objective = objective
+
+    def forward(self, work: Callable[[], Value]) -> tuple[Value]:
+        return (work(),)
+
+
+class Zero(Engine):
+    libraries = ("deepspeed",)
+    lockstep = holds_masters = True
+
+    def __init__(self, settings: Settings, config: ZeroConfig, stage: int, offload: Mapping[str, bool]) -> None:
+        super().__init__(settings)
+        self.config, self.stage, self.offload = config, stage, offload
+        self.name, self.partitioned = f"ZeRO-{stage}", stage == 3
+        optimizer = settings.train.optimizer
+        if not optimizer.build().elementwise:
+            raise UserError(
+                f"train.optimizer.type = {optimizer.name!r} looks at whole tensors or blocks of them, which ZeRO cuts "
+                "up, so its updates would differ. Use adamw or sgd, or remove train.hooks.deepspeed."
+            )
+        if settings.model.device_map:
+            raise UserError("model.device_map and train.hooks.deepspeed both place the weights. Set one to null.")
+        if (theirs := deepspeed.accelerator.get_accelerator().device_name()) != self.device.type:
+            raise UserError(f"train.device is {self.device}, but DeepSpeed uses {theirs}. DS_ACCELERATOR chooses that.")
+        with started():
+            try:
+                deepspeed.DeepSpeedConfig(config.complete(stage, offload, hidden=64))
+            except (ValidationError, ValueError, AssertionError, TypeError, deepspeed.DeepSpeedConfigError) as error:
+                reason = " ".join(str(error).split("\n")[1:3]) if isinstance(error, ValidationError) else cause(error)
+                raise UserError(
+                    f"DeepSpeed refuses {config.name}: {' '.join(reason.split(' [')[0].split())}."
+                ) from error
+
+    def load_model(self, load: Callable[[Placement], Any], where: Placement, config: Any) -> Any:
+        if not self.partitioned or where.quantization or getattr(config, "quantization_config", None):
+            return load(where)
+        dtype = torch.bfloat16 if self.dtype == torch.bfloat16 else where.dtype
+        with started(), partitioning.known_to_transformers(self._completed(config, dtype)):
+            model = load(replace(where, dtype=dtype, partitioned=True))
+        partitioning.keep_key_names(model)
+        partitioning.make_embeddings_whole(model)
+        return model
+
+    def prepare(
+        self, objective: Objective, weights: dict[str, Tensor], optimizer: Optimizer, max_grad_norm: float | None
+    ) -> None:
+        super().prepare(objective, weights, optimizer, max_grad_norm)
+        model, root, trained = objective.scorer.model, _Root(objective), list(self.trained.values())
+        count = sum(placement.whole_shape(one).numel() for one in trained)
+        self._final = self._completed(model.config, self._stored_as(model), count)
+        self._final["gradient_clipping"] = max_grad_norm or 0.0
+        exact: dict[Tensor, Tensor] = {}
+        for parameter in trained:
+            if "bf16" not in self._final:
+                parameter.data = parameter.data.float()
+            elif parameter.dtype == torch.float32 and not hasattr(parameter, "ds_id"):
+                exact[parameter] = parameter.data
+        experts.keep_in_step(model, self.stage)
+        with started():
+            self.engine, self.zero, *_ = deepspeed.initialize(
+                model=root, optimizer=optimizer.build(trained), config=self._final
+            )
+        if not self.partitioned:
+            state.check_addresses(self.trained, self.config.name)
+        while exact:
+            state.assign(*exact.popitem())  # DeepSpeed takes its master copies after rounding.
+        if self.partitioned:
+            partitioning.hold_borrowed_weights(root, model)
+        self.peak_rates = [group["lr"] for group in self.zero.optimizer.param_groups]
+
+    def call(self, work: Callable[[], Value]) -> Value:
+        # DeepSpeed turns off an autocast that surrounds it. Models ask transformers whether they must stay in step.
+        with partitioning.known_to_transformers(self._final) if self.partitioned else nullcontext():
+            return self.engine(lambda: Engine.call(self, work))[0]
+
+    def accumulating(self, last: bool) -> AbstractContextManager[object]:
+        self.engine.set_gradient_accumulation_boundary(last)
+        return nullcontext()
+
+    def backward(self, loss: Tensor) -> None:
+        if self.dtype == torch.float16:
+            self.zero.override_loss_scale(self.loss_scale)
+        self.engine.backward(loss * ranks.size())  # DeepSpeed averages over the ranks.
+
+    def step(self, factor: float) -> Stepped:
+        for group, peak in zip(self.zero.optimizer.param_groups, self.peak_rates, strict=True):
+            group["lr"] = peak * factor
+        self.engine.step()
+        if not self.engine.was_step_applied():
+            return Stepped(self.peak_rates[0] * factor, math.nan)
+        self.count_update()
+        return Stepped(self.peak_rates[0] * factor, float(self.engine.get_global_grad_norm()))
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        if tensor.requires_grad:
+            return deepspeed.utils.safe_get_full_fp32_param(tensor)
+        return partitioning.gathered(tensor) if hasattr(tensor, "ds_id") else tensor
+
+    def assign(self, tensor: Tensor, value: Tensor) -> None:
+        with deepspeed.zero.GatheredParameters([tensor], modifier_rank=0, enabled=hasattr(tensor, "ds_id")):
+            tensor.data.copy_(value)
+        if tensor.requires_grad:
+            state.assign(tensor, value)
+
+    def optimizer_state(self) -> Iterator[tuple[str, Any]]:
+        yield from super().optimizer_state()
+        yield from state.read(self.zero, self.trained)
+
+    def load_optimizer_state(self, saved: Mapping[str, Any]) -> None:
+        super().load_optimizer_state(saved)
+        state.load(self.zero, self.trained, saved)
+
+    def close(self) -> None:
+        self.engine.destroy()
+
+    def _stored_as(self, model: nn.Module) -> torch.dtype:
+        """DeepSpeed's 16-bit modes round every weight, adapters too, so they serve only where the base trains."""
+        if self.dtype != torch.bfloat16 or hasattr(model, "peft_config"):
+            return torch.float32
+        return torch.bfloat16
+
+    def _completed(self, model_config: Any, dtype: torch.dtype, trained: float = math.inf) -> dict[str, Any]:
+        hidden = getattr(model_config.get_text_config(), "hidden_size", None) or 1024
+        low = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
+        return self.config.complete(self.stage, self.offload, hidden, trained) | (
+            {low: {"enabled": True}} if low else {}
+        )

@@ -1,0 +1,52 @@
+"""What ZeRO-3 needs of a model: to be cut up as it loads, and to know who reads which weight."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from peft.utils.other import AuxiliaryTrainingWrapper
+from torch import Tensor, nn
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+from tunerhub.engines.zero.library import deepspeed
+from tunerhub.preprocessors import embeddings
+
+
+@contextmanager
+def known_to_transformers(config: dict[str, Any]) -> Iterator[None]:
+    """The setting is process-wide, and would cut up whichever model were loaded next."""
+    held = HfDeepSpeedConfig(config)
+    try:
+        yield
+    finally:
+        unset_hf_deepspeed_config()
+        del held
+
+
+def gathered(parameter: Tensor) -> Tensor:
+    with deepspeed.zero.GatheredParameters([parameter]):
+        return parameter.detach().clone()
+
+
+def keep_key_names(model: Any) -> None:
+    """On saving, transformers undoes the renamings in this private list. Under ZeRO-3 it lists unused ones too."""
+    model._weight_conversions = [one for one in getattr(model, "_weight_conversions", None) or () if one.was_used()]
+
+
+def make_embeddings_whole(model: Any) -> None:
+    """Until the engine starts, plugins and peft can then read, grow and edit their rows as in one process."""
+    layers = [*embeddings.layers(model), model.get_output_embeddings()]
+    parts = dict.fromkeys(one for layer in layers if layer is not None for one in layer.parameters())
+    wholes = {part: nn.Parameter(gathered(part), part.requires_grad) for part in parts if hasattr(part, "ds_id")}
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if parameter in wholes:
+                setattr(module, name, wholes[parameter])
+
+
+def hold_borrowed_weights(root: nn.Module, model: Any) -> None:
+    """ZeRO-3 gathers a weight when its own module is called. These are read from further out."""
+    holders = {module: module for module in model.modules() if isinstance(module, AuxiliaryTrainingWrapper)}
+    for module, holder in (holders | {model.get_output_embeddings(): root}).items():
+        for parameter in module.parameters() if module is not None else ():
+            deepspeed.zero.register_external_parameter(holder, parameter)
