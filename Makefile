@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install quickstart test test-fast lint bench-data
+.PHONY: install quickstart test test-fast lint bench-data bench-memory
 
 install: $(INSTALLED)
 
@@ -24,6 +24,9 @@ test-fast: install
 
 bench-data: install
 	$(BIN)/python benchmarks/preparation.py $(SAMPLES)
+
+bench-memory: install
+	$(BIN)/python benchmarks/partitioning.py
 
 lint: install
 	$(BIN)/ruff check .

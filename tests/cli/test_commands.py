@@ -120,10 +120,10 @@ def test_a_model_with_no_tokenizer_is_refused(chats, cli, model_type):
     assert status == 2 and "tokenizer" in err
 
 
-def test_several_processes_are_refused_rather_than_left_unsynchronised(llama, chats, cli, monkeypatch):
+def test_half_a_launch_is_refused_rather_than_left_unsynchronised(llama, chats, cli, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     status, _, err = cli("train", "--model", llama, "--data", write_rows("a.jsonl", chats))
-    assert status == 2 and "launched as 2 processes" in err
+    assert status == 2 and "WORLD_SIZE is 2, but RANK is not set" in err
 
 
 def test_rope_overrides_keep_what_they_do_not_name(chats):

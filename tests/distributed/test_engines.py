@@ -162,7 +162,7 @@ def launched(tmp_path_factory):
         write_rows("rows.jsonl", ROWS)
         write_rows("val.jsonl", conversations(3, seed=1))
         write_rows("same.jsonl", [{"input_ids": [5, 6, 7]}] * 400)
-        only = os.environ.get("ONLY_CASES", "")
+        only = os.environ.get("ONLY_CASES", "")  # A pattern, to launch just the cases of the tests that -k picks.
         Path("cases.json").write_text(
             json.dumps({name: one for name, one in all_cases().items() if re.search(only, name)})
         )

@@ -12,6 +12,8 @@ from tunerhub.errors import RunError, Stopped, UserError
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(sys.argv[1:] if argv is None else argv)
+    if "WORLD_SIZE" in os.environ or arguments.launch:
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Or a lost connection prints pages of C++ frames.
     from tunerhub import console  # --help and --version have exited by now, without waiting for rich.
 
     # Until training starts there is nothing to save, but the exit status and the clean-up should be the same.

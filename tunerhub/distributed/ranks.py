@@ -198,7 +198,7 @@ def _shared(world: _World, error: Exception) -> Exception:
     # A mistake in the config is every rank's, and is best reported as rank 0's.
     watchdog.noticed = True
     earlier = watchdog.failure(wait=watchdog.grace / 3 if lost or (ours and world.rank) else 0)
-    first = earlier or watchdog.report(Failure(own, 2 if isinstance(error, UserError) else 1, world.rank))
+    first = earlier or watchdog.report(Failure(own, 2 if isinstance(error, UserError) else 1))
     console.errors.quiet, world.broken = not watchdog.should_say(), lost and first.status != 2
     if not (ours or lost) or first.message == str(error):
         return error

@@ -20,7 +20,6 @@ WINDING_DOWN = 25.0
 class Failure(NamedTuple):
     message: str
     status: int = 1
-    rank: int | None = None
 
 
 class Watchdog:
@@ -28,9 +27,9 @@ class Watchdog:
 
     def __init__(self, prefix: str, rank: int, size: int) -> None:
         address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        self._store = distributed.PrefixStore(
-            prefix, distributed.TCPStore(address, port, timeout=datetime.timedelta(seconds=60))
-        )
+        store = distributed.TCPStore(address, port)
+        store.set_timeout(datetime.timedelta(days=7))  # How long a silence may last is for `timeout` to say.
+        self._store = distributed.PrefixStore(prefix, store)
         self.rank, self._neighbour, self._address = rank, (rank + 1) % size, address
         self.timeout = 600.0
         self.last_words: Callable[[], None] | None = None
@@ -66,7 +65,10 @@ class Watchdog:
     def report(self, failure: Failure) -> Failure:
         """Tell the others. Returns the failure that was reported first."""
         self._to_post.setdefault(self._section, failure)
-        return self.failure(min(self.grace, 4 * TICK)) or failure
+        first = self.failure(min(self.grace, 4 * TICK)) or failure
+        if self.rank == 0:
+            time.sleep(2 * TICK)  # With no launcher the store is in this process, and the others must read it first.
+        return first
 
     def should_say(self) -> bool:
         """A launcher merges its ranks' output, so one of them gives the reason."""
@@ -78,7 +80,7 @@ class Watchdog:
 
     def _talk(self) -> None:
         seen, launcher = 0, os.environ.get("GROUP_RANK", f"rank {self.rank}")
-        with suppress(RuntimeError):  # A store that is gone is as silent as one that is cut off.
+        with suppress(RuntimeError):
             while not self._closed.wait(TICK):
                 section = self._section
                 self._store.add(f"beat/{self.rank}", 1)
@@ -106,6 +108,11 @@ class Watchdog:
                 self._to_post.setdefault(section, Failure(f"{message}: it is dead or frozen, or the link is cut."))
                 if cut_off:
                     self._found.setdefault(section, self._to_post[section])
+            if self._watching and not self._talker.is_alive():
+                message = (
+                    f"rank {self.rank} lost contact with its launcher or rank 0 at {self._address}, which has died."
+                )
+                self._found.setdefault(section, Failure(message))
             overdue = overdue + TICK if self._watching and section in self._found else 0.0
             if overdue and overdue >= (WINDING_DOWN if self.noticed else self.grace - 2 * TICK):
                 self._end(self._found[section])

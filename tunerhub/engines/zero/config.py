@@ -113,6 +113,7 @@ class ZeroConfig:
         usual = {"reduce_bucket_size": hidden**2}
         if stage == 3:
             usual |= {
+                "sub_group_size": 1 << 24,  # The update makes temporary copies of this many values at a time.
                 "stage3_prefetch_bucket_size": int(0.9 * hidden**2),
                 "stage3_param_persistence_threshold": 10 * hidden,
             }
