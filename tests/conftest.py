@@ -1,10 +1,14 @@
 import os
+import socket
 from pathlib import Path
 
 import pytest
 
 # Each test gets an empty cache of examples, but downloaded models stay where they are.
 os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")))
+# ModelScope's client reads these once. It is not to wait between retries, nor to ask which cloud it runs in.
+os.environ.update(MODELSCOPE_REPO_TREE_PAGE_MAX_ATTEMPTS="1", MODELSCOPE_DOWNLOAD_MAX_RETRIES="0")
+os.environ.update(MODELSCOPE_DOWNLOAD_INTRA_CLOUD="false")
 
 from support import conversations
 
@@ -13,10 +17,23 @@ from tunerhub.cli import main
 from tunerhub.testing import tiny_model
 
 
+@pytest.fixture(scope="session")
+def dead_url():
+    """A port of our own that refuses every connection."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"
+
+
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(tmp_path, monkeypatch, dead_url):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+    monkeypatch.setenv("MODELSCOPE_ENDPOINT", dead_url)
+    for name in ("MODELSCOPE_HOME", "MODELSCOPE_CACHE"):
+        monkeypatch.setenv(name, str(tmp_path / ".cache" / name.lower()))
+    for name in ("TUNERHUB_HUB", "TUNERHUB_WEBHOOK_URL", "MODELSCOPE_API_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(registry, "_registered", {})
 
 

@@ -73,3 +73,17 @@ def test_a_run_resumes_on_its_own_commit_after_the_branch_has_moved(hub, chats):
     assert commit in Path("run/config.yaml").read_text()
     missing = tunerhub(hub, "train", "--model", "me/modle", "--data", "a.jsonl")
     assert missing.returncode == 2 and "neither a folder nor a model on the hub" in missing.stderr
+
+
+def test_a_prefix_and_an_adapters_record_pick_hugging_face_whatever_the_hub_is(hub, llama, chats):
+    Path("set").mkdir()
+    write_rows("set/train.jsonl", chats)
+    hub.push("me/set", Path("set"))
+    commit = hub.push("me/model", llama)
+    common = ["--data", "huggingface://me/set", "--cfg", "hub=modelscope"]
+    done = tunerhub(hub, "train", "--model", "huggingface://me/model", "--work-dir", "run", *common)
+    assert (done.returncode, summary()["examples"]) == (0, len(chats)), done.stderr
+    config = json.loads(Path("run/model/adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == ("me/model", commit)
+    again = tunerhub(hub, "preview", "--model", "run", *common)
+    assert again.returncode == 0, again.stderr

@@ -1,8 +1,9 @@
 """From the user's layers to a whole config: find the model, put its layers underneath, and settle each `auto`."""
 
 import datetime
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from tunerhub.tuners import adapter_files, lora
 
 DEFAULT_FILE = Path("tunerhub.yaml")
 MAX_BUNDLE_BYTES = 1 << 20
+HUB_VARIABLE = "TUNERHUB_HUB"
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,10 @@ def or_implied(given: list[Layer], resume: bool) -> list[Layer]:
 
 def configure(given: Sequence[Layer], resume: bool = False, loaded: Any = None, must_find: bool = True) -> Configured:
     """Without `must_find`, a model that can't be reached costs its layers and a warning. `loaded` is a model object."""
+    if hub := os.environ.get(HUB_VARIABLE):
+        given = [layers.from_python(HUB_VARIABLE, {"hub": hub}, Trust.LITERAL), *given]
+    # A misspelt hub must not send the search to the other one.
+    merge([replace(layer, items=tuple(item for item in layer.items if item[0] == "hub")) for layer in given])
     first = merge(given, forgiving=True).root
     pinned = _pins(first) if resume else None
     model = ModelOptions.model_construct(**{key: first.get(f"model.{key}") for key in ModelOptions.model_fields})
@@ -68,7 +74,7 @@ def configure(given: Sequence[Layer], resume: bool = False, loaded: Any = None, 
     source = None
     if model.name or loaded is not None:
         try:
-            source = open_model(model, first.get("tuner.init_from"), loaded)
+            source = open_model(model, first.get("tuner.init_from"), loaded, first.get("hub"))
         except UserError as error:
             if must_find:
                 raise

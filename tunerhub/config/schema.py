@@ -198,8 +198,8 @@ class TrainOptions(BaseOptions):
 class Settings(BaseOptions):
     """A whole validated config."""
 
-    hub: Annotated[Literal["huggingface"], ON_RESUME] = "huggingface"
-    """Where hub ids are looked up."""
+    hub: Annotated[Literal["huggingface", "modelscope"], ON_RESUME] = "huggingface"
+    """Where hub ids are looked up. TUNERHUB_HUB sets the default, and modelscope://owner/name picks for one item."""
     model: ModelOptions
     dataset: DatasetOptions
     preprocessor: Annotated[Choice, Slot("preprocessors", "auto")]

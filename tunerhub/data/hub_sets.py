@@ -1,4 +1,4 @@
-"""Data sets of the `datasets` library: on the hub, or written by `save_to_disk`."""
+"""Data sets of the `datasets` library: on Hugging Face's hub, or written by `save_to_disk`."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -22,19 +22,21 @@ def from_disk(folder: Path, source: Source, side: str) -> Iterable[Any]:
     return loaded[choose_split(loaded, source, side)] if isinstance(loaded, dict) else loaded
 
 
-def from_hub(source: Source, side: str) -> dict[str, Path] | Iterable[Any]:
+def from_hub(repo: str, source: Source, side: str) -> dict[str, Path] | Iterable[Any]:
     """The split's downloaded files by their names in messages, or else its rows."""
     import datasets
 
+    if Path(repo).exists():  # `datasets` would read that, and not the hub.
+        raise UserError(f"dataset.{side}: the local {repo} hides {source.name!r}. Move it, or start elsewhere.")
     try:
-        builder = datasets.load_dataset_builder(source.name, source.subset, revision=source.revision)
+        builder = datasets.load_dataset_builder(repo, source.subset, revision=source.revision)
         splits = {str(split): urls for split, urls in (builder.config.data_files or {}).items()}
         sliced = source.split and "[" in source.split
         if builder.name in _READ_HERE and splits and not sliced:
             urls = list(splits[choose_split(splits, source, side)])
             paths = datasets.DownloadManager().download(urls)
             return {f"{source.name}/{Path(url).name}": Path(path) for url, path in zip(urls, paths, strict=True)}
-        loaded = datasets.load_dataset(source.name, source.subset, split=source.split, revision=source.revision)
+        loaded = datasets.load_dataset(repo, source.subset, split=source.split, revision=source.revision)
     except UserError:
         raise
     except Exception as error:

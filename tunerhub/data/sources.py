@@ -11,17 +11,16 @@ from typing import Any
 
 from tunerhub import console
 from tunerhub.config.schema import Source
-from tunerhub.data import hub_sets, readers
+from tunerhub.data import file_names, hub_sets, modelscope_sets, readers
 from tunerhub.data.readers.columnar import plain_row
-from tunerhub.data.readers.request import SPLIT_NAMES, Request, choose_split
+from tunerhub.data.readers.request import Request, choose_split
 from tunerhub.data.rows import Place, Row, as_row, column_key
 from tunerhub.data.tally import Level
 from tunerhub.errors import UserError, some, suggest
+from tunerhub.hub.names import HUGGING_FACE, MODELSCOPE, split_prefix
 from tunerhub.textfile import reading
 
-_NOT_DATA = re.compile(r"(readme|license|licence|sources)(\.md|\.txt|\.rst)?|dataset_infos?\.json", re.IGNORECASE)
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
-_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(chain(*SPLIT_NAMES.values()))})(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -66,14 +65,16 @@ def from_memory(rows: Iterable[Any], name: str) -> Opened:
     return Opened(Source(name=name), read, None)
 
 
-def open_source(entry: str | Source, side: str, columns: frozenset[str]) -> Opened:
+def open_source(entry: str | Source, side: str, columns: frozenset[str], hub: str = HUGGING_FACE) -> Opened:
     source = Source(name=entry) if isinstance(entry, str) else entry
+    chosen, repo = split_prefix(source.name, f"dataset.{side}: {source.name!r}")
     path = Path(source.name).expanduser()
     if any((path / marker).is_file() for marker in ("state.json", "dataset_dict.json")):
         return _from_data_set(source, hub_sets.from_disk(path, source, side), _digests(sorted(path.rglob("*.*"))))
-    files = _local_files(source, side)
+    files = None if chosen else _local_files(source, side)
     if files is None:
-        found = hub_sets.from_hub(source, side)
+        fetch = modelscope_sets.split_files if (chosen or hub) == MODELSCOPE else hub_sets.from_hub
+        found = fetch(repo, source, side)
         if not isinstance(found, dict):
             return _from_data_set(source, found, None)
         files = found
@@ -122,27 +123,17 @@ def _local_files(source: Source, side: str) -> dict[str, Path] | None:
 
 
 def _folder_files(folder: Path, source: Source, side: str) -> list[Path]:
-    visible = [
-        file
-        for file in sorted(folder.rglob("*"))
-        if file.is_file()
-        and not _NOT_DATA.fullmatch(file.name)
-        and not any(part.startswith((".", "~$", "__MACOSX")) for part in file.relative_to(folder).parts)
-    ]
+    inside = sorted(file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
+    visible = [file for file in inside if file_names.may_be_data(file)]
     files = [file for file in visible if readers.suffix(file) in readers.SUFFIXES]
     if files and len(files) < len(visible):
         others = (file.name for file in visible if readers.suffix(file) not in readers.SUFFIXES)
         console.note(f"{source.name}: not read, for their extensions: {some(others)}.")
     if not files:
         raise UserError(f"dataset.{side}: the folder {source.name} has no data files ({some(readers.SUFFIXES, 7)}).")
-    splits: dict[str, list[Path]] = {}
-    for file in files:
-        name = str(file.relative_to(folder)).lower()
-        # A document called how-to-test.md is no split, but test.txt is.
-        word = _SPLIT_WORD.match(name) if readers.suffix(file) in readers.PROSE else _SPLIT_WORD.search(name)
-        splits.setdefault(word.group() if word else "", []).append(file)
+    splits = file_names.by_split(files)
     if len(splits) == 1 and not source.split:
-        return files
+        return [folder / file for file in files]
     if "" in splits and not source.split:
         raise UserError(
             f"{source.name} mixes files of a named split with others ({some(file.name for file in files)}). "
@@ -150,4 +141,4 @@ def _folder_files(folder: Path, source: Source, side: str) -> list[Path]:
         )
     chosen = choose_split([split for split in splits if split], source, side)
     console.note(f"{source.name}: reading only the files of the split {chosen!r}.")
-    return splits[chosen]
+    return [folder / file for file in splits[chosen]]

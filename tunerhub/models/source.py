@@ -8,6 +8,7 @@ from typing import Any
 from tunerhub.config.schema import ModelOptions
 from tunerhub.errors import UserError
 from tunerhub.hub import Location, locate
+from tunerhub.hub.names import HUGGING_FACE
 from tunerhub.textfile import read_json_object
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -33,30 +34,42 @@ class ModelSource:
         folders = [location.folder for location in (self.adapter, self.base) if location]
         return next((folder / name for folder in folders if (folder / name).is_file()), None)
 
+    def base_on_hub(self) -> dict[str, str | None] | None:
+        """For an adapter's record: the hub model that the name in peft's config stands for."""
+        if self.base.hub is None:
+            return None
+        name = f"{self.base.hub}://{self.base.name.rpartition('://')[2]}"
+        return {"name": name, "revision": self.base.commit, "in_peft": self.base.for_peft()[0]}
 
-def open_model(options: ModelOptions, init_from: str | None, loaded: Any = None) -> ModelSource:
-    """`loaded` is a model object that takes the place of `model.name`."""
+
+def open_model(
+    options: ModelOptions, init_from: str | None, loaded: Any = None, hub: str = HUGGING_FACE
+) -> ModelSource:
+    """`loaded` is a model object that takes the place of `model.name`. `hub` is for ids with no prefix."""
     if hasattr(loaded, "peft_config"):
         raise UserError("the model already has an adapter. Pass its base, and name the adapter in tuner.init_from.")
-    base = named = _origin(loaded) if loaded is not None else _find(str(options.name), options.revision, "model.name")
-    adapter = None
+    named = _origin(loaded) if loaded is not None else _find(str(options.name), options.revision, "model.name", hub)
+    adapter, base = None, named
     if (named.folder / ADAPTER_CONFIG).is_file():
         if init_from:
             raise UserError(f"model.name = {options.name!r} is an adapter, and tuner.init_from names another.")
-        adapter, base = named, _base_of(named, options.base)
+        adapter, base = named, _base_of(named, options.base, hub)
     elif options.base:
         raise UserError(f"model.base is for adapters, but model.name = {options.name!r} is a whole model.")
     elif init_from and not Path(init_from).expanduser().is_file():
-        adapter = _find(init_from, None, "tuner.init_from")
+        adapter = _find(init_from, None, "tuner.init_from", hub)
         if not (adapter.folder / ADAPTER_CONFIG).is_file():
             raise UserError(f"tuner.init_from = {init_from!r} is not an adapter: it has no {ADAPTER_CONFIG}.")
     if loaded is None and not (base.folder / "config.json").is_file():
         raise UserError(f"{base.name} is not a model: it has no config.json.")
     config = read_json_object(base.folder / "config.json") if loaded is None else loaded.config.to_dict()
     if options.tokenizer:
-        tokenizer = _find(options.tokenizer, None, "model.tokenizer")
+        tokenizer = _find(options.tokenizer, None, "model.tokenizer", hub)
     else:
         tokenizer = adapter if adapter and (adapter.folder / "tokenizer_config.json").is_file() else base
+    if options.trust_remote_code and loaded is None:
+        base.download("*.py")
+        tokenizer.download("*.py")
     return ModelSource(base, config, adapter, tokenizer, named)
 
 
@@ -69,8 +82,8 @@ def _origin(loaded: Any) -> Location:
     return Location(name, Path(os.devnull), getattr(loaded.config, "_commit_hash", None))
 
 
-def _find(name: str, revision: str | None, node: str) -> Location:
-    location = locate(name, revision, node)
+def _find(name: str, revision: str | None, node: str, hub: str) -> Location:
+    location = locate(name, revision, node, hub)
     if location.commit or not (location.folder / "summary.json").is_file():
         return location
     if (location.folder / "model").is_dir():
@@ -80,14 +93,19 @@ def _find(name: str, revision: str | None, node: str) -> Location:
     raise UserError(f"{node} = {name!r} is a run with no model/ yet. Resume it, or name one of its checkpoints.")
 
 
-def _base_of(adapter: Location, moved_to: str | None) -> Location:
+def _base_of(adapter: Location, moved_to: str | None, hub: str) -> Location:
     if moved_to:
-        return _find(moved_to, None, "model.base")
+        return _find(moved_to, None, "model.base", hub)
     config = read_json_object(adapter.folder / ADAPTER_CONFIG)
     advice = "If it has moved, name it with --base."
     if not config.get("base_model_name_or_path"):
         raise UserError(f"the adapter {adapter.name} does not name its base model. {advice}")
+    name, revision = config["base_model_name_or_path"], config.get("revision")
+    record = read_json_object(adapter.folder / ADAPTER_RECORD) if (adapter.folder / ADAPTER_RECORD).is_file() else {}
+    # peft's config can't say which hub it means. If its name has been edited since, the edit wins.
+    if isinstance(on_hub := record.get("base_on_hub"), dict) and on_hub.get("in_peft") == name:
+        name, revision = on_hub.get("name"), revision or on_hub.get("revision")
     try:
-        return _find(str(config["base_model_name_or_path"]), config.get("revision"), "the adapter's base model")
+        return _find(str(name), revision and str(revision), "the adapter's base model", adapter.hub or hub)
     except UserError as error:
         raise UserError(f"{error} {advice}") from error

@@ -59,7 +59,7 @@ def prepare(
     )
     encoder = Encoder(preprocessor, plugins, skip_bad=options.bad_rows == "skip")
 
-    opened = {"train": _open(options, "train", train_rows, encoder), "val": _open(options, "val", val_rows, encoder)}
+    opened = {side: _open(settings, side, rows, encoder) for side, rows in (("train", train_rows), ("val", val_rows))}
     tally = Tally()
     train = _encode(opened["train"], "train", options, encoder, tally)
     if model_config.is_encoder_decoder and not train.records["encoded"].all():
@@ -92,11 +92,12 @@ def check_dropped(tally: Tally, side: str, most: float) -> None:
         )
 
 
-def _open(options: DatasetOptions, side: str, rows: Iterable[Any] | None, encoder: Encoder) -> list[sources.Opened]:
+def _open(settings: Settings, side: str, rows: Iterable[Any] | None, encoder: Encoder) -> list[sources.Opened]:
+    options, columns = settings.dataset, encoder.preprocessor.columns()
     if rows is not None:
         opened = [sources.from_memory(rows, f"{side}_dataset")]
     else:
-        opened = [sources.open_source(entry, side, encoder.preprocessor.columns()) for entry in getattr(options, side)]
+        opened = [sources.open_source(entry, side, columns, settings.hub) for entry in getattr(options, side)]
     for one in opened if options.limit else ():
         one.source.limit = min(filter(None, (one.source.limit, options.limit)))
     return opened

@@ -63,6 +63,7 @@ class ModelWriter:
             record = {
                 "format": RECORD_FORMAT,
                 "base": self._base_identity,
+                "base_on_hub": self.source.base_on_hub(),
                 "bits": bits,
                 "config_overrides": self.settings.model.config_overrides,
             }

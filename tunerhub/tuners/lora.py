@@ -63,7 +63,7 @@ class Lora(Tuner):
         tuned = get_peft_model(model, config)
         # peft shortens a long list, and on loading would then match the short names to fused experts.
         config.target_modules = wanted
-        config.base_model_name_or_path, config.revision = source.base.name or None, source.base.commit
+        config.base_model_name_or_path, config.revision = source.base.for_peft()
         for parameter in self.state(tuned).values():
             parameter.data = parameter.data.float()
         if start:

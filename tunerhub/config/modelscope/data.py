@@ -33,7 +33,7 @@ class _Load(BaseModel):
     def sources(self) -> list[dict[str, Any]]:
         options = {"subset": self.subset_name, "split": self.split, "revision": self.version}
         if self.data_files is None:
-            name = _located(self.dataset_name, self.namespace) if self.hub == "modelscope" else self.dataset_name
+            name = _located(self.dataset_name, self.namespace, self.hub)
             return [{"name": name} | {key: value for key, value in options.items() if value}]
         files = self.data_files
         if self.dataset_name not in _BUILDERS or (isinstance(files, dict) and (self.split or "train") not in files):
@@ -104,12 +104,12 @@ def _side(
     leaves.put(f"dataset.{side}", [entry | extra for entry in entries], name, owner, *given)
 
 
-def _located(name: str, namespace: str) -> str:
-    """A name that is no path is a data set on ModelScope's hub."""
+def _located(name: str, namespace: str, hub: str = "modelscope") -> str:
+    """A name that is no path is a data set on a hub, whatever the node `hub` says."""
     path = Path(name).expanduser()
     if _is_file(name) or path.is_dir() or path.suffix or "://" in name or name.count("/") > 1 or "*" in name:
         return name
-    return f"modelscope://{name if '/' in name else f'{namespace}/{name}'}"
+    return f"{hub}://{name if '/' in name or hub != 'modelscope' else f'{namespace}/{name}'}"
 
 
 def _is_file(name: object) -> bool:

@@ -1,4 +1,4 @@
-"""Finding a model's files: in a local folder, or on the Hugging Face hub."""
+"""Where a model's files are, for a local folder and for Hugging Face's hub."""
 
 import hashlib
 from dataclasses import dataclass
@@ -9,15 +9,16 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from tunerhub.errors import UserError, cause
+from tunerhub.hub.names import HUGGING_FACE
 from tunerhub.textfile import reading
 
 # Enough to tell what a repository is and how to configure it. An adapter is small, so it comes whole.
 PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"]
-_DESCRIBING_FILES = [
+DESCRIBING_FILES = [
     *("config.json", "configuration.json", "generation_config.json", "tokenizer_config.json"),
+    *("adapter_config.json", "tunerhub.json"),
     *PROCESSOR_FILES,
 ]
-_ADAPTER_FILES = ["adapter_config.json", "adapter_model.*", "tunerhub.json"]
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,23 @@ class Location:
     """Where a model is."""
 
     name: str
-    """What `from_pretrained` takes: an absolute path or a hub id."""
+    """An absolute path or a hub id, for messages. To load the model, use `pretrained`."""
     folder: Path
     """A folder with at least the small files that describe the model."""
     commit: str | None = None
     """The hub commit; None for a local folder."""
 
+    @property
+    def hub(self) -> str | None:
+        """None for a local folder."""
+        return HUGGING_FACE if self.commit else None
+
+    def for_peft(self) -> tuple[str | None, str | None]:
+        """The name and revision by which stock peft finds this model as an adapter's base."""
+        return self.name or None, self.commit
+
     def pretrained(self, weights: bool = False) -> dict[str, Any]:
-        """The arguments that make transformers' `from_pretrained` read this model's files."""
+        """The arguments that make `from_pretrained` read the config and tokenizer, or also the weights."""
         return {"pretrained_model_name_or_path": self.name, "revision": self.commit}
 
     def download(self, *patterns: str) -> Path:
@@ -63,17 +73,8 @@ def identity(path: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def locate(name: str, revision: str | None, node: str) -> Location:
-    """Find a folder or a hub id. `node` is the config node that named it."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return Location(str(path.resolve()), path.resolve())
-    subject = f"{node} = {name!r}"
-    if path.exists():
-        raise UserError(f"{subject} is a file; name the folder that holds it.")
-    if name.startswith((".", "/", "~")) or name.count("/") > 1:
-        raise UserError(f"{subject}: there is no such folder, and it is not a Hugging Face id (owner/name).")
-    folder = _snapshot(name, revision, _DESCRIBING_FILES + _ADAPTER_FILES, subject)
+def on_hugging_face(name: str, revision: str | None, subject: str) -> Location:
+    folder = _snapshot(name, revision, [*DESCRIBING_FILES, "adapter_model.*"], subject)
     return Location(name, folder, commit=folder.name)
 
 

@@ -1,0 +1,19 @@
+"""The hubs' names, and the prefix by which one model or data set picks its own."""
+
+import re
+
+from tunerhub.errors import UserError, suggest
+
+HUGGING_FACE, MODELSCOPE = "huggingface", "modelscope"
+
+_PREFIXED = re.compile(r"(\w+)://(.*)", re.DOTALL)
+
+
+def split_prefix(name: str, subject: str) -> tuple[str | None, str]:
+    """The hub that a name such as modelscope://owner/name picks, if any, and the rest of the name."""
+    if not (match := _PREFIXED.fullmatch(name)):
+        return None, name
+    if match[1] not in (HUGGING_FACE, MODELSCOPE):
+        hint = suggest(f"{match[1]}://", [f"{HUGGING_FACE}://", f"{MODELSCOPE}://"])
+        raise UserError(f"{subject} starts with {match[1]}://, which names no hub. {hint}")
+    return match[1], match[2]
