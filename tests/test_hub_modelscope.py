@@ -341,3 +341,10 @@ def test_a_data_set_that_cannot_be_read_is_explained(hub, llama, files, options,
     with pytest.raises(UserError, match=message):
         prepared(llama, [{"name": SET} | options])
     assert not Path("ran").exists()
+
+
+def test_a_data_set_file_keeps_each_entrys_hub_whatever_the_runs_is():
+    loads = [{"dataset_name": "me/set", "hub": "huggingface"}, {"dataset_name": "set"}]
+    Path("mix.json").write_text(json.dumps([{"dataset": one, "column_mapping": {}, "usage": "train"} for one in loads]))
+    found = tunerhub.load_config(cfg={"hub": "modelscope", "dataset_json_file": "mix.json"}).dataset.train
+    assert [entry["name"] for entry in found] == ["huggingface://me/set", "modelscope://modelscope/set"]

@@ -8,7 +8,7 @@ from typing import Any
 from tunerhub.config.schema import ModelOptions
 from tunerhub.errors import UserError
 from tunerhub.hub import Location, locate
-from tunerhub.hub.names import HUGGING_FACE
+from tunerhub.hub.names import HUGGING_FACE, MODELSCOPE
 from tunerhub.textfile import read_json_object
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -67,9 +67,9 @@ def open_model(
         tokenizer = _find(options.tokenizer, None, "model.tokenizer", hub)
     else:
         tokenizer = adapter if adapter and (adapter.folder / "tokenizer_config.json").is_file() else base
-    if options.trust_remote_code and loaded is None:
-        base.download("*.py")
-        tokenizer.download("*.py")
+    for location in (base, tokenizer):
+        if options.trust_remote_code and location.hub == MODELSCOPE:  # From its own hub, transformers fetches the code.
+            location.download("*.py")
     return ModelSource(base, config, adapter, tokenizer, named)
 
 
