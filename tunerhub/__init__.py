@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from tunerhub.commands.train import build_trainer, load_config, train
     from tunerhub.component import Mark
+    from tunerhub.console import say, warn
     from tunerhub.data.examples import Example
     from tunerhub.errors import RowError, RunError, UserError
     from tunerhub.loop.hook import Hook
@@ -45,7 +46,9 @@ _HOMES = {
     "build_trainer": "commands.train",
     "load_config": "commands.train",
     "register": "registry",
+    "say": "console",
     "train": "commands.train",
+    "warn": "console",
 }
 
 __all__ = [
@@ -68,7 +71,9 @@ __all__ = [
     "build_trainer",
     "load_config",
     "register",
+    "say",
     "train",
+    "warn",
 ]
 
 

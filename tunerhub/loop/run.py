@@ -42,6 +42,8 @@ class Run:
     folder: RunFolder
     state: State = field(default_factory=State)
     status: Literal["ready", "running", "finished", "stopped", "failed"] = "ready"
+    error: BaseException | None = None
+    """What ended the run, if its status is stopped or failed."""
     update: Update | None = None
     """The step just made."""
     metrics: dict[str, float] = field(default_factory=dict)

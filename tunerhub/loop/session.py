@@ -50,7 +50,7 @@ def execute(run: Run, config: Section, resume: bool) -> Result:
             console.say(f"resuming from {checkpoint.path}")
         elif resume:
             console.note(f"{folder.path} has no checkpoint, so the run starts from the beginning.")
-        run.status, run.metrics = "running", {}
+        run.status, run.metrics, run.error = "running", {}, None
         with signals.held() as held:
             summary.write(run)  # First of all files, because it is what marks the folder as a run.
             disk.write_text(folder.config, yaml_text.dump(config.as_dict(Entry.saved, secrets=False)))
@@ -69,6 +69,7 @@ def _train(run: Run, held: signals.Signals) -> None:
         summary.write(run, model_step)
     except BaseException as error:
         run.status = "stopped" if isinstance(error, KeyboardInterrupt | Stopped) else "failed"
+        run.error = error
         with suppress(RunError):  # A full disk may be why it failed.
             summary.write(run)
         raise

@@ -11,8 +11,6 @@ from transformers import AutoConfig, PreTrainedTokenizerFast
 from tunerhub.models import parts
 from tunerhub.preprocessors.templates import BUILT_IN
 
-__all__ = ["tiny_model", "tiny_tokenizer"]
-
 _TEXT = (
     "system\nuser\nassistant\n\nWhat is the sum of one and two? The answer is three. Answer: yes. Answer: no. "
     "Hello there, how are you? I am well, thank you. Tell me a story about the quick brown fox and the lazy dog."

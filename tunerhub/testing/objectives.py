@@ -1,0 +1,58 @@
+"""The contracts of trainers and metrics."""
+
+import math
+from pathlib import Path
+
+import torch
+
+from tunerhub.data.examples import Example
+from tunerhub.metrics.base import Evaluation
+from tunerhub.testing.bench import Rows, bench
+from tunerhub.testing.contract import Contract, Nodes
+
+
+def check_trainer(
+    name: str,
+    options: Nodes | None = None,
+    *,
+    model: str | Path | None = None,
+    rows: Rows | None = None,
+    cfg: Nodes | None = None,
+) -> None:
+    """The loss is a sum that no cut changes, `count` adds up, the weights move, and a resume is exact."""
+    contract = Contract("trainers", name, options)
+    with bench(contract, {"trainer": contract.node()}, model, rows, cfg) as runs:
+        whole = runs.train()
+        trainer, examples = contract.build(), whole.examples
+        together, apart = trainer.count(examples), sum(trainer.count([example]) for example in examples)
+        contract.require(together == apart, f"`count` is {together} for all examples, but sums to {apart} over them.")
+        runs.require_learning(whole)
+        runs.require_any_cut(whole, "`loss` must return a sum, never a mean, and the model must have no dropout.")
+        runs.require_exact_resume(whole, "A checkpoint keeps no state of a trainer's.")
+
+
+def check_metric(name: str) -> None:
+    """It is a finite number, a pure function of the examples in any order, and knows which way is better."""
+    contract = Contract("metrics", name)
+    with contract.attempting("`compute`"):
+        metric, given = contract.build(), _evaluation(3.0)
+        poor = float(metric.compute(given))
+        contract.require(math.isfinite(poor), f"`compute` gave {poor}.")
+        untouched = all(map(torch.equal, given.log_probs, _evaluation(3.0).log_probs))
+        contract.require(untouched, "`compute` changes the evaluation, which other metrics read too.")
+        contract.require(float(metric.compute(given)) == poor, "`compute` gives another value when called again.")
+        turned = float(metric.compute(Evaluation(given.loss, given.examples[::-1], given.log_probs[::-1])))
+        contract.require(math.isclose(poor, turned, rel_tol=1e-5), "its value depends on the order of the examples.")
+        good = float(metric.compute(_evaluation(0.05)))
+    contract.require(
+        math.isclose(good, poor, rel_tol=1e-5) or (good > poor) == metric.higher_is_better,
+        f"higher_is_better is {metric.higher_is_better}, but a model that finds every target likelier "
+        f"gets {good:.4g} in place of {poor:.4g}.",
+    )
+
+
+def _evaluation(surprise: float) -> Evaluation:
+    examples = [Example(range(length)) for length in (3, 9, 2, 5)]
+    random = torch.Generator().manual_seed(0)
+    log_probs = [-surprise * (0.5 + torch.rand(example.targets, generator=random)) for example in examples]
+    return Evaluation(-float(torch.cat(log_probs).mean()), examples, log_probs)
