@@ -48,7 +48,7 @@ def execute(run: Run, config: Section, resume: bool) -> Result:
             console.say(f"resuming from {start.path}")
         elif resume:
             console.note(f"{run.folder.path} has no checkpoint, so the run starts from the beginning.")
-        run.status, run.metrics = "running", {}
+        run.status, run.metrics, run.error = "running", {}, None
         restarts.record(run.folder)
         with signals.held() as held, ranks.last_words(lambda: _failed(run)):
             ranks.on_main(lambda: _begin(run, config))
@@ -85,6 +85,7 @@ def _train(run: Run, held: signals.Signals) -> None:
             run.status = "finished"
             summary.write(run, model_step)
     except BaseException as error:
+        run.error = error
         _failed(run, "stopped" if isinstance(error, KeyboardInterrupt | Stopped) else "failed")
         raise
     finally:
