@@ -11,6 +11,7 @@ import traceback
 from pathlib import Path
 
 import tunerhub
+from tunerhub import registry
 
 
 class Mishap(tunerhub.Hook):
@@ -42,6 +43,15 @@ class Answering(tunerhub.Hook):
         if run.is_main:
             with (run.work_dir / "answers").open("a") as file:
                 file.write(json.dumps(answer) + "\n")
+
+
+class Counting(registry.resolve("tuners", "lora")):
+    """Says how much of the layers this rank holds just after loading."""
+
+    def apply(self, model, token_ids, source):
+        held = sum(getattr(one, "ds_tensor", one).numel() for one in model.model.layers.parameters())
+        tunerhub.say(f"holds {held} values")
+        return super().apply(model, token_ids, source)
 
 
 class SlowToSave(tunerhub.Hook):

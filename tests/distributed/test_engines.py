@@ -46,6 +46,7 @@ SAME = {
     **{f"stage{stage}-{one['tuner.type']}": ("llama", one, zero(stage)) for stage in range(4) for one in (LORA, FULL)},
     "tied-lora": ("tied", LORA | ANSWERS | {"train.gradient_checkpointing": True}, zero(3)),
     "tied-full": ("tied", FULL | CLIPPED | ANSWERS | {"train.gradient_checkpointing": True}, zero(3)),
+    "loading": ("llama", {"tuner.type": f"{ON_RANKS}:Counting"}, zero(3)),
     "padded": ("llama", FULL | {"train.packing": "off"}, zero(3)),
     "head-adapted": (
         "llama",
@@ -228,6 +229,10 @@ def test_the_weights_and_the_numbers_are_those_of_one_process(name):
     assert summary(name)["world_size"] == 2 and said(name, rank=1) == ""
     if "train.hooks.answers.type" in SAME[name][1]:
         assert Path(name, "answers").read_text() == (one / "answers").read_text()
+
+
+def test_a_rank_holds_only_its_half_of_the_layers_from_the_start():
+    assert f"holds {sum(one.numel() for one in load('llama').model.layers.parameters()) // 2} values" in said("loading")
 
 
 def test_each_case_ran_on_the_engine_that_it_names():

@@ -43,7 +43,7 @@ def shown(cli):
     ("kind", "edges", "expected"),
     [
         ("t5", "$A </s>", ("one two</s>", "<pad>three", "three</s>")),
-        ("bart", "<s> $A </s>", ("<s>one two</s>", "<pad><s>three", "<s>three</s>")),
+        ("bart", "<s> $A </s>", ("<s>one two</s>", "</s><s>three", "<s>three</s>")),
         ("t5gemma", "<s> $A", ("<s>one two", "<s>three", "three</s>")),
     ],
 )

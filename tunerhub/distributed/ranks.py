@@ -71,7 +71,7 @@ def gather(value: Value) -> list[Value]:
 
 def on_main(work: Callable[[], Value]) -> Value:
     """Do something on rank 0 alone. Every rank gets its result, or its error."""
-    if _world is None:
+    if _world is None or not _world.depth:
         return work()
     outcome: list[Any] = [None, None]
     if is_main():
@@ -123,8 +123,8 @@ def set_timeout(seconds: float) -> None:
 
 
 @contextmanager
-def last_words(say: Callable[[], None]) -> Iterator[None]:
-    """What to do first, if this process has to be ended while it is stuck within the block."""
+def training(say: Callable[[], None]) -> Iterator[None]:
+    """Within the block a rank's silence is held to the timeout. `say` runs first if this process has to be ended."""
     if _world:
         _world.watchdog.last_words = say
     try:

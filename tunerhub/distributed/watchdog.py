@@ -15,6 +15,8 @@ from tunerhub import console
 
 TICK = 0.25
 WINDING_DOWN = 25.0
+# Loading a library can hold Python's lock, and with it the heartbeat, for a long time.
+WHILE_LOADING = 300.0
 
 
 class Failure(NamedTuple):
@@ -33,7 +35,7 @@ class Watchdog:
         self.rank, self._neighbour, self._address = rank, (rank + 1) % size, address
         self.timeout = 600.0
         self.last_words: Callable[[], None] | None = None
-        """Runs before the process is ended from here."""
+        """Set during training. It runs before the process is ended from here."""
         self.noticed = False
         """The main thread knows of the failure, and is ending the run by itself."""
         self._section, self._watching = 0, False
@@ -100,7 +102,8 @@ class Watchdog:
         while not self._closed.wait(TICK):
             self._neighbour_silent += TICK
             self._store_silent += TICK
-            section, limit = self._section, self.timeout - self.grace
+            section = self._section
+            limit = self.timeout - self.grace if self.last_words else max(self.timeout, WHILE_LOADING)
             if self._watching and self._neighbour_silent > limit:
                 cut_off = self._store_silent > limit / 2
                 who = f"the launcher at {self._address}" if cut_off else f"rank {self._neighbour}"

@@ -181,7 +181,7 @@ def _client(subject: str) -> ModuleType:
     try:
         import modelscope_hub
     except ImportError as error:
-        raise UserError(f"{subject} needs ModelScope's client: pip install 'tunerhub[modelscope]'.") from error
+        raise UserError(f"{subject} needs ModelScope's client. Install tunerhub's extra `modelscope`.") from error
     return modelscope_hub
 
 

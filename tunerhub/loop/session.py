@@ -50,7 +50,7 @@ def execute(run: Run, config: Section, resume: bool) -> Result:
             console.note(f"{run.folder.path} has no checkpoint, so the run starts from the beginning.")
         run.status, run.metrics, run.error = "running", {}, None
         restarts.record(run.folder)
-        with signals.held() as held, ranks.last_words(lambda: _failed(run)):
+        with signals.held() as held, ranks.training(lambda: _failed(run)):
             ranks.on_main(lambda: _begin(run, config))
             _train(run, held)
     return ranks.on_main(lambda: Result.read(run.folder))

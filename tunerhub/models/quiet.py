@@ -17,7 +17,9 @@ logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= loggin
 def quiet_libraries() -> Iterator[None]:
     """What their warnings would say that matters, such as missing weights, is checked and reported by us."""
     loggers = {logger: logger.level for logger in map(logging.getLogger, ("transformers", "bitsandbytes"))}
-    hide_bars = transformers_logging.is_progress_bar_enabled() and not console.stderr.is_terminal
+    hide_bars = transformers_logging.is_progress_bar_enabled() and (
+        console.stderr.quiet or not console.stderr.is_terminal
+    )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"(peft|bitsandbytes|transformers|huggingface_hub|deepspeed)\.")
         warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed\.")

@@ -124,7 +124,8 @@ class Zero(Engine):
     def whole(self, tensor: Tensor) -> Tensor:
         if tensor.requires_grad:
             return deepspeed.utils.safe_get_full_fp32_param(tensor)
-        return partitioning.gathered(tensor) if hasattr(tensor, "ds_id") else tensor
+        value = partitioning.gathered(tensor) if hasattr(tensor, "ds_id") else tensor
+        return value.float() if "bf16" in self._final and value.is_floating_point() else value
 
     def assign(self, tensor: Tensor, value: Tensor) -> None:
         with deepspeed.zero.GatheredParameters([tensor], modifier_rank=0, enabled=hasattr(tensor, "ds_id")):

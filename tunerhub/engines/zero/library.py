@@ -28,19 +28,10 @@ deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 @contextmanager
 def started() -> Iterator[None]:
-    """DeepSpeed's set-up reads a launcher's variables even in a single process, and prints to stdout."""
-    alone = {
-        name: value
-        for name, value in (("RANK", "0"), ("LOCAL_RANK", "0"), ("WORLD_SIZE", "1"))
-        if name not in os.environ
-    }
-    os.environ.update(alone)
-    try:
-        if not distributed.is_initialized():
-            ranks.start_backend(distributed.HashStore(), 0, 1)
-        with redirect_stdout(io.StringIO()):
-            deepspeed.init_distributed(verbose=False)
-            yield
-    finally:
-        for name in alone:
-            del os.environ[name]
+    """DeepSpeed's set-up prints to stdout, and it wants a process group and a local rank even in a single process."""
+    os.environ.setdefault("LOCAL_RANK", "0")
+    if not distributed.is_initialized():
+        ranks.start_backend(distributed.HashStore(), 0, 1)
+    with redirect_stdout(io.StringIO()):
+        deepspeed.init_distributed(verbose=False)
+        yield
