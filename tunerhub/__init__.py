@@ -9,6 +9,13 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from tunerhub.models.layout import Layout
+    from tunerhub.hub import Location
+    from tunerhub.models.source import ModelSource
+    from tunerhub.models.placement import Placement
+    from tunerhub.models.ported import PortedFamily
+    from tunerhub.models.pieces import SentencePieces
+    from tunerhub.commands.load import load_model
     from tunerhub.commands.train import build_trainer, load_config, train
     from tunerhub.component import Mark
     from tunerhub.data.examples import Example
@@ -28,10 +35,15 @@ if TYPE_CHECKING:
 _HOMES = {
     "Example": "data.examples",
     "Hook": "loop.hook",
+    "Layout": "models.layout",
+    "Location": "hub",
     "Mark": "component",
     "Metric": "metrics.base",
     "ModelFamily": "models.family",
+    "ModelSource": "models.source",
     "Optimizer": "optim.optimizers",
+    "Placement": "models.placement",
+    "PortedFamily": "models.ported",
     "Preprocessor": "preprocessors.base",
     "PreprocessorPlugin": "preprocessors.base",
     "Result": "loop.summary",
@@ -39,11 +51,13 @@ _HOMES = {
     "Run": "loop.run",
     "RunError": "errors",
     "Schedule": "optim.schedules",
+    "SentencePieces": "models.pieces",
     "Trainer": "trainers.base",
     "Tuner": "tuners.base",
     "UserError": "errors",
     "build_trainer": "commands.train",
     "load_config": "commands.train",
+    "load_model": "commands.load",
     "register": "registry",
     "train": "commands.train",
 }
@@ -51,10 +65,15 @@ _HOMES = {
 __all__ = [
     "Example",
     "Hook",
+    "Layout",
+    "Location",
     "Mark",
     "Metric",
     "ModelFamily",
+    "ModelSource",
     "Optimizer",
+    "Placement",
+    "PortedFamily",
     "Preprocessor",
     "PreprocessorPlugin",
     "Result",
@@ -62,11 +81,13 @@ __all__ = [
     "Run",
     "RunError",
     "Schedule",
+    "SentencePieces",
     "Trainer",
     "Tuner",
     "UserError",
     "build_trainer",
     "load_config",
+    "load_model",
     "register",
     "train",
 ]

@@ -160,7 +160,7 @@ def _tuned_model(plan: Plan, tuner: Tuner) -> Any:
         index for index in set_stop_tokens(model, tokenizer, data.tally.stop_ids, source) if index not in rows
     ]
     torch.manual_seed(configured.settings.train.seed)  # The adapter starts the same whatever was loaded or added.
-    tuned = tuner.apply(model, sorted(rows), source)
+    tuned = tuner.tune(model, sorted(rows), source, configured.family)
     if unfamiliar and not any(
         one.requires_grad and one.shape[0] == embeddings.size(model) for one in model.parameters()
     ):

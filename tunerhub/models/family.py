@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 from transformers import (
+    CONFIG_MAPPING,
     AutoConfig,
     AutoTokenizer,
     PreTrainedConfig,
@@ -19,11 +20,19 @@ from tunerhub.config.schema import ModelOptions
 from tunerhub.errors import UserError, cause, some, suggest
 from tunerhub.hub import Location
 from tunerhub.models import parts
+from tunerhub.models.layout import Layout
 from tunerhub.models.placement import Placement
 from tunerhub.models.source import ModelSource
 from tunerhub.preprocessors import embeddings
 
 GENERIC = "transformers"
+# By model_type, or by architecture where a config may have no type.
+PLUGINS = {
+    "baichuan": "tunerhub-baichuan",
+    "chatglm": "tunerhub-chatglm",
+    "chatglm_6b": "tunerhub-chatglm",
+    "MiniCPMForCausalLM": "tunerhub-minicpm",
+}
 
 
 class ModelFamily(Component):
@@ -42,14 +51,13 @@ class ModelFamily(Component):
         return False
 
     def load_config(self, source: ModelSource) -> PreTrainedConfig:
-        with _loading("config", source.base.name):
-            config = AutoConfig.from_pretrained(**self._from(source.base))
-            if self.options.config_overrides:
-                config = type(config).from_dict(_overridden(source.config, self.options.config_overrides, config))
-        return config
+        if not self.options.trust_remote_code:
+            _check_plugin(source)
+        with loading("config", source.base.name):
+            return self._with_overrides(source.config, AutoConfig.from_pretrained(**self._from(source.base)))
 
     def load_tokenizer(self, source: ModelSource) -> PreTrainedTokenizerBase:
-        with _loading("tokenizer", source.tokenizer.name):
+        with loading("tokenizer", source.tokenizer.name):
             tokenizer = AutoTokenizer.from_pretrained(**self._from(source.tokenizer))
         # With no files to read, transformers builds an empty tokenizer of the model's class.
         if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1 and not tokenizer.tokenize("a b c 1"):
@@ -57,10 +65,28 @@ class ModelFamily(Component):
         return tokenizer
 
     def load_model(self, source: ModelSource, config: PreTrainedConfig, placement: Placement) -> PreTrainedModel:
+        with loading("weights", source.base.name):
+            files = self._from(source.base, weights=True)
+        return self._from_pretrained(parts.auto_class(config), files, source, config, placement)
+
+    def layout(self, config: PreTrainedConfig) -> Layout:
+        """The publisher's names for layers, where they are not the loaded model's. Targets and adapters may use them."""
+        return Layout()
+
+    def after_tuner(self, model: Any) -> None:
+        """Called once the tuner has chosen what trains, for what the model must then do differently."""
+
+    def _with_overrides(self, stored: Mapping[str, Any], config: PreTrainedConfig) -> PreTrainedConfig:
+        overrides = self.options.config_overrides
+        return type(config).from_dict(_overridden(stored, overrides, config)) if overrides else config
+
+    def _from_pretrained(
+        self, cls: Any, files: Mapping[str, Any], source: ModelSource, config: PreTrainedConfig, placement: Placement
+    ) -> PreTrainedModel:
         attention = self.options.attn_implementation
         quantization = {"quantization_config": placement.quantization} if placement.quantization else {}
-        with _loading("weights", source.base.name):
-            model, report = parts.auto_class(config).from_pretrained(
+        with loading("weights", source.base.name):
+            model, report = cls.from_pretrained(
                 config=config,
                 dtype=placement.dtype,
                 device_map=None if placement.partitioned else self.options.device_map or {"": str(placement.device)},
@@ -68,7 +94,7 @@ class ModelFamily(Component):
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 **quantization,
-                **self._from(source.base, weights=True),
+                **files,
             )
         if lacking := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
             raise UserError(
@@ -98,6 +124,21 @@ def recognise(config: Mapping[str, Any]) -> str:
     return takers[0] if takers else GENERIC
 
 
+def _check_plugin(source: ModelSource) -> None:
+    kind = str(source.config.get("model_type"))
+    signs = [] if kind in CONFIG_MAPPING else [kind, *map(str, source.config.get("architectures") or ())]
+    if (plugin := next((PLUGINS[sign] for sign in signs if sign in PLUGINS), None)) is None:
+        return
+    if plugin in registry.plugin_versions():
+        raise UserError(
+            f"the plugin {plugin} has not taken {source.base.name}: either model.type names another family, or this is "
+            "a variant that the plugin doesn't cover. The model's own code runs only with model.trust_remote_code=true."
+        )
+    raise UserError(
+        f"{source.base.name} needs the plugin {plugin}. In a clone of tunerhub: pip install plugins/{plugin}"
+    )
+
+
 def length_limit(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int | None:
     text = config.get_text_config()
     limits = [getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len", "seq_length")]
@@ -115,7 +156,7 @@ def check_length(model: PreTrainedModel, limit: int | None, longest: int) -> Non
 
 
 @contextmanager
-def _loading(what: str, name: str) -> Iterator[None]:
+def loading(what: str, name: str) -> Iterator[None]:
     try:
         yield
     except (UserError, MemoryError):

@@ -20,6 +20,8 @@ class Placement:
     """A transformers quantization config."""
     partitioned: bool = False
     """ZeRO-3 cuts each weight up inside `from_pretrained`, which then takes no device map."""
+    trains_base: bool = False
+    """The loaded weights themselves will train, so a family may fold nothing into them."""
 
 
 def choose_device(name: str) -> torch.device:

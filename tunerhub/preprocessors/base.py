@@ -33,6 +33,8 @@ class Preprocessor(Component):
     tokenizer: "PreTrainedTokenizerBase"
     length: int
     """The most tokens that an example may have."""
+    reserved = 0
+    """How many of those the plugins may add."""
     model_config: Any
     """The model's transformers config. What the examples take from it belongs in `cache_key`."""
 
@@ -80,7 +82,9 @@ class PreprocessorPlugin(Component):
 
     kind = "preprocessors"
     cacheable: ClassVar[bool] = False
-    """True promises that `edit_rows` depends only on the rows, the options and the class's own file."""
+    """True promises that its edits depend only on the rows, the tokenizer, the options and the class's own file."""
+    adds_tokens: ClassVar[int] = 0
+    """The most tokens that `edit_example` adds. A document's windows leave room for them."""
 
     def edit_tokenizer(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         """Called before any row is encoded."""
@@ -88,6 +92,10 @@ class PreprocessorPlugin(Component):
     def edit_rows(self, rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         """Change, remove or add rows. Called once for the training data and once for the validation data."""
         return rows
+
+    def edit_example(self, example: Example, preprocessor: Preprocessor) -> Example:
+        """Called with each example before it is cut to length. It may raise `RowError`, or `preprocessor.report`."""
+        return example
 
     def edit_model(
         self, model: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase", used: Collection[int]

@@ -97,6 +97,11 @@ class Chat(Preprocessor):
         prompt = self._renderer.render(conversation.messages, prompt=True)
         return self.tokenizer.encode(prompt, add_special_tokens=False)
 
+    def answer_text(self, ids: list[int]) -> str:
+        """What the model generated, without the white space that the template opens every answer with."""
+        text, lead = self.tokenizer.decode(ids, skip_special_tokens=True), self._renderer.habits.lead
+        return text.removeprefix(lead) if lead.isspace() else text
+
     @cached_property
     def _labeller(self) -> Labeller:
         return Labeller(self.tokenizer, bool(self._renderer.habits.terminator), self.stop_ids)

@@ -107,13 +107,16 @@ class Encoder:
         if row.problem:
             raise RowError(row.problem)
         try:
-            return self.preprocessor.encode(row.data)
+            examples = self.preprocessor.encode(row.data)
         except (TypeError, UnicodeError):
             try:
                 json.dumps(row.data, ensure_ascii=False, default=str).encode()
             except UnicodeEncodeError as error:
                 raise RowError(f"the text has half of a character, {error.object[error.start]!a}") from None
             raise
+        for plugin in self.plugins.values():
+            examples = [plugin.edit_example(example, self.preprocessor) for example in examples]
+        return examples
 
     def _fit(self, example: Example, place: Place) -> Example | None:
         if limit := self.preprocessor.limit_passed(example):

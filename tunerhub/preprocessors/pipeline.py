@@ -53,6 +53,7 @@ def prepare(
     preprocessor.model_config, own = model_config, len(tokenizer)
     for plugin in plugins.values():
         plugin.edit_tokenizer(tokenizer)
+    preprocessor.reserved = sum(plugin.adds_tokens for plugin in plugins.values())
     length = preprocessor.options.sequence_length
     preprocessor.prepare(
         tokenizer, (model_limit or UNLIMITED) if length == "auto" else length, range(own, len(tokenizer))

@@ -61,10 +61,11 @@ class Text(Preprocessor):
         ids = self._document(text)
         if self.options.concatenate:
             return [Example(ids, joinable=True)]
-        if len(ids) <= self.length or self.options.overflow != "cut":
+        room = max(2, self.length - self.reserved)
+        if len(ids) <= room or self.options.overflow != "cut":
             return [Example(ids)]
         self.report("note", f"split into windows of {self.length} tokens")
-        return [Example(ids[window]) for window in windows(len(ids), self.length)]
+        return [Example(ids[window]) for window in windows(len(ids), room)]
 
     def _ids(self, text: str) -> list[int]:
         ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

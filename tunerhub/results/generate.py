@@ -20,4 +20,6 @@ def answer(model: Any, preprocessor: Preprocessor, prompt: str, max_new_tokens: 
     if isinstance(preprocessor, Seq2Seq):
         given = inputs["decoder_input_ids"] = ids.new_tensor([preprocessor.decoder_start])
     output = model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False, num_beams=1)
+    if isinstance(preprocessor, Chat):
+        return preprocessor.answer_text(output[0, given.shape[1] :].tolist())
     return preprocessor.tokenizer.decode(output[0, given.shape[1] :], skip_special_tokens=True)

@@ -1,6 +1,7 @@
 """Reading an adapter to continue. peft ignores keys that don't fit; here any such key is an error."""
 
 import pickle
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tunerhub.errors import UserError, cause, some
+from tunerhub.models.layout import Layout
 from tunerhub.models.source import ADAPTER_CONFIG
 from tunerhub.preprocessors import embeddings
 from tunerhub.textfile import read_json_object
@@ -47,6 +49,23 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         except (SafetensorError, pickle.UnpicklingError, RuntimeError, OSError, EOFError, TypeError) as error:
             raise UserError(f"{file} is not a file of tensors ({cause(error)}).") from error
     return {_saved_name(key): tensor for key, tensor in tensors.items()}
+
+
+def translate_config(config: LoraConfig, layout: Layout, tensors: dict[str, Tensor]) -> None:
+    """Put the loaded model's names for layers in place of the publisher's. `tensors` has the former already."""
+    if layout == Layout():
+        return
+    if isinstance(config.target_modules, str):  # A pattern can't be translated, but the weights show what it matched.
+        adapted = {key.removeprefix(_PREFIX).partition(".lora_")[0] for key in tensors if ".lora_" in key}
+        config.target_modules = adapted
+    for option in ("target_modules", "exclude_modules", "modules_to_save"):
+        if isinstance(names := getattr(config, option), list | set):
+            setattr(config, option, type(names)(new for name in names for new in layout.names(name)))
+    for option in ("rank_pattern", "alpha_pattern", "trainable_token_indices"):
+        if isinstance(by_name := getattr(config, option), dict):
+            if pattern := next((name for name in by_name if not re.fullmatch(r"[\w.]+", name)), None):
+                raise UserError(f"the adapter's {option} has the pattern {pattern!r}. Write out the layers' names.")
+            setattr(config, option, {new: value for name, value in by_name.items() for new in layout.names(name)})
 
 
 def take_rows(

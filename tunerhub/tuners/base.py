@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from tunerhub.component import Component
+from tunerhub.models.family import ModelFamily
+from tunerhub.models.layout import Layout
 from tunerhub.models.placement import Placement
 from tunerhub.models.source import ModelSource
 
@@ -19,10 +21,19 @@ class Tuner(Component):
     learning_rate: ClassVar[float] = 2e-5
     """What `lr: auto` comes to, unless the trainer says otherwise."""
     continues_adapters: ClassVar[bool] = False
+    layout = Layout()
+    """For `apply`: the publisher's names for the model's layers."""
 
     def place(self, placement: Placement) -> Placement:
         """Change how the base model is loaded."""
         return placement
+
+    def tune(self, model: PreTrainedModel, token_ids: Sequence[int], source: ModelSource, family: ModelFamily) -> Any:
+        """`apply`, with the family's say before and after."""
+        self.layout = family.layout(model.config)
+        tuned = self.apply(model, token_ids, source)
+        family.after_tuner(tuned)
+        return tuned
 
     def apply(self, model: PreTrainedModel, token_ids: Sequence[int], source: ModelSource) -> nn.Module:
         """Return the model with `requires_grad` on just what trains, which includes the rows of `token_ids`."""

@@ -18,7 +18,7 @@ class Full(Tuner):
     """Train the whole language model. Its weights are kept and saved in fp32, whatever `model.dtype` is."""
 
     def place(self, placement: Placement) -> Placement:
-        return replace(placement, dtype=torch.float32)
+        return replace(placement, dtype=torch.float32, trains_base=True)
 
     def apply(self, model: PreTrainedModel, token_ids: Sequence[int], source: ModelSource) -> nn.Module:
         if getattr(model, "is_quantized", False):

@@ -51,8 +51,10 @@ class Lora(Tuner):
         start = Path(given).expanduser() if given else None
         stored = adapter_files.read_config(start) if start and not start.is_file() else None
         config = self._continued(stored, model) if stored else self._new(model)
-        tensors = adapter_files.read_weights(start) if start else {}
-        rows = adapter_files.take_rows(tensors, stored, model) if start else {}
+        tensors = self.layout.convert(adapter_files.read_weights(start)) if start else {}
+        if stored:
+            adapter_files.translate_config(config, self.layout, tensors)
+        rows = adapter_files.take_rows(tensors, config if stored else None, model) if start else {}
         ids = sorted({*token_ids, *(index for layer in rows.values() for index in layer)})
         config.trainable_token_indices = _trainable_rows(model, ids, config)
         _check_growth(model, source)
@@ -83,7 +85,7 @@ class Lora(Tuner):
 
     def _targets(self, model: PreTrainedModel) -> list[str]:
         wanted = self.options.target_modules
-        return targets.resolve(model, [wanted] if isinstance(wanted, str) else wanted)
+        return targets.resolve(model, [wanted] if isinstance(wanted, str) else wanted, self.layout)
 
     def _new(self, model: PreTrainedModel) -> LoraConfig:
         return LoraConfig(
@@ -109,7 +111,7 @@ class Lora(Tuner):
         return config
 
     def _same_targets(self, model: PreTrainedModel, theirs: list[str]) -> bool:
-        return set(self._targets(model)) == set(targets.resolve(model, theirs))
+        return set(self._targets(model)) == set(targets.resolve(model, theirs, self.layout))
 
 
 def options_of(config: LoraConfig) -> dict[str, Any]:

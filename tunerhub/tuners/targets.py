@@ -8,6 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tunerhub.errors import UserError, suggest
 from tunerhub.models import parts
+from tunerhub.models.layout import Layout
 
 ALL_LINEAR = "all-linear"
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
@@ -29,14 +30,14 @@ def linear_layers(model: PreTrainedModel) -> list[str]:
     ]
 
 
-def resolve(model: PreTrainedModel, wanted: Sequence[str]) -> list[str]:
+def resolve(model: PreTrainedModel, wanted: Sequence[str], layout: Layout | None = None) -> list[str]:
     """peft's `target_modules` for the user's. peft itself is silent about a name that matches nothing."""
     names = [name for name, module in model.named_modules() if _can_adapt(module)]
-    layers, chosen = linear_layers(model), []
-    for target in wanted:
+    layers, chosen, layout = linear_layers(model), [], layout or Layout()
+    for target in (name for given in wanted for name in layout.names(given)):
         found = layers if target == ALL_LINEAR else matching(layers, target) or matching(names, target)
         if not found:
-            known = dict.fromkeys([*(name.rpartition(".")[2] for name in names), ALL_LINEAR])
+            known = dict.fromkeys([*(name.rpartition(".")[2] for name in names), *layout.fused, ALL_LINEAR])
             raise UserError(f"tuner.target_modules: {target!r} matches no layer of the model. {suggest(target, known)}")
         chosen += found
     return _shortened(model, list(dict.fromkeys(chosen)))
