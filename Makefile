@@ -30,4 +30,5 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy $(wildcard plugins/*/tunerhub_*)
 	$(BIN)/lint-imports

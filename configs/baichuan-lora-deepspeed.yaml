@@ -1,8 +1,7 @@
 # Baichuan-7B from ModelScope's hub, over its bundled configuration.json. Needs the plugin tunerhub-baichuan and the
 # extra `modelscope`. ModelScope's flags override any of this, and --dataset_json_file mixes sources.
-hub: modelscope
 model:
-  name: baichuan-inc/baichuan-7B
+  name: modelscope://baichuan-inc/baichuan-7B
   dtype: bf16
   device_map: null             # auto spreads the layers over one process's GPUs
 dataset:
@@ -21,7 +20,7 @@ tuner:
   rank: 32
   alpha: 32
   dropout: 0.05
-  target_modules: [W_pack]
+  target_modules: [W_pack]     # its three blocks, q, k and v, each get an adapter
 train:
   max_epochs: 2
   batch_size: 8

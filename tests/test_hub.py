@@ -36,6 +36,13 @@ def tunerhub(hub, *arguments):
     return subprocess.run([sys.executable, "-c", COMMAND, *arguments], env=environment, capture_output=True, text=True)
 
 
+def test_a_plugin_fetches_a_models_shards_and_tokenizer(hub, chats):
+    hub.push("me/model", Path(__file__).parents[1] / "plugins/tunerhub-chatglm/tests/data/chatglm3-6b")
+    done = tunerhub(hub, "train", "--model", "me/model", "--data", write_rows("a.jsonl", chats), "--work-dir", "run")
+    assert (done.returncode, summary()["examples"]) == (0, len(chats)), done.stderr
+    assert not list(Path("hf").rglob("expected.safetensors"))
+
+
 def test_a_hub_data_set_keeps_its_text_and_gives_the_right_split(hub, llama):
     Path("set").mkdir()
     Path("set/train.csv").write_text("prompt,completion\nNA,007\nNone,1.50\n")

@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from tunerhub.models.layout import Layout
-    from tunerhub.hub import Location
-    from tunerhub.models.source import ModelSource
-    from tunerhub.models.placement import Placement
-    from tunerhub.models.ported import PortedFamily
-    from tunerhub.models.pieces import SentencePieces
     from tunerhub.commands.load import load_model
     from tunerhub.commands.train import build_trainer, load_config, train
     from tunerhub.component import Mark
     from tunerhub.data.examples import Example
     from tunerhub.errors import RowError, RunError, UserError
+    from tunerhub.hub import Location
     from tunerhub.loop.hook import Hook
     from tunerhub.loop.run import Run
     from tunerhub.loop.summary import Result
     from tunerhub.metrics.base import Metric
     from tunerhub.models.family import ModelFamily
+    from tunerhub.models.layout import Layout
+    from tunerhub.models.pieces import SentencePieces
+    from tunerhub.models.placement import Placement
+    from tunerhub.models.ported import PortedFamily
+    from tunerhub.models.source import ModelSource
     from tunerhub.optim.optimizers import Optimizer
     from tunerhub.optim.schedules import Schedule
     from tunerhub.preprocessors.base import Preprocessor, PreprocessorPlugin

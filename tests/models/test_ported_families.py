@@ -141,7 +141,8 @@ def test_only_answers_and_their_ends_have_loss(name):
 
 STOCK = """
 import sys, torch
-sys.modules.update(dict.fromkeys(["tunerhub", "tunerhub_baichuan", "tunerhub_chatglm", "tunerhub_minicpm", "sentencepiece"]))
+for absent in ("tunerhub", "tunerhub_baichuan", "tunerhub_chatglm", "tunerhub_minicpm", "sentencepiece"):
+    sys.modules[absent] = None
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 for folder, (messages, ids, logits) in torch.load("expected.pt").items():
@@ -155,7 +156,10 @@ for folder, (messages, ids, logits) in torch.load("expected.pt").items():
 def test_a_full_result_and_an_adapter_on_it_open_in_stock_transformers():
     expected, messages = {}, chat("  Who is <new>，<newer>?\n", "He is <new> <newer>.")["messages"]
     for name in NATIVE:
-        for start, work_dir, tuner, token in [(FOLDERS[name], name, "full", "<new>"), (name, f"{name}-adapter", "lora", "<newer>")]:
+        for start, work_dir, tuner, token in [
+            (FOLDERS[name], name, "full", "<new>"),
+            (name, f"{name}-adapter", "lora", "<newer>"),
+        ]:
             cfg = PLAIN_SGD | {"tuner.type": tuner, "train.work_dir": work_dir} | dict.fromkeys(NEW_TOKEN, (token,))
             trainer = tunerhub.build_trainer(cfg, model=start, train_dataset=[{"messages": messages}])
             trainer.train()
@@ -237,3 +241,14 @@ def test_without_its_plugin_a_model_names_it(name, monkeypatch, cli):
     status, _, err = cli("preview", "--model", FOLDERS[name], "--data", "rows.jsonl")
     assert status == 2
     assert f"needs the plugin {FOLDERS[name].parents[2].name}." in err
+
+
+@each_family
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_sixteen_bits_train_and_answer(name, dtype):
+    losses = []
+    for cfg in ({}, {"model.dtype": dtype}):
+        trainer = tunerhub.build_trainer(cfg | NEW_TOKEN, model=FOLDERS[name], train_dataset=ROWS[1:3])
+        losses.append(metrics(trainer.train().model_dir.parent)[0]["loss"])
+    assert losses[1] == pytest.approx(losses[0], rel=0.02)
+    assert trainer.answer("Who is he?", 4)

@@ -70,7 +70,7 @@ class ModelFamily(Component):
         return self._from_pretrained(parts.auto_class(config), files, source, config, placement)
 
     def layout(self, config: PreTrainedConfig) -> Layout:
-        """The publisher's names for layers, where they are not the loaded model's. Targets and adapters may use them."""
+        """The publisher's names for layers, where the loaded model has others. Targets and adapters may use them."""
         return Layout()
 
     def after_tuner(self, model: Any) -> None:

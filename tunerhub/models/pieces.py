@@ -56,7 +56,9 @@ class SentencePieces:
         """With the tokens that an earlier fine-tuning added, and their roles. `settings` is tokenizer_config.json."""
         listed = {int(index): token for index, token in settings.get("added_tokens_decoder", {}).items()}
         added = {index: {"content": text} for text, index in self._read("added_tokens.json").items()} | listed
-        roles = {role: _content(self._read("special_tokens_map.json").get(role) or settings.get(role)) for role in _ROLES}
+        roles = {
+            role: _content(self._read("special_tokens_map.json").get(role) or settings.get(role)) for role in _ROLES
+        }
         own = backend.get_vocab_size()
         for index in sorted(index for index in added if index >= own):
             text = added[index]["content"]

@@ -67,6 +67,8 @@ class _Later(PortedFamily):
 
     def build_tokenizer(self, location: Location, settings: Mapping[str, Any]) -> PreTrainedTokenizerBase:
         pieces = SentencePieces(location, "tokenizer.model")
+        if taken := {_END, *_START, *self.roles}.intersection(pieces.names):
+            raise UserError(f"the tokenizer.model of {location.name} already has {min(taken)}, so it isn't ChatGLM's.")
         pieces.names[pieces.names.index("</s>")] = _END
         backend = pieces.backend(["<unk>", _END, *_START, *self.roles])
         backend.post_processor = processors.TemplateProcessing(

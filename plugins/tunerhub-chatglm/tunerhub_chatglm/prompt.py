@@ -32,7 +32,9 @@ class Prompt(PreprocessorPlugin):
         if not np.isin(ids[:start], [self._gmask, self._mask]).any():
             raise RowError("there is no [gMASK] or [MASK] before the first <sop>")
         if (labels[:start] != _NO_LOSS).any():
-            preprocessor.report("note", "the model reads its prompt in both directions, so nothing before <sop> has loss")
+            preprocessor.report(
+                "note", "the model reads its prompt in both directions, so nothing before <sop> has loss"
+            )
             labels[:start] = _NO_LOSS
         return Example(ids, labels)
 
