@@ -237,7 +237,7 @@ def test_the_variable_is_the_weakest_layer_and_is_checked(cli, monkeypatch):
 
 def test_without_the_client_the_error_names_the_extra(chats, monkeypatch):
     monkeypatch.setitem(sys.modules, "modelscope_hub", None)
-    with pytest.raises(UserError, match=r"pip install 'tunerhub\[modelscope\]'"):
+    with pytest.raises(UserError, match="extra `modelscope`"):
         prepared(MODEL, chats)
 
 

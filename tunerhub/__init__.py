@@ -9,16 +9,23 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from tunerhub.commands.load import load_model
     from tunerhub.commands.train import build_trainer, load_config, train
     from tunerhub.component import Mark
     from tunerhub.console import say, warn
     from tunerhub.data.examples import Example
     from tunerhub.errors import RowError, RunError, UserError
+    from tunerhub.hub import Location
     from tunerhub.loop.hook import Hook
     from tunerhub.loop.run import Run
     from tunerhub.loop.summary import Result
     from tunerhub.metrics.base import Metric
     from tunerhub.models.family import ModelFamily
+    from tunerhub.models.layout import Layout
+    from tunerhub.models.pieces import SentencePieces
+    from tunerhub.models.placement import Placement
+    from tunerhub.models.ported import PortedFamily
+    from tunerhub.models.source import ModelSource
     from tunerhub.optim.optimizers import Optimizer
     from tunerhub.optim.schedules import Schedule
     from tunerhub.preprocessors.base import Preprocessor, PreprocessorPlugin
@@ -29,10 +36,15 @@ if TYPE_CHECKING:
 _HOMES = {
     "Example": "data.examples",
     "Hook": "loop.hook",
+    "Layout": "models.layout",
+    "Location": "hub",
     "Mark": "component",
     "Metric": "metrics.base",
     "ModelFamily": "models.family",
+    "ModelSource": "models.source",
     "Optimizer": "optim.optimizers",
+    "Placement": "models.placement",
+    "PortedFamily": "models.ported",
     "Preprocessor": "preprocessors.base",
     "PreprocessorPlugin": "preprocessors.base",
     "Result": "loop.summary",
@@ -40,11 +52,13 @@ _HOMES = {
     "Run": "loop.run",
     "RunError": "errors",
     "Schedule": "optim.schedules",
+    "SentencePieces": "models.pieces",
     "Trainer": "trainers.base",
     "Tuner": "tuners.base",
     "UserError": "errors",
     "build_trainer": "commands.train",
     "load_config": "commands.train",
+    "load_model": "commands.load",
     "register": "registry",
     "say": "console",
     "train": "commands.train",
@@ -54,10 +68,15 @@ _HOMES = {
 __all__ = [
     "Example",
     "Hook",
+    "Layout",
+    "Location",
     "Mark",
     "Metric",
     "ModelFamily",
+    "ModelSource",
     "Optimizer",
+    "Placement",
+    "PortedFamily",
     "Preprocessor",
     "PreprocessorPlugin",
     "Result",
@@ -65,11 +84,13 @@ __all__ = [
     "Run",
     "RunError",
     "Schedule",
+    "SentencePieces",
     "Trainer",
     "Tuner",
     "UserError",
     "build_trainer",
     "load_config",
+    "load_model",
     "register",
     "say",
     "train",
