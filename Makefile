@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PLUGINS := $(wildcard plugins/tunerhub-*)
 
-.PHONY: install quickstart test test-fast lint bench-data bench-memory
+.PHONY: install quickstart test test-fast lint bench bench-data bench-memory
 
 install: $(INSTALLED)
 
@@ -22,6 +22,9 @@ test: install
 
 test-fast: install
 	$(BIN)/python -m pytest -m 'not slow'
+
+bench: install
+	$(BIN)/python benchmarks/speed.py $(SAMPLES) $(OPTIONS)
 
 bench-data: install
 	$(BIN)/python benchmarks/preparation.py $(SAMPLES)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,12 +18,13 @@ BYTES = {0: (16, 0), 1: (8, 16), 2: (4, 16), 3: (0, 20)}
 
 
 def peak(model: str | Path, stage: int, ranks: int) -> float:
-    """The largest resident size of any rank, in GB, over loading, three short updates and saving."""
-    nodes = ["tuner=full", "train.max_steps=3", f"train.batch_size={ranks}", f"train.hooks.deepspeed.stage={stage}"]
+    """The largest resident size of any rank, in GB, over loading, two short updates and saving."""
+    nodes = ["tuner=full", "train.max_steps=2", f"train.batch_size={ranks}", f"train.hooks.deepspeed.stage={stage}"]
     # glibc would otherwise keep freed blocks of up to 32 MB, which a GPU's count of allocated memory leaves out.
     environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
     with tempfile.TemporaryDirectory() as run:
-        command = [sys.executable, "-m", "tunerhub", "train", "--model", model, "--data", DATA, "--work-dir", run]
+        data = shutil.copy(DATA, run)  # On the quickstart's own file, a run would also generate.
+        command = [sys.executable, "-m", "tunerhub", "train", "--model", model, "--data", data, "--work-dir", run]
         done = subprocess.run(
             [*command, f"--nproc-per-node={ranks}", "--cfg", *nodes], env=environment, capture_output=True
         )
@@ -45,7 +47,7 @@ def main() -> None:
         for stage, (whole, shared) in BYTES.items():
             formula, name = WEIGHTS * (whole + shared / ranks) / 1e9, f"ZeRO-{stage}" if stage else "DDP"
             own = peaks[stage]
-            print(f"{ranks:5}  {name:6}{own:9.2f}{own / peaks[0]:13.2f}{own - idle:22.2f}{formula:9.2f}")
+            print(f"{ranks:5}  {name:6}{own:9.2f}{own / peaks[0]:13.2f}{own - idle:22.2f}{formula:9.2f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,22 +11,9 @@ import time
 from pathlib import Path
 
 import psutil
+from peers import python_of
 
 HERE = Path(__file__).parent
-TRL = "trl==1.20.0"
-
-
-def trl_python() -> Path:
-    """TRL gets an environment of its own, with the same versions of the libraries that we share."""
-    environment = HERE / ".envs" / "trl"
-    python, ready = environment / "bin" / "python", environment / ".installed"
-    if not ready.exists():
-        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-        for package in ("torch", TRL):
-            constraints = HERE.parent / "constraints.txt"
-            subprocess.run([python, "-m", "pip", "install", "--quiet", "-c", constraints, package], check=True)
-        ready.touch()
-    return python
 
 
 def write_rows(samples: list[Path], count: int, path: Path) -> Path:
@@ -63,7 +50,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    trl, cores = trl_python(), len(psutil.Process().cpu_affinity())
+    trl, cores = python_of("trl"), len(psutil.Process().cpu_affinity())
     runs: dict[str, list[dict[str, float]]] = {}
     with tempfile.TemporaryDirectory() as scratch:
         data = write_rows(options.samples, options.rows, Path(scratch, "rows.jsonl"))

@@ -4,6 +4,8 @@ import json
 import sys
 import time
 
+from peers import mark_assistant_turns
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -32,13 +34,7 @@ def trl(data: str, cache: str, processes: str) -> tuple[float, int, int]:
     )
     started = time.perf_counter()
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    # TRL finds the assistant's tokens by markers in the template.
-    turn = "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}"
-    marked = (
-        "{% if message['role'] == 'assistant' %}{{'<|im_start|>assistant\n'}}{% generation %}"
-        "{{message['content'] + '<|im_end|>'}}{% endgeneration %}{{'\n'}}{% else %}" + turn + "{% endif %}"
-    )
-    tokenizer.chat_template = tokenizer.chat_template.replace(turn, marked)
+    tokenizer.chat_template = mark_assistant_turns(tokenizer.chat_template)
     rows = datasets.load_dataset("json", data_files=data, split="train", cache_dir=cache)
     options = SFTConfig(
         cache,

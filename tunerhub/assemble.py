@@ -20,7 +20,7 @@ from tunerhub.loop import pins, restarts, session, summary
 from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.hook import Hook
 from tunerhub.loop.run import Run
-from tunerhub.models import memory, probe
+from tunerhub.models import compiling, memory, probe
 from tunerhub.models.family import check_length, length_limit
 from tunerhub.models.placement import Placement, whole_shape
 from tunerhub.models.scorer import Route, Scorer
@@ -110,23 +110,18 @@ def load(plan: Plan) -> Run:
     if trainer.options.router_loss and not hasattr(model.config.get_text_config(), "output_router_logits"):
         raise UserError("trainer.router_loss is set, but the model has no router.")
 
-    budget = memory.token_budget(settings.train, engine.device.type)
     longest = max(data.train.longest, data.val.longest if data.val else 0)
     check_length(model, length_limit(plan.model_config, data.preprocessor.tokenizer), longest)
-    objective = Objective(Scorer(model, Route(), budget, bool(trainer.options.router_loss)), trainer).eval()
+    objective = Objective(Scorer(model, Route(), bool(trainer.options.router_loss)), trainer).eval()
     engine.prepare(objective, weights, settings.train.optimizer.build(), settings.train.max_grad_norm)
-    route = objective.scorer.route = engine.call(
-        lambda: probe.choose_route(model, data.train, settings.train.packing, engine.dtype, longest, budget)
-    )
-    recompute = memory.set_recomputation(model, settings.train, max(budget, longest), engine.device, engine.dtype)
+    passes = _plan_passes(plan, objective.scorer, longest)
 
     trained = sum(whole_shape(weight).numel() for weight in weights.values() if weight.requires_grad)
     held_out = f", {len(data.val):,} for validation" if data.val else ""
     console.say(f"plan: {len(data.train):,} examples{held_out}; {plan.pins.total_steps:,} steps")
     console.say(
         f"{settings.tuner.name}: {trained:,} weights train, on {engine.device} in "
-        f"{str(engine.dtype).removeprefix('torch.')}; {route}, {budget:,} tokens a pass"
-        + (", with gradient checkpointing" if recompute else "")
+        f"{str(engine.dtype).removeprefix('torch.')}; {objective.scorer.route}, {passes}"
         + (f"; {engine.name} on {ranks.size()} ranks" if ranks.size() > 1 else f"; {engine.name}" * engine.lockstep)
     )
     source = plan.configured.source
@@ -135,6 +130,31 @@ def load(plan: Plan) -> Run:
     return Run(
         settings, data, plan.sampler, objective, engine, plan.schedule, plan.hooks, writer, plan.pins, plan.folder
     )
+
+
+def _plan_passes(plan: Plan, scorer: Scorer, longest: int) -> memory.Plan:
+    """Choose the path that the model takes, and how much goes through it at once."""
+    options, engine, model = plan.configured.settings.train, plan.engine, scorer.model
+    most = memory.largest_budget(options, engine.device.type).most
+    route = engine.call(
+        lambda: probe.choose_route(model, plan.data.train, options.packing, engine.dtype, longest, most)
+    )
+    # ZeRO-3 needs each of an adapter's parts to be called, and the compiler makes savings of its own.
+    lean = (
+        options.packing != "off"
+        and not options.compile
+        and not any(hasattr(one, "ds_id") for one in model.parameters())
+    )
+    scorer.route = replace(route, lean=lean)
+    needs, state = memory.estimate(model, scorer.route, engine.dtype, engine.device, longest), engine.bytes_to_come()
+    free = memory.free_bytes(model, engine.device) - state
+    chosen = memory.plan(options, needs, free, longest, engine.device.type, model.supports_gradient_checkpointing)
+    memory.check_fits(chosen, needs, options, longest, state)
+    memory.set_recomputation(model, chosen.recompute)
+    scorer.budget = chosen.budget
+    if options.compile:
+        compiling.compile_blocks(model, engine.device)
+    return chosen
 
 
 def _folder(work_dir: str | None, resume: bool) -> RunFolder:

@@ -26,7 +26,7 @@ def contexts(example):
 def test_every_target_is_predicted_from_exactly_its_own_context(seed):
     rng = random.Random(seed)
     examples, budget = random_examples(rng), rng.choice((1, 6, 12, 1000))
-    batches = packing.packed(examples, budget)
+    batches = packing.packed(examples, packing.Budget(budget, budget))
     assert sorted(id(example) for batch in batches for example in batch.examples) == sorted(map(id, examples))
     for batch in batches:
         row = batch.input_ids[0]

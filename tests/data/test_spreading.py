@@ -33,7 +33,10 @@ def test_every_example_goes_to_one_rank_and_the_busiest_is_near_the_best_possibl
             )
             for owners in itertools.product(range(ranks), repeat=len(examples))
         )
-        assert max(sum(batch.size for batch in packing.packed(share, ROOMY)) for share in found) <= 1.25 * best
+        assert (
+            max(sum(batch.size for batch in packing.packed(share, packing.Budget(ROOMY, ROOMY))) for share in found)
+            <= 1.25 * best
+        )
 
 
 def test_a_long_shared_prefix_stays_together_and_a_short_one_does_not():

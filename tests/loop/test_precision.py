@@ -4,7 +4,7 @@ from safetensors.torch import load_file
 from support import PLAIN_SGD, chat, load, metrics, summary, textbook, train
 
 import tunerhub
-from tunerhub.engines import single
+from tunerhub.engines import base
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
@@ -32,7 +32,7 @@ def test_small_updates_move_a_bf16_weight_of_one(llama):
 
 
 def test_an_fp16_overflow_repeats_the_update_and_skips_no_rows(llama, chats, monkeypatch):
-    monkeypatch.setattr(single, "FIRST_LOSS_SCALE", 2.0**30)
+    monkeypatch.setattr(base, "FIRST_LOSS_SCALE", 2.0**30)
     train(llama, chats, PLAIN_SGD, {"model.dtype": "fp16"})
     _, history = textbook(llama, chats, lora=True)
     assert [row["grad_norm"] for row in metrics()] == pytest.approx([norm for _, norm in history], rel=0.02)
@@ -55,7 +55,7 @@ def _poisoned(kind):
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])
 @pytest.mark.parametrize("kind", ["nan", "inf", "gradient"])
 def test_a_non_finite_step_reaches_neither_the_weights_nor_a_checkpoint(llama, chats, kind, dtype, monkeypatch):
-    monkeypatch.setattr(single, "FIRST_LOSS_SCALE", 4.0)
+    monkeypatch.setattr(base, "FIRST_LOSS_SCALE", 4.0)
     _poisoned(kind)
     cfg = {**PLAIN_SGD, "trainer.type": "poisoned", "train.hooks.checkpoint.interval": 1, "model.dtype": dtype}
     trainer = tunerhub.build_trainer({**cfg, "train.work_dir": "run"}, model=llama, train_dataset=chats)

@@ -22,7 +22,7 @@ class Preview:
         options = self.settings.train
         sampler = Sampler.of(options, len(self.data.train))
         device = placement.choose_device("auto").type if options.device == "auto" else options.device.partition(":")[0]
-        return audit.computed_share(self.data.train, sampler, memory.token_budget(options, device))
+        return audit.computed_share(self.data.train, sampler, memory.largest_budget(options, device))
 
 
 def preview(given: list[Layer], resume: bool = False) -> Preview:

@@ -168,7 +168,7 @@ class TrainOptions(BaseOptions):
     batch_size: Annotated[PositiveInt, IN_BUNDLE] = 16
     """Examples per update, over all ranks together. Left unset, it is at least one a rank."""
     micro_batch_tokens: Annotated[Literal["auto"] | PositiveInt, IN_BUNDLE, ON_RESUME] = "auto"
-    """Tokens per forward pass. It changes memory and speed, not the objective."""
+    """The most tokens in a forward pass; auto follows the free memory. It doesn't change the objective."""
     shuffle: Annotated[bool, IN_BUNDLE] = True
     """Visit the examples in a new order in each epoch."""
     drop_last: Annotated[bool, IN_BUNDLE] = False
@@ -176,7 +176,9 @@ class TrainOptions(BaseOptions):
     packing: Annotated[Literal["auto", "on", "off"], BeforeValidator(_switch), ON_RESUME] = "auto"
     """off is the plain padded path; on makes a fall-back to it an error."""
     gradient_checkpointing: Annotated[Literal["auto"] | bool, IN_BUNDLE, ON_RESUME] = "auto"
-    """Recompute activations to save memory. auto does so when they would fill over half of the free memory."""
+    """Recompute activations to save memory. auto does so only when they would not fit."""
+    compile: Annotated[bool, ON_RESUME] = False
+    """Run the MLPs and norms through torch.compile, which takes a while at the start."""
     max_grad_norm: Annotated[PositiveFloat | None, IN_BUNDLE] = 1.0
     """Clip the gradient to this norm; null is no clipping."""
     optimizer: Annotated[Choice, Slot("optimizers", "adamw")]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,9 @@ from numpy.typing import NDArray
 from tunerhub.data.examples import IGNORE, Example, Ids
 
 Index = NDArray[np.int64]
+
+# What one more pass costs apart from its tokens, in tokens: every weight is read again.
+PASS_TOKENS = 32
 
 
 class Segment(NamedTuple):
@@ -43,20 +47,43 @@ class Batch:
         return self.input_ids.size + (0 if self.source_ids is None else self.source_ids.size)
 
 
-def packed(examples: Sequence[Example], budget: int) -> list[Batch]:
-    """Prefix trees of at most `budget` tokens each. An example longer than that goes alone."""
-    groups: list[list[Example]] = []
-    previous, size = np.empty(0, np.int32), 0
+class Budget(NamedTuple):
+    """Tokens in a pass. An example longer than either goes alone."""
+
+    usual: int
+    most: int
+    """Allowed where passes of the usual size would compute a shared prefix too often."""
+
+    def halved(self) -> "Budget":
+        most = max(1, self.most // 2)
+        return Budget(min(self.usual, most), most)
+
+
+def packed(examples: Sequence[Example], budget: Budget) -> list[Batch]:
+    """Prefix trees."""
     # In dictionary order, an example shares its longest prefix with the one just before it.
-    for example in sorted(examples, key=lambda example: needed(example).tobytes()):
-        ids = needed(example)
-        size += len(ids) - common_prefix(previous, ids)
-        if not groups or size > budget:
-            groups.append([])
-            size = len(ids)
-        groups[-1].append(example)
-        previous = ids
-    return [tree(group) for group in groups]
+    ordered = sorted(examples, key=lambda example: needed(example).tobytes())
+    ids = [needed(example) for example in ordered]
+    common = np.array([0, *(common_prefix(*pair) for pair in pairwise(ids))][: len(ids)], np.int64)
+    added = np.array([len(one) for one in ids], np.int64) - common
+    (tokens, cuts), (fewest, larger) = (_cuts(added, common, limit) for limit in budget)
+    return [tree(ordered[start:end]) for start, end in pairwise(larger if fewest < 0.9 * tokens else cuts)]
+
+
+def _cuts(added: Index, common: Index, limit: int) -> tuple[int, list[int]]:
+    """The fewest tokens to compute, and where to cut for that: where little is shared, and then evenly."""
+    before = np.r_[0, added.cumsum()]
+    costs, starts = np.zeros(len(before)), np.zeros(len(before), np.int64)
+    for end in range(1, len(before)):
+        first = min(end - 1, int(np.searchsorted(before, before[end] - limit)))
+        sizes = before[end] - before[first:end] + common[first:end]
+        cost = costs[first:end] + sizes + PASS_TOKENS + (sizes / limit) ** 2
+        cost[:-1][sizes[:-1] > limit] = np.inf
+        starts[end], costs[end] = first + cost.argmin(), cost.min()
+    cuts = [len(added)]
+    while cuts[-1]:
+        cuts.append(int(starts[cuts[-1]]))
+    return int(before[-1] + common[cuts[1:]].sum()), cuts[::-1]
 
 
 def tree(examples: Sequence[Example]) -> Batch:

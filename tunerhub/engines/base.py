@@ -61,6 +61,10 @@ class Engine(ABC):
             name: one for name, one in weights.items() if isinstance(one, nn.Parameter) and one.requires_grad
         }
 
+    def bytes_to_come(self) -> int:
+        """What the first update will allocate on this rank's device, for gradients and the optimizer's state."""
+        return 0
+
     def call(self, work: Callable[[], Value]) -> Value:
         """Run anything that uses the model."""
         with placement.autocast(self.device, self.dtype):

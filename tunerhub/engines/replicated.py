@@ -36,7 +36,11 @@ class Replicated(Engine):
             if ranks.size() > 1:
                 distributed.broadcast(parameter.data, 0, ranks.group_for(self.device))
         self.optimizer, self.max_grad_norm = optimizer.build(list(self.trained.values())), max_grad_norm
+        self.state_bytes = optimizer.state_bytes
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+
+    def bytes_to_come(self) -> int:
+        return sum(one.numel() for one in self.trained.values()) * (4 + self.state_bytes)
 
     def backward(self, loss: Tensor) -> None:
         (loss * self.loss_scale).backward()

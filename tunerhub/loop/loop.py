@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from tunerhub.data.examples import Example
 from tunerhub.distributed import ranks
@@ -13,15 +14,15 @@ from tunerhub.engines.base import Stepped
 from tunerhub.errors import RunError, some
 from tunerhub.loop import saving
 from tunerhub.loop.folder import finite
-from tunerhub.loop.passes import Pass, passes
+from tunerhub.loop.passes import Pass, make_room, passes
 from tunerhub.loop.run import Run
 from tunerhub.loop.signals import Signals
 from tunerhub.loop.state import Update
-from tunerhub.models import memory
+from tunerhub.models import host, memory
 
 
 def train(run: Run, signals: Signals) -> None:
-    with ranks.timed():
+    with ranks.timed(), host.keeping_freed_memory():
         while not (signals.agree() or run.is_over):
             run.metrics, run.checkpoint_wanted = {}, False
             run.update = _step(run)
@@ -34,7 +35,7 @@ def train(run: Run, signals: Signals) -> None:
         raise signals.exception()
 
 
-def _update(run: Run, step: int, examples: Sequence[Example], own: list[Pass]) -> tuple[float, Stepped]:
+def _gradients(run: Run, step: int, examples: Sequence[Example], own: list[Pass]) -> Tensor:
     engine, loss = run.engine, torch.zeros(())
     total = run.objective.trainer.count(examples)  # Of the whole update, on all ranks.
     with run.objective.scorer.mode(training=True):
@@ -45,16 +46,28 @@ def _update(run: Run, step: int, examples: Sequence[Example], own: list[Pass]) -
                 # Where the loss isn't finite its gradients may still be, and must not count as sound.
                 engine.backward(part * torch.where(part.isfinite(), 1.0, torch.nan))
             loss = loss + part.detach()
-    stepped = engine.step(run.schedule.factor(step))
-    return sum(ranks.gather(float(loss))), stepped
+    return loss
+
+
+def _update(run: Run, step: int, examples: Sequence[Example]) -> tuple[float, Stepped, int]:
+    """The loss, what the engine did, and how many tokens this rank computed."""
+    while True:
+        own = passes(run.objective.scorer, run.engine, examples)
+        try:
+            loss = _gradients(run, step, examples, own)
+            break
+        except torch.OutOfMemoryError:
+            pass  # Only outside this block does the error let go of the failed pass's tensors.
+        make_room(run.objective, run.engine, run.settings.train, own)
+    stepped = run.engine.step(run.schedule.factor(step))
+    return sum(ranks.gather(float(loss))), stepped, sum(one.batch.size for one in own)
 
 
 def _step(run: Run) -> Update:
     state, step, started = run.state, run.step + 1, time.perf_counter()
     chosen = run.data.train.select(run.sampler.update(step))
     examples = list(chosen)
-    own = passes(run.objective.scorer, run.engine, examples)
-    loss, stepped = _update(run, step, examples, own)
+    loss, stepped, computed = _update(run, step, examples)
     while not math.isfinite(stepped.grad_norm):
         # An overflow in fp16 repeats the update at a smaller scale, so that no rows are skipped.
         if not (math.isfinite(loss) and run.engine.back_off()):
@@ -63,14 +76,14 @@ def _step(run: Run) -> Update:
                 f"left as they were. The step's rows: {some((str(chosen.place(at)) for at in range(len(chosen))), 4)}. "
                 "A lower train.optimizer.lr, or a wider model.dtype, may help."
             )
-        loss, stepped = _update(run, step, examples, own)
-    used = ranks.gather((sum(one.batch.size for one in own), memory.peak(run.engine.device)))
+        loss, stepped, computed = _update(run, step, examples)
+    used = ranks.gather((computed, memory.peak(run.engine.device)))
     tokens, seconds = sum(map(len, examples)), time.perf_counter() - started
     state.step, run.peak_memory = step, max(peak for _, peak in used)
     state.examples += len(examples)
     state.tokens += tokens
     state.target_tokens += sum(example.targets for example in examples)
-    state.computed_tokens += sum(computed for computed, _ in used)
+    state.computed_tokens += sum(count for count, _ in used)
     state.train_seconds += seconds
     return Update(step, step / run.sampler.steps_per_epoch, loss, stepped.lr, stepped.grad_norm, tokens / seconds)
 

@@ -1,45 +1,33 @@
 """Attention over a packed row, through transformers' attention interface.
 
-Each example's new tokens are one segment, which attends to its own tokens and to the prefix it shares. So the cost
+Each example's new tokens are one segment, which attends to its own tokens and to the prefix it shares. The cost
 follows the examples' own lengths, and no mask of the row's length squared exists.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from tunerhub.data.packing import Segment
+from tunerhub.models import varlen
+from tunerhub.models.calls import Call, Calls
 
 NAME = "tunerhub_packed"
+MOST_COPIES = 2.5
 
-_layout: ContextVar["Layout"] = ContextVar("layout")
+_layout: ContextVar[Sequence[Segment]] = ContextVar("layout")
 
 
 class Unsupported(Exception):
     """The model does something that the fast path doesn't reproduce."""
-
-
-class Layout:
-    def __init__(self, segments: Sequence[Segment]) -> None:
-        self.totals = [len(segment.path) for segment in segments]
-        self.owns = [len(segment.path) - segment.shared for segment in segments]
-        self._paths = np.concatenate([segment.path for segment in segments])
-        self._on_device: dict[torch.device, Tensor] = {}
-
-    def contexts(self, states: Tensor) -> Sequence[Tensor]:
-        """For each segment, the keys or values of all its tokens. One gather and one split keep the backward cheap."""
-        if self.totals != self.owns:
-            if states.device not in self._on_device:
-                self._on_device[states.device] = torch.from_numpy(self._paths).to(states.device)
-            states = states.index_select(1, self._on_device[states.device])
-        return states.split(self.totals, dim=1)
 
 
 class Reach:
@@ -49,20 +37,22 @@ class Reach:
     Being an argument of the layer, this also survives until gradient checkpointing runs the layer again.
     """
 
-    def __init__(self, layout: Layout, rule: Callable[..., Tensor], window: int | None) -> None:
-        self.layout, self.rule, self.window = layout, rule, window
+    def __init__(self, segments: Sequence[Segment], rule: Callable[..., Tensor], window: int | None) -> None:
+        self.rule, self.window = rule, window
+        self.longest = max(len(segment.path) for segment in segments)
+        self.calls = cache(partial(Calls, segments))
         self._biases: dict[tuple[Any, ...], Tensor] = {}
 
-    def is_causal(self, total: int) -> bool:
-        return self.window is None or total <= self.window
+    def is_causal(self, length: int) -> bool:
+        return self.window is None or length <= self.window
 
-    def bias(self, own: int, total: int, like: Tensor) -> Tensor:
-        """The additive mask of a segment. All layers share it."""
-        if (key := (own, total, like.dtype, like.device)) not in self._biases:
-            keys = torch.arange(total, device=like.device)
-            queries, zero = keys[total - own :, None], keys.new_zeros(())
-            allowed = keys <= queries if self.is_causal(total) else self.rule(zero, zero, queries, keys[None])
-            self._biases[key] = like.new_zeros(own, total).masked_fill_(~allowed, -torch.inf)
+    def bias(self, call: Call, like: Tensor) -> Tensor:
+        """The additive mask of a call. All layers share it."""
+        if (key := (call, like.dtype, like.device)) not in self._biases:
+            keys, kin = (torch.from_numpy(one).to(like.device, non_blocking=True) for one in call.ancestry())
+            queries, zero = keys[-call.own :, None], keys.new_zeros(())
+            allowed = keys <= queries if self.is_causal(call.longest) else self.rule(zero, zero, queries, keys[None])
+            self._biases[key] = like.new_zeros(kin.shape).masked_fill_(~(allowed & kin), -torch.inf)
         return self._biases[key]
 
 
@@ -84,7 +74,7 @@ def installed(model: PreTrainedModel) -> Iterator[None]:
 
 @contextmanager
 def laid_out(segments: Sequence[Segment]) -> Iterator[None]:
-    token = _layout.set(Layout(segments))
+    token = _layout.set(segments)
     try:
         yield
     finally:
@@ -116,25 +106,38 @@ def _attend(
         raise Unsupported("it builds its own attention mask")
     if extra := [name for name, item in others.items() if torch.is_tensor(item) and name != "position_ids"]:
         raise Unsupported(f"its attention takes {extra[0]}")
-    layout, outputs = reach.layout, []
-    queries = query.transpose(1, 2).split(layout.owns, dim=1)
-    keys, values = layout.contexts(key.transpose(1, 2)), layout.contexts(value.transpose(1, 2))
-    for parts in zip(queries, keys, values, strict=True):
-        q, k, v = (part.transpose(1, 2) for part in parts)
-        if softcap is None and s_aux is None:
-            output = _fused(q, k, v, reach, dropout, scaling)
-        else:
-            output = _spelt_out(q, k, v, reach, dropout, scaling, softcap, s_aux)
-        outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1), None
+    query, key, value = (one.transpose(1, 2) for one in (query, key, value))
+    ordinary = softcap is None and s_aux is None
+    suits = ordinary and not dropout and reach.is_causal(reach.longest)
+    at_once = suits and varlen.is_offered(query, value) and varlen.is_sound(query, key, value)
+    calls = reach.calls(merged=not at_once)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        keys, values, outputs = calls.contexts(key), calls.contexts(value), []
+        if at_once:
+            longest = max(calls.owns), reach.longest
+            return varlen.attend(query[0], keys[0], values[0], calls.offsets(query.device), longest, scaling)[None]
+        parts = query.split(calls.owns, 1), keys.split(calls.totals, 1), values.split(calls.totals, 1)
+        for call, *own in zip(calls.each, *parts, strict=True):
+            q, k, v = (part.transpose(1, 2) for part in own)
+            if ordinary:
+                output = _fused(q, k, v, reach, call, dropout, scaling)
+            else:
+                output = _spelt_out(q, k, v, reach.bias(call, q), dropout, scaling, softcap, s_aux)
+            outputs.append(output.transpose(1, 2))
+        return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
+
+    # Each call has its own copy of the prefix's keys and values. Many copies are better made twice than kept.
+    if torch.is_grad_enabled() and sum(calls.totals) > MOST_COPIES * sum(calls.owns):
+        return checkpoint(attend, query, key, value, use_reentrant=False, preserve_rng_state=bool(dropout)), None
+    return attend(query, key, value), None
 
 
-def _fused(q: Tensor, k: Tensor, v: Tensor, reach: Reach, dropout: float, scale: float | None) -> Tensor:
-    own, total = q.shape[2], k.shape[2]
-    shared = total - own
-    # Behind a short prefix, a few dummy queries make the segment square, and the causal kernel needs no mask.
-    square = reach.is_causal(total) and shared <= own
-    bias = None if square else reach.bias(own, total, v)
+def _fused(q: Tensor, k: Tensor, v: Tensor, reach: Reach, call: Call, dropout: float, scale: float | None) -> Tensor:
+    shared = len(call.keys) - call.own
+    # Behind a short prefix, a few dummy queries make one segment square, and the causal kernel needs no mask.
+    square = len(call.segments) == 1 and reach.is_causal(call.longest) and shared <= call.own
+    bias = None if square else reach.bias(call, v)
     if square and shared:
         q = functional.pad(q, (0, 0, shared, 0))
     # Of CUDA's memory-saving kernels, only flash attention takes grouped heads: no mask, and no fp32.
@@ -150,7 +153,7 @@ def _spelt_out(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    reach: Reach,
+    bias: Tensor,
     dropout: float,
     scale: float | None,
     softcap: float | None,
@@ -161,7 +164,7 @@ def _spelt_out(
     scores = q @ _ungrouped(k, q).transpose(2, 3) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
-    scores = scores + reach.bias(own, total, scores)
+    scores = scores + bias.to(scores.dtype)
     if sinks is not None:
         scores = torch.cat([scores, sinks.to(scores.dtype).view(1, -1, 1, 1).expand(-1, -1, own, -1)], dim=-1)
     weights = scores.softmax(-1, dtype=torch.float32)[..., :total].to(v.dtype)

@@ -15,7 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from tunerhub.distributed import ranks
 from tunerhub.models.attention import Unsupported
 
-CHUNK_LOGITS = {"cpu": 2**24}
+# On a CPU a chunk stays under the 32 MB past which glibc maps fresh pages for each one.
+CHUNK_LOGITS = {"cpu": 7 * 2**20}
 ACCELERATOR_CHUNK_LOGITS = 2**27
 
 
@@ -32,7 +33,7 @@ class Head:
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
     def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        size = max(1, CHUNK_LOGITS.get(hidden.device.type, ACCELERATOR_CHUNK_LOGITS) // self.vocabulary)
+        size = max(1, chunk_logits(hidden.device) // self.vocabulary)
         count, layer = math.ceil(len(targets) / size), _trained_rows(self.layer)[0]
         if any(hasattr(one, "ds_id") for part in layer.children() for one in part.parameters()):
             count = max(ranks.gather(count))  # Under ZeRO-3, all ranks must call an adapter's parts equally often.
@@ -57,6 +58,10 @@ class Head:
         if any(parameter.requires_grad for parameter in layer.parameters()):
             return checkpoint(score, *inputs, use_reentrant=False)
         return _with_slopes(score, inputs)
+
+
+def chunk_logits(device: torch.device) -> int:
+    return CHUNK_LOGITS.get(device.type, ACCELERATOR_CHUNK_LOGITS)
 
 
 def pick(logits: Tensor, targets: Tensor) -> Tensor:

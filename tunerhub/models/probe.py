@@ -98,7 +98,7 @@ class _Probe:
         self._stock: dict[int, Tensor] = {}
 
     def stock_logits(self) -> Tensor:
-        with (scorer := Scorer(self.model, Route(), 0)).mode(training=False):
+        with (scorer := Scorer(self.model, Route())).mode(training=False):
             return scorer.call(packing.rectangle(self.examples[:1])).logits
 
     @torch.no_grad()
@@ -126,7 +126,7 @@ class _Probe:
             embedded.append(output.detach().requires_grad_())
             return embedded[-1].clone()
 
-        scorer = Scorer(self.model, route, 0)
+        scorer = Scorer(self.model, route)
         with scorer.mode(training=False), self.model.get_input_embeddings().register_forward_hook(watch):
             [gradient] = torch.autograd.grad(scorer(batch).by_example()[-1].sum(), embedded[0])
         strangers = np.setdiff1d(np.arange(batch.input_ids.size), batch.predictors[-self.examples[-1].targets :])
@@ -139,6 +139,6 @@ class _Probe:
         return self._stock[id(example)]
 
     def _logits(self, route: Route, batch: packing.Batch) -> Tensor:
-        with (scorer := Scorer(self.model, route, 0)).mode(training=False):
+        with (scorer := Scorer(self.model, route)).mode(training=False):
             states = scorer.states(batch)[0][batch.predictors]
         return route.head.finish(route.head.layer(states)) if route.head else states.float()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tunerhub.data import packing
 from tunerhub.data.examples import Example
 from tunerhub.data.packing import Batch, Index
-from tunerhub.models import attention
+from tunerhub.models import activations, adapters, attention
 from tunerhub.models.head import Head, intercepted, pick
 
 
@@ -25,6 +25,8 @@ class Route:
     """With None, the model computes its own logits, for every position."""
     alone: bool = False
     """Each example gets a pass of its own, because even padding changes the model's output."""
+    lean: bool = False
+    """Adapters are added in place, and activations that are cheap to make again are not kept."""
 
     def __str__(self) -> str:
         layout = "packed path" if self.packed else "plain path, an example a pass" if self.alone else "plain path"
@@ -45,15 +47,16 @@ class Scores:
 
 
 class Scorer(nn.Module):
-    def __init__(self, model: nn.Module, route: Route, budget: int, router_loss: bool = False) -> None:
+    def __init__(self, model: nn.Module, route: Route, router_loss: bool = False) -> None:
         super().__init__()
         self.model: Any = model
-        self.route, self.budget, self.router_loss = route, budget, router_loss
+        self.route, self.router_loss = route, router_loss
+        self.budget = packing.Budget(1, 1)
 
     def micro_batches(self, examples: Sequence[Example]) -> list[Batch]:
         if self.route.packed:
             return packing.packed(examples, self.budget)
-        return packing.padded(examples, 0 if self.route.alone else self.budget)
+        return packing.padded(examples, 0 if self.route.alone else self.budget.usual)
 
     @contextmanager
     def mode(self, training: bool) -> Iterator[None]:
@@ -63,16 +66,20 @@ class Scorer(nn.Module):
             self.train(training)
             if self.route.packed:
                 stack.enter_context(attention.installed(self.model))
+            if self.route.lean:
+                stack.enter_context(adapters.added_in_place(self.model))
+            if self.route.lean and training and not self.model.is_activation_checkpointing:
+                stack.enter_context(activations.remade_when_cheap(self.model))
             yield
 
     def forward(self, batch: Batch) -> Scores:
         # Examples that share a prefix also share the targets inside it.
         pairs, spread = np.unique(np.stack([batch.predictors, batch.targets]), axis=1, return_inverse=True)
         states, output = self.states(batch)
-        predictors, targets = torch.from_numpy(pairs).to(states.device)
+        predictors, targets = _sent(pairs, states.device)
         chosen = states.index_select(0, predictors)
         log_probs = self.route.head.log_probs(chosen, targets) if self.route.head else pick(chosen.float(), targets)
-        log_probs = log_probs.index_select(0, torch.from_numpy(spread.ravel()).to(log_probs.device))
+        log_probs = log_probs.index_select(0, _sent(spread.ravel(), log_probs.device))
         return Scores(batch.examples, log_probs, output.aux_loss if self.router_loss else None)
 
     def states(self, batch: Batch) -> tuple[Tensor, Any]:
@@ -89,10 +96,14 @@ class Scorer(nn.Module):
 
     def call(self, batch: Batch) -> Any:
         device = next(self.model.get_input_embeddings().parameters()).device
-        inputs = {name: torch.from_numpy(array).to(device) for name, array in _inputs(batch).items()}
+        inputs = {name: _sent(array, device) for name, array in _inputs(batch).items()}
         options = {"use_cache": False, **({"output_router_logits": True} if self.router_loss else {})}
         with attention.laid_out(batch.segments) if batch.segments else nullcontext():
             return self.model(**inputs, **options)
+
+
+def _sent(array: Index, device: torch.device) -> Tensor:
+    return torch.from_numpy(array).to(device, non_blocking=True)  # A blocking copy would wait for the device.
 
 
 def _inputs(batch: Batch) -> dict[str, Index]:

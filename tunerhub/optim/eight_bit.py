@@ -10,6 +10,8 @@ from tunerhub.optim.optimizers import AdamOptions, Optimizer
 class AdamW8bit(Optimizer):
     """AdamW with its state in 8 bits."""
 
+    state_bytes = 2
+
     class Options(AdamOptions):
         pass
 

@@ -18,6 +18,8 @@ class Optimizer(Component):
     takes_adam_rates: ClassVar[bool] = True
     elementwise: ClassVar[bool] = False
     """True promises that each weight's update depends on that weight alone, so that ZeRO may cut tensors anywhere."""
+    state_bytes: ClassVar[int] = 0
+    """The least that its state takes for each weight, for planning memory."""
 
     class Options(Component.Options):
         lr: Annotated[Literal["auto"] | PositiveFloat, Mark.IN_BUNDLE] = "auto"
@@ -42,6 +44,7 @@ class AdamW(Optimizer):
     """torch.optim.AdamW."""
 
     elementwise = True
+    state_bytes = 8
 
     class Options(AdamOptions):
         amsgrad: Annotated[bool, Mark.IN_BUNDLE] = False
@@ -49,7 +52,7 @@ class AdamW(Optimizer):
         foreach: bool | None = None
         """Update many tensors in one call; null lets torch choose."""
         fused: bool | None = None
-        """Use the fused kernel."""
+        """Use the fused kernel; null does on CUDA."""
 
         @model_validator(mode="after")
         def _one_implementation(self) -> Self:
@@ -58,7 +61,10 @@ class AdamW(Optimizer):
             return self
 
     def build(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(parameters, **self.options.model_dump())
+        options = self.options.model_dump()
+        if options["fused"] is options["foreach"] is None and all(one.is_cuda for one in parameters):
+            options["fused"] = True
+        return torch.optim.AdamW(parameters, **options)
 
 
 class Sgd(Optimizer):

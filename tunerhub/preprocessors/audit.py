@@ -65,7 +65,7 @@ def histogram(examples: Examples, most: int = 8) -> list[Bucket]:
     return [Bucket(low + at * width, min(high, low + (at + 1) * width - 1), int(n)) for at, n in enumerate(counts)]
 
 
-def computed_share(examples: Examples, sampler: Sampler, budget: int) -> float:
+def computed_share(examples: Examples, sampler: Sampler, budget: packing.Budget) -> float:
     """The share of the tokens that the packed path computes, measured on the first updates."""
     tokens = computed = 0
     for step in range(1, min(sampler.steps_per_epoch, _SAMPLED_UPDATES) + 1):

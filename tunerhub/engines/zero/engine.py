@@ -78,6 +78,7 @@ class Zero(Engine):
         model, root, trained = objective.scorer.model, _Root(objective), list(self.trained.values())
         count = sum(placement.whole_shape(one).numel() for one in trained)
         self._final = self._completed(model.config, self._stored_as(model), count)
+        self._state_bytes = count * (optimizer.state_bytes + (0 if self.partitioned else 4))
         self._final["gradient_clipping"] = max_grad_norm or 0.0
         exact: dict[Tensor, Tensor] = {}
         for parameter in trained:
@@ -97,6 +98,9 @@ class Zero(Engine):
         if self.partitioned:
             partitioning.hold_borrowed_weights(root, model)
         self.peak_rates = [group["lr"] for group in self.zero.optimizer.param_groups]
+
+    def bytes_to_come(self) -> int:
+        return 0 if self.offload["offload_optimizer"] else self._state_bytes // ranks.size()
 
     def call(self, work: Callable[[], Value]) -> Value:
         # DeepSpeed turns off an autocast that surrounds it. Models ask transformers whether they must stay in step.

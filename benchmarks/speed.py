@@ -1,0 +1,167 @@
+"""Training time and memory beside TRL's and ms-swift's, and how ours scale. See docs/benchmarks.md."""
+
+import argparse
+import itertools
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from peers import HERE, python_of
+from safetensors import safe_open
+
+BATCH = 16
+SHORT_ROWS = 100
+Measured = dict[str, Any]
+
+
+def measure(command: Sequence[object], folder: str) -> Measured:
+    started = time.perf_counter()
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen([str(part) for part in command], stdout=log, stderr=log, cwd=folder)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode, seconds = status, time.perf_counter() - started
+        log.seek(0)
+        said = log.read()
+    if status:
+        raise SystemExit(said[-3000:])
+    result = {"peak_memory_bytes": usage.ru_maxrss * 1024, "command_seconds": seconds, "said": said}
+    return result | json.loads(Path(folder, "summary.json").read_text())
+
+
+def ours(model: str, data: Path, *nodes: str) -> Measured:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "tunerhub", "train", "--model", model, "--data", data, "--work-dir", folder]
+        result = measure([*command, "--cfg", f"dataset.cache_dir={folder}/cache", *nodes], folder)
+    return result | {"trained": int(re.findall(r"([\d,]+) weights train", result["said"])[0].replace(",", ""))}
+
+
+def theirs(peer: str, model: str, data: Path, micro_batch: int, **settings: object) -> Measured:
+    settings |= {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": BATCH // micro_batch}
+    with tempfile.TemporaryDirectory() as folder:
+        return measure(
+            [python_of(peer), HERE / "train_once.py", peer, model, data, folder, json.dumps(settings)], folder
+        )
+
+
+def one_round(model: str, data: Path, with_defaults: bool) -> Iterator[tuple[str, Measured]]:
+    """On a CPU, one example a pass suits the peers best unless rows are short. A GPU wants the whole batch."""
+    yield "tunerhub", (own := ours(model, data))
+    size = BATCH if torch.cuda.is_available() else 4 if own["tokens"] / own["examples"] < SHORT_ROWS else 1
+    yield "TRL, tuned", theirs("trl", model, data, size, gradient_checkpointing=False, padding_free=size > 1)
+    yield "ms-swift, tuned", theirs("swift", model, data, size, gradient_checkpointing=False)
+    if with_defaults:
+        yield "TRL, defaults", theirs("trl", model, data, 8)
+        yield "ms-swift, defaults", theirs("swift", model, data, 1)
+
+
+def product_rate() -> float:
+    """Operations a second, in the best of several tries of a product like those in the model."""
+    device, dtype, sizes = (
+        ("cuda", torch.bfloat16, (8192, 2048, 8192))
+        if torch.cuda.is_available()
+        else ("cpu", torch.float32, (512, 576, 1536))
+    )
+    left, right = torch.randn(sizes[:2], device=device, dtype=dtype), torch.randn(sizes[1:], device=device, dtype=dtype)
+    times = []
+    for _ in range(5):
+        started = time.perf_counter()
+        float([left @ right for _ in range(20)][-1][0, 0])
+        times.append((time.perf_counter() - started) / 20)
+    return 2 * sizes[0] * sizes[1] * sizes[2] / min(times)
+
+
+def operations(model: str, run: Measured) -> float:
+    """Four a weight for each computed token, and in the head for each target. Attention and adapters are left out."""
+    body = head = 0
+    for file in Path(model).glob("*.safetensors"):
+        with safe_open(file, "pt") as tensors:
+            for name in tensors.keys():  # noqa: SIM118 (not a dict)
+                size = torch.Size(tensors.get_slice(name).get_shape()).numel()
+                body, head = (body + size, head) if ".layers." in name else (body, max(head, size))
+    return 4 * (body * run["computed_tokens"] + head * run["target_tokens"])
+
+
+def spread(runs: list[Measured], key: str, unit: float, against: list[Measured]) -> str:
+    """The median and the range, and the median of the ratios to tunerhub within each round."""
+    values = sorted(run[key] / unit for run in runs)
+    ratio = statistics.median(run[key] / own[key] for run, own in zip(runs, against, strict=False))
+    return f"{statistics.median(values):6.2f} ({values[0]:6.2f} to {values[-1]:6.2f}) {ratio:5.2f}x"
+
+
+def compare(model: str, data: Path, rounds: int) -> None:
+    runs: dict[str, list[Measured]] = {}
+    shares = []
+    for number in range(rounds):
+        rate = product_rate()
+        for name, run in one_round(model, data, with_defaults=number == 0):
+            own = runs.setdefault("tunerhub", [run])[0]
+            # ms-swift also trains the line break after an answer's end token.
+            slack = {"steps": 0, "trained": 0, "tokens": own["examples"], "target_tokens": own["examples"]}
+            if wrong := [key for key, most in slack.items() if abs(run[key] - own[key]) > most]:
+                raise SystemExit(f"{name} did other work: {[(key, run[key], own[key]) for key in wrong]}")
+            if run is not own:
+                runs.setdefault(name, []).append(run)
+        shares.append(operations(model, runs["tunerhub"][-1]) / runs["tunerhub"][-1]["train_seconds"] / rate)
+    counts = ", ".join(f"{own[key]:,} {key}" for key in ("examples", "tokens", "target_tokens", "computed_tokens"))
+    print(f"\n{data.name}: {counts}; {statistics.median(shares):.0%} of the product rate, {rate / 1e9:.0f} GFLOP/s")
+    print(f"{'':20}{'training, s':35}{'whole command, s':35}peak memory, GB")
+    for name, results in runs.items():
+        columns = (("train_seconds", 1), ("command_seconds", 1), ("peak_memory_bytes", 1e9))
+        print(f"{name:20}" + "   ".join(spread(results, *column, runs["tunerhub"]) for column in columns), flush=True)
+
+
+def scaling(model: str, data: Path) -> None:
+    def shown(run: Measured) -> str:
+        return f"{run['train_seconds']:.1f} s, {run['peak_memory_bytes'] / 1e9:.2f} GB"
+
+    lines = data.read_text().splitlines()
+    with tempfile.TemporaryDirectory() as scratch:
+        rows, long = Path(scratch, "rows.jsonl"), Path(scratch, "long.jsonl")
+        rows.write_text("\n".join(itertools.islice(itertools.cycle(lines[:BATCH]), 10 * BATCH)))
+        in_order = "train.shuffle=false"  # So that each update has the same distinct rows.
+        few, many = ours(model, rows, in_order, f"dataset.limit={BATCH}"), ours(model, rows, in_order)
+        quantised = ours(model, rows, in_order, "tuner=qlora")
+        long.write_text(json.dumps({"input_ids": [100 + at * 7919 % 9973 for at in range(8192)]}))
+        print(f"\n{BATCH} rows of {data.name}: {shown(few)}")
+        print(f"ten times the rows: {shown(many)}; {many['train_seconds'] / few['train_seconds']:.2f}x the time")
+        print(f"those with QLoRA: {shown(quantised)}; {quantised['train_seconds'] / many['train_seconds']:.2f}x LoRA's")
+        longest = ours(model, long)
+        print(f"one example of 8,192 tokens: {shown(longest)}; {re.findall('up to .*', longest['said'])[0]}")
+    started = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "tunerhub", "--help"], capture_output=True, check=True)
+    print(f"tunerhub --help: {time.perf_counter() - started:.2f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", type=Path, help="JSON Lines of `messages` rows; else the quickstart's")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a SmolLM2 of any size")
+    parser.add_argument("--rounds", type=int, default=3, help="with 0, only the runs on scaling are made")
+    options = parser.parse_args()
+    patterns = ["*.json", "*.safetensors", "*.txt"]
+    model = (
+        str(Path(options.model).resolve())
+        if Path(options.model).is_dir()
+        else snapshot_download(options.model, allow_patterns=patterns)
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        own = Path(scratch, "orders.jsonl")
+        own.write_bytes((HERE.parent / "tunerhub" / "quickstart" / own.name).read_bytes())
+        workloads = [path.resolve() for path in options.workloads] or [own]
+        for data in workloads if options.rounds else ():
+            compare(model, data, options.rounds)
+        scaling(model, workloads[0])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""One peer's run for speed.py: `train_once.py PEER MODEL DATA FOLDER SETTINGS`. Writes FOLDER/summary.json."""
+
+import json
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from peers import mark_assistant_turns
+
+ON_GPU = torch.cuda.is_available()
+SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
+COMMON = {"num_train_epochs": 1, "learning_rate": 2e-4, "use_cpu": not ON_GPU, "report_to": "none", "logging_steps": 1}
+counts: Counter[str] = Counter()
+
+
+class Stopwatch(transformers.TrainerCallback):
+    """Times the updates alone, as tunerhub's `train_seconds` does."""
+
+    def on_step_begin(self, *arguments: Any, **options: Any) -> None:
+        self.started = time.perf_counter()
+
+    def on_step_end(self, *arguments: Any, **options: Any) -> None:
+        if ON_GPU:
+            torch.cuda.synchronize()
+        counts.update(steps=1, train_seconds=time.perf_counter() - self.started)
+
+
+def watch() -> None:
+    """Both peers subclass transformers' Trainer, so the work that they do is counted there."""
+    train, step = transformers.Trainer.train, transformers.Trainer.training_step
+
+    def timed(trainer: Any, *arguments: Any, **options: Any) -> Any:
+        trainer.add_callback(Stopwatch())
+        counts.update(trained=sum(one.numel() for one in trainer.model.parameters() if one.requires_grad))
+        return train(trainer, *arguments, **options)
+
+    def counted(trainer: Any, model: Any, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+        mask = inputs.get("attention_mask")
+        tokens = inputs["input_ids"].numel() if mask is None else int(mask.sum())
+        counts.update(tokens=tokens, target_tokens=int((inputs["labels"] != -100).sum()))
+        return step(trainer, model, inputs, *arguments, **options)
+
+    transformers.Trainer.train, transformers.Trainer.training_step = timed, counted
+
+
+def trl(model: str, data: str, folder: str, settings: dict[str, Any]) -> None:
+    from datasets import Dataset
+    from peft import LoraConfig
+    from trl import SFTConfig, SFTTrainer
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.chat_template = mark_assistant_turns(tokenizer.chat_template)
+    rows = Dataset.from_list([json.loads(line) for line in Path(data).read_text().splitlines()])
+    loading = {"dtype": torch.bfloat16 if ON_GPU else torch.float32}
+    options = SFTConfig(folder, bf16=ON_GPU, assistant_only_loss=True, model_init_kwargs=loading, **COMMON, **settings)
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    SFTTrainer(model, options, train_dataset=rows, processing_class=tokenizer, peft_config=lora).train()
+
+
+def swift(model: str, data: str, folder: str, settings: dict[str, Any]) -> None:
+    from swift import SftArguments, sft_main
+
+    lora = {"tuner_type": "lora", "lora_rank": 16, "lora_alpha": 32, "lora_dropout": 0.0}
+    loading = {"use_hf": True, "model_type": "llama", "torch_dtype": "bfloat16" if ON_GPU else "float32"}
+    prompt = {"template": "chatml", "system": SYSTEM}
+    sft_main(
+        SftArguments(model=model, dataset=[data], output_dir=folder, **COMMON, **lora, **loading, **prompt, **settings)
+    )
+
+
+if __name__ == "__main__":
+    peer, model, data, folder, settings = sys.argv[1:]
+    watch()
+    {"trl": trl, "swift": swift}[peer](model, data, folder, json.loads(settings))
+    if ON_GPU:
+        counts.update(peak_memory_bytes=torch.cuda.max_memory_allocated())
+    Path(folder, "summary.json").write_text(json.dumps(counts))

@@ -1,0 +1,82 @@
+"""The savings of the lean route change no gradient. The exactness tests cover whole runs; these, its edges."""
+
+import pytest
+import torch
+from support import PLAIN_SGD, chat, load, textbook, train, weight_gap
+from torch import nn
+
+from tunerhub.models import activations, varlen
+
+
+class Gated(nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj = (nn.Linear(4, 4) for _ in range(3))
+        self.norm, self.act_fn, self.between = nn.RMSNorm(4), nn.SiLU(), between
+
+    def forward(self, hidden):
+        hidden = self.norm(hidden)
+        return self.down_proj(self.between(self.act_fn(self.gate_proj(hidden)), self.up_proj(hidden)))
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda active, up: active * up,
+        lambda active, up: active * up.clamp(max=0.1),
+        lambda active, up: 2 * active * up,
+        lambda active, up: (active * up).add_(1),
+        lambda active, up: active.mul_(2) * up,
+        lambda active, up: active * up.mul_(2),
+    ],
+)
+def test_only_what_is_exactly_the_product_is_made_again(between):
+    torch.manual_seed(0)
+    block, hidden = Gated(between), torch.randn(2, 3, 4, requires_grad=True)
+    expected = torch.autograd.grad(block(hidden).square().sum(), [hidden, *block.parameters()])
+    with activations.remade_when_cheap(block):
+        loss = block(hidden).square().sum()
+    assert all(map(torch.equal, torch.autograd.grad(loss, [hidden, *block.parameters()]), expected))
+
+
+def test_attention_behind_a_long_shared_prefix_is_recomputed_to_the_same_update(llama):
+    rows = [chat("one", word, system="Tell me a story about the fox. " * 8) for word in ("a", "b c", "dog", "two")]
+    assert weight_gap(load(train(llama, rows, PLAIN_SGD).model_dir), textbook(llama, rows, lora=True)[0]) < 1e-5
+
+
+def flash(aligned_at_end):
+    """What PyTorch documents of its kernel, or the same with the causal mask at the wrong corner."""
+
+    def attend(q, k, v, starts_q, starts_k, most_q, most_k, scale, window_size, enable_gqa):
+        parts = [
+            one.tensor_split(starts[1:-1].tolist()) for one, starts in ((q, starts_q), (k, starts_k), (v, starts_k))
+        ]
+        outputs = []
+        for q, k, v in zip(*parts, strict=True):
+            mask = torch.ones(len(q), len(k), dtype=torch.bool).tril((len(k) - len(q)) * aligned_at_end)
+            heads_first = (one.transpose(0, 1) for one in (q, k, v))
+            outputs.append(
+                nn.functional.scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=enable_gqa)
+            )
+            attend.calls += 1
+        return torch.cat(outputs, 1).transpose(0, 1)
+
+    attend.calls = 0
+    return attend
+
+
+@pytest.mark.parametrize("sound", [True, False])
+def test_the_kernel_for_variable_lengths_is_used_only_if_it_passes_its_check(llama, chats, monkeypatch, capsys, sound):
+    monkeypatch.setattr(varlen, "is_offered", lambda query, value: True)
+    monkeypatch.setattr(varlen, "varlen_attn", kernel := flash(sound))
+    monkeypatch.setattr(varlen, "_verdicts", {})
+    result = train(llama, chats, PLAIN_SGD, {"train.packing": "on", "train.gradient_checkpointing": True})
+    assert (kernel.calls > 2, "failed its check" not in capsys.readouterr().err) == (sound, sound)
+    assert weight_gap(load(result.model_dir), textbook(llama, chats, lora=True)[0]) < 1e-5
+
+
+@pytest.mark.slow
+def test_compiled_blocks_give_the_same_update(llama, chats):
+    result = train(llama, chats[:4], PLAIN_SGD, {"train.compile": True, "train.max_epochs": 2})
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 1
+    assert weight_gap(load(result.model_dir), textbook(llama, chats[:4], epochs=2, lora=True)[0]) < 1e-5

@@ -1,0 +1,126 @@
+"""Choosing the size of a pass from the free memory, and recovering when a device runs out."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from support import PLAIN_SGD, chat, load, summary, textbook, train, weight_gap
+from transformers import AutoTokenizer
+
+import tunerhub
+from tunerhub.config.schema import TrainOptions
+from tunerhub.data import packing
+from tunerhub.data.examples import Example
+from tunerhub.models import host, memory
+
+MEGABYTE_A_TOKEN = memory.Needs(fixed=0, per_token=10**6, per_token_recomputing=10**5)
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "longest", "options", "expected"),
+    [
+        (80, 500, {}, (16384, False)),
+        (4, 500, {}, (2048, False)),
+        (4, 3000, {}, (16384, True)),
+        (0.2, 100, {}, (1024, True)),
+        (0.2, 100, {"batch_size": 1}, (256, False)),
+        (4, 500, {"micro_batch_tokens": 4096}, (4096, True)),
+        (4, 100, {"micro_batch_tokens": 4096}, (4096, False)),
+        (4, 500, {"gradient_checkpointing": True}, (16384, True)),
+    ],
+)
+def test_activations_are_recomputed_only_when_they_do_not_fit(gigabytes, longest, options, expected):
+    chosen = memory.plan(
+        TrainOptions.model_construct(**options), MEGABYTE_A_TOKEN, int(gigabytes * 1e9), longest, "cuda", True
+    )
+    assert (chosen.budget.most, chosen.recompute) == expected
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        (
+            "0::/job/step",
+            {
+                "job/memory.max": 900,
+                "job/memory.current": 500,
+                "job/memory.stat": "inactive_file 100",
+                "job/step/memory.max": "max",
+            },
+        ),
+        (
+            "4:memory:/hidden\n3:cpu:/",
+            {
+                "memory/memory.limit_in_bytes": 900,
+                "memory/memory.usage_in_bytes": 500,
+                "memory/memory.stat": "total_inactive_file 100",
+            },
+        ),
+    ],
+)
+def test_a_containers_limit_counts(monkeypatch, own, files):
+    for name, content in (files | {"own": own}).items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(f"{content}\n")
+    monkeypatch.setattr(host, "CGROUPS", Path())
+    monkeypatch.setattr(host, "OWN_CGROUPS", Path("own"))
+    assert host.free_bytes() == 500
+
+
+def test_the_choice_is_printed_and_what_cannot_fit_is_refused_at_the_start(llama, monkeypatch, capsys):
+    rows, off = [{"input_ids": [7] * 500}], {"train.packing": "off"}
+    monkeypatch.setattr(host, "free_bytes", lambda: 6 * 10**6)
+    train(llama, rows, off)
+    assert "up to 256 tokens a pass, with gradient checkpointing (0.0 GB free)" in capsys.readouterr().err
+    monkeypatch.setattr(host, "free_bytes", lambda: 10**6)
+    with pytest.raises(
+        tunerhub.UserError, match=r"doesn't fit.*a pass of 500 tokens.*lower preprocessor.sequence_length"
+    ):
+        train(llama, rows, off, work_dir="less")
+    assert not Path("less").exists()
+
+
+def short_of_memory(llama, tokens, unless_recomputing=False):
+    """Fails late in a pass, and only after the update's first one has left its gradients."""
+    model, calls = load(llama), []
+
+    def check(module, arguments):
+        calls.append(model.training)
+        spared = unless_recomputing and model.is_activation_checkpointing
+        if model.training and sum(calls) > 1 and arguments[0].shape[1] > tokens and not spared:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model.model.norm.register_forward_pre_hook(check)
+    return model
+
+
+@pytest.mark.parametrize(("tokens", "said"), [(90, "in passes of up to"), (10, "with gradient checkpointing from now")])
+def test_out_of_memory_repeats_the_same_update_in_smaller_passes(llama, chats, capsys, tokens, said):
+    model = short_of_memory(llama, tokens, unless_recomputing=True)
+    cfg = PLAIN_SGD | {"tuner": "full", "train.micro_batch_tokens": 150}
+    tunerhub.train(model=model, tokenizer=AutoTokenizer.from_pretrained(llama), data=chats, cfg=cfg)
+    assert said in capsys.readouterr().err
+    assert weight_gap(model, textbook(llama, chats)[0]) < 1e-5
+
+
+def test_out_of_memory_with_nothing_left_to_try_says_what_to_change(llama):
+    with pytest.raises(tunerhub.RunError, match=r"ran out of memory .* Lower preprocessor.sequence_length\.$"):
+        tunerhub.train(
+            model=short_of_memory(llama, 5),
+            tokenizer=str(llama),
+            data=[chat("a", "b")],
+            work_dir="run",
+            cfg={"train.max_steps": 2},
+        )
+    assert summary()["status"] == "failed"
+
+
+def test_passes_are_even_and_cut_between_prefixes_and_grow_to_keep_a_long_one():
+    def sizes(examples, usual, most):
+        return [batch.size for batch in packing.packed([Example(ids) for ids in examples], packing.Budget(usual, most))]
+
+    assert sizes([[at] * 101 for at in range(6)], 500, 2000) == [300, 300]
+    two_families = [[prefix] * 100 + [at] * 11 for prefix in (1, 2) for at in range(3, 8)]
+    assert sizes(two_families, 280, 280) == [150, 150]
+    one_family = [[1] * 200 + [at] * 51 for at in range(2, 18)]
+    assert (sizes(one_family, 768, 768), sizes(one_family, 768, 2048)) == ([600, 600], [1000])
