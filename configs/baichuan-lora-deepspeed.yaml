@@ -1,5 +1,6 @@
 # Baichuan-7B from ModelScope's hub, over its bundled configuration.json. Needs the plugin tunerhub-baichuan and the
 # extra `modelscope`. ModelScope's flags override any of this, and --dataset_json_file mixes sources.
+# With DeepSpeed: --nproc-per-node 8 --deepspeed configs/deepspeed-zero2-offload.json
 model:
   name: modelscope://baichuan-inc/baichuan-7B
   dtype: bf16

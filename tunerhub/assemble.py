@@ -179,6 +179,8 @@ def _tuned_model(plan: Plan, tuner: Tuner) -> Any:
         model = plan.engine.load_model(load_at, placement, plan.model_config)
     elif not (getattr(model, "is_quantized", False) or hasattr(model, "hf_device_map")):
         model.to(plan.engine.device)
+    if plan.objects.model is not None:
+        agreement.check_same_weights(model)
     if any(parameter.is_meta for parameter in model.parameters()):
         raise UserError("model.device_map left some weights offloaded, and those can't take part in training.")
 

@@ -180,6 +180,17 @@ def _settle(root: Section, source: ModelSource | None, pinned: Pins | None) -> N
     least = pinned.settings["train.batch_size"] if pinned else joining.planned_size()
     if (batch := root.find("train.batch_size")) and batch.layer is layers.DEFAULT and least > batch.value:
         root.settle(batch.node, least, "auto, one a rank")
+    elif (
+        pinned
+        and batch
+        and batch.layer.spelling
+        and batch.value != least
+        and not least % (batch.value // joining.planned_size() or 1)
+    ):
+        console.note(
+            f"{batch.layer.label} counts for each rank, but the run goes on with its {least} examples an update."
+        )
+        root.settle(batch.node, least, "the checkpoint")
     if source and source.named.commit not in (None, root.get("model.revision")):
         root.settle("model.revision", source.named.commit, "the hub")
 

@@ -73,6 +73,23 @@ def config(cli, llama):
     [
         ("--lr=1e-3 --max_epochs 2 --seed 7", {"train.optimizer.lr": 1e-3, "train.max_epochs": 2, "train.seed": 7}),
         ("--use_model_config false", {"model.use_config": False}),
+        (
+            "--deepspeed None --val_dataset_name None --lr_scheduler None",
+            {"dataset.val": [], "train.lr_scheduler.type": "linear"},
+        ),
+        (
+            "--save_best true --train_dataset_name ~nobody/x",
+            {"dataset.val_size": 0.02, "dataset.train": [{"name": "~nobody/x"}]},
+        ),
+        ("--train.hooks.TorchAMPOptimizerHook.cumulative_iters 2", {"model.dtype": "fp16", "train.batch_size": 32}),
+        (
+            "--data a.d --train_split x --cfg dataset.val=${dataset.train}",
+            {"dataset.train": [{"split": "x"}], "dataset.val": [{"name": "a.d", "split": None}]},
+        ),
+        (
+            "--data a.d --val_split y --cfg dataset.val=${dataset.train}",
+            {"dataset.val": [{"name": "a.d", "split": "y"}]},
+        ),
         ("--bf16", {"model.dtype": "bf16"}),
         ("--bf16 0", {"model.dtype": "fp32"}),
         ("--train.use_fp16 true --bf16 0", {"model.dtype": "fp16"}),
@@ -126,7 +143,7 @@ def test_flags_and_nodes(config, line, expected):
     get = config(line)
     for node, value in expected.items():
         found = get(node)
-        if node.startswith("dataset"):
+        if node in ("dataset.train", "dataset.val"):
             found = [{key: source[key] for key in wanted} for source, wanted in zip(found, value, strict=True)]
         assert found == value
 
@@ -199,6 +216,7 @@ def test_stronger_layers_over_a_bundle(config, bundle):
     assert config("--eval_strategy by_step --eval_interval 50", model)("train.hooks.evaluation.interval") == 50
     assert config("--lr_strategy by_step", model)("train.lr_scheduler.step_size") == 2
     assert config("--train.hooks.0.interval 3", model)("train.hooks.checkpoint.interval") == "3 epochs"
+    assert config("--lr_scheduler CosineAnnealingLR --T_max 1", model)("train.warmup_steps") == "2 epochs"
     assert config("--optimizer AdamW", model)("train.optimizer.lr") == 0.01
     assert config("--use_model_config 0", model)("train.batch_size") == 16
     for line in ("--cfg train.warmup_ratio=0.5", "--cfg train.lr_scheduler.options.warmup=null"):
@@ -237,6 +255,54 @@ def test_what_a_bundle_may_not_or_cannot_set_is_a_note(config, bundle, content):
     assert all(get(node) == plain(node) for node in ("dataset", "train.hooks", "train.optimizer", "train.lr_scheduler"))
 
 
+def test_a_bundle_lends_no_name_of_code_or_data_to_the_users_flags(config, bundle):
+    Path("evil.py").write_text("open('imported', 'w')")
+    best = {"checkpoint": {"best": {"metric_key": "evil.py:M"}}, "lr_scheduler": {"options": {"lr_strategy": "no"}}}
+    model = bundle(
+        {
+            "train": best,
+            "dataset": {"name": "other.jsonl", "subset": "x"},
+            "train_dataset_namespace": "a",
+            "output": "b",
+        }
+    )
+    get = config(
+        "--save_best true --data own.jsonl --train_split train --lr_scheduler CosineAnnealingLR --T_max 3", model
+    )
+    [source] = get("dataset.train")
+    assert (source["name"], source["subset"], source["columns"]) == ("own.jsonl", None, {})
+    assert (get("train.hooks.checkpoint.best"), get("train.lr_scheduler.type")) == ("loss", "cosine")
+    assert config("--train_dataset_name b", model)("dataset.train")[0]["name"] == "modelscope://modelscope/b"
+    assert not Path("imported").exists()
+
+
+def test_a_bundle_does_not_delete_the_familys_defaults(config, bundle):
+    @tunerhub.register("models", "mine")
+    class Mine(tunerhub.ModelFamily):
+        defaults = {"preprocessor.sequence_length": 77}
+
+    assert (
+        config("--model.type mine", bundle({"preprocessor": {"_delete_": True}}))("preprocessor.sequence_length") == 77
+    )
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"task": "\ud800", "dataset": {"name": "~nobody/x"}, "train": {"logging": {"interval": 10**400}}},
+        {
+            "train": {
+                "dataloader": {"batch_size_per_gpu": 99, "drop_last": True},
+                "optimizer": {"type": "Adam", "capturable": True},
+            }
+        },
+        {"train": {"max_epochs": 4, "lr_scheduler": {"type": "OneCycleLR", "max_lr": 0.01, "total_steps": 2}}},
+    ],
+)
+def test_an_odd_bundle_does_not_end_a_run(bundle, chats, content):
+    assert train(bundle(content), chats[:2]).status == "finished"
+
+
 def test_every_published_bundle_trains(public_data, bundle, chats):
     files = sorted((public_data / "modelscope").glob("*.json"))
     for file in files:
@@ -245,6 +311,7 @@ def test_every_published_bundle_trains(public_data, bundle, chats):
         saved, given = tunerhub.load_config(result.work_dir / "config.yaml").train, stored.get("train")
         kept = json.loads((result.model_dir / "configuration.json").read_text())
         assert kept["pipeline"] == stored.get("pipeline", kept["pipeline"]) and "train" not in kept
+        assert tunerhub.load_config(file).train.max_epochs == saved.max_epochs  # As the user's own file.
         if given:
             assert (saved.batch_size, saved.max_grad_norm) == (given["dataloader"]["batch_size_per_gpu"], 2)
             assert metrics(file.stem)[0]["lr"] == pytest.approx(0.1 * given["optimizer"]["lr"])

@@ -10,6 +10,8 @@ import time
 import traceback
 from pathlib import Path
 
+from transformers import AutoModelForCausalLM
+
 import tunerhub
 from tunerhub import registry
 
@@ -30,7 +32,7 @@ class Mishap(tunerhub.Hook):
         if what == "stop":
             run.stop("asked")
         elif what == "raise":
-            raise ZeroDivisionError("on purpose")
+            raise ConnectionResetError("Connection reset by peer, on purpose")
         elif what.isdigit():
             time.sleep(int(what))
         else:
@@ -54,6 +56,11 @@ class Counting(registry.resolve("tuners", "lora")):
         return super().apply(model, token_ids, source)
 
 
+class SavingByHand(tunerhub.Hook):
+    def after_step(self, run):
+        run.model.save_pretrained("by-hand")
+
+
 class SlowToSave(tunerhub.Hook):
     def state_dict(self):
         time.sleep(7)
@@ -65,7 +72,10 @@ def run_case(case, rank):
     case.pop("on_rank_1", None)
     with contextlib.chdir(case.pop("cwd", ".")), contextlib.redirect_stderr(io.StringIO()) as said:
         try:
-            outcome = tunerhub.train(**case).status
+            if scale := case.pop("as_object", None):
+                case["tokenizer"], case["model"] = case["model"], AutoModelForCausalLM.from_pretrained(case["model"])
+                case["model"].lm_head.weight.data *= scale
+            outcome = tunerhub.train(*case.pop("files", ()), **case).status
         except (tunerhub.UserError, tunerhub.RunError, SystemExit) as error:
             outcome = f"{type(error).__name__}: {error}"
         except Exception:

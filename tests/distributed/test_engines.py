@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,9 @@ ADAMW = {"train.optimizer": {"type": "adamw", "lr": 1e-3, "eps": 1e-4, "weight_d
 STILL = {"train.optimizer.lr": 1e-12, "train.max_steps": 1}
 CLIPPED = {"train.max_grad_norm": 0.1}
 ANSWERS = {"train.hooks.answers.type": f"{ON_RANKS}:Answering"}
+GENTLE = {"train.optimizer.lr": 0.01, "train.max_steps": 1, "train.micro_batch_tokens": 400}
+ROOT = Path(__file__).parents[2]
+FAMILIES = sorted(ROOT.glob("plugins/*/tests/data/*"))
 PUBLISHED = sorted(Path(os.environ.get("TUNERHUB_TEST_DATA", "none")).glob("deepspeed/*.json"))
 
 
@@ -70,6 +74,10 @@ SAME = {
         FULL | {"train.optimizer.lr": 1.0, "train.hooks.checkpoint.best": "loss", "train.hooks.evaluation.interval": 1},
         zero(3),
     ),
+    **{
+        f"{folder.name}-{one['tuner.type']}": (str(folder), one | GENTLE, zero(3))
+        for folder, one in zip(FAMILIES, cycle((LORA, FULL)))
+    },
     **{file.stem: ("llama", FULL, {"train.hooks.deepspeed.config": str(file)}) for file in PUBLISHED},
 }
 ROUNDED = {
@@ -103,6 +111,8 @@ REFUSED = {
     "config": ({"on_rank_1": {"cfg": {"train.seed": 1}}}, "rank 1 differs from rank 0: train.seed is 1 there and 42"),
     "data": ({"on_rank_1": {"data": "val.jsonl"}}, "rank 1 differs from rank 0: the fingerprint of dataset.train"),
     "disk": ({"on_rank_1": {"cwd": "llama", "model": ".", "data": "../rows.jsonl"}}, "rank 1 can't see what rank 0"),
+    "objects": ({"as_object": 1, "on_rank_1": {"as_object": 2}}, "the digest of lm_head.weight is"),
+    "hollow": ({"cfg": zero(3) | {"train.hooks.a.type": f"{ON_RANKS}:SavingByHand"}}, "holds only a part of the model"),
     "missing": ({"model": "lacking", "cfg": zero(3)}, "no weights of the right shape for model.norm.weight"),
     "wrong-shape": ({"model": "misshapen", "cfg": zero(3)}, "size mismatch for model.norm.weight"),
     "infinite": ({"cfg": BASE | FULL | zero(2) | {"train.optimizer.lr": 1e30}}, "is not finite"),
@@ -147,6 +157,17 @@ def all_cases():
     )
     cases["broken"] = case("broken", "llama", DROPOUT, resume=True)
     cases["asked"] = case("asked", "llama", mishap(rank=1, what="stop"), {"train.hooks.checkpoint.interval": "0.001s"})
+    recipe = {"model.dtype": "fp32", "deepspeed": str(ROOT / "configs" / "deepspeed-zero2-offload.json")}
+    poems = {
+        "model": str(FAMILIES[0]),
+        "data": write_rows("poems.jsonl", [{"text1": f"a {at}", "text2": "b"} for at in range(9)]),
+    }
+    cases["recipe"] = {
+        "files": [str(ROOT / "configs" / "baichuan-lora-deepspeed.yaml")],
+        "work_dir": "recipe",
+        "cfg": recipe,
+        **poems,
+    }
     for name, engine in SUMMED.items():
         cases[f"sum-{name}"] = case(f"sum-{name}", "small", MANY_PASSES, engine, data="same.jsonl", val_data=None)
     for name, (given, _) in REFUSED.items():
@@ -280,6 +301,13 @@ def test_a_run_resumes_on_any_engine_with_its_optimizer_state(name):
         assert "resuming from" in said(name)
     one = alone(name, "odd", tuner, ADAMW)
     assert gap(name, one) < 1e-5 and column(name, "loss") == pytest.approx(column(one, "loss"), rel=1e-5)
+
+
+def test_the_baichuan_recipe_runs_with_its_deepspeed_json():
+    assert outcomes("recipe") == ["finished"] * 2 and (summary("recipe")["engine"], summary("recipe")["steps"]) == (
+        "ZeRO-2",
+        4,
+    )
 
 
 def test_on_the_same_layout_a_resume_is_exact_even_with_dropout():

@@ -59,7 +59,7 @@ def test_a_signal_to_the_launcher_saves_and_other_launchers_go_on():
     assert (status, out, summary()["status"], summary()["engine"]) == (138, "", "stopped", "DDP"), err
     assert Path("run/checkpoints/step-000001").is_dir() and err.count("step 1/6") == 1 and "Traceback" not in err
     Path("run/mishap").unlink()
-    again = ["-m", "tunerhub", *RUN, "--resume", "--cfg", ZERO_3, mishap(3, 1, "SIGTERM")]
+    again = ["-m", "tunerhub", *RUN, "--resume", "--cfg", ZERO_3, mishap(3, 1, "SIGHUP")]
     status, _, err = completed([*TORCHRUN, "--nproc-per-node", 2, *again])
     assert status != 0 and (summary()["steps"], summary()["status"]) == (3, "stopped"), err
     deepspeed = [Path(sys.executable).with_name("deepspeed"), "--num_accelerators=2", f"--master_port={free_port()}"]
@@ -83,7 +83,7 @@ def test_a_mistake_is_said_once_and_a_restart_does_not_take_over_another_run():
         ("SIGKILL", "rank 0 lost contact with another rank"),
         ("SIGSTOP", "rank 0 has not heard from rank 1 within train.timeout = 6 s"),
         ("600", "rank 0 gave up waiting for another rank in a step: train.timeout = 6 s"),
-        ("raise", "rank 1: ZeroDivisionError: on purpose"),
+        ("raise", "rank 1: ConnectionResetError: Connection reset by peer, on purpose"),
     ],
 )
 def test_a_dead_frozen_stuck_or_failing_rank_ends_the_others(what, reason):

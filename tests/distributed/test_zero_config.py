@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from launching import TUNERHUB, completed, free_port
-from support import PLAIN_SGD, load, metrics, summary, textbook, weight_gap, write_rows
+from support import PLAIN_SGD, load, metrics, summary, textbook, train, weight_gap, write_rows
 
 import tunerhub
 from tunerhub import UserError
@@ -69,6 +69,20 @@ def test_a_key_that_contradicts_the_users_config_is_named_and_loses(capsys, node
     for part in node.split("."):
         found = found[part]
     assert found == value
+
+
+def test_older_spellings_are_read():
+    cfg = configured({"bfloat16": {"enabled": True}, "zero_optimization": {"stage": 2, "cpu_offload": True}})
+    assert (cfg.model.dtype, cfg.train.hooks.deepspeed.offload_optimizer) == ("bf16", True)
+
+
+def test_a_batch_that_is_counted_for_each_rank_stays_when_the_ranks_change(llama, chats, capsys):
+    train(llama, chats, {"train.batch_size": 4})
+    each = {
+        "train.hooks.deepspeed": {"stage": 0, "config": {"train_micro_batch_size_per_gpu": 2}},
+        "train.max_epochs": 2,
+    }
+    assert train(llama, chats, each, resume=True).steps == 6 and "its 4 examples an update" in capsys.readouterr().err
 
 
 def test_auto_is_filled_from_the_models_width():

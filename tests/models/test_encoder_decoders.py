@@ -91,6 +91,17 @@ def test_a_head_of_its_own_stays_so_though_the_config_claims_a_tie(kind, count):
         train(base, [chat("one", "two")], {added: [f"<new{at}>" for at in range(9)]}, work_dir="more")
 
 
+def test_a_vocabulary_in_a_nested_config_grows_too():
+    base = tiny_model("base", "t5gemma2", tiny_tokenizer(bos_token="<s>"))
+    result = train(
+        base, [chat("one", "<new>")], {"tuner": "full", "preprocessor.plugins.special_tokens.add": ["<new>"]}
+    )
+    assert (
+        len(AutoModelForSeq2SeqLM.from_pretrained(result.model_dir).get_input_embeddings().weight)
+        == len(AutoTokenizer.from_pretrained(base)) + 1
+    )
+
+
 def test_qlora_lowers_the_loss(base):
     train(base, [chat(*pair) for pair in PAIRS], PLAIN_SGD, {"tuner": "qlora", "train.max_steps": 3})
     assert metrics()[-1]["loss"] < metrics()[0]["loss"]

@@ -5,7 +5,7 @@ import torch
 from support import PLAIN_SGD, chat, load, textbook, train, weight_gap
 from torch import nn
 
-from tunerhub.models import activations, varlen
+from tunerhub.models import activations, attention, varlen
 
 
 class Gated(nn.Module):
@@ -39,7 +39,8 @@ def test_only_what_is_exactly_the_product_is_made_again(between):
     assert all(map(torch.equal, torch.autograd.grad(loss, [hidden, *block.parameters()]), expected))
 
 
-def test_attention_behind_a_long_shared_prefix_is_recomputed_to_the_same_update(llama):
+def test_attention_behind_a_long_shared_prefix_is_recomputed_to_the_same_update(llama, monkeypatch):
+    monkeypatch.setattr(attention, "MOST_COPIES", 0)
     rows = [chat("one", word, system="Tell me a story about the fox. " * 8) for word in ("a", "b c", "dog", "two")]
     assert weight_gap(load(train(llama, rows, PLAIN_SGD).model_dir), textbook(llama, rows, lora=True)[0]) < 1e-5
 

@@ -16,7 +16,7 @@ from tunerhub.testing import tiny_model, tiny_tokenizer
 
 TABLE = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
 PATHS = {
-    name: path
+    name: path.strip()
     for path, names in re.findall(r"^\| (p\w+ path[^|]*) \|[^|]*\|([^|]*)\|$", TABLE, re.MULTILINE)
     for name in re.findall(r"`(\w+)`", names)
 }

@@ -9,17 +9,19 @@ import psutil
 from torch.distributed import DistError, run
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.rendezvous import RendezvousError
 
 from tunerhub.errors import RunError, Stopped, UserError, cause
 
 # torchrun would kill the ranks 30 s after a signal, and drop SIGUSR1. The user's own flags follow these, and win.
-_DEFAULTS = ["--shutdown-timeout=3600", "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"]
+_DEFAULTS = ["--shutdown-timeout=3600", "--signals-to-handle=SIGTERM,SIGINT,SIGQUIT,SIGUSR1"]
 
 
 def launch(arguments: Namespace) -> None:
     if "TORCHELASTIC_RUN_ID" in os.environ or (os.environ.get("WORLD_SIZE", "1") != "1" and "LOCAL_RANK" in os.environ):
         raise UserError(f"{arguments.launch[0]} starts a launcher, but one has already started this process.")
     options = run.parse_args([*_DEFAULTS, *arguments.launch, "--module", "tunerhub", *arguments.for_ranks])
+    options.signals_to_handle += "" if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else ",SIGHUP"  # nohup
     try:
         count = run.determine_local_world_size(options.nproc_per_node)
         least, most = run.parse_min_max_nnodes(options.nnodes)
@@ -38,7 +40,9 @@ def launch(arguments: Namespace) -> None:
         raise Stopped(stop.sigval) from None
     except ChildFailedError as error:
         raise _outcome({rank: failure.exitcode for rank, failure in error.failures.items()}) from None
-    except DistError as error:
+    except ValueError as error:
+        raise UserError(f"torchrun refuses its flags: {error}") from error
+    except (DistError, RendezvousError) as error:
         raise RunError(f"the launcher could not reach the other nodes ({cause(error)}).") from error
 
 
@@ -46,7 +50,7 @@ def _outcome(statuses: dict[int, int]) -> BaseException:
     """A rank that was killed could not say so. torchrun itself ends the others with SIGTERM."""
     for rank, status in sorted(statuses.items()):
         if status < 0 and status != -signal.SIGTERM:
-            hint = ", which often means that memory ran out" if status == -signal.SIGKILL else ""
+            hint = ", as happens to one that is frozen or out of memory" if status == -signal.SIGKILL else ""
             return RunError(f"rank {rank} was ended by {signal.Signals(-status).name}{hint}.")
     said = sorted(status for status in statuses.values() if status > 0)
     return SystemExit(said[0] if said else 128 + signal.SIGTERM)

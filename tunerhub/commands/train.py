@@ -31,7 +31,7 @@ class Training:
 
     @property
     def model(self) -> Any:
-        """The model with its tuner applied. After `train` it holds the weights that were saved."""
+        """The model with its tuner applied. After `train` it holds the saved weights, or under ZeRO-3 a part."""
         return self._run.model
 
     @property

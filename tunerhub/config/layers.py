@@ -80,6 +80,8 @@ def from_flag(flag: str, text: str) -> Layer:
         if not all(equals for _, equals, _ in pairs):
             raise UserError(f"--{flag} takes KEY=VALUE,KEY=VALUE, but got {brief(text)}.")
         items = tuple((f"{node}.{key.strip()}", Typed(value.strip())) for key, _, value in pairs)
+    elif text == "None" and flag in FLAGS and flag != "max_checkpoint_num":
+        items = ()  # ModelScope's default, written out.
     else:
         items = ((node, None if text == "None" else Typed(text)),)
     return Layer(f"--{flag}", items, Trust.LITERAL)

@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from tunerhub import console
 from tunerhub.config.schema import TrainOptions
-from tunerhub.errors import UserError
 
 
 class Sampler:
@@ -20,10 +20,8 @@ class Sampler:
     def of(cls, options: TrainOptions, size: int) -> Self:
         sampler = cls(size, options.batch_size, options.seed, options.shuffle)
         if options.drop_last and size < options.batch_size:
-            raise UserError(
-                f"train.drop_last would drop all {size} examples: train.batch_size is {options.batch_size}."
-            )
-        steps = size // options.batch_size if options.drop_last else sampler.steps_per_epoch
+            console.note(f"train.drop_last would drop all {size} examples, so they make one smaller update.")
+        steps = max(1, size // options.batch_size) if options.drop_last else sampler.steps_per_epoch
         sampler.steps_per_epoch = min(steps, options.steps_per_epoch or steps)
         return sampler
 

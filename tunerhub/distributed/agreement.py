@@ -3,9 +3,12 @@
 import os
 import time
 import uuid
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+
+from torch import nn
 
 from tunerhub.distributed import ranks
 from tunerhub.errors import UserError, brief, some
@@ -22,6 +25,16 @@ def check_same(facts: Mapping[str, object], advice: str) -> None:
                 f"{key} is {brief(theirs.get(key))} there and {brief(first.get(key))} on rank 0" for key in different
             )
             raise UserError(f"rank {rank} differs from rank 0: {some(listed, 4)}. {advice}")
+
+
+def check_same_weights(model: nn.Module) -> None:
+    """For a model object, which has no files to compare. A sample of each tensor stands for it."""
+    if ranks.size() > 1:
+        samples = {name: one.detach().flatten()[:: one.numel() // 64 + 1] for name, one in model.named_parameters()}
+        digests = {
+            f"the digest of {name}": zlib.crc32(one.float().cpu().numpy().tobytes()) for name, one in samples.items()
+        }
+        check_same(digests, "Give every rank the same model.")
 
 
 def check_shared(folder: Path) -> None:

@@ -22,7 +22,7 @@ Value = TypeVar("Value")
 
 # Outside a step a rank may wait as long as another takes to load or save. The watchdog notices a dead one.
 _UNTIMED = datetime.timedelta(days=7)
-_LOST_CONTACT = re.compile(r"gloo|nccl|Connection (closed|reset)|Timed out waiting", re.IGNORECASE)
+_LOST_CONTACT = re.compile(r"third_party/gloo|gloo/transport|NCCL")
 
 
 @dataclass
@@ -188,11 +188,14 @@ def _set_patience(world: _World, patience: datetime.timedelta) -> None:
 def _shared(world: _World, error: Exception) -> Exception:
     """What to raise for an error here, once the others have heard of it or this rank has heard their reason."""
     watchdog, ours = world.watchdog, isinstance(error, UserError | RunError)
-    lost = not ours and (isinstance(error, distributed.DistError) or bool(_LOST_CONTACT.search(str(error))))
+    lost = isinstance(error, distributed.DistError) or (
+        type(error) is RuntimeError and bool(_LOST_CONTACT.search(str(error)))
+    )
     if lost and re.search("time(d )?out", str(error), re.IGNORECASE):
         own = f"rank {world.rank} gave up waiting for another rank in a step: train.timeout = {watchdog.timeout:g} s."
     elif lost:
-        own = f"rank {world.rank} lost contact with another rank, which has died or been cut off."
+        detail = re.sub(r"\[/\S+\] |\. This is typically.*", "", cause(error))
+        own = f"rank {world.rank} lost contact with another rank, which may have died or been cut off ({detail})."
     else:
         own = (f"rank {world.rank}: " if world.rank or not ours else "") + (str(error) if ours else cause(error))
     # A mistake in the config is every rank's, and is best reported as rank 0's.

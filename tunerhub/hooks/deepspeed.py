@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from tunerhub import console
 from tunerhub.component import MaybePath
-from tunerhub.config.layers import DEFAULT, Layer, Trust
+from tunerhub.config.layers import Layer, Trust
 from tunerhub.config.schema import Settings
 from tunerhub.config.tree import Entry, Section, subject
 from tunerhub.distributed import joining
@@ -73,7 +73,7 @@ def layers(users: Section, source: ModelSource | None) -> list[Layer]:
 
 def _set_by_user(users: Section, node: str) -> Entry | None:
     entry = users.find(node)
-    return entry if entry and entry.layer is not DEFAULT and entry.value != "auto" else None
+    return entry if entry and entry.layer.trust is not Trust.DEFAULTS and entry.value != "auto" else None
 
 
 def _located(given: Any, source: ModelSource | None) -> Any:

@@ -4,13 +4,13 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import FrameType
 
 from tunerhub.distributed import ranks
 from tunerhub.errors import Stopped
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 class Signals:
@@ -27,21 +27,27 @@ class Signals:
         return KeyboardInterrupt() if self.agreed == signal.SIGINT else Stopped(self.agreed)
 
     def handle(self, number: int, frame: FrameType | None) -> None:
-        if number == self.received == signal.SIGINT:
+        # torchrun passes a second Ctrl-C on as SIGTERM.
+        again = number == signal.SIGINT or (number == signal.SIGTERM and "TORCHELASTIC_RUN_ID" in os.environ)
+        if again and self.received == signal.SIGINT:
             raise KeyboardInterrupt
         if self.received is None:
             self.received = number
-            again = " Ctrl-C again stops at once." if number == signal.SIGINT else ""
+            hint = " Ctrl-C again stops at once." if number == signal.SIGINT else ""
             # The handler may have interrupted a print, so it can't print through the same buffer.
-            with suppress(OSError):
-                os.write(2, f"\n{signal.Signals(number).name}: saving after this step.{again}\n".encode())
+            try:
+                os.write(2, f"\n{signal.Signals(number).name}: saving after this step.{hint}\n".encode())
+            except OSError:  # The terminal has hung up, and the next line of progress must not end the run.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 @contextmanager
 def held() -> Iterator[Signals]:
     signals = Signals()
     in_main_thread = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, signals.handle) for number in STOP_SIGNALS if in_main_thread}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    wanted = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+    before = {number: signal.signal(number, signals.handle) for number in wanted if in_main_thread}
     try:
         yield signals
     finally:

@@ -21,7 +21,7 @@ from tunerhub.models import varlen
 from tunerhub.models.calls import Call, Calls
 
 NAME = "tunerhub_packed"
-MOST_COPIES = 2.5
+MOST_COPIES = 3.5
 
 _layout: ContextVar[Sequence[Segment]] = ContextVar("layout")
 

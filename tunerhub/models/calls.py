@@ -11,8 +11,8 @@ from torch import Tensor
 from tunerhub.data.packing import Index, Segment
 from tunerhub.models import varlen
 
-# Short segments share a call, up to as many tokens as their prefix has, but at least and at most these.
-FEWEST_QUERIES, MOST_QUERIES = 96, 384
+# Short segments share a call, up to half as many tokens as their prefix has, but at least and at most these.
+FEWEST_QUERIES, MOST_QUERIES = 80, 384
 
 
 class Call:
@@ -38,7 +38,7 @@ class Calls:
         queries = 0
         for segment in segments:
             queries += (own := len(segment.path) - segment.shared)
-            if not (merged and groups and queries <= min(max(segment.shared, FEWEST_QUERIES), MOST_QUERIES)):
+            if not (merged and groups and queries <= min(max(segment.shared // 2, FEWEST_QUERIES), MOST_QUERIES)):
                 groups, queries = [*groups, []], own
             groups[-1].append(segment)
         self.each = [Call(group) for group in groups]

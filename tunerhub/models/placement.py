@@ -44,9 +44,8 @@ def _of_this_rank(name: str) -> torch.device:
     if device.index is not None:
         raise UserError(f"train.device = {name!r} would put all ranks on one device. Write {device.type}.")
     count = torch.accelerator.device_count()
-    if count > 1 and ranks.local_rank() >= count:
+    if (index := ranks.local_rank()) >= count:
         raise UserError(f"this node has {count} devices, too few for its processes. Lower --nproc-per-node.")
-    index = ranks.local_rank() if count > 1 else 0  # A launcher may show each process only its own.
     torch.accelerator.set_device_index(index)
     return torch.device(device.type, index)
 

@@ -9,6 +9,7 @@ import torch
 from pydantic import Field, PositiveInt, model_validator
 from torch import nn
 
+from tunerhub import console
 from tunerhub.component import Mark
 from tunerhub.errors import UserError, cause, suggest
 from tunerhub.optim.optimizers import Optimizer
@@ -25,6 +26,8 @@ _SCHEDULERS = Literal[
     "OneCycleLR",
     "PolynomialLR",
 ]
+
+_UNUSABLE = ("capturable", "differentiable", "maximize")
 
 
 class TorchOptimizer(Optimizer):
@@ -82,7 +85,7 @@ class TorchSchedule(Schedule):
             scheduler = getattr(torch.optim.lr_scheduler, self.name)(optimizer, **self.arguments)
             rates = [float(optimizer.param_groups[0]["lr"])]
             with warnings.catch_warnings(action="ignore"):  # Of stepping a scheduler without its optimizer.
-                while len(rates) < count:
+                while len(rates) < min(count, getattr(scheduler, "total_steps", count)):
                     scheduler.step()
                     rates.append(float(optimizer.param_groups[0]["lr"]))
             return rates
@@ -91,13 +94,14 @@ class TorchSchedule(Schedule):
 
     def fit(self, timeline: Timeline) -> None:
         super().fit(timeline)
-        try:
-            self._rates = self.options.rates(timeline.peak_rate, self._ticks(timeline.decaying - 1) + 1)
-        except ValueError as error:
-            raise UserError(f"train.lr_scheduler: {self.options.name} ends before the run does ({error}).") from None
+        self._rates = self.options.rates(timeline.peak_rate, count := self._ticks(timeline.decaying - 1) + 1)
+        if len(self._rates) < count:
+            console.warn(
+                f"train.lr_scheduler: {self.options.name} ends before the run does, and its last rate then holds."
+            )
 
     def after_warmup(self, done: int, total: int) -> float:
-        return self._rates[self._ticks(done)] / self.timeline.peak_rate
+        return self._rates[min(self._ticks(done), len(self._rates) - 1)] / self.timeline.peak_rate
 
     def _ticks(self, done: int) -> int:
         return done // self.timeline.steps_per_epoch if self.options.pace == "epoch" else done * self.options.pace
@@ -108,9 +112,9 @@ def _weight() -> nn.Parameter:
 
 
 def _try(cls: type, arguments: dict[str, Any], make: Callable[[], object]) -> None:
-    known = list(inspect.signature(cls).parameters)[1:]
+    known = [key for key in list(inspect.signature(cls).parameters)[1:] if key not in _UNUSABLE]
     if unknown := next((key for key in arguments if key not in known), None):
-        raise ValueError(f"{cls.__name__} has no argument {unknown!r}. {suggest(unknown, known)}")
+        raise ValueError(f"{cls.__name__} has no usable argument {unknown!r}. {suggest(unknown, known)}")
     try:
         make()
     except Exception as error:

@@ -56,7 +56,8 @@ def grow(model: "PreTrainedModel", rows: int) -> None:
     model.resize_token_embeddings(rows, mean_resizing=False)
     if claims:
         model.config.tie_word_embeddings = True
-    for half in (getattr(model.config, key, None) for key in ("encoder", "decoder")):
+    halves = [getattr(model.config, key, None) for key in ("encoder", "decoder")]
+    for half in [*halves, getattr(halves[0], "text_config", None), model.config if any(halves) else None]:
         if half and getattr(half, "vocab_size", None) == old:
             half.vocab_size = rows  # transformers grows both halves of a T5Gemma, and records that for only one.
     if (bias := getattr(model.get_output_embeddings(), "bias", None)) is not None:

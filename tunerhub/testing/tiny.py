@@ -80,5 +80,5 @@ def tiny_model(
 def _shrunk(usual: Any, vocabulary: dict[str, Any]) -> dict[str, Any]:
     shape = {key: value for key, value in _SHAPE.items() if key in vars(usual) or key in usual.attribute_map}
     inner = {key: sub for key in usual.sub_configs if (sub := getattr(usual, key, None))}
-    of_text = {key: vocabulary if hasattr(sub, "vocab_size") else {} for key, sub in inner.items()}
+    of_text = {key: vocabulary if hasattr(sub.get_text_config(), "vocab_size") else {} for key, sub in inner.items()}
     return shape | vocabulary | {key: _shrunk(sub, of_text[key]) for key, sub in inner.items()}

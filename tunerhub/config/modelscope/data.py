@@ -1,12 +1,14 @@
 """The data flags, `dataset_json_file`, and the preprocessor's options."""
 
 import json
+import os
+import re
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from tunerhub.config.layers import Trust
+from tunerhub.config import interpolate
 from tunerhub.config.modelscope.leaves import Leaf, Leaves
 from tunerhub.config.schema import Source
 from tunerhub.errors import UserError
@@ -54,7 +56,9 @@ def sources(leaves: Leaves) -> None:
     columns = {leaf: key for key in ("instruction", "input", "output") if (leaf := leaves.take(key))}
     shared = leaves.take("dataset.name"), leaves.take("dataset.subset")
     path = leaves.peek("preprocessor.src_txt")
-    if path and path.layer.source == "--src_txt" and _is_file(path.value):  # The llama script's meaning.
+    if (
+        path and path.layer.source == "--src_txt" and _exists(path.value) and "." in path.value
+    ):  # The llama script's meaning.
         leaves.move("dataset.train", "preprocessor.src_txt")
     for side, modes in (("train", ["train"]), ("val", ["val", "eval"])):
         name, subset = leaves.take(f"{side}_dataset_name"), leaves.take(f"{side}_subset_name") or shared[1]
@@ -63,8 +67,6 @@ def sources(leaves: Leaves) -> None:
         _side(leaves, side, name, {"subset": subset, "split": split}, columns)
     if (leaf := leaves.take("dataset_json_file")) and (file := leaves.read(leaf, str)):
         try:
-            if leaf.layer.trust is Trust.BUNDLE:
-                raise UserError("a download names no files.")
             for side, entries in _from_file(Path(file).expanduser()).items():
                 leaves.put(f"dataset.{side}", entries, leaf)
         except UserError as error:
@@ -87,36 +89,45 @@ def _side(
 ) -> None:
     """Options given without a name apply to the sources that a layer names in tunerhub's way."""
     owner, given = leaves.take(f"{side}_dataset_namespace"), [*filter(None, options.values()), *columns]
-    if name:
-        entries = [{"name": _located(leaves.read(name, str, ""), leaves.read(owner, str, "modelscope"))}]
-    elif given and (name := leaves.peek(f"dataset.{side}")):
-        listed = leaves.read(name, list[str | Source], [])
-        entries = [{"name": one} if isinstance(one, str) else one.model_dump(exclude_defaults=True) for one in listed]
-    else:
+    own, trains_on = leaves.peek(f"dataset.{side}"), leaves.peek("train_dataset_name", "dataset.name", "dataset.train")
+    # Validation that refers to the training source must not take on the split that a flag gives that.
+    follows = not name and own is not None and own.value == "${dataset.train}" and trains_on is not None
+    if follows:
+        name, owner = trains_on, leaves.peek("train_dataset_namespace")
+        given += filter(None, [leaves.peek("train_split", "dataset.split_train")])
+    if not (name := name or own):
         for leaf in [leaf for leaf in options.values() if leaf and leaf.node != "dataset.subset"]:
             leaves.refuse(leaf, f"has no data set to apply to. Name one with --{side}_dataset_name.")
         return
+    if name.node not in ("dataset.train", "dataset.val"):
+        entries = [{"name": _located(leaves.read(name, str, ""), leaves.read(owner, str, "modelscope"))}]
+    elif not given:
+        return
+    elif interpolate.refers(name.value):
+        leaves.refuse(given[0], f"can't be applied to {name.node}, which refers to other nodes. Put it in that entry.")
+        return
+    else:
+        listed = leaves.read(name, list[str | Source], [])
+        entries = [{"name": one} if isinstance(one, str) else one.model_dump(exclude_defaults=True) for one in listed]
     extra: dict[str, Any] = {key: value for key, leaf in options.items() if (value := leaves.read(leaf, str))}
     if extra.get("subset") == "default":
         del extra["subset"]
     if renames := {str(leaf.value): key for leaf, key in columns.items() if leaf.value != key}:
         extra["columns"] = renames
-    leaves.put(f"dataset.{side}", [entry | extra for entry in entries], name, owner, *given)
+    if own and follows:
+        own.claimed = True
+    leaves.put(f"dataset.{side}", [entry | extra for entry in entries], name, owner, own if follows else None, *given)
 
 
 def _located(name: str, namespace: str, hub: str = "modelscope") -> str:
-    """A name that is no path is a data set on a hub, whatever the node `hub` says."""
-    path = Path(name).expanduser()
-    if _is_file(name) or path.is_dir() or path.suffix or "://" in name or name.count("/") > 1 or "*" in name:
+    """A name that is no path is a data set on ModelScope's hub."""
+    if _exists(name) or not re.fullmatch(r"([\w.-]+/)?[\w.-]+", name) or Path(name).suffix[1:].isalpha():
         return name
-    return f"{hub}://{name if '/' in name or hub != 'modelscope' else f'{namespace}/{name}'}"
+    return f"{hub}://{name}" if "/" in name or hub != "modelscope" else f"{hub}://{namespace}/{name}"
 
 
-def _is_file(name: object) -> bool:
-    try:
-        return Path(str(name)).expanduser().is_file()
-    except (OSError, ValueError, RuntimeError):
-        return False
+def _exists(name: object) -> bool:
+    return os.path.exists(os.path.expanduser(str(name)))  # noqa: PTH110, PTH111 (pathlib raises on text that is no path)
 
 
 def _from_file(path: Path) -> dict[str, list[dict[str, Any]]]:

@@ -47,6 +47,9 @@ def saving(leaves: Leaves, accumulation: int) -> None:
         leaves.put("train.hooks.checkpoint.best", _metric(metric.value), metric, switch)
     elif switch:
         leaves.put("train.hooks.checkpoint.best", "loss", switch, weakly=True)
+    named = ("dataset.val", "dataset.val_size", "val_dataset_name", "dataset_json_file")
+    if switch and switch.layer.is_flag and leaves.read(switch, bool) and not leaves.peek(*named):
+        leaves.put("dataset.val_size", 0.02, switch, weakly=True)  # As the llama script does.
     for leaf in filter(None, (leaves.take(f"{node}.push_to_hub") for node in (_PERIOD, _BEST))):
         if leaves.read(leaf, bool):
             leaves.refuse(leaf, "can't be used: a run uploads nothing. Upload its model/ folder afterwards.")

@@ -26,12 +26,19 @@ _FOREIGN = re.compile(
     r"(evaluation|preprocessor\.(train|val)"
     r"|train\.(dataloader|checkpoint|logging|(optimizer|lr_scheduler)(\.options|_hook)|hooks\.([A-Z]\w*Hook|\d+)))(\.|$)"
 )
+# A translation joins values from several layers. From a download it takes only these, which name no data and no code.
+_SAFE = re.compile(
+    r"train\.(dataloader|optimizer|lr_scheduler|logging|checkpoint\.period|batch_size|bf16|use_fp16|clip_grad|train_iters)"
+    r"|evaluation\.period|preprocessor\.(?!src_txt|first_sequence)|trainer|seed|use_lora|lora_"
+)
 _OLD_NODES = {
     "train.hooks.CheckpointHook": "train.checkpoint.period",
     "train.hooks.BestCkptSaverHook": "train.checkpoint.best",
     "train.hooks.TextLoggerHook": "train.logging",
     "train.hooks.EvaluationHook": "evaluation.period",
     "train.hooks.OptimizerHook": "train.optimizer.options",
+    "train.hooks.TorchAMPOptimizerHook": "train.optimizer.options",
+    "train.hooks.ApexAMPOptimizerHook": "train.optimizer.options",
     "train.hooks.LrSchedulerHook": "train.lr_scheduler.options",
     "train.optimizer_hook": "train.optimizer.options",
     "train.lr_scheduler_hook": "train.lr_scheduler.options",
@@ -48,7 +55,7 @@ class Leaf:
     layer: Layer
     claimed: bool = False
     live: bool = True
-    """False once a stronger layer has deleted the node above it."""
+    """False if it may not be used, or a stronger layer has deleted the node above it."""
 
 
 @dataclass
@@ -69,7 +76,10 @@ class Leaves:
         found = [Leaf(self._newest(node), node, value, layer) for node, value in _flattened("", layer.items)]
         for leaf in found:
             parent, _, key = leaf.node.rpartition(".")
-            if key == "_delete_" and self.read(leaf, bool):
+            if layer.trust is Trust.BUNDLE:
+                leaf.live = bool(_SAFE.match(leaf.node))
+                leaf.claimed = key == "_delete_"  # Below it are only the family's defaults, which the model needs.
+            elif key == "_delete_" and self.read(leaf, bool):
                 self._forget(parent)
                 if not _FOREIGN.match(parent):
                     self.put(parent, DELETED, leaf)
@@ -86,7 +96,7 @@ class Leaves:
     def take(self, *nodes: str) -> Leaf | None:
         """The same, and no layer keeps these nodes."""
         for leaf in self.all:
-            leaf.claimed |= leaf.node in nodes
+            leaf.claimed |= leaf.node in nodes and leaf.live
         return self.peek(*nodes)
 
     def under(self, node: str) -> list[Leaf]:
@@ -111,7 +121,12 @@ class Leaves:
         if causes and not any(leaf in causes for leaf, _ in self.refused):
             cause = max(causes, key=lambda leaf: self.layers.index(leaf.layer))
             layer = replace(cause.layer, items=((node, value),), spelling=cause.written)
+            if weakly and layer.trust is not Trust.BUNDLE:
+                layer = replace(layer, trust=Trust.DEFAULTS)
             self._put.append((None if weakly else cause.layer, layer))
+
+    def beats(self, leaf: Leaf, *others: Leaf | None) -> bool:
+        return all(self.layers.index(leaf.layer) > self.layers.index(other.layer) for other in others if other)
 
     def move(self, new: str, *old: str) -> None:
         if leaf := self.take(*old):
@@ -124,7 +139,7 @@ class Leaves:
     def ignore(self, nodes: Iterable[str]) -> None:
         for node in nodes:
             self._asked.add(node)
-            for leaf in self.under(node):
+            for leaf in [leaf for leaf in self.all if f"{leaf.node}.".startswith(f"{node}.") and not leaf.claimed]:
                 leaf.claimed = True
                 if leaf.layer.trust is not Trust.BUNDLE and node != "local_rank":  # A launcher passes that one.
                     self.idle.append(leaf.layer.source if leaf.layer.is_flag else leaf.written)

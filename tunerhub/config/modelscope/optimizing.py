@@ -1,6 +1,5 @@
 """The batch, the optimizer and the schedule. ModelScope counts micro-batches and epochs, and tunerhub updates."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -40,7 +39,7 @@ class Unit:
     def span(self, count: int) -> int | str:
         if self.strategy == "by_epoch" and count:
             return f"{count} epochs" if count > 1 else "epoch"
-        return math.ceil(count / self.accumulation)
+        return -(-count // self.accumulation)
 
 
 def unit_of(leaves: Leaves, node: str, key: str, accumulation: int) -> Unit:
@@ -65,7 +64,7 @@ def batch(leaves: Leaves) -> int:
     leaves.move("train.shuffle", "train.dataloader.shuffle")
     leaves.move("train.drop_last", "train.dataloader.drop_last")
     if count := leaves.read(leaf := leaves.take("train.train_iters_per_epoch"), PositiveInt):
-        leaves.put("train.steps_per_epoch", math.ceil(count / accumulation), leaf)
+        leaves.put("train.steps_per_epoch", Unit("by_step", accumulation).span(count), leaf)
     return accumulation
 
 
@@ -94,7 +93,14 @@ def optimizer(leaves: Leaves) -> None:
 def schedule(leaves: Leaves, accumulation: int) -> None:
     unit = unit_of(leaves, f"{_SCHEDULER}.options", "lr_strategy", accumulation)
     name = None
-    for name, named, options in _by_type(leaves, _SCHEDULER, _SCHEDULERS):
+    types = list(_by_type(leaves, _SCHEDULER, _SCHEDULERS))
+    if unit.strategy == "no" and types and leaves.beats(types[-1][1], *unit.because):
+        unit = Unit("by_epoch", accumulation)
+    for name, named, options in types:
+        if unit.strategy == "no" and name in _SCHEDULERS:
+            for leaf in options:
+                leaf.claimed = True
+            continue
         if _SCHEDULERS.get(name) == "torch":
             _as_torch(leaves, _SCHEDULER, name, named, options)
             leaves.put(f"{_SCHEDULER}.pace", "epoch" if unit.strategy == "by_epoch" else accumulation, named)

@@ -27,6 +27,8 @@ _FIXED = {
     "communication_data_type": "fp32",
     "torch_autocast.enabled": False,
     "managed_gradient_accumulation": True,
+    "prescale_gradients": False,
+    "gradient_predivide_factor": 1.0,
     "gradient_allreduce_op": "mean",
     "zero_allow_untested_optimizer": True,
     "zero_force_ds_cpu_optimizer": False,
@@ -39,6 +41,12 @@ class ZeroConfig:
     def __init__(self, given: str | Mapping[str, Any] | None) -> None:
         self.name = given if isinstance(given, str) else "train.hooks.deepspeed.config"
         self.stored = read_json_object(Path(given).expanduser()) if isinstance(given, str) else dict(given or {})
+        if "bfloat16" in self.stored:  # These three are older spellings, which DeepSpeed still takes.
+            self.stored.setdefault("bf16", self.stored.pop("bfloat16"))
+        for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
+            if (on := self.get(f"{ZERO}.{old}")) is not None:
+                zero = {key: value for key, value in self.stored[ZERO].items() if key != old}
+                self.stored[ZERO] = {new: {"device": "cpu" if on else "none"}} | zero
         for key in (
             ZERO,
             "optimizer",
@@ -107,7 +115,7 @@ class ZeroConfig:
         self, stage: int, offload: Mapping[str, bool], hidden: int, trained: float = math.inf
     ) -> dict[str, Any]:
         """Without its precision and its clipping, which the engine adds."""
-        ours = ("optimizer", "scheduler", "fp16", "bf16", "bfloat16", "train_batch_size", "steps_per_print")
+        ours = ("optimizer", "scheduler", "fp16", "bf16", "train_batch_size", "steps_per_print")
         config = _without_auto({key: copy.deepcopy(value) for key, value in self.stored.items() if key not in ours})
         zero = config.setdefault(ZERO, {})
         usual = {"reduce_bucket_size": hidden**2}

@@ -85,7 +85,7 @@ class Zero(Engine):
             if "bf16" not in self._final:
                 parameter.data = parameter.data.float()
             elif parameter.dtype == torch.float32 and not hasattr(parameter, "ds_id"):
-                exact[parameter] = parameter.data
+                exact[parameter] = parameter.data.cpu()
         experts.keep_in_step(model, self.stage)
         with started():
             self.engine, self.zero, *_ = deepspeed.initialize(
@@ -97,6 +97,7 @@ class Zero(Engine):
             state.assign(*exact.popitem())  # DeepSpeed takes its master copies after rounding.
         if self.partitioned:
             partitioning.hold_borrowed_weights(root, model)
+            partitioning.refuse_hollow_copies(model)
         self.peak_rates = [group["lr"] for group in self.zero.optimizer.param_groups]
 
     def bytes_to_come(self) -> int:

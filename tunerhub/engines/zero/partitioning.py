@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from tunerhub.engines.zero.library import deepspeed
+from tunerhub.errors import UserError
 from tunerhub.preprocessors import embeddings
 
 
@@ -50,3 +51,15 @@ def hold_borrowed_weights(root: nn.Module, model: Any) -> None:
     for module, holder in (holders | {model.get_output_embeddings(): root}).items():
         for parameter in module.parameters() if module is not None else ():
             deepspeed.zero.register_external_parameter(holder, parameter)
+
+
+def refuse_hollow_copies(model: Any) -> None:
+    """`save_pretrained` would write tensors of shape (0,) without a word."""
+
+    def check(module: nn.Module, *_: object) -> None:
+        if any(one.requires_grad and not one.numel() for one in module.parameters()):
+            raise UserError("under ZeRO-3 a rank holds only a part of the model. The whole is in the run's model/.")
+
+    model.register_state_dict_pre_hook(check)
+    if hasattr(model, "get_base_model"):
+        model.get_base_model().register_state_dict_pre_hook(check)
