@@ -19,6 +19,7 @@ class Gated(nn.Module):
         return self.down_proj(self.between(self.act_fn(self.gate_proj(hidden)), self.up_proj(hidden)))
 
 
+@pytest.mark.parametrize("hooked", [False, True])
 @pytest.mark.parametrize(
     "between",
     [
@@ -30,9 +31,11 @@ class Gated(nn.Module):
         lambda active, up: active * up.mul_(2),
     ],
 )
-def test_only_what_is_exactly_the_product_is_made_again(between):
+def test_only_what_is_exactly_the_product_is_made_again(between, hooked):
     torch.manual_seed(0)
     block, hidden = Gated(between), torch.randn(2, 3, 4, requires_grad=True)
+    for module in (block.norm, block.act_fn) if hooked else ():
+        module.register_forward_hook(lambda module, arguments, output: output + 1)
     expected = torch.autograd.grad(block(hidden).square().sum(), [hidden, *block.parameters()])
     with activations.remade_when_cheap(block):
         loss = block(hidden).square().sum()

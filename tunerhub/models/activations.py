@@ -41,11 +41,16 @@ def remade_when_cheap(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for module in model.modules():
             if type(module).__name__.endswith("RMSNorm"):
-                stack.enter_context(module.register_forward_hook(_note_output, with_kwargs=True))
+                _watch(module, stack)
             elif module._modules.keys() >= _GATED:
                 _watch_gated(module, stack)
         with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack):
             yield
+
+
+def _watch(module: nn.Module, stack: ExitStack) -> None:
+    """Ahead of any other hook, since what that puts in the output's place is not what `forward` makes."""
+    stack.enter_context(module.register_forward_hook(_note_output, with_kwargs=True, prepend=True))
 
 
 def _note_output(module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], output: Any) -> None:
@@ -88,7 +93,7 @@ def _watch_gated(mlp: Any, stack: ExitStack) -> None:
         seen[name] = output
 
     if isinstance(mlp.act_fn, nn.Module):
-        stack.enter_context(mlp.act_fn.register_forward_hook(_note_output, with_kwargs=True))
+        _watch(mlp.act_fn, stack)
         for name in ("act_fn", "up_proj"):
             stack.enter_context(getattr(mlp, name).register_forward_hook(partial(remember, name)))
         stack.enter_context(mlp.down_proj.register_forward_pre_hook(note_product))
