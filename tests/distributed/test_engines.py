@@ -114,7 +114,6 @@ REFUSED = {
     "objects": ({"as_object": 1, "on_rank_1": {"as_object": 2}}, "the digest of lm_head.weight is"),
     "hollow": ({"cfg": zero(3) | {"train.hooks.a.type": f"{ON_RANKS}:SavingByHand"}}, "holds only a part of the model"),
     "missing": ({"model": "lacking", "cfg": zero(3)}, "no weights of the right shape for model.norm.weight"),
-    "wrong-shape": ({"model": "misshapen", "cfg": zero(3)}, "size mismatch for model.norm.weight"),
     "infinite": ({"cfg": BASE | FULL | zero(2) | {"train.optimizer.lr": 1e30}}, "is not finite"),
 }
 
@@ -134,10 +133,8 @@ def make_models():
     sparse = {"num_experts": 8, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1, "d_kv": 8}
     tiny_model("switch_transformers", "switch_transformers", dropout_rate=0.0, router_jitter_noise=0.0, **sparse)
     load(tiny_model("small", num_hidden_layers=0)).bfloat16().save_pretrained("small")
-    for name in ("lacking", "misshapen"):
-        weights = load_file(file := tiny_model(name) / "model.safetensors")
-        norm = weights.pop("model.norm.weight")
-        save_file(weights | ({"model.norm.weight": norm[:5]} if name == "misshapen" else {}), file, {"format": "pt"})
+    weights = load_file(file := tiny_model("lacking") / "model.safetensors")
+    save_file({name: one for name, one in weights.items() if name != "model.norm.weight"}, file, {"format": "pt"})
 
 
 def all_cases():

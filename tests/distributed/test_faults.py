@@ -11,10 +11,12 @@ from pathlib import Path
 
 import pytest
 from launching import ON_RANKS, TORCHRUN, TUNERHUB, completed, free_port, outcome, started
+from safetensors.torch import load_file, save_file
 from support import PLAIN_SGD, load, metrics, summary, weight_gap, write_rows
 
 import tunerhub
 from tunerhub.config import yaml_text
+from tunerhub.testing import tiny_model
 
 pytestmark = pytest.mark.slow
 
@@ -95,6 +97,14 @@ def test_a_dead_frozen_stuck_or_failing_rank_ends_the_others(what, reason):
         if what in ("600", "raise"):
             status, _, err = outcome(second, 60)
             assert status == 1 and ("on purpose" if what == "raise" else reason) in err
+
+
+def test_a_weight_of_the_wrong_shape_which_only_rank_0_reads_ends_both_ranks():
+    weights = load_file(file := tiny_model("misshapen") / "model.safetensors")
+    save_file(weights | {"model.norm.weight": weights["model.norm.weight"][:5]}, file, {"format": "pt"})
+    with ExitStack() as stack:
+        results = [outcome(rank) for rank in by_hand(stack, "--model", "misshapen", "--cfg", ZERO_3)]
+    assert all(status == 2 and "size mismatch for model.norm.weight" in err for status, _, err in results), results
 
 
 def test_saving_does_not_count_against_the_timeout():

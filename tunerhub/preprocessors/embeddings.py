@@ -13,7 +13,8 @@ _BLOCK = 8192
 
 
 def size(model: "PreTrainedModel") -> int:
-    weight = model.get_input_embeddings().weight
+    layer = model.get_input_embeddings()
+    weight = getattr(layer, "original_module", layer).weight  # peft's wrapper would make a copy with its rows in.
     return getattr(weight, "ds_shape", weight.shape)[0]  # Under ZeRO-3 its own shape is (0,).
 
 
