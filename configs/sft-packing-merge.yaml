@@ -20,3 +20,7 @@ tuner:
   type: lora                   # or full, or qlora with bits: 4 or 8
 train:
   packing: auto                # off pads the rows
+  hooks:
+    export:
+      merge: true              # into export/ in the run's folder
+      push: null               # owner/name uploads it privately, except in a quick trial

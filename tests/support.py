@@ -15,6 +15,7 @@ from tunerhub.configure import configure
 
 WORDS = "the quick brown fox lazy dog sum of one two three story about you well thank answer 42 ça 猫".split()  # noqa: SIM905
 LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+NO_REPORT = {"train.hooks.report": None}
 PLAIN_SGD = {
     "train.optimizer": {"type": "sgd", "lr": 0.1},
     "train.lr_scheduler.type": "constant",
@@ -52,7 +53,8 @@ def write_rows(path, rows):
 
 
 def train(model, data, *settings, work_dir="run", resume=False, val=None):
-    cfg = {node: value for one in settings for node, value in one.items()}
+    """Without a report, whose charts take longer than a tiny run, unless the settings ask for one."""
+    cfg = {node: value for one in (NO_REPORT, *settings) for node, value in one.items()}
     return tunerhub.train(model=model, data=data, val_data=val, work_dir=work_dir, cfg=cfg, resume=resume)
 
 
@@ -140,3 +142,9 @@ def textbook(folder, rows, epochs=1, batch_size=4, lora=False, model=None, token
         optimizer.zero_grad()
         history.append((loss.item(), norm.item()))
     return model.eval(), history
+
+
+def stock_answer(model, tokenizer, messages, tokens):
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    output = model.generate(**inputs, max_new_tokens=tokens, do_sample=False)
+    return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)

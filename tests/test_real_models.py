@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from support import chat, metrics, prepared, summary, train, trained_runs
+from transformers import pipeline
 
 import tunerhub
 from tunerhub import quickstart
@@ -41,6 +42,19 @@ def test_held_out_loss_falls_on_real_instructions(public_data, tuner):
     before, after = (row["eval_loss"] for row in metrics(key="eval_loss"))
     assert after < 0.95 * before
     assert summary()["computed_tokens"] < 0.65 * summary()["tokens"]
+
+
+def test_from_training_to_a_stock_pipeline_the_answer_stays_that_of_chat(cli):
+    rows, question = quickstart.DATA.read_text().splitlines(), "Send two red chairs to Oslo on Monday."
+    Path("orders.jsonl").write_text("\n".join(rows[:36]))
+    nodes = ["dataset.val_size=4", "train.batch_size=4", "train.optimizer.lr=1e-3", "preprocessor.system=Be exact."]
+    assert cli("train", "--model", INSTRUCT, "--data", "orders.jsonl", "--work-dir", "run", "--cfg", *nodes)[0] == 0
+    found = json.loads(cli("eval", "run", "--baseline", "--metrics", "valid_json", "--json")[1])
+    assert (found["baseline"]["metrics"]["valid_json"], found["metrics"]["valid_json"]) == (0, 1)
+    assert cli("export", "run", "--to", "out", "--merge")[0] == 0
+    [reply] = pipeline("text-generation", "out")(chat(question)["messages"], do_sample=False, max_new_tokens=64)
+    answer = reply["generated_text"][-1]["content"]
+    assert cli("chat", "run", "--prompt", question)[1] == answer + "\n" and json.loads(answer)["city"] == "Oslo"
 
 
 @pytest.mark.parametrize(("model", "rows"), [(BASE, ["<|im_start|>", "<|im_end|>", "[PAD]"]), (INSTRUCT, [])])

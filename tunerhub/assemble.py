@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tunerhub import console
+from tunerhub.config.schema import Settings
 from tunerhub.configure import Configured
 from tunerhub.data.sampler import Sampler
 from tunerhub.distributed import agreement, joining, ranks
@@ -16,7 +17,7 @@ from tunerhub.engines.base import Engine
 from tunerhub.engines.replicated import Replicated
 from tunerhub.errors import UserError
 from tunerhub.hub import identity
-from tunerhub.loop import pins, restarts, session, summary
+from tunerhub.loop import evaluation, pins, restarts, session, summary
 from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.hook import Hook
 from tunerhub.loop.run import Run
@@ -72,8 +73,8 @@ def encode(configured: Configured, objects: Objects) -> tuple[Any, pipeline.Data
         raise UserError("model.config_overrides can't change a model that is passed as an object. Pass its name.")
     config = family.load_config(source) if objects.model is None else objects.model.config
     tokenizer = family.load_tokenizer(source) if objects.tokenizer is None else objects.tokenizer
-    limit = length_limit(config, tokenizer)
-    return config, pipeline.prepare(settings, tokenizer, config, limit, objects.train_rows, objects.val_rows)
+    encoder = pipeline.build_encoder(settings, tokenizer, config, length_limit(config, tokenizer))
+    return config, pipeline.prepare(settings, encoder, objects.train_rows, objects.val_rows)
 
 
 def plan(configured: Configured, objects: Objects, resume: bool) -> Plan:
@@ -88,7 +89,7 @@ def plan(configured: Configured, objects: Objects, resume: bool) -> Plan:
     agreement.check_same(summary.versions(engine), "Install the same versions on every node.")
     agreement.check_same(pins.common(configured.root), "Give every node the same config.")
     model_config, data = encode(configured, objects)
-    _check_watchers(hooks, data)
+    _check_hooks(hooks, settings, data)
     sampler = Sampler.of(options, len(data.train))
     pinned = _pins(configured, data, options.max_steps or options.max_epochs * sampler.steps_per_epoch)
     schedule: Schedule = options.lr_scheduler.build()
@@ -100,7 +101,7 @@ def plan(configured: Configured, objects: Objects, resume: bool) -> Plan:
 
 def load(plan: Plan) -> Run:
     settings, engine, data = plan.configured.settings, plan.engine, plan.data
-    audit.announce(data)
+    audit.announce(audit.findings(data))
     tuner: Tuner = settings.tuner.build()
     model = _tuned_model(plan, tuner)
     weights = tuner.state(model)
@@ -127,9 +128,8 @@ def load(plan: Plan) -> Run:
     source = plan.configured.source
     assert source is not None
     writer = ModelWriter(model, data.preprocessor.tokenizer, tuner, settings, plan.configured.description, source)
-    return Run(
-        settings, data, plan.sampler, objective, engine, plan.schedule, plan.hooks, writer, plan.pins, plan.folder
-    )
+    parts = (plan.sampler, objective, engine, plan.schedule, plan.hooks, writer, plan.pins, plan.folder)
+    return Run(settings, plan.configured.root, data, *parts)
 
 
 def _plan_passes(plan: Plan, scorer: Scorer, longest: int) -> memory.Plan:
@@ -221,8 +221,11 @@ def _not_in_base(configured: Configured, source: ModelSource, size: int) -> rang
     return range(0) if own is None else range(len(own), size)
 
 
-def _check_watchers(hooks: dict[str, Hook], data: pipeline.Data) -> None:
+def _check_hooks(hooks: dict[str, Hook], settings: Settings, data: pipeline.Data) -> None:
     for key, hook in hooks.items():
+        hook.check(settings, data)
+        if data.val is not None:
+            evaluation.check_metrics(hook.watches(), data.val)
         if hook.watches() and data.val is None:
             raise UserError(f"train.hooks.{key} follows a validation metric. Set --val-data or dataset.val_size.")
         if hook.watches() and not any(other.phase == "measure" for other in hooks.values()):

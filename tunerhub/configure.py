@@ -16,8 +16,8 @@ from tunerhub.config.merge import merge
 from tunerhub.config.schema import ModelOptions, Settings
 from tunerhub.config.tree import Section, subject
 from tunerhub.distributed import joining, ranks
+from tunerhub.engines.zero import layers as zero_layers
 from tunerhub.errors import UserError
-from tunerhub.hooks import deepspeed
 from tunerhub.loop import restarts
 from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.pins import Pins
@@ -93,7 +93,7 @@ def configure(given: Sequence[Layer], resume: bool = False, loaded: Any = None, 
     bundle = _read_bundle(source) if source and model.use_config else {}
     description: dict[str, Any] = {key: bundle.pop(key) for key in ("framework", "task", "pipeline") if key in bundle}
     weaker += [Layer(BUNDLE, tuple(bundle.items()), Trust.BUNDLE), *_adapter_layers(source)]
-    merged = merge([*weaker, *given, *_for_encoder_decoder(first, source), *deepspeed.layers(first, source)])
+    merged = merge([*weaker, *given, *_for_encoder_decoder(first, source), *zero_layers.from_json(first, source)])
     for message in merged.notes:
         console.note(message)
     _settle(merged.root, source, pinned)

@@ -45,6 +45,10 @@ BUILT_IN = {
         "evaluation": "hooks.evaluation:Evaluating",
         "early_stop": "hooks.early_stop:EarlyStop",
         "deepspeed": "hooks.deepspeed:DeepSpeed",
+        "report": "hooks.report:Reporting",
+        "export": "hooks.export:Exporting",
+        "tensorboard": "hooks.trackers:TensorBoard",
+        "wandb": "hooks.trackers:WeightsAndBiases",
     },
     "optimizers": {
         "adamw": "optim.optimizers:AdamW",
@@ -62,7 +66,17 @@ BUILT_IN = {
         "wsd": "optim.schedules:WarmupStableDecay",
         "torch": "optim.by_name:TorchSchedule",
     },
-    "metrics": {"loss": "metrics.likelihood:Loss", "perplexity": "metrics.likelihood:Perplexity"},
+    "metrics": {
+        "loss": "metrics.likelihood:Loss",
+        "perplexity": "metrics.likelihood:Perplexity",
+        "token_accuracy": "metrics.likelihood:TokenAccuracy",
+        "exact_match": "metrics.answers:ExactMatch",
+        "valid_json": "metrics.answers:ValidJson",
+        "rouge": "metrics.overlap:RougeL",
+        "rouge1": "metrics.overlap:Rouge1",
+        "rouge2": "metrics.overlap:Rouge2",
+        "bleu": "metrics.overlap:Bleu",
+    },
 }
 
 ComponentClass = TypeVar("ComponentClass", bound=type[Component])

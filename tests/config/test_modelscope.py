@@ -137,6 +137,9 @@ def config(cli, llama):
             "--preprocessor.train.tgt_txt a",
             {"preprocessor.type": "auto", "preprocessor.src_txt": "q", "preprocessor.tgt_txt": "a"},
         ),
+        ("--push_to_hub true --repo_id me/model", {"train.hooks.export.push": "modelscope://me/model"}),
+        ("--cfg train.hooks.TensorboardHook.out_dir=board", {"train.hooks.tensorboard.dir": "board"}),
+        ("--eval_metrics text-gen-metric", {"train.hooks.evaluation.metrics": ["rouge1", "rouge", "bleu"]}),
     ],
 )
 def test_flags_and_nodes(config, line, expected):
@@ -176,7 +179,7 @@ def test_the_batch_is_per_process(config, monkeypatch):
         ("--lr fast", "train.optimizer.lr = 'fast' (from --lr)"),
         ("--save_strategy by_epochs", "Did you mean 'by_epoch'"),
         ("--metric_for_best_model ppl --metric_rule_for_best_model max", "would pick the worst perplexity"),
-        ("--push_to_hub true", "uploads nothing"),
+        ("--push_to_hub true", "needs a repository"),
         ("--lr_scheduler ReduceLROnPlateau", "depends on the step alone"),
         ("--lr_scheduler ExponentialLR", "gamma"),
         ("--optimizer RMSprop --optimizer_params alpah=0.9", "Did you mean 'alpha'"),

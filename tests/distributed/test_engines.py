@@ -11,7 +11,7 @@ import pytest
 import torch
 from launching import ON_RANKS, TORCHRUN, completed
 from safetensors.torch import load_file, save_file
-from support import PLAIN_SGD, chat, conversations, load, metrics, summary, write_rows
+from support import NO_REPORT, PLAIN_SGD, chat, conversations, load, metrics, summary, weight_gap, write_rows
 
 import tunerhub
 from tunerhub.testing import tiny_model
@@ -19,16 +19,26 @@ from tunerhub.testing import tiny_model
 pytestmark = pytest.mark.slow
 
 ROWS = [*conversations(8), chat("a <new> one", "<new> two")]  # The last update has one row, so a rank has none.
-BASE = PLAIN_SGD | {
-    "train.micro_batch_tokens": 64,
-    "preprocessor.plugins.special_tokens.add": ["<new>"],
-    "train.hooks.evaluation": {"interval": 2, "metrics": ["perplexity"]},
-}
+BASE = (
+    PLAIN_SGD
+    | NO_REPORT
+    | {
+        "train.micro_batch_tokens": 64,
+        "preprocessor.plugins.special_tokens.add": ["<new>"],
+        "train.hooks.evaluation": {"interval": 2, "metrics": ["perplexity"]},
+    }
+)
 FULL, LORA, QLORA = ({"tuner.type": name} for name in ("full", "lora", "qlora"))
 ADAMW = {"train.optimizer": {"type": "adamw", "lr": 1e-3, "eps": 1e-4, "weight_decay": 0.1}, "train.max_epochs": 2}
 STILL = {"train.optimizer.lr": 1e-12, "train.max_steps": 1}
 CLIPPED = {"train.max_grad_norm": 0.1}
 ANSWERS = {"train.hooks.answers.type": f"{ON_RANKS}:Answering"}
+FINISH = {
+    "train.hooks.report": {"max_new_tokens": 4},
+    "train.hooks.export.merge": True,
+    "train.hooks.evaluation.metrics": ["perplexity", "token_accuracy", "rouge1"],
+    "train.hooks.evaluation.max_new_tokens": 4,
+}
 GENTLE = {"train.optimizer.lr": 0.01, "train.max_steps": 1, "train.micro_batch_tokens": 400}
 ROOT = Path(__file__).parents[2]
 FAMILIES = sorted(ROOT.glob("plugins/*/tests/data/*"))
@@ -50,6 +60,8 @@ SAME = {
     **{f"stage{stage}-{one['tuner.type']}": ("llama", one, zero(stage)) for stage in range(4) for one in (LORA, FULL)},
     "tied-lora": ("tied", LORA | ANSWERS | {"train.gradient_checkpointing": True}, zero(3)),
     "tied-full": ("tied", FULL | CLIPPED | ANSWERS | {"train.gradient_checkpointing": True}, zero(3)),
+    "finish-ddp": ("llama", LORA | FINISH, {}),
+    "finish-3": ("llama", LORA | FINISH, zero(3)),
     "loading": ("llama", {"tuner.type": f"{ON_RANKS}:Counting"}, zero(3)),
     "padded": ("llama", FULL | {"train.packing": "off"}, zero(3)),
     "head-adapted": (
@@ -247,6 +259,15 @@ def test_the_weights_and_the_numbers_are_those_of_one_process(name):
     assert summary(name)["world_size"] == 2 and said(name, rank=1) == ""
     if "train.hooks.answers.type" in SAME[name][1]:
         assert Path(name, "answers").read_text() == (one / "answers").read_text()
+
+
+@pytest.mark.parametrize("name", ["finish-ddp", "finish-3"])
+def test_ranks_answer_report_and_export_as_one_process_does(name):
+    one = alone(f"{name}-again", *SAME[name][:2])
+    assert Path(name, "answers.json").read_text() == (one / "answers.json").read_text()
+    for key in ("eval_token_accuracy", "eval_rouge1"):
+        assert column(name, key) == column(one, key)
+    assert weight_gap(load(f"{name}/export"), load(one / "export")) < 1e-5 and Path(name, "report.html").exists()
 
 
 def test_a_rank_holds_only_its_half_of_the_layers_from_the_start():

@@ -155,7 +155,7 @@ def test_dedupe_removes_repeats_across_sources_without_counting_as_a_loss(llama)
 def test_a_readers_choices_are_shown_on_every_start(llama, capsys):
     Path("a.csv").write_bytes("My title\nprompt,completion\ncafé,thé\n".encode("cp1252"))
     for _ in range(2):
-        audit.announce(prepared(llama, "a.csv"))
+        audit.announce(audit.findings(prepared(llama, "a.csv")))
         shown = capsys.readouterr().err
         assert (
             "warning: a.csv is not UTF-8, and was read as cp1252" in shown and "'My title' above it is skipped" in shown

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tunerhub import __version__
@@ -17,6 +17,7 @@ _LAUNCH = {
     "master-port": ("P", "a free port there"),
     "max-restarts": ("K", "how often to resume after a failure"),
 }
+_SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 _TORCHRUN = (
     *("rdzv-backend", "rdzv-endpoint", "rdzv-id", "rdzv-conf", "local-addr", "monitor-interval", "shutdown-timeout"),
     *("log-dir", "redirects", "tee", "local-ranks-filter", "numa-binding"),
@@ -72,6 +73,16 @@ def _parser() -> argparse.ArgumentParser:
     preview.add_argument("--rows", type=_count, metavar="N", help="how many examples to show (3; with --json, all)")
     preview.add_argument("--json", action="store_true", help="print each example's input_ids and labels as a line")
 
+    _eval_arguments(_command(commands, "eval", "using:evaluate", "measure a model on data"))
+    _chat_arguments(_command(commands, "chat", "using:chat", "talk to a model"))
+    _export_arguments(_command(commands, "export", "using:export", "write a checked adapter or standalone model"))
+
+    report = _command(commands, "report", "report:report", "write a run's report page, or one that compares runs")
+    report.add_argument("runs", nargs="+", metavar="RUN", help="run folders")
+    report.add_argument("--to", metavar="FILE", help="the page (RUN/report.html; for several runs, ./comparison.html)")
+    report.add_argument("--metric", metavar="NAME", help="rank by this validation metric (loss)")
+    report.add_argument("--json", action="store_true", help="print the page's path and the ranking")
+
     listing = _command(
         commands, "list", "catalogue:list_names", "list the registered names, and the package behind each"
     )
@@ -94,17 +105,55 @@ def _command(commands: Any, name: str, handler: str, summary: str) -> argparse.A
 
 def _run_arguments(command: argparse.ArgumentParser) -> None:
     command.epilog = "ModelScope's flags are accepted too; docs/modelscope.md lists them."
-    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
     add = command.add_argument
     add("files", nargs="*", metavar="FILE.yaml", help="config files, weakest first (./tunerhub.yaml, if it exists)")
     add("--model", metavar="M", help="a hub id, a model or adapter folder, a run or a checkpoint (model.name)")
     add("--base", metavar="M", help="an adapter's base model, where that has moved (model.base)")
-    add("--data", metavar="D", help="training files, folders, globs or hub ids (dataset.train)", **several)
-    add("--val-data", metavar="D", help="validation data (dataset.val)", **several)
+    add("--data", metavar="D", help="training files, folders, globs or hub ids (dataset.train)", **_SEVERAL)
+    add("--val-data", metavar="D", help="validation data (dataset.val)", **_SEVERAL)
     add("--work-dir", metavar="DIR", help="the run's folder (train.work_dir)")
-    add("--cfg", metavar="NODE=VALUE", help="set config nodes, such as train.lr_scheduler.type=cosine", **several)
+    add("--cfg", metavar="NODE=VALUE", help="set config nodes, such as train.lr_scheduler.type=cosine", **_SEVERAL)
     add("--resume", action="store_true", help="go on from the newest checkpoint in the work folder, if there is one")
     _launch_arguments(command)
+
+
+def _model_arguments(command: argparse.ArgumentParser) -> Any:
+    add = command.add_argument
+    add("model", metavar="MODEL", help="a hub id, a model or adapter folder, a run or a checkpoint")
+    add("--base", metavar="M", help="the model that it was tuned from, where that has moved or isn't recorded")
+    add("--cfg", metavar="NODE=VALUE", help="set config nodes, such as model.dtype=bf16", **_SEVERAL)
+    return add
+
+
+def _eval_arguments(command: argparse.ArgumentParser) -> None:
+    add = _model_arguments(command)
+    add("--data", metavar="D", help="files, folders, globs or hub ids (the run's validation rows)", **_SEVERAL)
+    add("--metrics", metavar="NAME", help="of `tunerhub list metrics` (loss perplexity token_accuracy)", **_SEVERAL)
+    add("--baseline", action="store_true", help="measure the untuned model too")
+    add("--predictions", metavar="FILE", help="save the greedy answers in a new JSON Lines file")
+    add("--max-new-tokens", type=_positive, metavar="N", help="the longest answer (twice the longest reference)")
+    add("--json", action="store_true", help="print {model, examples, metrics, baseline}")
+
+
+def _chat_arguments(command: argparse.ArgumentParser) -> None:
+    add = _model_arguments(command)
+    add("--prompt", metavar="TEXT", help="answer this and exit")
+    add("--system", metavar="TEXT", help="another system prompt than that of training")
+    add("--max-new-tokens", type=_positive, default=512, metavar="N", help="the longest answer (512)")
+    add("--temperature", type=_within(0, 100), default=0.0, metavar="T", help="sample at this temperature (0: greedy)")
+    add("--top-p", type=_within(0, 1), default=1.0, metavar="P", help="sample from this share of the probability (1)")
+    add("--seed", type=_count, metavar="N", help="make sampling repeatable")
+
+
+def _export_arguments(command: argparse.ArgumentParser) -> None:
+    add = _model_arguments(command)
+    add("--to", metavar="DIR", required=True, help="a new or empty folder")
+    add("--merge", action="store_true", help="fold an adapter into its base")
+    add("--dtype", choices=("auto", "fp32", "bf16", "fp16"), default="auto", help="of a whole model (model.dtype)")
+    add("--push", metavar="REPO", help="also upload to owner/name or modelscope://owner/name, privately")
+    add("--public", action="store_true", help="let everyone see that repository")
+    add("--overwrite", action="store_true", help="replace an earlier export in the folder or the repository")
+    add("--tolerance", type=_within(0, 100), metavar="GAP", help="the largest gap in logits that passes the check")
 
 
 def _launch_arguments(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -124,3 +173,18 @@ def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"expected a whole number, but got {text!r}")
     return int(text)
+
+
+def _positive(text: str) -> int:
+    if not _count(text):
+        raise argparse.ArgumentTypeError("expected at least 1")
+    return int(text)
+
+
+def _within(least: float, most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= float(text) <= most:
+            raise argparse.ArgumentTypeError(f"expected a number from {least} to {most}, but got {text!r}")
+        return float(text)
+
+    return number

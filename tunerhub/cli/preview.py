@@ -28,7 +28,7 @@ def preview(arguments: Namespace) -> None:
     train = result.data.train
     in_file_order = train.select(np.argsort(train.records["start"], kind="stable"))
     if arguments.json:
-        audit.announce(result.data)
+        audit.announce(audit.findings(result.data))
         for example in islice(in_file_order, arguments.rows):
             print(json.dumps(_as_json(example)))
         return

@@ -13,6 +13,7 @@ from rich.text import Text
 from tunerhub import quickstart
 from tunerhub.assemble import Objects
 from tunerhub.cli.output import columns, stdout
+from tunerhub.cli.report import closing
 from tunerhub.commands.train import run_layers
 from tunerhub.config import layers
 from tunerhub.config.layers import Layer, Trust
@@ -45,10 +46,7 @@ def train(arguments: Namespace) -> None:
         result, answers = run_layers(layers_from(arguments), Objects(), arguments.resume)
     if not ranks.is_main():
         return
-    reason = f" ({result.summary['stop_reason']})" if result.summary["stop_reason"] else ""
-    metrics = "  ".join(f"{name} {value:.4f}" for name, value in result.metrics.items() if value is not None)
-    stdout.print(printable(f"finished after {result.steps} steps{reason}"))
-    stdout.print(printable(f"model: {result.model_dir}  (step {result.summary['model_step']}: {metrics})"))
+    closing(result)
     if answers:
         stdout.print()
         for label, text in zip(("unseen prompt", "before", "after"), (quickstart.PROMPT, *answers), strict=True):

@@ -27,7 +27,7 @@ class Training:
 
     def __init__(self, plan: Plan) -> None:
         self._run = assemble.load(plan)
-        self._config, self._resume = plan.configured.root, plan.resume
+        self._resume = plan.resume
 
     @property
     def model(self) -> Any:
@@ -47,10 +47,10 @@ class Training:
         """Run to the end. Ctrl-C saves a checkpoint and raises KeyboardInterrupt; calling this again goes on."""
         run = self._run
         with ranks.together(), quiet_libraries():
-            if not self._config.get("train.work_dir"):
+            if not run.config.get("train.work_dir"):
                 run.folder = RunFolder(ranks.on_main(lambda: RunFolder.unnamed(claim=True).path))
-                self._config.settle("train.work_dir", str(run.folder.path), "auto")
-            return session.execute(run, self._config, self._resume or run.status != "ready")
+                run.config.settle("train.work_dir", str(run.folder.path), "auto")
+            return session.execute(run, self._resume or run.status != "ready")
 
 
 def load_config(*files: Name, cfg: Nodes | None = None) -> Config:

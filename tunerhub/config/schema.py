@@ -193,7 +193,7 @@ class TrainOptions(BaseOptions):
     """ModelScope's kind of warm-up, which scales a schedule that already runs. null rises from zero before it."""
     timeout: Annotated[PositiveFloat, ON_RESUME] = 600.0
     """Seconds to wait for other ranks during a step. One process never waits."""
-    hooks: Annotated[dict[str, Choice], Slots("hooks", ("logging", "checkpoint", "evaluation")), ON_RESUME]
+    hooks: Annotated[dict[str, Choice], Slots("hooks", ("logging", "checkpoint", "evaluation", "report")), ON_RESUME]
     """What happens between updates. The key is the default type, and null removes one."""
 
 

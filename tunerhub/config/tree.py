@@ -133,6 +133,15 @@ def escape(text: str) -> str:
     return re.sub(r"(\\*)\$\{", lambda match: match.group(1) * 2 + "\\${", text)
 
 
+def flattened(tree: dict[str, Any], node: str = "") -> list[tuple[str, Any]]:
+    """A config's values by their dotted names."""
+    found: list[tuple[str, Any]] = []
+    for key, value in tree.items():
+        name = f"{node}.{key}" if node else str(key)
+        found += flattened(value, name) if isinstance(value, dict) and value else [(name, value)]
+    return found
+
+
 def map_text(value: Any, change: Callable[[str], Any]) -> Any:
     if isinstance(value, dict):
         return {key: map_text(item, change) for key, item in value.items()}

@@ -70,6 +70,12 @@ def load(text: str, source: str) -> Any:
         raise UserError(f"{source} is nested too deeply.") from error
 
 
+def plain(text: str, source: str) -> Any:
+    """What `dump` wrote, which quotes any text that YAML's own rules would misread."""
+    load(text, source)
+    return yaml.safe_load(text)
+
+
 def dump(tree: Any) -> str:
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=float("inf"))
 

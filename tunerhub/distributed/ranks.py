@@ -86,6 +86,17 @@ def on_main(work: Callable[[], Value]) -> Value:
 
 
 @contextmanager
+def alone() -> Iterator[None]:
+    """Within the block this rank acts as a single process would. For work inside `on_main`."""
+    global _world
+    world, _world = _world, None
+    try:
+        yield
+    finally:
+        _world = world
+
+
+@contextmanager
 def together() -> Iterator[None]:
     """Work that all ranks do. If one of them fails, dies or is cut off, all end with the reason."""
     if (world := _world or _join()) is None or world.depth:

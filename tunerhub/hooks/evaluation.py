@@ -2,12 +2,15 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from tunerhub.component import Mark
+from tunerhub.config.schema import Settings
 from tunerhub.hooks.watching import MetricName
+from tunerhub.loop.evaluation import check_metrics
 from tunerhub.loop.hook import Clock, Hook, Interval
 from tunerhub.loop.run import Run
+from tunerhub.preprocessors.pipeline import Data
 
 
 class Evaluating(Hook):
@@ -22,8 +25,14 @@ class Evaluating(Hook):
         """Registered metrics. The loss is always among them."""
         at_start: bool = False
         """Also evaluate before the first step, as step 0."""
+        max_new_tokens: PositiveInt | None = None
+        """The most tokens in a generated answer; null is twice the longest reference."""
 
     options: Options
+
+    def check(self, settings: Settings, data: Data) -> None:
+        if data.val is not None:
+            check_metrics(self.options.metrics, data.val)
 
     def before_train(self, run: Run) -> None:
         self.clock = Clock(self.options.interval)
@@ -39,4 +48,4 @@ class Evaluating(Hook):
 
     def _evaluate(self, run: Run) -> None:
         if run.data.val is not None:
-            run.evaluate(self.options.metrics)
+            run.evaluate(self.options.metrics, self.options.max_new_tokens)

@@ -2,7 +2,6 @@
 
 import datetime
 import time
-from dataclasses import asdict
 from typing import Annotated
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -58,7 +57,7 @@ class Logging(Hook):
     def _log(self, run: Run) -> None:
         update, self.logged = run.update, run.step
         assert update is not None
-        run.folder.append_metrics(asdict(update))
+        run.folder.append_metrics(update.row())
         if not self.bar:
             numbers = f"loss {update.loss:.4f}  lr {update.lr:.3g}  grad_norm {update.grad_norm:.3g}"
             console.say(f"step {run.step}/{run.total_steps}  {numbers}  {self._pace(run)}")

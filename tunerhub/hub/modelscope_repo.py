@@ -27,7 +27,7 @@ Kind = Literal["model", "dataset"]
 _DEFAULT_BRANCH = "master"
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_LOG_IN = "run `ms-hub login` or set MODELSCOPE_API_TOKEN"
+LOG_IN = "run `ms-hub login` or set MODELSCOPE_API_TOKEN"
 _WORTH_TELLING_BYTES = 50_000_000
 
 
@@ -57,9 +57,9 @@ class Repository:
         if (size := sum(self.files[name].size for name in lacking)) >= _WORTH_TELLING_BYTES:
             console.say(f"downloading {size / 1e6:,.0f} MB of {self.id} from ModelScope")
         if lacking:
-            api = _api(self.subject)
+            hub = api(self.subject)
             for name in lacking:
-                self._download(api, name)
+                self._download(hub, name)
         return self.folder
 
     def _has(self, name: str) -> bool:
@@ -76,21 +76,21 @@ class Repository:
                     return True
         return False
 
-    def _download(self, api: Any, name: str) -> None:
+    def _download(self, hub: Any, name: str) -> None:
         """The client locks the file, checks its digest and renames it into place, so ranks may race here."""
         size, sha256 = self.files[name]
         checks = {"expected_sha256": sha256 or None, "file_size": size}
         try:
-            with _quiet():
-                api.download_file(self.id, self.kind, name, revision=self.revision, local_dir=self.folder, **checks)
-        except (_client(self.subject).HubError, OSError) as error:
+            with quiet():
+                hub.download_file(self.id, self.kind, name, revision=self.revision, local_dir=self.folder, **checks)
+        except (client(self.subject).HubError, OSError) as error:
             raise UserError(f"{self.subject}: {name} could not be fetched from ModelScope ({cause(error)}).") from error
 
 
 def open_repository(repo: str, kind: Kind, revision: str | None, subject: str) -> Repository:
     if not _ID.fullmatch(repo):
         raise UserError(f"{subject} is neither a local path nor a ModelScope id (owner/name).")
-    home = Path(_client(subject).HubConfig().cache_dir, f"{kind}s", repo.replace("/", "--"))
+    home = Path(client(subject).HubConfig().cache_dir, f"{kind}s", repo.replace("/", "--"))
     asked = revision or _DEFAULT_BRANCH
     listing = _kept(home, asked)
     if listing is None or not _COMMIT.fullmatch(asked):
@@ -117,7 +117,7 @@ def _resolve(repo: str, kind: Kind, revision: str, subject: str) -> tuple[str, d
         if revision != _DEFAULT_BRANCH and _list(repo, kind, _DEFAULT_BRANCH, subject):
             raise UserError(f"{subject} has no revision {revision!r} on ModelScope.")
         noun = "model" if kind == "model" else "data set"
-        raise UserError(f"{subject} is neither a local path nor a {noun} on ModelScope. If it is private, {_LOG_IN}.")
+        raise UserError(f"{subject} is neither a local path nor a {noun} on ModelScope. If it is private, {LOG_IN}.")
     if _COMMIT.fullmatch(revision):
         return revision, files
     # The client tells only each file's last commit. The newest is the head, unless that merged or only deleted.
@@ -131,17 +131,16 @@ def _resolve(repo: str, kind: Kind, revision: str, subject: str) -> tuple[str, d
 
 def _list(repo: str, kind: Kind, revision: str, subject: str) -> list[dict[str, Any]]:
     """Empty if there is no such repository or revision."""
-    client = _client(subject)
+    module = client(subject)
     try:
-        api = _api(subject)
-        with _quiet():
+        with quiet():
             # The newer `list_repo_files` makes the same request, but leaves out the commits.
-            return api.legacy.list_repo_files(repo, kind, revision)
-    except (client.NotExistError, client.InvalidParameter):
+            return api(subject).legacy.list_repo_files(repo, kind, revision)
+    except (module.NotExistError, module.InvalidParameter):
         return []
-    except (client.AuthenticationError, client.PermissionDeniedError) as error:
-        raise UserError(f"{subject} is private or gated on ModelScope. Get access there, then {_LOG_IN}.") from error
-    except (client.HubError, OSError) as error:
+    except (module.AuthenticationError, module.PermissionDeniedError) as error:
+        raise UserError(f"{subject} is private or gated on ModelScope. Get access there, then {LOG_IN}.") from error
+    except (module.HubError, OSError) as error:
         raise _Unreachable(f"{subject} is not local, and ModelScope did not supply it ({cause(error)}).") from error
 
 
@@ -177,7 +176,7 @@ def _keep(home: Path, asked: str, pinned: str, files: dict[str, File]) -> None:
                     disk.write_text(path, json.dumps([pinned, files]))
 
 
-def _client(subject: str) -> ModuleType:
+def client(subject: str) -> ModuleType:
     try:
         import modelscope_hub
     except ImportError as error:
@@ -185,14 +184,14 @@ def _client(subject: str) -> ModuleType:
     return modelscope_hub
 
 
-def _api(subject: str) -> Any:
+def api(subject: str) -> Any:
     """With a config of its own, since the default one keeps the environment as it first found it."""
-    client = _client(subject)
-    return client.HubApi(client.HubConfig())
+    module = client(subject)
+    return module.HubApi(module.HubConfig())
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The client logs each retry, and has no switch for its progress bars, which would litter a log file."""
     logger = logging.getLogger("modelscope_hub")
     level, watched = logger.level, console.stderr.is_terminal or console.stderr.is_jupyter

@@ -13,11 +13,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from tunerhub import disk
+from tunerhub.config import yaml_text
 from tunerhub.distributed import ranks
 from tunerhub.errors import UserError
 from tunerhub.hub import weight_files
 from tunerhub.loop.checkpoint import Checkpoints
-from tunerhub.textfile import read_json_object, reading
+from tunerhub.textfile import read_json_object, read_text, reading
 
 
 class RunFolder:
@@ -26,7 +27,7 @@ class RunFolder:
         self.config, self.metrics = path / "config.yaml", path / "metrics.jsonl"
         self.summary, self.model = path / "summary.json", path / "model"
         self.checkpoints = Checkpoints(path / "checkpoints")
-        self.gathered = path / "gathered"
+        self.gathered, self.report, self.answers = path / "gathered", path / "report.html", path / "answers.json"
         self._lock = path / ".lock"
 
     @classmethod
@@ -41,6 +42,26 @@ class RunFolder:
                 if claim or not path.exists():
                     break
         return cls(path)
+
+    @classmethod
+    def behind(cls, name: str) -> "RunFolder | None":
+        """The run that a MODEL is, or is the model/ or a checkpoint of."""
+        path = Path(name).expanduser()
+        if not os.path.isdir(path):  # noqa: PTH112 (pathlib raises on text that is no path)
+            return None
+        whole = path.resolve()
+        inside = {whole.name == "model": whole.parent, whole.parent.name == "checkpoints": whole.parent.parent}
+        folders = [cls(one) for one in (path, inside.get(True)) if one]
+        return next((folder for folder in folders if "run_digest" in folder.read_summary()), None)
+
+    def read_config(self) -> dict[str, Any]:
+        """The saved tree as plain values. Nothing that it names is looked up."""
+        tree = yaml_text.plain(read_text(self.config), str(self.config)) if self.config.is_file() else {}
+        return tree if isinstance(tree, dict) else {}
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        lines = self.metrics.read_text("utf-8", "replace").splitlines() if self.metrics.is_file() else []
+        return [json.loads(line) for line in lines if _step_of(line) < math.inf]
 
     def read_summary(self) -> dict[str, Any]:
         try:
@@ -60,7 +81,7 @@ class RunFolder:
             self.check_free(resume)
 
     def check_free(self, resume: bool) -> None:
-        ours = (self.summary, self.config, self.metrics, self.model, self.checkpoints.folder)
+        ours = (self.summary, self.config, self.metrics, self.model, self.checkpoints.folder, self.report, self.answers)
         present = [path.name for path in ours if path.exists()]
         holds_run = "run_digest" in self.read_summary() or bool(self.checkpoints.steps())
         if holds_run and not resume:
@@ -88,7 +109,7 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Forget whatever happened after a step."""
-        ours = (self.config, self.metrics, self.summary, self.model, self.gathered)
+        ours = (self.config, self.metrics, self.summary, self.model, self.gathered, self.report, self.answers)
         disk.clear_leftovers(self.path, [path.name for path in ours])
         disk.clear_leftovers(self.checkpoints.folder, ["step-*"])
         self.checkpoints.set_aside_after(step)

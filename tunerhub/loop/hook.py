@@ -11,6 +11,7 @@ from tunerhub.config.schema import Settings
 from tunerhub.config.spans import EPOCHS, in_steps
 from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
+from tunerhub.preprocessors.pipeline import Data
 
 if TYPE_CHECKING:
     from tunerhub.loop.run import Run
@@ -32,6 +33,9 @@ class Hook(Component):
     def engine(self, settings: Settings) -> Engine | None:
         """An engine to use in place of the default one. Asked before the model is loaded."""
         return None
+
+    def check(self, settings: Settings, data: Data) -> None:
+        """Raise `UserError` for what would make this hook fail later. Called before the model is loaded."""
 
     def watches(self) -> list[str]:
         """The metrics that this hook needs from every evaluation."""

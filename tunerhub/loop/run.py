@@ -1,6 +1,7 @@
 """A run: its parts, how far it has come, and what hooks may ask of it."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -8,8 +9,8 @@ from typing import Any, Literal, get_args
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from tunerhub import registry
 from tunerhub.config.schema import Settings
+from tunerhub.config.tree import Section
 from tunerhub.data.sampler import Sampler
 from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
@@ -19,7 +20,6 @@ from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.hook import Hook, Phase
 from tunerhub.loop.pins import Pins
 from tunerhub.loop.state import State, Update
-from tunerhub.metrics.base import Metric
 from tunerhub.optim.schedules import Schedule
 from tunerhub.preprocessors.pipeline import Data
 from tunerhub.results import generate
@@ -32,6 +32,8 @@ Event = Literal["before_train", "after_step", "after_epoch", "after_eval", "afte
 @dataclass
 class Run:
     settings: Settings
+    config: Section
+    """The same as a tree, with where each value came from."""
     data: Data
     sampler: Sampler
     objective: Objective
@@ -90,20 +92,23 @@ class Run:
     def work_dir(self) -> Path:
         return self.folder.path
 
-    def evaluate(self, metrics: Iterable[str] = ()) -> dict[str, float]:
+    def evaluate(self, metrics: Iterable[str] = (), max_new_tokens: int | None = None) -> dict[str, float]:
         """Compute the loss, these metrics, and those that hooks watch, on the validation data."""
         if self.data.val is None:
             raise UserError("a hook asked for an evaluation, but there is no validation data.")
         names = ["loss", *metrics, *(name for hook in self.hooks.values() for name in hook.watches())]
         if wanted := [name for name in dict.fromkeys(names) if name not in self.metrics]:
-            result = evaluation.evaluate(self.objective, self.engine, self.data.val)
-            self.metrics |= {name: float(metric(name)().compute(result)) for name in wanted}
+            generates, examples = any(evaluation.metric(name).generates for name in wanted), list(self.data.val)
+            parts = (self.objective, self.engine, self.data.preprocessor)
+            self.metrics |= evaluation.compute(evaluation.evaluate(*parts, examples, generates, max_new_tokens), wanted)
+            self.state.higher_is_better |= {name: evaluation.metric(name).higher_is_better for name in wanted}
         return self.metrics
 
     def answer(self, prompt: str, max_new_tokens: int = 64) -> str:
         """The model's greedy answer to a user's message."""
+        messages, decoding = [{"role": "user", "content": prompt}], generate.Decoding(max_new_tokens)
         with torch.no_grad():
-            return self.engine.call(lambda: generate.answer(self.model, self.data.preprocessor, prompt, max_new_tokens))
+            return self.engine.call(lambda: generate.reply(self.model, self.data.preprocessor, messages, decoding)).text
 
     def stop(self, reason: str) -> None:
         """Finish the run after this step."""
@@ -124,11 +129,11 @@ class Run:
         self.checkpoint_wanted, self.state.best_step = any(wanted), max(filter(None, bests), default=None)
 
     def notify(self, event: Event) -> None:
-        for hook in sorted(self.hooks.values(), key=lambda hook: get_args(Phase).index(hook.phase)):
-            getattr(hook, event)(self)
-
-
-def metric(name: str, subject: str | None = None) -> type[Metric]:
-    found = registry.resolve("metrics", name, subject)
-    assert issubclass(found, Metric)
-    return found
+        hooks = sorted(self.hooks.values(), key=lambda hook: get_args(Phase).index(hook.phase))
+        if event != "after_train":
+            for hook in hooks:
+                getattr(hook, event)(self)
+            return
+        with ExitStack() as stack:  # Each gets to close its files, whichever of them fails.
+            for hook in reversed(hooks):
+                stack.callback(hook.after_train, self)

@@ -38,9 +38,9 @@ def check_resumable(folder: RunFolder, checkpoint: Checkpoint | None, now: pins.
         )
 
 
-def execute(run: Run, config: Section, resume: bool) -> Result:
+def execute(run: Run, resume: bool) -> Result:
     with ExitStack() as lock:
-        start = ranks.on_main(lambda: _claim(run, config, resume, lock))
+        start = ranks.on_main(lambda: _claim(run, resume, lock))
         if isinstance(start, Result):
             return start
         if start:
@@ -51,27 +51,27 @@ def execute(run: Run, config: Section, resume: bool) -> Result:
         run.status, run.metrics, run.error = "running", {}, None
         restarts.record(run.folder)
         with signals.held() as held, ranks.training(lambda: _failed(run)):
-            ranks.on_main(lambda: _begin(run, config))
+            ranks.on_main(lambda: _begin(run))
             _train(run, held)
     return ranks.on_main(lambda: Result.read(run.folder))
 
 
-def _claim(run: Run, config: Section, resume: bool, lock: ExitStack) -> Result | Checkpoint | None:
+def _claim(run: Run, resume: bool, lock: ExitStack) -> Result | Checkpoint | None:
     folder = run.folder
     lock.enter_context(folder.locked())
     folder.check_free(resume)  # Another run may have come and gone while the model loaded.
     if result := finished(folder, run.pins):
         return result
     checkpoint = folder.checkpoints.newest()
-    check_resumable(folder, checkpoint, run.pins, config)
+    check_resumable(folder, checkpoint, run.pins, run.config)
     if run.status != "ready" and not checkpoint:
         raise UserError("this trainer stopped before its first checkpoint. Build a new one to start again.")
     return checkpoint
 
 
-def _begin(run: Run, config: Section) -> None:
+def _begin(run: Run) -> None:
     summary.write(run)  # First of all files, because it is what marks the folder as a run.
-    disk.write_text(run.folder.config, yaml_text.dump(config.as_dict(Entry.saved, secrets=False)))
+    disk.write_text(run.folder.config, yaml_text.dump(run.config.as_dict(Entry.saved, secrets=False)))
     run.folder.rewind(run.step)
 
 

@@ -1,6 +1,7 @@
 """How far a run has come. A checkpoint saves it whole."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,11 @@ class Update:
     grad_norm: float
     """Before clipping."""
     tokens_per_second: float
+    measures: dict[str, float] = field(default_factory=dict)
+    """What else the trainer reports, such as a reward margin."""
+
+    def row(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "measures"} | self.measures
 
 
 @dataclass
@@ -31,6 +37,8 @@ class State:
     """Steps that were the best by a metric that the run no longer follows."""
     metrics: dict[int, dict[str, float | None]] = field(default_factory=dict)
     """The loss and any evaluation of the last step and of the best one."""
+    higher_is_better: dict[str, bool] = field(default_factory=dict)
+    """Of each metric so far, for whoever reads the folder without its plugin."""
 
     @property
     def spared(self) -> list[int]:

@@ -2,17 +2,20 @@
 
 import json
 import platform
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tunerhub
 from tunerhub import disk, registry
+from tunerhub.config.layers import DEFAULT
 from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
 from tunerhub.loop.folder import RunFolder
 from tunerhub.models import memory
+from tunerhub.preprocessors import audit
+from tunerhub.preprocessors.pipeline import Data
 
 if TYPE_CHECKING:
     from tunerhub.loop.run import Run
@@ -56,10 +59,35 @@ def write(run: "Run", model_step: int | None = None) -> None:
         "stop_reason": run.state.stop_reason,
         "model_step": model_step,
         "metrics": run.state.metrics.get(model_step or 0, {}),
+        "higher_is_better": run.state.higher_is_better,
         "run_digest": run.pins.digest(),
         "versions": versions(run.engine),
+        "origins": _origins(run),
+        "audit": _audit(run.data),
     }
-    disk.write_text(run.folder.summary, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
+    disk.write_text(run.folder.summary, json.dumps(summary, indent=2) + "\n")
+
+
+def _origins(run: "Run") -> dict[str, str]:
+    """The layer that set each node that isn't a default. A resume from the run's own config.yaml changes none."""
+    now = {entry.node: entry.layer.label for entry in run.config.entries() if entry.layer is not DEFAULT}
+    own = {node for node, label in now.items() if Path(label).name == run.folder.config.name}
+    before = run.folder.read_summary().get("origins")
+    return now if before is None else before | {node: label for node, label in now.items() if node not in own}
+
+
+def _audit(data: Data) -> dict[str, Any]:
+    records = data.train.records
+    return {
+        "rows": data.tally.rows,
+        "examples": len(data.train),
+        "val_examples": len(data.val or ()),
+        "val_fingerprint": data.val and data.val.fingerprint(),
+        "tokens": int(records["length"].sum()),
+        "target_tokens": int(records["targets"].sum()),
+        "lengths": [astuple(bucket) for bucket in audit.histogram(data.train, 20)],
+        "findings": [[finding.level, audit.describe(finding)] for finding in audit.findings(data)],
+    }
 
 
 def versions(engine: Engine) -> dict[str, str]:

@@ -2,12 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
 from tunerhub.component import Component
 from tunerhub.data.examples import Example
+
+
+class Answer(NamedTuple):
+    """What the model said when asked for an example's last answer. Texts have no stop token or outer white space."""
+
+    example: int
+    """The index among the examples."""
+    prompt: str
+    """As the model read it, in its template."""
+    reference: str
+    prediction: str
+    finished: bool
+    """False if the limit on new tokens ended it."""
 
 
 @dataclass(frozen=True)
@@ -19,11 +32,17 @@ class Evaluation:
     examples: Sequence[Example]
     log_probs: Sequence[Tensor]
     """For each example, the log-probability of each of its target tokens."""
+    hits: Sequence[Tensor] = ()
+    """For each example, whether each of its target tokens was the likeliest."""
+    answers: Sequence[Answer] = ()
+    """For metrics that set `generates`."""
 
 
 class Metric(Component):
     kind = "metrics"
     higher_is_better: ClassVar[bool] = True
+    generates: ClassVar[bool] = False
+    """Whether it reads `Evaluation.answers`. They are generated once for all such metrics."""
 
     def compute(self, evaluation: Evaluation) -> float:
         raise NotImplementedError

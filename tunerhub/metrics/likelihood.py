@@ -21,3 +21,10 @@ class Perplexity(Metric):
 
     def compute(self, evaluation: Evaluation) -> float:
         return float(torch.cat(list(evaluation.log_probs)).double().mean().neg().exp())
+
+
+class TokenAccuracy(Metric):
+    """The share of the target tokens that the model finds likeliest, given the true tokens before them."""
+
+    def compute(self, evaluation: Evaluation) -> float:
+        return float(torch.cat(list(evaluation.hits)).double().mean())

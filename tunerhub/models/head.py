@@ -32,7 +32,8 @@ class Head:
         logits = raw.float() if self.scale == 1 else raw.float() * self.scale
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
-    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+    def scores(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """What `pick` gives for the head's logits."""
         size = max(1, chunk_logits(hidden.device) // self.vocabulary)
         count, layer = math.ceil(len(targets) / size), _trained_rows(self.layer)[0]
         if any(hasattr(one, "ds_id") for part in layer.children() for one in part.parameters()):
@@ -65,7 +66,10 @@ def chunk_logits(device: torch.device) -> int:
 
 
 def pick(logits: Tensor, targets: Tensor) -> Tensor:
-    return -functional.cross_entropy(logits, targets.to(logits.device), reduction="none")
+    """A row a target: its log-probability, and outside training also whether it is the likeliest token."""
+    targets = targets.to(logits.device)
+    log_probs = -functional.cross_entropy(logits, targets, reduction="none")
+    return log_probs[:, None] if torch.is_grad_enabled() else torch.stack([log_probs, logits.argmax(1) == targets], 1)
 
 
 def _with_slopes(score: Callable[..., Tensor], inputs: list[Tensor]) -> Tensor:
@@ -88,7 +92,7 @@ class _Linearised(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(gradients[0].to(slope.device)[:, None] * slope for slope in context.saved_tensors)
+        return None, None, *(gradients[0].to(slope.device) * slope for slope in context.saved_tensors)
 
 
 def _trained_rows(layer: Any) -> tuple[Any, list[int], Tensor | None]:

@@ -41,6 +41,8 @@ class Scores:
     log_probs: Tensor
     """The log-probability of each target token, example after example, in fp32."""
     router_loss: Tensor | None = None
+    hits: Tensor | None = None
+    """In an evaluation, 1 for each target that is the likeliest token, and else 0."""
 
     def by_example(self) -> Sequence[Tensor]:
         return self.log_probs.split([example.targets for example in self.examples])
@@ -78,9 +80,9 @@ class Scorer(nn.Module):
         states, output = self.states(batch)
         predictors, targets = _sent(pairs, states.device)
         chosen = states.index_select(0, predictors)
-        log_probs = self.route.head.log_probs(chosen, targets) if self.route.head else pick(chosen.float(), targets)
-        log_probs = log_probs.index_select(0, _sent(spread.ravel(), log_probs.device))
-        return Scores(batch.examples, log_probs, output.aux_loss if self.router_loss else None)
+        rows = self.route.head.scores(chosen, targets) if self.route.head else pick(chosen.float(), targets)
+        log_probs, *hits = rows.index_select(0, _sent(spread.ravel(), rows.device)).unbind(1)
+        return Scores(batch.examples, log_probs, output.aux_loss if self.router_loss else None, *hits)
 
     def states(self, batch: Batch) -> tuple[Tensor, Any]:
         """For each position of the batch, the head's input if the route has a head, else the logits."""

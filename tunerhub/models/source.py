@@ -48,7 +48,9 @@ def open_model(
     """`loaded` is a model object that takes the place of `model.name`. `hub` is for ids with no prefix."""
     if hasattr(loaded, "peft_config"):
         raise UserError("the model already has an adapter. Pass its base, and name the adapter in tuner.init_from.")
-    named = _origin(loaded) if loaded is not None else _find(str(options.name), options.revision, "model.name", hub)
+    named = (
+        _origin(loaded) if loaded is not None else find_model(str(options.name), options.revision, "model.name", hub)
+    )
     adapter, base = None, named
     if (named.folder / ADAPTER_CONFIG).is_file():
         if init_from:
@@ -57,14 +59,14 @@ def open_model(
     elif options.base:
         raise UserError(f"model.base is for adapters, but model.name = {options.name!r} is a whole model.")
     elif init_from and not Path(init_from).expanduser().is_file():
-        adapter = _find(init_from, None, "tuner.init_from", hub)
+        adapter = find_model(init_from, None, "tuner.init_from", hub)
         if not (adapter.folder / ADAPTER_CONFIG).is_file():
             raise UserError(f"tuner.init_from = {init_from!r} is not an adapter: it has no {ADAPTER_CONFIG}.")
     if loaded is None and not (base.folder / "config.json").is_file():
         raise UserError(f"{base.name} is not a model: it has no config.json.")
     config = read_json_object(base.folder / "config.json") if loaded is None else loaded.config.to_dict()
     if options.tokenizer:
-        tokenizer = _find(options.tokenizer, None, "model.tokenizer", hub)
+        tokenizer = find_model(options.tokenizer, None, "model.tokenizer", hub)
     else:
         tokenizer = adapter if adapter and (adapter.folder / "tokenizer_config.json").is_file() else base
     for location in (base, tokenizer):
@@ -82,7 +84,7 @@ def _origin(loaded: Any) -> Location:
     return Location(name, Path(os.devnull), getattr(loaded.config, "_commit_hash", None))
 
 
-def _find(name: str, revision: str | None, node: str, hub: str) -> Location:
+def find_model(name: str, revision: str | None, node: str, hub: str = HUGGING_FACE) -> Location:
     location = locate(name, revision, node, hub)
     if location.commit or not (location.folder / "summary.json").is_file():
         return location
@@ -95,7 +97,7 @@ def _find(name: str, revision: str | None, node: str, hub: str) -> Location:
 
 def _base_of(adapter: Location, moved_to: str | None, hub: str) -> Location:
     if moved_to:
-        return _find(moved_to, None, "model.base", hub)
+        return find_model(moved_to, None, "model.base", hub)
     config = read_json_object(adapter.folder / ADAPTER_CONFIG)
     advice = "If it has moved, name it with --base."
     if not config.get("base_model_name_or_path"):
@@ -106,6 +108,6 @@ def _base_of(adapter: Location, moved_to: str | None, hub: str) -> Location:
     if isinstance(on_hub := record.get("base_on_hub"), dict) and on_hub.get("in_peft") == name:
         name, revision = on_hub.get("name"), revision or on_hub.get("revision")
     try:
-        return _find(str(name), revision and str(revision), "the adapter's base model", adapter.hub or hub)
+        return find_model(str(name), revision and str(revision), "the adapter's base model", adapter.hub or hub)
     except UserError as error:
         raise UserError(f"{error} {advice}") from error

@@ -1,5 +1,6 @@
 """What the encoded data looks like as a whole, and what in it deserves a warning."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,9 +51,9 @@ def describe(finding: Finding) -> str:
     return f"{rows}: {what} (first: {finding.first})"
 
 
-def announce(data: Data) -> None:
+def announce(found: Iterable[Finding]) -> None:
     """The audit as `train` shows it."""
-    for finding in findings(data):
+    for finding in found:
         show = {"shape": console.say, "note": console.note, "removed": console.note}.get(finding.level, console.warn)
         show(("data: " if finding.level == "shape" else "") + describe(finding))
 

@@ -28,3 +28,9 @@ class Auto(Chat, Text, Tokenized):
         if "input_ids" in columns:
             return Tokenized.encode(self, row)
         return Text.encode(self, row) if shapes.is_text(columns) else Chat.encode(self, row)
+
+    def prompt_ids(self, messages: list[dict[str, Any]]) -> list[int]:
+        return (Chat if self.converses else Text).prompt_ids(self, messages)
+
+    def answer_text(self, ids: list[int]) -> str:
+        return (Chat if self.converses else Text).answer_text(self, ids)

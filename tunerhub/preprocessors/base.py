@@ -1,13 +1,14 @@
 """The two base classes of the kind `preprocessors`: one encodes rows, and the other plugs in around it."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tunerhub.component import Component
 from tunerhub.config.schema import PreprocessorOptions
 from tunerhub.data.examples import Example
 from tunerhub.data.tally import Level, Tally
+from tunerhub.errors import UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -37,6 +38,8 @@ class Preprocessor(Component):
     """How many of those the plugins may add."""
     model_config: Any
     """The model's transformers config. What the examples take from it belongs in `cache_key`."""
+    decoder_start: Sequence[int] = ()
+    """For an encoder-decoder, what the decoder reads before its first prediction."""
 
     def prepare(self, tokenizer: "PreTrainedTokenizerBase", length: int, added: Collection[int] = ()) -> None:
         """Called once, after the plugins have given the tokenizer the ids in `added`."""
@@ -51,6 +54,19 @@ class Preprocessor(Component):
     def encode(self, row: dict[str, Any]) -> list[Example]:
         """The row's examples. Raise `RowError` with the cause if the row is wrong."""
         raise NotImplementedError
+
+    @property
+    def converses(self) -> bool:
+        """Whether `prompt_ids` writes earlier turns too."""
+        return False
+
+    def prompt_ids(self, messages: list[dict[str, Any]]) -> list[int]:
+        """The tokens that ask for the next answer, written as in training."""
+        raise UserError(f"the preprocessor {type(self).__name__} can't write a prompt. Set preprocessor.type=chat.")
+
+    def answer_text(self, ids: list[int]) -> str:
+        """What the model generated."""
+        return self.tokenizer.decode(ids, skip_special_tokens=True)
 
     def limit_passed(self, example: Example) -> Limit | None:
         """The limit on length that an example breaks, if any."""

@@ -91,15 +91,18 @@ class Chat(Preprocessor):
         examples = [self._labeller.label(passage, everything and not at) for at, passage in enumerate(passages)]
         return examples[::-1]
 
+    @property
+    def converses(self) -> bool:
+        return bool(self.tokenizer.chat_template)
+
     def prompt_ids(self, messages: list[Message]) -> list[int]:
-        """The tokens that ask for the next answer, written as in training."""
         conversation = self._adapter.adapt(Conversation(self._with_system(messages)))
         prompt = self._renderer.render(conversation.messages, prompt=True)
         return self.tokenizer.encode(prompt, add_special_tokens=False)
 
     def answer_text(self, ids: list[int]) -> str:
-        """What the model generated, without the white space that the template opens every answer with."""
-        text, lead = self.tokenizer.decode(ids, skip_special_tokens=True), self._renderer.habits.lead
+        """Without the white space that the template opens every answer with."""
+        text, lead = super().answer_text(ids), self._renderer.habits.lead
         return text.removeprefix(lead) if lead.isspace() else text
 
     @cached_property

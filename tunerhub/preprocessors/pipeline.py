@@ -36,18 +36,10 @@ class Data:
         return {finding.message: finding.rows for finding in self.tally.of("dropped", "removed")}
 
 
-def prepare(
-    settings: Settings,
-    tokenizer: "PreTrainedTokenizerBase",
-    model_config: Any,
-    model_limit: int | None,
-    train_rows: Iterable[Any] | None = None,
-    val_rows: Iterable[Any] | None = None,
-) -> Data:
-    """Rows given in Python take the place of the config's sources."""
-    options = settings.dataset
-    if options.val_size and (options.val or val_rows is not None):
-        raise UserError("dataset.val and dataset.val_size are both set. Give validation data, or hold some out.")
+def build_encoder(
+    settings: Settings, tokenizer: "PreTrainedTokenizerBase", model_config: Any, model_limit: int | None
+) -> Encoder:
+    """The preprocessor and its plugins, which may change the tokenizer."""
     preprocessor: Preprocessor = settings.preprocessor.build()
     plugins = {name: choice.build() for name, choice in preprocessor.options.plugins.items()}
     preprocessor.model_config, own = model_config, len(tokenizer)
@@ -58,12 +50,20 @@ def prepare(
     preprocessor.prepare(
         tokenizer, (model_limit or UNLIMITED) if length == "auto" else length, range(own, len(tokenizer))
     )
-    encoder = Encoder(preprocessor, plugins, skip_bad=options.bad_rows == "skip")
+    return Encoder(preprocessor, plugins, skip_bad=settings.dataset.bad_rows == "skip")
 
+
+def prepare(
+    settings: Settings, encoder: Encoder, train_rows: Iterable[Any] | None = None, val_rows: Iterable[Any] | None = None
+) -> Data:
+    """Rows given in Python take the place of the config's sources."""
+    options, preprocessor = settings.dataset, encoder.preprocessor
+    if options.val_size and (options.val or val_rows is not None):
+        raise UserError("dataset.val and dataset.val_size are both set. Give validation data, or hold some out.")
     opened = {side: _open(settings, side, rows, encoder) for side, rows in (("train", train_rows), ("val", val_rows))}
     tally = Tally()
     train = _encode(opened["train"], "train", options, encoder, tally)
-    if model_config.is_encoder_decoder and not train.records["encoded"].all():
+    if preprocessor.model_config.is_encoder_decoder and not train.records["encoded"].all():
         raise UserError(
             f"the model is an encoder-decoder, but preprocessor.type = {settings.preprocessor.name!r} gives its "
             "encoder nothing to read. Use seq2seq."
@@ -79,7 +79,14 @@ def prepare(
             val = held if val is None else val + held
     train = mixing.weigh(train, [one.source.weight for one in opened["train"]])
     preprocessor.finish(tally)
-    return Data(preprocessor, plugins, train, val, tally)
+    return Data(preprocessor, encoder.plugins, train, val, tally)
+
+
+def validation(settings: Settings, encoder: Encoder) -> tuple[Examples, Tally]:
+    """The examples of `dataset.val` alone."""
+    opened, tally = _open(settings, "val", None, encoder), Tally()
+    examples = _encode(opened, "val", settings.dataset, encoder, tally)
+    return mixing.weigh(examples, [one.source.weight for one in opened]), tally
 
 
 def check_dropped(tally: Tally, side: str, most: float) -> None:

@@ -64,7 +64,6 @@ class Seq2Seq(Preprocessor):
         before, after = _own_edges(tokenizer, "text_target")
         given = self._edge("decoder_prefix", [])
         self.decoder_start = [start, *given.ids, *self._ids(given.text)]
-        """What the decoder reads before its first prediction."""
         self._opening = [] if given.ids else before[before[:1] == [start] :]
         self._closing = after or [end_id(tokenizer)]
         if len(self._prefix.ids) + len(self._suffix.ids) + len(self._ids(self._suffix.text)) >= length:
@@ -104,6 +103,10 @@ class Seq2Seq(Preprocessor):
             self.audit_text(message["content"])
         self.stop_ids.add(end_id(self.tokenizer))
         return [self._pair(messages[:at], messages[at]["content"]) for at in answers if messages[at].get("weight", 1)]
+
+    @property
+    def converses(self) -> bool:
+        return True
 
     def prompt_ids(self, messages: list[Message]) -> list[int]:
         """The encoder's input for the next answer, written as in training."""
@@ -158,7 +161,7 @@ class Seq2Seq(Preprocessor):
         if len(target) > room and self.options.overflow == "cut":
             self.report("warning", f"the target is cut to {self.target_length} tokens, so it has no end token")
             target = target[:room]
-        given = source + self.decoder_start
+        given = [*source, *self.decoder_start]
         return Example(given + target, [IGNORE] * len(given) + target, source=len(source))
 
     def _edge(self, option: str, own: list[int]) -> _Edge:

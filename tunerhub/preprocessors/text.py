@@ -67,6 +67,9 @@ class Text(Preprocessor):
         self.report("note", f"split into windows of {self.length} tokens")
         return [Example(ids[window]) for window in windows(len(ids), room)]
 
+    def prompt_ids(self, messages: list[dict[str, Any]]) -> list[int]:
+        return self._ids(messages[-1]["content"])
+
     def _ids(self, text: str) -> list[int]:
         ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         return ids if ids[: len(self._start)] == self._start else self._start + ids

@@ -39,8 +39,11 @@ class ModelWriter:
 
     def save(self, path: Path) -> None:
         with disk.new_folder(path) as folder:
-            self.tuner.save(self.model, folder)
-            self._companions(folder)
+            self.write(folder)
+
+    def write(self, folder: Path) -> None:
+        self.tuner.save(self.model, folder)
+        self._companions(folder)
 
     def describe(self, folder: Path) -> None:
         """Everything but the weights."""

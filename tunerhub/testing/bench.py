@@ -45,6 +45,7 @@ _NODES = {
     "train.optimizer": {"type": "sgd", "lr": 0.05},
     "train.max_grad_norm": None,
     "train.hooks.checkpoint.interval": None,
+    "train.hooks.report": None,
     "train.hooks.contract_watcher.type": _WATCHER,
 }
 

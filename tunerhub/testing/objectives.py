@@ -1,12 +1,13 @@
 """The contracts of trainers and metrics."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from tunerhub.data.examples import Example
-from tunerhub.metrics.base import Evaluation
+from tunerhub.metrics.base import Answer, Evaluation
 from tunerhub.testing.bench import Rows, bench
 from tunerhub.testing.contract import Contract, Nodes
 
@@ -41,7 +42,7 @@ def check_metric(name: str) -> None:
         untouched = all(map(torch.equal, given.log_probs, _evaluation(3.0).log_probs))
         contract.require(untouched, "`compute` changes the evaluation, which other metrics read too.")
         contract.require(float(metric.compute(given)) == poor, "`compute` gives another value when called again.")
-        turned = float(metric.compute(Evaluation(given.loss, given.examples[::-1], given.log_probs[::-1])))
+        turned = float(metric.compute(_reversed(given)))
         contract.require(math.isclose(poor, turned, rel_tol=1e-5), "its value depends on the order of the examples.")
         good = float(metric.compute(_evaluation(0.05)))
     contract.require(
@@ -55,4 +56,14 @@ def _evaluation(surprise: float) -> Evaluation:
     examples = [Example(range(length)) for length in (3, 9, 2, 5)]
     random = torch.Generator().manual_seed(0)
     log_probs = [-surprise * (0.5 + torch.rand(example.targets, generator=random)) for example in examples]
-    return Evaluation(-float(torch.cat(log_probs).mean()), examples, log_probs)
+    right = '{"item": "seven blue umbrellas", "city": "Porto"}'
+    said = [right if surprise < 1 or number == 1 else "seven red hats" for number in range(len(examples))]
+    answers = [Answer(number, "What was ordered?", right, text, True) for number, text in enumerate(said)]
+    hits = [one > -2 for one in log_probs]
+    return Evaluation(-float(torch.cat(log_probs).mean()), examples, log_probs, hits, answers)
+
+
+def _reversed(given: Evaluation) -> Evaluation:
+    answers = [one._replace(example=len(given.examples) - 1 - one.example) for one in given.answers[::-1]]
+    turned = {"examples": given.examples[::-1], "log_probs": given.log_probs[::-1], "hits": given.hits[::-1]}
+    return replace(given, answers=answers, **turned)  # type: ignore[arg-type]

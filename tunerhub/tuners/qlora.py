@@ -47,10 +47,7 @@ class QLora(Lora):
             console.warn(f"only {message}; bitsandbytes can't quantise fused experts, so little memory is saved.")
         else:
             console.say(f"qlora: {message}")
-        for module in model.modules():
-            if isinstance(module, bitsandbytes.nn.Linear4bit):
-                # On such CPUs a pass in eval mode repacks the weight in place, and training then misreads it.
-                module.support_avx512bf16_for_cpu = False
+        protect_four_bits(model)
         return super().apply(model, token_ids, source)
 
     def _quantised_share(self, model: PreTrainedModel) -> float:
@@ -62,3 +59,10 @@ class QLora(Lora):
             elif not isinstance(module, nn.Embedding) and module is not model.get_output_embeddings():
                 other += sum(parameter.numel() for parameter in module.parameters(recurse=False))
         return quantised / max(1, quantised + other)
+
+
+def protect_four_bits(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, bitsandbytes.nn.Linear4bit):
+            # On such CPUs a pass in eval mode repacks the weight in place, and all else then misreads it.
+            module.support_avx512bf16_for_cpu = False

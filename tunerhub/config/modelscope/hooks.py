@@ -9,12 +9,16 @@ from tunerhub.config import values
 from tunerhub.config.modelscope.leaves import Leaf, Leaves
 from tunerhub.config.modelscope.optimizing import Unit, unit_of
 from tunerhub.errors import UserError
+from tunerhub.hub.names import MODELSCOPE
 
 _PERIOD, _BEST, _EARLY = "train.checkpoint.period", "train.checkpoint.best", "train.hooks.EarlyStopHook"
+_BOARD = "train.hooks.TensorboardHook"
 _METRICS = {"ppl": "perplexity", "loss-metric": "loss", "avg_loss": "loss"}
+_METRICS |= {"rouge-1": "rouge1", "rouge-l": "rouge", "bleu-4": "bleu"}
+_TEXT_METRICS = ["rouge1", "rouge", "bleu"]
 _FILING = (
     *("save_dir", "output_dir", "output_sub_dir", "save_last", "save_trainer_state", "save_file_name", "restore_best"),
-    *("hub_repo_id", "hub_token", "private_hub", "hub_revision", "upload_strategy"),
+    *("hub_token", "hub_revision", "upload_strategy"),
 )
 IDLE = [
     *(f"{node}.{key}" for node in (_PERIOD, _BEST) for key in _FILING),
@@ -50,9 +54,22 @@ def saving(leaves: Leaves, accumulation: int) -> None:
     named = ("dataset.val", "dataset.val_size", "val_dataset_name", "dataset_json_file")
     if switch and switch.layer.is_flag and leaves.read(switch, bool) and not leaves.peek(*named):
         leaves.put("dataset.val_size", 0.02, switch, weakly=True)  # As the llama script does.
-    for leaf in filter(None, (leaves.take(f"{node}.push_to_hub") for node in (_PERIOD, _BEST))):
-        if leaves.read(leaf, bool):
-            leaves.refuse(leaf, "can't be used: a run uploads nothing. Upload its model/ folder afterwards.")
+    for node in (_PERIOD, _BEST):
+        _upload(leaves, node)
+
+
+def _upload(leaves: Leaves, node: str) -> None:
+    """ModelScope uploads at every save. Here the finished model is exported, checked and uploaded once."""
+    switch = leaves.take(f"{node}.push_to_hub")
+    if not (switch and leaves.read(switch, bool)):
+        leaves.ignore([f"{node}.hub_repo_id", f"{node}.private_hub"])
+        return
+    repo, private = leaves.take(f"{node}.hub_repo_id"), leaves.take(f"{node}.private_hub")
+    if name := leaves.read(repo, str):
+        leaves.put("train.hooks.export.push", name if "://" in name else f"{MODELSCOPE}://{name}", switch, repo)
+        leaves.put("train.hooks.export.public", not leaves.read(private, bool, True), private)
+    else:
+        leaves.refuse(switch, "needs a repository: --repo_id, or hub_repo_id beside it.")
 
 
 def watching(leaves: Leaves, accumulation: int) -> None:
@@ -61,7 +78,8 @@ def watching(leaves: Leaves, accumulation: int) -> None:
     if named := [leaf for leaf in leaves.under("evaluation.metrics") if leaf.node.endswith(("metrics", ".type"))]:
         leaves.take(*(leaf.node for leaf in named))
         listed = leaves.read(named[-1], list[str | dict[str, Any]], [])
-        names = [_metric(one.get("type") if isinstance(one, dict) else one) for one in listed]
+        given = [_metric(one.get("type") if isinstance(one, dict) else one) for one in listed]
+        names = [name for one in given for name in (_TEXT_METRICS if one == "text-gen-metric" else [one])]
         leaves.put("train.hooks.evaluation.metrics", names, named[-1])
     node = "evaluation.period"
     unit, leaf = unit_of(leaves, node, "eval_strategy", accumulation), leaves.take(f"{node}.interval")
@@ -71,8 +89,8 @@ def watching(leaves: Leaves, accumulation: int) -> None:
         leaves.put("train.hooks.evaluation.interval", unit.span(leaves.read(leaf, PositiveInt, 1)), leaf, *unit.because)
 
 
-def others(leaves: Leaves) -> None:
-    for old, new in ((_EARLY, "early_stop"), ("train.hooks.DeepspeedHook", "deepspeed")):
+def others(leaves: Leaves, accumulation: int) -> None:
+    for old, new in ((_EARLY, "early_stop"), ("train.hooks.DeepspeedHook", "deepspeed"), (_BOARD, "tensorboard")):
         if leaf := leaves.take(old):
             leaves.put(f"train.hooks.{new}", leaf.value, leaf)
     if metric := _followed(leaves, _EARLY):
@@ -81,6 +99,9 @@ def others(leaves: Leaves) -> None:
         leaves.move(f"train.hooks.early_stop.{key}", f"{_EARLY}.{key}")
     leaves.move("train.hooks.deepspeed.config", "train.hooks.DeepspeedHook.config", "deepspeed")
     leaves.move("train.hooks.deepspeed.stage", "train.hooks.DeepspeedHook.zero_stage", "zero_stage")
+    leaves.move("train.hooks.tensorboard.dir", f"{_BOARD}.out_dir")
+    if count := leaves.read(leaf := leaves.take(f"{_BOARD}.interval"), PositiveInt):
+        leaves.put("train.hooks.tensorboard.interval", Unit("by_step", accumulation).span(count), leaf)
     for node, advice in _REFUSED.items():
         for leaf in leaves.under(node):
             if not values.is_null(leaf.value):

@@ -36,7 +36,7 @@ def translate(layers: Sequence[Layer]) -> Leaves:
     optimizing.schedule(leaves, accumulation)
     hooks.saving(leaves, accumulation)
     hooks.watching(leaves, accumulation)
-    hooks.others(leaves)
+    hooks.others(leaves, accumulation)
     leaves.refuse_unknown()
     return leaves
 

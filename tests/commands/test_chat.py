@@ -1,0 +1,68 @@
+import io
+
+import pytest
+from support import chat, load, stock_answer, train
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
+
+from tunerhub.commands.chat import Conversation
+from tunerhub.results.generate import Decoding
+from tunerhub.testing import tiny_model, tiny_tokenizer
+
+MEMORISE = {"tuner.type": "full", "train.optimizer.lr": 5e-3, "train.max_steps": 60}
+FEW = ("--max-new-tokens", 7)
+
+
+def test_a_prompt_gets_the_greedy_answer_under_the_system_prompt_of_training(cli, llama, chats):
+    train(llama, chats, {"preprocessor.system": "Be ${brief}", "train.optimizer.lr": 0.01})
+    GenerationConfig(do_sample=True, temperature=5.0, eos_token_id=1).save_pretrained("run/model")
+    model, tokenizer = load("run/model"), AutoTokenizer.from_pretrained("run/model")
+    for system, flags in (("Be ${brief}", ()), ("[no]", ("--system", "[no]"))):
+        expected = stock_answer(model, tokenizer, chat("one two", system=system)["messages"], 7)
+        assert cli("chat", "run", "--prompt", "one two", *FEW, *flags)[:2] == (0, expected + "\n")
+
+
+def test_a_conversation_remembers_its_turns_until_it_is_reset(cli, llama, monkeypatch):
+    rows = [chat("one", "fox", "and?", "the dog"), chat("and?", "what")]
+    train(llama, rows, MEMORISE)
+    monkeypatch.setattr("sys.stdin", io.StringIO("one\n\nand?\r\n/reset\nand?\n/exit\none\n"))
+    assert cli("chat", "run") == (0, "fox\nthe dog\nwhat\n", "")
+    assert "had not ended" in cli("chat", "run", "--prompt", "one", "--max-new-tokens", 1)[2]
+
+
+def test_an_answer_streams_in_whole_characters_and_ends_at_the_trained_stop_token():
+    base = tiny_model("base", tokenizer=tiny_tokenizer(eos_token="</s>"))
+    train(base, [chat("one", "ça 猫 the fox")], MEMORISE)
+    pieces = []
+    assert Conversation("run", [], Decoding(40)).ask("one", pieces.append) == "".join(pieces) == "ça 猫 the fox"
+    assert len(pieces) > 3
+
+
+def test_sampling_is_repeatable_by_seed(cli, llama):
+    def sampled(seed):
+        return cli("chat", llama, "--prompt", "one", *FEW, "--temperature", 2, "--seed", seed)[1]
+
+    assert sampled(1) == sampled(1) != sampled(2)
+
+
+def test_an_encoder_decoder_is_asked_with_its_affixes(cli, chats):
+    train(tiny_model("t5", "t5"), chats, {"preprocessor.source_prefix": "answer: ", "tuner.type": "full"})
+    model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained("run/model"), AutoTokenizer.from_pretrained("run/model")
+    output = model.generate(**tokenizer("answer: one", return_tensors="pt"), max_new_tokens=7)
+    assert (
+        cli("chat", "run", "--prompt", "one", *FEW)[1] == tokenizer.decode(output[0], skip_special_tokens=True) + "\n"
+    )
+
+
+def test_a_model_without_a_template_continues_the_text(cli):
+    train(tiny_model("base", tokenizer=tiny_tokenizer(chat_template=None)), [{"text": "the quick brown fox"}], MEMORISE)
+    status, out, err = cli("chat", "run", "--prompt", "the quick")
+    assert (status, out) == (0, " brown fox\n") and "continues what you write" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--prompt", "z" * 600], "the model was made for 512"), (["--prompt", "a", "--top-p", "0.5"], "--temperature")],
+)
+def test_mistakes_are_named(cli, llama, arguments, message):
+    status, out, err = cli("chat", llama, *arguments)
+    assert (status, out) == (2, "") and message in err

@@ -1,0 +1,45 @@
+"""Talking to a model."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from tunerhub import console
+from tunerhub.commands.load import Opened, preprocessing_of
+from tunerhub.config.layers import Layer
+from tunerhub.errors import UserError
+from tunerhub.loop.folder import RunFolder
+from tunerhub.models.placement import autocast
+from tunerhub.models.quiet import quiet_libraries
+from tunerhub.preprocessors.messages import Message
+from tunerhub.results import generate
+from tunerhub.results.generate import Decoding
+
+
+class Conversation:
+    def __init__(self, name: str, given: Sequence[Layer], decoding: Decoding, seed: int | None = None) -> None:
+        with quiet_libraries():
+            self.opened = Opened(name, [*preprocessing_of(RunFolder.behind(name), whole=False), *given])
+            self.preprocessor = self.opened.prompter()
+            self.model = self.opened.load()
+        self.decoding = decoding
+        self.messages: list[Message] = []
+        self.remarks: list[str] = []
+        """What the user should know about the last turn."""
+        torch.seed() if seed is None else torch.manual_seed(seed)
+        if not self.preprocessor.converses:
+            console.note("the model has no chat template or was trained on plain text, so it continues what you write.")
+
+    def ask(self, text: str, show: Callable[[str], None] | None = None) -> str:
+        """A turn that fails or is interrupted leaves the conversation as it was."""
+        if any("\ud800" <= character <= "\udfff" for character in text):
+            raise UserError("the prompt is not valid text in this terminal's encoding.")
+        asked = [*self.messages, {"role": "user", "content": text}]
+        self.preprocessor.findings = set()
+        with quiet_libraries(), autocast(self.opened.device, self.opened.dtype):
+            reply = generate.reply(self.model, self.preprocessor, asked, self.decoding, show)
+        self.messages = [*asked, {"role": "assistant", "content": reply.text}]
+        self.remarks = [message for level, message in sorted(self.preprocessor.findings) if level == "warning"]
+        if not reply.finished:
+            self.remarks.append("the answer had not ended at --max-new-tokens, or at the model's own limit")
+        return reply.text

@@ -1,0 +1,171 @@
+"""Measuring a model on data, alone or beside the model that it was tuned from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tunerhub import console
+from tunerhub.commands.load import Opened, preprocessing_of
+from tunerhub.config.layers import Layer, Trust, from_python
+from tunerhub.data.examples import Examples
+from tunerhub.engines.replicated import Replicated
+from tunerhub.errors import UserError
+from tunerhub.loop import evaluation
+from tunerhub.loop.folder import RunFolder
+from tunerhub.metrics.base import Evaluation
+from tunerhub.models import memory, probe
+from tunerhub.models.family import check_length, length_limit
+from tunerhub.models.quiet import quiet_libraries
+from tunerhub.models.scorer import Scorer
+from tunerhub.models.source import ADAPTER_CONFIG, ADAPTER_RECORD, find_model
+from tunerhub.preprocessors import audit, pipeline
+from tunerhub.results import generate
+from tunerhub.textfile import read_json_object
+from tunerhub.trainers.base import Objective
+
+USUAL_METRICS = ("loss", "perplexity", "token_accuracy")
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str
+    data: Sequence[str] = ()
+    """With none, the validation rows of the model's run."""
+    metrics: Sequence[str] = ()
+    baseline: bool = False
+    base: str | None = None
+    generates: bool = False
+    """Make answers even if no metric needs them."""
+    max_new_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Measured:
+    name: str
+    evaluation: Evaluation
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    examples: Examples
+    model: Measured
+    baseline: Measured | None
+
+
+def evaluate(request: Request, given: Sequence[Layer] = ()) -> Comparison:
+    names = list(dict.fromkeys(["loss", *(request.metrics or USUAL_METRICS)]))
+    kinds = [evaluation.metric(name, f"--metrics {name!r}") for name in names]
+    generates = request.generates or any(kind.generates for kind in kinds)
+    with quiet_libraries():
+        run = RunFolder.behind(request.model)
+        opened = Opened(request.model, [*_inherited(request, run), *given])
+        start = _start(request, opened, run, given) if request.baseline else None
+        examples = _examples(opened, run)
+        evaluation.check_metrics([*names, *["exact_match"] * request.generates], examples)
+        trainer = opened.settings.trainer.build()
+
+        def measure(one: Opened) -> Measured:
+            engine = _engine(one, opened, examples, trainer)
+            parts = (engine.objective, engine, opened.encoder.preprocessor, list(examples))
+            result = evaluation.evaluate(*parts, generates, request.max_new_tokens)
+            _say_what_is_missing(one.name, result, generates)
+            return Measured(one.name, result, evaluation.compute(result, names))
+
+        baseline = measure(start) if start else None
+        return Comparison(examples, measure(opened), baseline)
+
+
+def _inherited(request: Request, run: RunFolder | None) -> list[Layer]:
+    nodes: dict[str, Any] = {"dataset.val": list(request.data)} if request.data else {}
+    if request.base and _is_adapter(request.model):
+        nodes["model.base"] = request.base
+    layers = [*preprocessing_of(run, whole=True), from_python("an argument", nodes, Trust.LITERAL)]
+    if run and not request.data:
+        stored = run.read_config()
+        layers.insert(
+            0, from_python(str(run.config), {key: stored[key] for key in ("hub", "dataset") if key in stored})
+        )
+    return layers
+
+
+def _is_adapter(name: str) -> bool:
+    return (find_model(name, None, "MODEL").folder / ADAPTER_CONFIG).is_file()
+
+
+def _examples(opened: Opened, run: RunFolder | None) -> Examples:
+    options = opened.settings.dataset
+    recorded = (run.read_summary().get("audit") or {}).get("val_fingerprint") if run else None
+    entry = opened.configured.root.find("dataset.val")
+    runs_own = bool(run and entry and entry.layer.source == str(run.config))
+    if not (recorded if runs_own else options.val):
+        why = "the run had no validation data" if runs_own else "there is nothing to evaluate on"
+        raise UserError(f"{why}. Name some with --data.")
+    if not runs_own:
+        examples, tally = pipeline.validation(opened.settings, opened.encoder)
+        audit.announce(tally.findings)
+        return examples
+    if any(str(entry).startswith("(rows passed") for entry in (*options.train, *options.val)):
+        raise UserError("the run's rows were passed in Python. Name a file of validation rows with --data.")
+    found = pipeline.prepare(opened.settings, opened.encoder).val
+    if found is None or found.fingerprint() != recorded:
+        raise UserError("the run's data no longer gives the examples that it was validated on. Name some with --data.")
+    console.say(f"data: the run's {len(found):,} validation examples")
+    return found
+
+
+def _start(request: Request, opened: Opened, run: RunFolder | None, given: Sequence[Layer]) -> Opened:
+    """What the model was tuned from, loaded in the same way."""
+    source, stored = opened.source, run.read_config() if run else {}
+    began, tuner = stored.get("model") or {}, stored.get("tuner") or {}
+    record = read_json_object(path) if (path := source.file(ADAPTER_RECORD)) else {}
+    nodes: dict[str, Any] = {"model.config_overrides": opened.settings.model.config_overrides}
+    if bits := getattr(opened.tuner.options, "bits", None):
+        nodes["tuner"] = {"type": "qlora", "bits": bits}
+    if request.base and not source.adapter:
+        name = request.base
+    elif (name := began.get("name", "")) and not name.startswith("(a model made"):
+        nodes |= {"hub": stored.get("hub", "huggingface"), "model.revision": began.get("revision")}
+        if tuner.get("init_from"):
+            nodes["tuner"] = {key: value for key, value in tuner.items() if key != "type"} | nodes.get("tuner", {})
+        if request.base and _continues(run):
+            nodes["model.base"] = request.base
+        elif request.base:
+            name, nodes["model.revision"] = request.base, None
+    elif on_hub := source.base_on_hub() if source.adapter else record.get("base_on_hub"):
+        name, nodes["model.revision"] = str(on_hub["name"]), on_hub.get("revision")
+    elif source.adapter:
+        name = source.base.name
+    else:
+        raise UserError(f"nothing says what {request.model} was tuned from. Name that model with --base.")
+    try:
+        return Opened(name, [from_python("the run", nodes, Trust.LITERAL), *given])
+    except UserError as error:
+        raise UserError(f"the baseline can't be opened: {error}") from error
+
+
+def _continues(run: RunFolder | None) -> bool:
+    """Whether a run's `model.name` was an adapter."""
+    return bool(run and run.read_summary().get("origins", {}).get("tuner.rank") == "the adapter")
+
+
+def _engine(one: Opened, tuned: Opened, examples: Examples, trainer: Any) -> Replicated:
+    model, options, engine = one.load(tuned.tokenizer), tuned.settings.train, Replicated(one.settings)
+    check_length(model, length_limit(one.config, one.tokenizer), examples.longest)
+    if one is not tuned:  # The baseline may end an answer as the data does, or as it always has.
+        stops = {*generate.stop_ids(model), *tuned.encoder.preprocessor.stop_ids}
+        model.generation_config.eos_token_id = sorted(stops) or None
+    budget = memory.largest_budget(options, engine.device.type)
+    route = engine.call(
+        lambda: probe.choose_route(model, examples, options.packing, engine.dtype, examples.longest, budget.most)
+    )
+    engine.objective = Objective(Scorer(model, route), trainer).eval()
+    engine.objective.scorer.budget = budget
+    return engine
+
+
+def _say_what_is_missing(name: str, result: Evaluation, generates: bool) -> None:
+    if generates and (lacking := len(result.examples) - len(result.answers)):
+        console.warn(f"{lacking:,} examples have no prompt to answer, and count only in the metrics of likelihood.")
+    if cut := sum(not answer.finished for answer in result.answers):
+        console.note(f"{name}: {cut:,} of {len(result.answers):,} answers had not ended at the limit on new tokens.")

@@ -1,0 +1,72 @@
+"""The run's report page, and the sample answers on it."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+import torch
+from pydantic import NonNegativeInt, PositiveInt
+
+from tunerhub import console, disk
+from tunerhub.distributed import ranks
+from tunerhub.errors import UserError, cause
+from tunerhub.loop import answering
+from tunerhub.loop.hook import Hook
+from tunerhub.loop.run import Run
+from tunerhub.report import record
+from tunerhub.textfile import read_json_object
+
+
+class Reporting(Hook):
+    """Write report.html however the run ends, with the model's answers from before and after."""
+
+    class Options(Hook.Options):
+        samples: NonNegativeInt = 3
+        """How many prompts to answer: of the validation data, or with none of the training data."""
+        max_new_tokens: PositiveInt = 48
+        """The most tokens in such an answer."""
+
+    options: Options
+
+    def before_train(self, run: Run) -> None:
+        if run.step == 0:
+            self._attempt(lambda: self._sample(run, "before"), "sample answers", shared=True)
+
+    def after_train(self, run: Run) -> None:
+        if run.status == "finished":
+            self._attempt(lambda: self._sample(run, "after"), "sample answers", shared=True)
+        if run.is_main:
+            self._attempt(lambda: self._write(run), "report")
+
+    def _write(self, run: Run) -> None:
+        from tunerhub.report import page  # matplotlib takes a while to import, and only this rank needs it.
+
+        page.write(run.folder.report, record.rank([record.Record.read(run.work_dir)]))
+
+    def _sample(self, run: Run, when: str) -> None:
+        data = run.data.val or run.data.train
+        examples = list(data.select(np.unique(np.linspace(0, len(data) - 1, self.options.samples).astype(int))))
+        with torch.no_grad():
+            parts = (run.objective.scorer, run.engine, run.data.preprocessor)
+            answers = answering.answers(*parts, examples, self.options.max_new_tokens)
+        if not (run.is_main and answers):
+            return
+        earlier = {}
+        with suppress(UserError):
+            earlier = {one["prompt"]: one for one in read_json_object(run.folder.answers)["answers"]}
+        rows = [
+            earlier.get(one.prompt, {})
+            | {"prompt": one.prompt, "reference": one.reference, when: one.prediction + "…" * (not one.finished)}
+            for one in answers
+        ]
+        disk.write_text(run.folder.answers, json.dumps({"answers": rows}, indent=2, ensure_ascii=False) + "\n")
+
+    def _attempt(self, work: Callable[[], None], what: str, shared: bool = False) -> None:
+        """A report is not worth a run. But in work that ranks share, one can't go on alone."""
+        try:
+            work()
+        except Exception as error:
+            if shared and ranks.size() > 1:
+                raise
+            console.warn(f"the run has no {what} ({cause(error)}).")

@@ -1,0 +1,119 @@
+"""Putting a folder on Hugging Face's hub or ModelScope's, through their own clients."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.errors import RepositoryNotFoundError
+
+from tunerhub.errors import RunError, UserError, cause, some
+from tunerhub.hub import modelscope_repo
+from tunerhub.hub.names import MODELSCOPE, split_prefix
+
+_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_MESSAGE = "Upload a model exported by tunerhub"
+# What the hubs put in a repository when it is made.
+_STARTERS = {".gitattributes", "README.md", "configuration.json"}
+
+
+class Destination(ABC):
+    def __init__(self, name: str, repo: str, public: bool, overwrite: bool) -> None:
+        self.name, self.repo, self.public, self.overwrite = name, repo, public, overwrite
+
+    def check(self) -> bool:
+        """Whether the repository exists. Refuses one that would show or lose more than the user has asked for."""
+        with self._reporting(UserError, "can't be uploaded to"):
+            self._check_login()
+            if (found := self._look()) is None:
+                return False
+        private, files = found
+        if not (private or self.public):
+            raise UserError(f"{self.name} exists and is public. Allow that with --public, or name another repository.")
+        if (held := sorted(files - _STARTERS)) and not self.overwrite:
+            raise UserError(f"{self.name} already holds {some(held)}. Replace its files with --overwrite.")
+        if self.public and private:
+            raise UserError(f"{self.name} exists and is private. Make it public on the hub, or leave out --public.")
+        return True
+
+    def upload(self, folder: Path) -> None:
+        """The repository then holds these files and no others, so that no older weights can shadow them."""
+        exists = self.check()
+        with self._reporting(RunError, f"did not take the upload, though the export is whole in {folder}"):
+            self._send(folder, exists)
+
+    @contextmanager
+    def _reporting(self, kind: type[Exception], what: str) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:  # Each client has errors of its own, and lets those of its HTTP library through.
+            raise kind(f"{self.name} {what} ({cause(error)}).") from error
+
+    @abstractmethod
+    def _check_login(self) -> None: ...
+
+    @abstractmethod
+    def _look(self) -> tuple[bool, set[str]] | None:
+        """Whether it is private, and its files; None if there is no such repository."""
+
+    @abstractmethod
+    def _send(self, folder: Path, exists: bool) -> None: ...
+
+
+class _HuggingFace(Destination):
+    def _check_login(self) -> None:
+        if not huggingface_hub.get_token():
+            raise UserError(f"uploading to {self.name} needs a login. Run `hf auth login`, or set HF_TOKEN.")
+        huggingface_hub.HfApi().whoami()
+
+    def _look(self) -> tuple[bool, set[str]] | None:
+        try:
+            about = huggingface_hub.HfApi().model_info(self.repo)
+        except RepositoryNotFoundError:
+            return None
+        return bool(about.private), {file.rfilename for file in about.siblings or ()}
+
+    def _send(self, folder: Path, exists: bool) -> None:
+        api = huggingface_hub.HfApi()
+        if not exists:
+            api.create_repo(self.repo, private=not self.public)
+        stale = "*" if exists else None
+        api.upload_folder(repo_id=self.repo, folder_path=folder, commit_message=_MESSAGE, delete_patterns=stale)
+
+
+class _ModelScope(Destination):
+    def _check_login(self) -> None:
+        if not modelscope_repo.client(self.name).HubConfig().token:
+            raise UserError(f"uploading to {self.name} needs a login: {modelscope_repo.LOG_IN}.")
+        with modelscope_repo.quiet():
+            modelscope_repo.api(self.name).whoami()
+
+    def _look(self) -> tuple[bool, set[str]] | None:
+        api, client = modelscope_repo.api(self.name), modelscope_repo.client(self.name)
+        with modelscope_repo.quiet():
+            try:
+                about = api.get_repo(self.repo, "model")
+            except client.NotExistError:
+                return None
+            files = {file.path for file in api.list_repo_files(self.repo, "model") if file.type != "tree"}
+        return about.visibility == client.Visibility.PRIVATE, files
+
+    def _send(self, folder: Path, exists: bool) -> None:
+        api = modelscope_repo.api(self.name)
+        with modelscope_repo.quiet():
+            if not exists:  # Left to itself, the client would declare the model Apache-2.0.
+                api.create_repo(self.repo, "model", visibility="public" if self.public else "private", license="other")
+            options = {"commit_message": _MESSAGE, "use_cache": False, "sync_remote_repo": exists}
+            api.upload_folder(self.repo, "model", folder, **options)
+
+
+def destination(name: str, hub: str, public: bool, overwrite: bool) -> Destination:
+    """`hub` is for a name with no prefix."""
+    chosen, repo = split_prefix(name, repr(name))
+    if not _ID.fullmatch(repo):
+        raise UserError(f"{name!r} is not a repository. Write owner/name, or {MODELSCOPE}://owner/name.")
+    return (_ModelScope if (chosen or hub) == MODELSCOPE else _HuggingFace)(name, repo, public, overwrite)

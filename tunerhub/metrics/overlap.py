@@ -1,0 +1,58 @@
+"""Metrics of the words that an answer shares with its reference."""
+
+from statistics import fmean
+from typing import ClassVar
+
+import regex
+from rouge_score.rouge_scorer import RougeScorer
+from sacrebleu.metrics import BLEU
+
+from tunerhub.metrics.base import Evaluation, Metric
+
+_HAN = r"\p{Han}"
+_OTHER_UNSPACED = r"\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_WORD = regex.compile(rf"(?V1)[{_HAN}{_OTHER_UNSPACED}]|[\p{{L}}\p{{M}}\p{{N}}--{_HAN}{_OTHER_UNSPACED}]+")
+
+
+class _Words:
+    """rouge-score's own tokenizer drops all but a-z and 0-9. This one agrees with it on such text."""
+
+    def tokenize(self, text: str) -> list[str]:
+        return _WORD.findall(text.lower())
+
+
+class RougeL(Metric):
+    """ROUGE-L of greedy answers: the mean F1, from 0 to 1. In Chinese, each character counts as a word."""
+
+    generates = True
+    variant: ClassVar[str] = "rougeL"
+
+    def compute(self, evaluation: Evaluation) -> float:
+        scorer = RougeScorer([self.variant], tokenizer=_Words())
+        return fmean(scorer.score(one.reference, one.prediction)[self.variant].fmeasure for one in evaluation.answers)
+
+
+class Rouge1(RougeL):
+    """ROUGE-1 of greedy answers: the mean F1 of their words, from 0 to 1."""
+
+    variant = "rouge1"
+
+
+class Rouge2(RougeL):
+    """ROUGE-2 of greedy answers: the mean F1 of their pairs of words, from 0 to 1."""
+
+    variant = "rouge2"
+
+
+class Bleu(Metric):
+    """sacreBLEU of all greedy answers, from 0 to 100, with its tokenizer for Chinese if the references have any."""
+
+    generates = True
+
+    def compute(self, evaluation: Evaluation) -> float:
+        references = [answer.reference for answer in evaluation.answers]
+        text = "".join(references)
+        unspaced = 5 * len(regex.findall(f"[{_OTHER_UNSPACED}]", text)) > len(text)
+        tokenize = "char" if unspaced else "zh" if regex.search(_HAN, text) else "13a"
+        predictions = [answer.prediction for answer in evaluation.answers]
+        return BLEU(tokenize=tokenize, force=True).corpus_score(predictions, [references]).score

@@ -1,0 +1,1 @@
+"""What runs recorded, as a page and as a ranking."""

@@ -1,0 +1,130 @@
+"""A run as its folder describes it. Nothing that the files name is imported."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tunerhub.config.layers import DEFAULT
+from tunerhub.config.tree import flattened
+from tunerhub.errors import UserError, suggest
+from tunerhub.loop.folder import RunFolder
+from tunerhub.textfile import read_json_object
+
+# What differs between any two runs, and decides nothing.
+_INCIDENTAL = ("train.work_dir", "preprocessor.date", "dataset.cache_dir")
+
+
+class Change(NamedTuple):
+    """A number's first value in a run, and that of the saved model."""
+
+    name: str
+    first_step: int
+    first: float
+    step: int
+    last: float
+    higher_is_better: bool
+
+    @property
+    def verdict(self) -> str:
+        return "" if self.first_step == self.step else verdict(self.first, self.last, self.higher_is_better)
+
+
+def verdict(before: float, after: float, higher_is_better: bool) -> str:
+    return "same" if before == after else "better" if (after > before) == higher_is_better else "worse"
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    folder: RunFolder
+    summary: dict[str, Any]
+    settings: dict[str, Any]
+    """By dotted node."""
+    rows: list[dict[str, Any]]
+    answers: list[dict[str, str]]
+
+    @classmethod
+    def read(cls, path: Path, name: str | None = None) -> "Record":
+        if (folder := RunFolder.behind(str(path))) is None:
+            raise UserError(f"{path} is not a run: it has no summary.json from tunerhub.")
+        answers = read_json_object(folder.answers).get("answers", []) if folder.answers.is_file() else []
+        settings = dict(flattened(folder.read_config()))
+        name = name or folder.path.resolve().name
+        return cls(name, folder, folder.read_summary(), settings, folder.read_metrics(), answers)
+
+    def series(self, key: str) -> list[tuple[int, float]]:
+        return [(row["step"], row[key]) for row in self.rows if isinstance(row.get(key), int | float)]
+
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(key for row in self.rows for key in row if key not in ("step", "epoch")))
+
+    def origin(self, node: str) -> str:
+        """The layer that set a node, or the mapping that it is in."""
+        origins, parts = self.summary.get("origins", {}), node.split(".")
+        above = (".".join(parts[:end]) for end in range(len(parts), 0, -1))
+        return next((origins[one] for one in above if one in origins), DEFAULT.source)
+
+    def nodes(self, defaults: bool) -> list[str]:
+        return [node for node in self.settings if (self.origin(node) == DEFAULT.source) == defaults]
+
+    def change(self, key: str) -> Change | None:
+        saved = self.summary.get("model_step")
+        if not (points := [point for point in self.series(key) if saved is None or point[0] <= saved]):
+            return None
+        higher = self.summary.get("higher_is_better", {}).get(key.removeprefix("eval_"), key != "loss")
+        return Change(key, *points[0], *points[-1], higher)
+
+    def changes(self) -> list[Change]:
+        """Of the validation metrics, and then of the training loss."""
+        names = [*(key for key in self.columns() if key.startswith("eval_")), "loss"]
+        return [change for key in names if (change := self.change(key))]
+
+
+@dataclass(frozen=True)
+class Ranking:
+    key: str
+    """The column of metrics.jsonl that decides."""
+    runs: list[Record]
+    """The best first. Those that lack the number come last."""
+    differing: list[str]
+    """The nodes that aren't the same in all."""
+    caution: str | None
+
+
+def read_all(paths: Sequence[Path]) -> list[Record]:
+    """Named by as much of their paths as tells them apart."""
+    folders = list(dict.fromkeys(Record.read(path).folder.path.resolve() for path in paths))
+    shared = os.path.commonpath([folder.parent for folder in folders])
+    return [Record.read(folder, str(folder.relative_to(shared))) for folder in folders]
+
+
+def rank(runs: list[Record], metric: str | None = None) -> Ranking:
+    known = list(dict.fromkeys(key for run in runs for key in run.columns() if key.startswith("eval_")))
+    key = f"eval_{(metric or 'loss').removeprefix('eval_')}" if known or metric else "loss"
+    if metric and key not in known:
+        names = [name.removeprefix("eval_") for name in known]
+        raise UserError(f"--metric {metric!r} was not measured in these runs. {suggest(metric, names)}")
+
+    def badness(run: Record) -> tuple[bool, float]:
+        change = run.change(key)
+        return (True, 0) if change is None else (False, -change.last if change.higher_is_better else change.last)
+
+    def varies(values: Sequence[object]) -> bool:
+        return len({json.dumps(value, default=str) for value in values}) > 1
+
+    nodes = dict.fromkeys(node for run in runs for node in run.settings if node not in _INCIDENTAL)
+    differing = [node for node in nodes if varies([run.settings.get(node) for run in runs])]
+    measured = [run for run in runs if run.change(key)]
+    cautions = {
+        "No run has validation data, so they are ranked by the training loss of one step.": key == "loss",
+        "The runs were validated on different examples, so their numbers don't compare.": varies(
+            [run.summary.get("audit", {}).get("val_fingerprint") for run in measured]
+        ),
+        "The runs' losses are of different trainers, so they don't compare.": key.endswith("loss")
+        and varies([str(run.settings.get("trainer.type")).replace("auto", "sft") for run in measured]),
+    }
+    caution = next((text for text, holds in cautions.items() if holds and len(runs) > 1), None)
+    return Ranking(key, sorted(runs, key=badness), differing, caution)
