@@ -63,7 +63,7 @@ def prepared(model, data, cfg=None, tokenizer=None):
     in_memory = isinstance(data, list) and not all(isinstance(one, str) or "name" in one for one in data)
     nodes = {"model.name": model, **({} if in_memory else {"dataset.train": data}), **(cfg or {})}
     objects = assemble.Objects(tokenizer=tokenizer, train_rows=data if in_memory else None)
-    return assemble.encode(configure([from_python("cfg", nodes)]), objects)[1]
+    return assemble.encode(configure([from_python("cfg", nodes)], rows=objects.train_rows), objects)[1]
 
 
 def pairs(examples):

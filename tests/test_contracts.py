@@ -27,6 +27,7 @@ BUILT_IN = [(kind, name) for kind, names in registry.BUILT_IN.items() for name i
 ARGUMENTS = {
     "text": {"rows": [{"text": "The quick brown fox"}, {"text": "and the lazy dog."}]},
     "tokenized": {"rows": [{"input_ids": [5, 6, 7, 8]}, {"input_ids": [9, 5, 4], "labels": [-100, 5, 4]}]},
+    "preference": {"rows": [{"prompt": "Hi", "chosen": "Hello", "rejected": "No"}]},
     "special_tokens": {"options": {"add": ["<|new|>"]}, "rows": [{"prompt": "Hi <|new|>", "completion": "<|new|>"}]},
     "checkpoint": {"options": {"best": "loss"}},
     "evaluation": {"options": {"interval": 3, "at_start": True}},

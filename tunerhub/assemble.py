@@ -27,6 +27,7 @@ from tunerhub.models.placement import Placement, whole_shape
 from tunerhub.models.scorer import Route, Scorer
 from tunerhub.models.source import ModelSource
 from tunerhub.optim.schedules import Schedule, Timeline
+from tunerhub.pairing import check_pairing
 from tunerhub.preprocessors import audit, embeddings, pipeline
 from tunerhub.results.model_folder import ModelWriter, set_stop_tokens
 from tunerhub.trainers.base import Objective
@@ -74,7 +75,9 @@ def encode(configured: Configured, objects: Objects) -> tuple[Any, pipeline.Data
     config = family.load_config(source) if objects.model is None else objects.model.config
     tokenizer = family.load_tokenizer(source) if objects.tokenizer is None else objects.tokenizer
     encoder = pipeline.build_encoder(settings, tokenizer, config, length_limit(config, tokenizer))
-    return config, pipeline.prepare(settings, encoder, objects.train_rows, objects.val_rows)
+    data = pipeline.prepare(settings, encoder, objects.train_rows, objects.val_rows)
+    check_pairing(settings, data.train)
+    return config, data
 
 
 def plan(configured: Configured, objects: Objects, resume: bool) -> Plan:
@@ -114,7 +117,7 @@ def load(plan: Plan) -> Run:
     longest = max(data.train.longest, data.val.longest if data.val else 0)
     check_length(model, length_limit(plan.model_config, data.preprocessor.tokenizer), longest)
     objective = Objective(Scorer(model, Route(), bool(trainer.options.router_loss)), trainer).eval()
-    engine.prepare(objective, weights, settings.train.optimizer.build(), settings.train.max_grad_norm)
+    engine.prepare(objective, tuner, settings.train.optimizer.build(), settings.train.max_grad_norm)
     passes = _plan_passes(plan, objective.scorer, longest)
 
     trained = sum(whole_shape(weight).numel() for weight in weights.values() if weight.requires_grad)
@@ -135,7 +138,8 @@ def load(plan: Plan) -> Run:
 def _plan_passes(plan: Plan, scorer: Scorer, longest: int) -> memory.Plan:
     """Choose the path that the model takes, and how much goes through it at once."""
     options, engine, model = plan.configured.settings.train, plan.engine, scorer.model
-    most = memory.largest_budget(options, engine.device.type).most
+    largest = max(plan.data.train.largest, plan.data.val.largest if plan.data.val else 0)
+    most = max(largest, memory.largest_budget(options, engine.device.type).most)
     route = engine.call(
         lambda: probe.choose_route(model, plan.data.train, options.packing, engine.dtype, longest, most)
     )
@@ -148,8 +152,8 @@ def _plan_passes(plan: Plan, scorer: Scorer, longest: int) -> memory.Plan:
     scorer.route = replace(route, lean=lean)
     needs, state = memory.estimate(model, scorer.route, engine.dtype, engine.device, longest), engine.bytes_to_come()
     free = memory.free_bytes(model, engine.device) - state
-    chosen = memory.plan(options, needs, free, longest, engine.device.type, model.supports_gradient_checkpointing)
-    memory.check_fits(chosen, needs, options, longest, state)
+    chosen = memory.plan(options, needs, free, largest, engine.device.type, model.supports_gradient_checkpointing)
+    memory.check_fits(chosen, needs, options, largest, state)
     memory.set_recomputation(model, chosen.recompute)
     scorer.budget = chosen.budget
     if options.compile:
@@ -200,7 +204,8 @@ def _tuned_model(plan: Plan, tuner: Tuner) -> Any:
         index for index in set_stop_tokens(model, tokenizer, data.tally.stop_ids, source) if index not in rows
     ]
     torch.manual_seed(configured.settings.train.seed)  # The adapter starts the same whatever was loaded or added.
-    tuned = tuner.tune(model, sorted(rows), source, configured.family)
+    with plan.engine.tuning():
+        tuned = tuner.tune(model, sorted(rows), source, configured.family)
     if unfamiliar and not any(
         one.requires_grad and one.shape[0] == embeddings.size(model) for one in model.parameters()
     ):

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING
 
-from tunerhub import console, quickstart, registry
+from tunerhub import console, pairing, quickstart, registry
 from tunerhub.config import layers
 from tunerhub.config.layers import Layer, Trust
 from tunerhub.config.merge import merge
@@ -68,8 +68,13 @@ def is_restart(given: list[Layer]) -> bool:
     return restarts.is_restart(_folder(first) if first.get("train.work_dir") else None)
 
 
-def configure(given: Sequence[Layer], resume: bool = False, loaded: Any = None, must_find: bool = True) -> Configured:
-    """Without `must_find`, a model that can't be reached costs its layers and a warning. `loaded` is a model object."""
+def configure(
+    given: Sequence[Layer], resume: bool = False, loaded: Any = None, must_find: bool = True, rows: Any = None
+) -> Configured:
+    """`loaded` and `rows` are a model and training data as objects.
+
+    Without `must_find`, no data is downloaded, and a model that can't be reached costs its layers and a warning.
+    """
     if hub := os.environ.get(HUB_VARIABLE):
         given = [layers.from_python(HUB_VARIABLE, {"hub": hub}, Trust.LITERAL), *given]
     # A misspelt hub must not send the search to the other one.
@@ -93,7 +98,8 @@ def configure(given: Sequence[Layer], resume: bool = False, loaded: Any = None, 
     bundle = _read_bundle(source) if source and model.use_config else {}
     description: dict[str, Any] = {key: bundle.pop(key) for key in ("framework", "task", "pipeline") if key in bundle}
     weaker += [Layer(BUNDLE, tuple(bundle.items()), Trust.BUNDLE), *_adapter_layers(source)]
-    merged = merge([*weaker, *given, *_for_encoder_decoder(first, source), *zero_layers.from_json(first, source)])
+    chosen = _for_encoder_decoder(first, source) or pairing.layers_for(given, first, rows, must_find)
+    merged = merge([*weaker, *given, *chosen, *zero_layers.from_json(first, source)])
     for message in merged.notes:
         console.note(message)
     _settle(merged.root, source, pinned)

@@ -66,5 +66,15 @@ def counting(what: str) -> Iterator[Callable[[int], None]]:
             stderr.file.write("\x1b[2K")
 
 
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For a first look at something whose notes will come again."""
+    before, stderr.quiet = stderr.quiet, True
+    try:
+        yield
+    finally:
+        stderr.quiet = before
+
+
 def _labelled(label: str, style: str, message: str, where: Console = stderr) -> None:
     where.print(Text.assemble((f"{label}:", style), " ", printable(message)))

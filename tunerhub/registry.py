@@ -33,12 +33,24 @@ BUILT_IN = {
         "chat": "preprocessors.chat:Chat",
         "text": "preprocessors.text:Text",
         "seq2seq": "preprocessors.seq2seq:Seq2Seq",
+        "preference": "preprocessors.preference:Preference",
         "tokenized": "preprocessors.tokenized:Tokenized",
         "special_tokens": "preprocessors.special_tokens:SpecialTokens",
         "dedupe": "preprocessors.dedupe:Dedupe",
     },
-    "tuners": {"lora": "tuners.lora:Lora", "qlora": "tuners.qlora:QLora", "full": "tuners.full:Full"},
-    "trainers": {"sft": "trainers.sft:Sft", "seq2seq": "trainers.sft:Seq2Seq"},
+    "tuners": {
+        "lora": "tuners.lora:Lora",
+        "qlora": "tuners.qlora:QLora",
+        "full": "tuners.full:Full",
+        "freeze": "tuners.freeze:Freeze",
+    },
+    "trainers": {
+        "sft": "trainers.sft:Sft",
+        "seq2seq": "trainers.sft:Seq2Seq",
+        "dpo": "trainers.preference:Dpo",
+        "orpo": "trainers.preference:Orpo",
+        "simpo": "trainers.preference:Simpo",
+    },
     "hooks": {
         "logging": "hooks.logging:Logging",
         "checkpoint": "hooks.checkpoint:Checkpointing",
@@ -76,6 +88,9 @@ BUILT_IN = {
         "rouge1": "metrics.overlap:Rouge1",
         "rouge2": "metrics.overlap:Rouge2",
         "bleu": "metrics.overlap:Bleu",
+        "reward_margin": "metrics.preference:RewardMargin",
+        "reward_accuracy": "metrics.preference:RewardAccuracy",
+        "preference_accuracy": "metrics.preference:PreferenceAccuracy",
     },
 }
 

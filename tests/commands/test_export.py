@@ -34,6 +34,10 @@ CASES = {
     "nf4-conv1d": ("gpt2", {}, QLORA),
     "nf4-renamed": ("gpt_neox", {}, QLORA),
     "full": ("llama", TIED, {"tuner.type": "full"} | ADDED),
+    "dora": ("llama", {}, {"tuner": {"dora": True, "rslora": True, "lora_plus": 2}}),
+    "dora-nf4": ("llama", {}, QLORA | {"tuner.dora": True, "tuner.modules_to_save": ["norm", "lm_head"]}),
+    "whole-tied": ("llama", TIED, {"tuner.modules_to_save": ["embed_tokens"]} | ADDED),
+    "freeze": ("llama", TIED, {"tuner": {"type": "freeze", "last_layers": 1}} | ADDED),
     "rope": ("llama", {}, {"model.config_overrides": {"rope_theta": 50.0}} | ADDED),
     "experts": ("mixtral", {"num_local_experts": 4}, {}),
     "vision": ("gemma3", {"vision_config": {"image_size": 32}, "mm_tokens_per_image": 4}, ADDED),
@@ -74,7 +78,7 @@ def test_a_merged_model_has_the_trained_logits_and_a_true_tie_flag(cli, name):
         assert model.config.tie_word_embeddings == same
         assert load_file("out/model.safetensors").keys() >= load_file("base/model.safetensors").keys()
     status, _, err = cli("export", "run", "--to", "unmerged")
-    assert status == 0 and Path("unmerged/adapter_model.safetensors").exists() == (name != "full"), err
+    assert status == 0 and Path("unmerged/adapter_model.safetensors").exists() == (name not in ("full", "freeze")), err
 
 
 @pytest.mark.parametrize("tuner", ["lora", "qlora"])

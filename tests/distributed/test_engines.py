@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from launching import ON_RANKS, TORCHRUN, completed
+from pair_support import preference_rows
 from safetensors.torch import load_file, save_file
 from support import NO_REPORT, PLAIN_SGD, chat, conversations, load, metrics, summary, weight_gap, write_rows
 
@@ -39,6 +40,10 @@ FINISH = {
     "train.hooks.evaluation.metrics": ["perplexity", "token_accuracy", "rouge1"],
     "train.hooks.evaluation.max_new_tokens": 4,
 }
+VARIANTS = {
+    "tuner": {"dora": True, "rslora": True, "lora_plus": 2, "modules_to_save": ["norm", "layers.0.mlp"]},
+    "train.optimizer.lr": 0.01,
+}
 GENTLE = {"train.optimizer.lr": 0.01, "train.max_steps": 1, "train.micro_batch_tokens": 400}
 ROOT = Path(__file__).parents[2]
 FAMILIES = sorted(ROOT.glob("plugins/*/tests/data/*"))
@@ -62,6 +67,14 @@ SAME = {
     "tied-full": ("tied", FULL | CLIPPED | ANSWERS | {"train.gradient_checkpointing": True}, zero(3)),
     "finish-ddp": ("llama", LORA | FINISH, {}),
     "finish-3": ("llama", LORA | FINISH, zero(3)),
+    **{
+        f"{name}-{stage}": ("llama", tuner | {"trainer.type": name, "train.optimizer.lr": 0.02}, zero(stage))
+        for name, tuners in {"dpo": (LORA, FULL), "orpo": (FULL, LORA), "simpo": (LORA, LORA)}.items()
+        for stage, tuner in zip((0, 3), tuners, strict=True)
+    },
+    **{f"variants-{stage}": ("llama", VARIANTS, zero(stage)) for stage in (0, 2, 3)},
+    "whole-tied": ("tied", {"tuner.modules_to_save": ["lm_head"]}, zero(3)),
+    **{f"freeze-{stage}": ("llama", {"tuner": {"type": "freeze", "last_layers": 1}}, zero(stage)) for stage in (0, 3)},
     "loading": ("llama", {"tuner.type": f"{ON_RANKS}:Counting"}, zero(3)),
     "padded": ("llama", FULL | {"train.packing": "off"}, zero(3)),
     "head-adapted": (
@@ -107,6 +120,7 @@ RESUMED = {
     "2-to-3": (LORA, 2, 3),
     "ddp-to-1": (FULL, 0, 1),
     "3-to-2": (LORA, 3, 2),
+    "dpo-3-to-2": (VARIANTS | {"trainer.type": "dpo"}, 3, 2),
 }
 DROPOUT = LORA | ADAMW | {"tuner.dropout": 0.2} | zero(3)
 MANY_PASSES = FULL | {"model.dtype": "bf16", "train.micro_batch_tokens": 1, "train.batch_size": 400}
@@ -132,7 +146,8 @@ REFUSED = {
 
 def case(name, model, *settings, **others):
     cfg = {node: value for one in (BASE, *settings) for node, value in one.items()}
-    return {"model": model, "data": "rows.jsonl", "val_data": "val.jsonl", "work_dir": name, "cfg": cfg} | others
+    data, val = ("pairs.jsonl", "val-pairs.jsonl") if "trainer.type" in cfg else ("rows.jsonl", "val.jsonl")
+    return {"model": model, "data": data, "val_data": val, "work_dir": name, "cfg": cfg} | others
 
 
 def make_models():
@@ -192,6 +207,8 @@ def launched(tmp_path_factory):
         make_models()
         write_rows("rows.jsonl", ROWS)
         write_rows("val.jsonl", conversations(3, seed=1))
+        write_rows("pairs.jsonl", preference_rows(9))
+        write_rows("val-pairs.jsonl", preference_rows(3, seed=1))
         write_rows("same.jsonl", [{"input_ids": [5, 6, 7]}] * 400)
         only = os.environ.get("ONLY_CASES", "")  # A pattern, to launch just the cases of the tests that -k picks.
         Path("cases.json").write_text(
@@ -254,6 +271,8 @@ def test_the_weights_and_the_numbers_are_those_of_one_process(name):
     assert gap(name, one) < 1e-5
     for key in ("step", "lr", "loss", "grad_norm", "eval_loss", "eval_perplexity"):
         assert column(name, key) == pytest.approx(column(one, key), rel=1e-4 if "perp" in key else 2e-5), key
+    for key in ("reward_margin", "eval_reward_margin", "eval_reward_accuracy"):
+        assert column(name, key) == pytest.approx(column(one, key), abs=2e-5), key
     for key in ("examples", "tokens", "target_tokens", "path", "model_step"):
         assert summary(name)[key] == summary(one)[key]
     assert summary(name)["world_size"] == 2 and said(name, rank=1) == ""

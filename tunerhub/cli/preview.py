@@ -41,12 +41,19 @@ def preview(arguments: Namespace) -> None:
         if source:
             stdout.print("encoder:", _marked(Example(example.input_ids[:source], source=source), tokenizer))
             stdout.print("decoder:", _marked(Example(example.input_ids[source:], example.labels[source:]), tokenizer))
+        elif example.split:
+            for name, side in zip(("chosen:", "rejected:"), example.sides, strict=True):
+                stdout.print(name, style="cyan")
+                stdout.print(_marked(side, tokenizer))
         else:
             stdout.print(_marked(example, tokenizer))
     _show_audit(result)
 
 
 def _as_json(example: Example) -> dict[str, list[int]]:
+    if example.split:
+        chosen, rejected = map(_as_json, example.sides)
+        return chosen | {f"rejected_{key}": value for key, value in rejected.items()}
     ids, labels, source = example.input_ids.tolist(), example.labels.tolist(), example.source
     if not source:
         return {"input_ids": ids, "labels": labels}

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from tunerhub import console
+from tunerhub import console, pairing, registry
 from tunerhub.commands.load import Opened, preprocessing_of
 from tunerhub.config.layers import Layer, Trust, from_python
+from tunerhub.config.merge import merge
 from tunerhub.data.examples import Examples
 from tunerhub.engines.replicated import Replicated
 from tunerhub.errors import UserError
@@ -18,10 +20,10 @@ from tunerhub.models.family import check_length, length_limit
 from tunerhub.models.quiet import quiet_libraries
 from tunerhub.models.scorer import Scorer
 from tunerhub.models.source import ADAPTER_CONFIG, ADAPTER_RECORD, find_model
-from tunerhub.preprocessors import audit, pipeline
+from tunerhub.preprocessors import audit, pairs, pipeline, shapes
 from tunerhub.results import generate
 from tunerhub.textfile import read_json_object
-from tunerhub.trainers.base import Objective
+from tunerhub.trainers.base import Objective, Trainer
 
 USUAL_METRICS = ("loss", "perplexity", "token_accuracy")
 
@@ -54,26 +56,52 @@ class Comparison:
 
 
 def evaluate(request: Request, given: Sequence[Layer] = ()) -> Comparison:
-    names = list(dict.fromkeys(["loss", *(request.metrics or USUAL_METRICS)]))
-    kinds = [evaluation.metric(name, f"--metrics {name!r}") for name in names]
+    kinds = [evaluation.metric(name, f"--metrics {name!r}") for name in request.metrics]
     generates = request.generates or any(kind.generates for kind in kinds)
     with quiet_libraries():
         run = RunFolder.behind(request.model)
-        opened = Opened(request.model, [*_inherited(request, run), *given])
-        start = _start(request, opened, run, given) if request.baseline else None
+        opened = Opened(request.model, [*_inherited(request, run), *_objective(request, run, given), *given])
+        trainer: Trainer = opened.settings.trainer.build()
+        has_reference = type(trainer).prepare is not Trainer.prepare
+        wants_start = request.baseline or (has_reference and (run or request.base or opened.has_adapter))
+        start = _start(request, opened, run, given) if wants_start else None
         examples = _examples(opened, run)
+        pairing.check_pairing(opened.settings, examples)
+        names = list(dict.fromkeys(["loss", *(request.metrics or (*trainer.metrics, *USUAL_METRICS))]))
         evaluation.check_metrics([*names, *["exact_match"] * request.generates], examples)
-        trainer = opened.settings.trainer.build()
+        if has_reference:
+            console.note(f"the rewards are relative to {start.name if start else 'the model itself'}.")
 
-        def measure(one: Opened) -> Measured:
-            engine = _engine(one, opened, examples, trainer)
-            parts = (engine.objective, engine, opened.encoder.preprocessor, list(examples))
+        def measure(one: Opened, wanted: bool) -> Measured | None:
+            engine, listed = _engine(one, opened, examples, trainer), list(examples)
+            if one is (start or opened):
+                trainer.prepare(listed, partial(evaluation.log_probs, engine.objective.scorer, engine))
+            if not wanted:
+                return None
+            parts = (engine.objective, engine, opened.encoder.preprocessor, listed)
             result = evaluation.evaluate(*parts, generates, request.max_new_tokens)
             _say_what_is_missing(one.name, result, generates)
             return Measured(one.name, result, evaluation.compute(result, names))
 
-        baseline = measure(start) if start else None
-        return Comparison(examples, measure(opened), baseline)
+        baseline = measure(start, request.baseline) if start else None
+        own = measure(opened, True)
+        assert own is not None
+        return Comparison(examples, own, baseline)
+
+
+def _objective(request: Request, run: RunFolder | None, given: Sequence[Layer]) -> list[Layer]:
+    """On pairs, a run's own preference trainer or else dpo; on other rows, cross-entropy."""
+    stored, first = run.read_config() if run else {}, merge(given, forgiving=True).root
+    trainer = stored.get("trainer") or {}
+    own = trainer.get("type") in registry.BUILT_IN["trainers"]
+    own = own and getattr(registry.resolve("trainers", trainer["type"]), "compares", False)
+    rejected = {*pairs.REJECTED, *shapes.columns_in((stored.get("preprocessor") or {}).get("rejected_txt"))}
+    rows = pairing.first_rows(request.data, "val", first.get("hub"))
+    if own and all(row.keys() & rejected for row in rows):
+        return [from_python("the run", {"trainer": trainer}, Trust.LITERAL)]
+    on_pairs = rows and all(map(pairs.is_plain, rows)) and not first.get("preprocessor.tgt_txt")
+    nodes = {"trainer.type": "dpo" if on_pairs else "sft"} if own or on_pairs else {}
+    return [from_python("auto, for the data", nodes, Trust.LITERAL)]
 
 
 def _inherited(request: Request, run: RunFolder | None) -> list[Layer]:
@@ -149,7 +177,7 @@ def _continues(run: RunFolder | None) -> bool:
     return bool(run and run.read_summary().get("origins", {}).get("tuner.rank") == "the adapter")
 
 
-def _engine(one: Opened, tuned: Opened, examples: Examples, trainer: Any) -> Replicated:
+def _engine(one: Opened, tuned: Opened, examples: Examples, trainer: Trainer) -> Replicated:
     model, options, engine = one.load(tuned.tokenizer), tuned.settings.train, Replicated(one.settings)
     check_length(model, length_limit(one.config, one.tokenizer), examples.longest)
     if one is not tuned:  # The baseline may end an answer as the data does, or as it always has.

@@ -1,7 +1,9 @@
 """Training, and the three functions of the Python API."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +111,11 @@ def _plan(given: list[Layer], objects: Objects, resume: bool) -> Plan:
     resume = is_restart(given) or resume
     if objects.model is None and objects.train_rows is None and objects.val_rows is None:
         given = or_implied(given, resume)
-    configured = configure(given, resume, objects.model)
+    rows = objects.train_rows
+    if isinstance(rows, Iterator):  # The first row is looked at, and must be read again.
+        first = list(islice(rows, 1))
+        rows, objects = first, replace(objects, train_rows=chain(first, rows))
+    configured = configure(given, resume, objects.model, rows=rows)
     # The saved config must not name something that an object stood in for.
     if objects.model is not None and configured.source:
         configured.root.settle("model.name", configured.source.base.name or "(a model made in Python)", "an object")

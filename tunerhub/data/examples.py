@@ -19,6 +19,7 @@ RECORD = np.dtype(
         ("length", "<i4"),
         ("targets", "<i4"),
         ("encoded", "<i4"),  # `Example.source`
+        ("split", "<i4"),
         ("digest", "<u8"),
         ("unit", "<i8"),  # Examples of one unit, which is usually one row, stay on one side of a split.
         ("source", "<i4"),
@@ -31,7 +32,7 @@ RECORD = np.dtype(
 class Example:
     """Token ids, and labels aligned with them: the token to predict at each position, or -100 for no loss."""
 
-    __slots__ = ("input_ids", "joinable", "labels", "source")
+    __slots__ = ("input_ids", "joinable", "labels", "source", "split")
 
     def __init__(
         self, input_ids: ArrayLike, labels: ArrayLike | None = None, joinable: bool = False, source: int = 0
@@ -42,10 +43,26 @@ class Example:
         """The example is joined with its neighbours into full windows."""
         self.source = source
         """For an encoder-decoder, how many of the first ids go to the encoder. The decoder's start token follows."""
+        self.split = 0
+        """For a preference pair, where the rejected side starts."""
         if self.input_ids.ndim != 1 or self.labels.shape != self.input_ids.shape:
             raise ValueError(f"an example has {self.input_ids.shape} ids but {self.labels.shape} labels")
         if not joinable:
             self.labels[: source + 1] = IGNORE  # Nothing comes before the first token to predict it from.
+
+    @classmethod
+    def pair(cls, chosen: "Example", rejected: "Example") -> "Example":
+        """One example that holds both sides, each with its prompt. They are computed in the same pass."""
+        both = cls(np.r_[chosen.input_ids, rejected.input_ids], np.r_[chosen.labels, rejected.labels])
+        both.split = len(chosen)
+        return both
+
+    @property
+    def sides(self) -> list["Example"]:
+        """A pair's chosen and rejected sides; for any other example, itself alone."""
+        if not self.split:
+            return [self]
+        return [Example(self.input_ids[part], self.labels[part]) for part in (np.s_[: self.split], np.s_[self.split :])]
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -56,7 +73,7 @@ class Example:
         return int(np.count_nonzero(self.labels != IGNORE))
 
     def digest(self) -> int:
-        content = self.input_ids.tobytes() + self.labels.tobytes() + bytes(self.source)
+        content = self.input_ids.tobytes() + self.labels.tobytes() + bytes(self.source) + b"|" * self.split
         return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
 
 
@@ -75,16 +92,28 @@ class Examples:
     def __getitem__(self, index: int) -> Example:
         record = self.records[index]
         span = slice(record["start"], record["start"] + record["length"])
-        return Example(self.ids[span], self.labels[span], source=int(record["encoded"]))
+        example = Example(self.ids[span], self.labels[span], source=int(record["encoded"]))
+        example.split = int(record["split"])
+        return example
 
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))
 
     @property
     def longest(self) -> int:
-        """The most positions that a model, or either half of an encoder-decoder, needs."""
+        """The most positions that a model needs: for either half of an encoder-decoder, or either side of a pair."""
         lengths, sources = self.records["length"], self.records["encoded"]
-        return int(np.maximum(lengths - sources - (sources > 0), sources).max(initial=0))
+        first = sources + self.records["split"]
+        return int(np.maximum(lengths - first - (sources > 0), first).max(initial=0))
+
+    @property
+    def largest(self) -> int:
+        """The most tokens that must go through the model at once."""
+        return int(self.records["length"].max()) if self.are_pairs else self.longest
+
+    @property
+    def are_pairs(self) -> bool:
+        return bool(self.records["split"].any())
 
     def select(self, which: NDArray[np.integer] | NDArray[np.bool_]) -> "Examples":
         return Examples(self.ids, self.labels, self.records[which], self.origins)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ class Batch:
 
     examples: Sequence[Example]
     input_ids: Index
-    """One row when packed; else a row an example, padded on the right."""
+    """One row when packed; else a row an example or a side, padded on the right."""
     predictors: Index
     """For each target, example by example, the flat position of the token before it."""
     targets: Index
@@ -61,13 +61,20 @@ class Budget(NamedTuple):
 
 def packed(examples: Sequence[Example], budget: Budget) -> list[Batch]:
     """Prefix trees."""
-    # In dictionary order, an example shares its longest prefix with the one just before it.
-    ordered = sorted(examples, key=lambda example: needed(example).tobytes())
-    ids = [needed(example) for example in ordered]
-    common = np.array([0, *(common_prefix(*pair) for pair in pairwise(ids))][: len(ids)], np.int64)
-    added = np.array([len(one) for one in ids], np.int64) - common
-    (tokens, cuts), (fewest, larger) = (_cuts(added, common, limit) for limit in budget)
+    ordered, lengths, common = in_order(examples)
+    (tokens, cuts), (fewest, larger) = (_cuts(lengths - common, common, limit) for limit in budget)
     return [tree(ordered[start:end]) for start, end in pairwise(larger if fewest < 0.9 * tokens else cuts)]
+
+
+def in_order(examples: Sequence[Example]) -> tuple[list[Example], Index, Index]:
+    """The examples, the tokens that each would compute alone, and how many of them it shares with the one before."""
+    # In dictionary order, an example shares its longest prefix with the one just before it.
+    keyed = [([needed(side) for side in example.sides], example) for example in examples]
+    keyed.sort(key=lambda one: one[0][0].tobytes())
+    ids = [sides for sides, _ in keyed]
+    lengths = [sum(map(len, sides)) - sum(starmap(common_prefix, pairwise(sides))) for sides in ids]
+    common = [0, *(common_prefix(first[-1], second[0]) for first, second in pairwise(ids))][: len(ids)]
+    return [example for _, example in keyed], np.array(lengths, np.int64), np.array(common, np.int64)
 
 
 def _cuts(added: Index, common: Index, limit: int) -> tuple[int, list[int]]:
@@ -90,7 +97,7 @@ def tree(examples: Sequence[Example]) -> Batch:
     """One row in which each example adds only what it doesn't share with the one before."""
     tokens, positions, segments, predictors = [], [], [], []
     previous, path, size = np.empty(0, np.int32), np.empty(0, np.int64), 0
-    for example in examples:
+    for example in sides_of(examples):
         ids = needed(example)
         shared = common_prefix(previous, ids)
         path = np.concatenate([path[:shared], np.arange(size, size + len(ids) - shared)])
@@ -111,7 +118,7 @@ def padded(examples: Sequence[Example], budget: int) -> list[Batch]:
     groups: list[list[Example]] = []
     widths = np.zeros(2, np.int64)
     for example in sorted(examples, key=len, reverse=True):
-        own = np.array([example.source, len(row_of(example))])
+        own = np.array([example.source, max(len(row_of(side)) for side in example.sides)]) * len(example.sides)
         widths = np.maximum(widths, own)
         if not groups or widths.sum() * (len(groups[-1]) + 1) > budget:
             groups.append([])
@@ -121,10 +128,15 @@ def padded(examples: Sequence[Example], budget: int) -> list[Batch]:
 
 
 def rectangle(examples: Sequence[Example]) -> Batch:
-    rows = _stacked([row_of(example) for example in examples])
-    predictors = [_predictors(one) - one.source + row * rows.shape[1] for row, one in enumerate(examples)]
+    sides = sides_of(examples)
+    rows = _stacked([row_of(side) for side in sides])
+    predictors = [_predictors(one) - one.source + row * rows.shape[1] for row, one in enumerate(sides)]
     sources = _stacked([one.input_ids[: one.source] for one in examples]) if examples[0].source else None
     return Batch(examples, rows, np.concatenate(predictors), _targets(examples), source_ids=sources)
+
+
+def sides_of(examples: Sequence[Example]) -> list[Example]:
+    return [side for example in examples for side in example.sides]
 
 
 def row_of(example: Example) -> Ids:

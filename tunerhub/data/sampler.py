@@ -32,3 +32,12 @@ class Sampler:
             # NumPy promises that RandomState, unlike Generator, gives the same numbers in every release.
             self._epoch, self._order = epoch, np.random.RandomState([self.seed, epoch]).permutation(self.size)
         return self._order[within * self.batch_size : (within + 1) * self.batch_size]
+
+    def used_in(self, steps: range) -> NDArray[np.bool_]:
+        """For each example, whether any of these steps takes it."""
+        used = np.zeros(self.size, bool)
+        for step in steps:
+            used[self.update(step)] = True
+            if step % self.steps_per_epoch == 0 and used.all():
+                break
+        return used

@@ -5,6 +5,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -27,8 +28,8 @@ _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 class Opened:
     source: Source
     read: Callable[[], Iterator[Row]]
-    content: object
-    """What decides the rows, for the cache's key. None if that can't be known without reading them."""
+    content: Callable[[], object] | None
+    """Gives what decides the rows, for the cache's key. None if that can't be known without reading them."""
     findings: list[tuple[Level, str]] = field(default_factory=list)
     """What the readers have had to say so far."""
 
@@ -70,13 +71,14 @@ def open_source(entry: str | Source, side: str, columns: frozenset[str], hub: st
     chosen, repo = split_prefix(source.name, f"dataset.{side}: {source.name!r}")
     path = Path(source.name).expanduser()
     if any((path / marker).is_file() for marker in ("state.json", "dataset_dict.json")):
-        return _from_data_set(source, hub_sets.from_disk(path, source, side), _digests(sorted(path.rglob("*.*"))))
+        data_set = from_memory(hub_sets.from_disk(path, source, side), source.name)
+        return Opened(source, data_set.read, partial(_digests, sorted(path.rglob("*.*"))))
     files = None if chosen else _local_files(source, side)
     if files is None:
         fetch = modelscope_sets.split_files if (chosen or hub) == MODELSCOPE else hub_sets.from_hub
         found = fetch(repo, source, side)
         if not isinstance(found, dict):
-            return _from_data_set(source, found, None)
+            return Opened(source, from_memory(found, source.name).read, None)
         files = found
     known = columns | set(map(column_key, source.columns))
     findings: list[tuple[Level, str]] = []
@@ -84,11 +86,13 @@ def open_source(entry: str | Source, side: str, columns: frozenset[str], hub: st
         Request(file, label, source, side, known, lambda level, message: findings.append((level, message)))
         for label, file in files.items()
     ]
-    return Opened(source, lambda: chain.from_iterable(map(readers.read, requests)), _digests(files.values()), findings)
+    content = partial(_digests, files.values())
+    return Opened(source, lambda: chain.from_iterable(map(readers.read, requests)), content, findings)
 
 
-def _from_data_set(source: Source, data_set: Iterable[Any], content: object) -> Opened:
-    return Opened(source, from_memory(data_set, source.name).read, content)
+def is_local(entry: str | Source) -> bool:
+    name = entry if isinstance(entry, str) else entry.name
+    return glob.has_magic(name) or Path(name).expanduser().exists()
 
 
 def _digests(files: Iterable[Path]) -> list[tuple[str, str]]:

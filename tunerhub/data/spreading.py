@@ -14,10 +14,9 @@ def shares(examples: Sequence[Example], ranks: int, packed: bool, budget: int) -
     """The same on every rank. A share may be empty."""
     if ranks == 1:
         return [list(examples)]
-    ordered = sorted(examples, key=lambda example: packing.needed(example).tobytes())
-    ids = [packing.needed(example) if packed else example.input_ids for example in ordered]
-    lengths = np.array([len(one) for one in ids])
-    common = np.array([0, *(packing.common_prefix(*pair) * packed for pair in pairwise(ids))])
+    ordered, lengths, common = packing.in_order(examples)
+    if not packed:
+        lengths, common = np.array([len(example) for example in ordered]), np.zeros_like(common)
     common[lengths > budget] = 0  # Such an example gets a pass of its own.
 
     def loads(owners: Index) -> tuple[int, int]:

@@ -37,7 +37,7 @@ class Writer:
 
     def add(self, example: Example, place: Place, source: int, unit: int) -> None:
         origin = self.origins.setdefault(place.origin, len(self.origins))
-        sizes = (len(example), example.targets, example.source)
+        sizes = (len(example), example.targets, example.source, example.split)
         record = (self.tokens, *sizes, example.digest(), unit, source, origin, place.number)
         self.files["ids"].write(example.input_ids.tobytes())
         self.files["labels"].write(example.labels.tobytes())

@@ -16,6 +16,7 @@ from tunerhub.models import placement
 from tunerhub.models.placement import Placement
 from tunerhub.optim.optimizers import Optimizer
 from tunerhub.trainers.base import Objective, Output
+from tunerhub.tuners.base import Tuner
 
 Value = TypeVar("Value")
 
@@ -52,14 +53,30 @@ class Engine(ABC):
     def load_model(self, load: Callable[[Placement], Any], where: Placement, config: Any) -> Any:
         return load(where)
 
-    def prepare(
-        self, objective: Objective, weights: dict[str, Tensor], optimizer: Optimizer, max_grad_norm: float | None
-    ) -> None:
-        """Take charge of the model. `weights` are the tensors that a checkpoint holds, by name."""
-        self.objective, self.saved = objective, weights
+    def tuning(self) -> AbstractContextManager[object]:
+        """Surrounds the tuner's work on the loaded model."""
+        return nullcontext()
+
+    def prepare(self, objective: Objective, tuner: Tuner, optimizer: Optimizer, max_grad_norm: float | None) -> None:
+        """Take charge of the model."""
+        self.objective, self.saved = objective, tuner.state(objective.scorer.model)
         self.trained = {
-            name: one for name, one in weights.items() if isinstance(one, nn.Parameter) and one.requires_grad
+            name: one for name, one in self.saved.items() if isinstance(one, nn.Parameter) and one.requires_grad
         }
+        self._multiples = {name: tuner.rate_multiple(name) for name in self.trained}
+
+    def build_optimizer(self, optimizer: Optimizer) -> torch.optim.Optimizer:
+        """With a group for each multiple of the rate. The first group's rate is the one that is logged."""
+        groups: dict[float, list[nn.Parameter]] = {}
+        for name in sorted(self.trained, key=lambda name: self._multiples[name] != 1):
+            groups.setdefault(self._multiples[name], []).append(self.trained[name])
+        (multiple, first), *others = groups.items()
+        built = optimizer.build(first)
+        rate = built.param_groups[0]["lr"]
+        built.param_groups[0]["lr"] = rate * multiple
+        for multiple, parameters in others:
+            built.add_param_group({"params": parameters, "lr": rate * multiple})
+        return built
 
     def bytes_to_come(self) -> int:
         """What the first update will allocate on this rank's device, for gradients and the optimizer's state."""

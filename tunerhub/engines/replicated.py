@@ -12,6 +12,7 @@ from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine, Stepped
 from tunerhub.optim.optimizers import Optimizer
 from tunerhub.trainers.base import Objective
+from tunerhub.tuners.base import Tuner
 
 BUCKET_VALUES = 1 << 23
 
@@ -26,16 +27,14 @@ class Replicated(Engine):
     def name(self) -> str:  # type: ignore[override]
         return "DDP" if ranks.size() > 1 else "one process"
 
-    def prepare(
-        self, objective: Objective, weights: dict[str, Tensor], optimizer: Optimizer, max_grad_norm: float | None
-    ) -> None:
-        super().prepare(objective, weights, optimizer, max_grad_norm)
+    def prepare(self, objective: Objective, tuner: Tuner, optimizer: Optimizer, max_grad_norm: float | None) -> None:
+        super().prepare(objective, tuner, optimizer, max_grad_norm)
         for parameter in self.trained.values():
             parameter.data = parameter.data.float()  # Most updates are smaller than a 16-bit weight's last digit.
             parameter.grad = None
             if ranks.size() > 1:
                 distributed.broadcast(parameter.data, 0, ranks.group_for(self.device))
-        self.optimizer, self.max_grad_norm = optimizer.build(list(self.trained.values())), max_grad_norm
+        self.optimizer, self.max_grad_norm = self.build_optimizer(optimizer), max_grad_norm
         self.state_bytes = optimizer.state_bytes
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
 

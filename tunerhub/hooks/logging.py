@@ -60,6 +60,7 @@ class Logging(Hook):
         run.folder.append_metrics(update.row())
         if not self.bar:
             numbers = f"loss {update.loss:.4f}  lr {update.lr:.3g}  grad_norm {update.grad_norm:.3g}"
+            numbers += "".join(f"  {name} {value:.3f}" for name, value in update.measures.items())
             console.say(f"step {run.step}/{run.total_steps}  {numbers}  {self._pace(run)}")
 
     def _pace(self, run: Run) -> str:

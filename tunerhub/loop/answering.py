@@ -37,7 +37,7 @@ def question(example: Example) -> Question | None:
 
 
 def check_askable(examples: Iterable[Example], wanted_by: str) -> None:
-    if not any(map(question, examples)):
+    if not any(question(example.sides[0]) for example in examples):
         raise UserError(
             f"{wanted_by} needs prompts to answer, but every token of the validation rows has loss. Give rows with a "
             "prompt and an answer, or name those in preprocessor.src_txt and preprocessor.tgt_txt."
@@ -49,7 +49,7 @@ def answers(
 ) -> list[Answer]:
     """Greedy ones, of at most `most` tokens, or twice the longest reference. Each is made on one rank; all get all."""
     model, tokenizer = scorer.model, preprocessor.tokenizer
-    asked = {number: one for number, example in enumerate(examples) if (one := question(example))}
+    asked = {number: one for number, example in enumerate(examples) if (one := question(example.sides[0]))}
     if not asked:
         return []
     decoding = Decoding(most or max(32, 2 * max(len(one.reference) for one in asked.values())))

@@ -44,6 +44,9 @@ class Checkpoint:
     def optimizer_state(self) -> shards.Shards:
         return shards.Shards(self.path, "optimizer", self.manifest.optimizer)
 
+    def trainer_state(self) -> shards.Shards:
+        return shards.Shards(self.path, "trainer")
+
 
 class Damaged(Exception):
     pass
@@ -73,6 +76,7 @@ class Checkpoints:
         with disk.new_folder(self.path(state.step)) as folder:
             weight_map, _ = shards.write(folder, "weights", engine.weights())
             _, plain = shards.write(folder, "optimizer", engine.optimizer_state())
+            shards.write(folder, "trainer", engine.objective.trainer.state_dict().items())
             checksums = {path.name: _checksum(path) for path in sorted(folder.iterdir())}
             manifest = Manifest(FORMAT, state, pins, hooks, plain, checksums)
             (folder / MANIFEST).write_text(json.dumps(TypeAdapter(Manifest).dump_python(manifest), indent=1))

@@ -3,18 +3,22 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tunerhub import registry
-from tunerhub.data.examples import Example
+from tunerhub.data.examples import Example, Examples
 from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
+from tunerhub.errors import UserError
 from tunerhub.loop import answering
 from tunerhub.loop.passes import passes
 from tunerhub.metrics.base import Evaluation, Metric
+from tunerhub.models.scorer import Scorer, Scores
 from tunerhub.preprocessors.base import Preprocessor
 from tunerhub.trainers.base import Objective
 
@@ -27,11 +31,13 @@ def metric(name: str, subject: str | None = None) -> type[Metric]:
     return found
 
 
-def check_metrics(names: Iterable[str], examples: Iterable[Example]) -> None:
+def check_metrics(names: Iterable[str], examples: Examples) -> None:
     """Refuse a metric that these examples can't give, before any weights load."""
     for name in names:
         if metric(name).generates:
             answering.check_askable(examples, f"the metric {name!r}")
+        if metric(name).compares and not examples.are_pairs:
+            raise UserError(f"the metric {name!r} needs preference pairs, and a trainer for them such as dpo.")
 
 
 def evaluate(
@@ -42,7 +48,7 @@ def evaluate(
     generates: bool,
     max_new_tokens: int | None = None,
 ) -> Evaluation:
-    scored = _score(objective, engine, examples)
+    scored = _judged(objective, engine, examples)
     if not generates:
         return scored
     return replace(scored, answers=answering.answers(objective.scorer, engine, preprocessor, examples, max_new_tokens))
@@ -53,25 +59,45 @@ def compute(evaluation: Evaluation, names: Iterable[str]) -> dict[str, float]:
 
 
 @torch.no_grad()
-def _score(objective: Objective, engine: Engine, examples: Sequence[Example]) -> Evaluation:
-    """Each example is scored on one rank, and every rank gets all the scores."""
+def log_probs(scorer: Scorer, engine: Engine, examples: Sequence[Example]) -> list[Tensor]:
+    return [both[0] for both in _scores(scorer, engine, examples)]
+
+
+@torch.no_grad()
+def _judged(objective: Objective, engine: Engine, examples: Sequence[Example]) -> Evaluation:
+    scored, sums = _scores(objective.scorer, engine, examples), defaultdict[str, float](float)
+    for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
+        part = slice(start, start + _EXAMPLES_AT_ONCE)
+        tokens, hits = torch.cat(scored[part], 1).to(engine.device)
+        output = objective.judge(Scores(examples[part], tokens, hits=hits))
+        for name, value in (output.measures | {"loss": output.loss}).items():
+            sums[name] += float(value)
+    count, chosen = objective.trainer.count(examples), [example.sides[0] for example in examples]
+    means = {name: value / count for name, value in sums.items()}
+    own, rejected = zip(
+        *(both.tensor_split([one.targets], 1) for both, one in zip(scored, chosen, strict=True)), strict=True
+    )
+    return Evaluation(
+        means.pop("loss"),
+        chosen,
+        log_probs=[both[0] for both in own],
+        hits=[both[1].bool() for both in own],
+        rejected_log_probs=[both[0] for both in rejected if both.numel()],
+        measures=means,
+    )
+
+
+def _scores(scorer: Scorer, engine: Engine, examples: Sequence[Example]) -> list[Tensor]:
+    """For each example, its targets' log-probabilities over their hits. One rank computes them, and all get them."""
     numbers = {example: number for number, example in enumerate(examples)}
-    sums: dict[str, float] = defaultdict(float)
     scored: dict[int, Any] = {}
-    with objective.scorer.mode(training=False):
+    with scorer.mode(training=False):
         for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
-            for batch, counts in passes(objective.scorer, engine, examples[start : start + _EXAMPLES_AT_ONCE]):
-                output = engine.forward(batch)
-                if counts:
-                    sums["loss"] += float(output.loss)
-                    assert output.scores.hits is not None
-                    both = torch.stack([output.scores.log_probs, output.scores.hits]).cpu().numpy()
-                    edges = np.cumsum([example.targets for example in batch.examples])[:-1]
-                    scored.update(
-                        zip(map(numbers.__getitem__, batch.examples), np.split(both, edges, axis=1), strict=True)
-                    )
-    parts = ranks.gather((sums, scored))
-    scored = {number: scores for _, part in parts for number, scores in part.items()}
-    log_probs, hits = ([torch.tensor(scored[number][row]) for number in range(len(examples))] for row in (0, 1))
-    loss = sum(part["loss"] for part, _ in parts) / objective.trainer.count(examples)
-    return Evaluation(loss, examples, log_probs, [one.bool() for one in hits])
+            for batch, counts in passes(scorer, engine, examples[start : start + _EXAMPLES_AT_ONCE]):
+                scores = engine.call(partial(scorer, batch))
+                assert scores.hits is not None
+                both = torch.stack([scores.log_probs, scores.hits]).cpu().numpy()
+                parts = np.split(both, np.cumsum([example.targets for example in batch.examples])[:-1], axis=1)
+                scored.update(zip(map(numbers.__getitem__, batch.examples), parts, strict=True) if counts else ())
+    scored = {number: both for part in ranks.gather(scored) for number, both in part.items()}
+    return [torch.tensor(scored[number]) for number in range(len(examples))]

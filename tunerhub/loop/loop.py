@@ -3,6 +3,7 @@
 import hashlib
 import math
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -35,40 +36,46 @@ def train(run: Run, signals: Signals) -> None:
         raise signals.exception()
 
 
-def _gradients(run: Run, step: int, examples: Sequence[Example], own: list[Pass]) -> Tensor:
-    engine, loss = run.engine, torch.zeros(())
+def _gradients(run: Run, step: int, examples: Sequence[Example], own: list[Pass]) -> dict[str, Tensor]:
+    """This rank's share of the loss, and of whatever else the trainer measures."""
+    engine, shares = run.engine, defaultdict[str, Tensor](lambda: torch.zeros(()))
     total = run.objective.trainer.count(examples)  # Of the whole update, on all ranks.
     with run.objective.scorer.mode(training=True):
         for number, (batch, counts) in enumerate(own):
             torch.manual_seed(_seed(run.settings.train.seed, step, ranks.rank(), number))
             with engine.accumulating(last=number == len(own) - 1):
-                part = engine.forward(batch).loss * counts / total  # A sum, never a mean of means.
+                output = engine.forward(batch)
+                part = output.loss * counts / total  # A sum, never a mean of means.
                 # Where the loss isn't finite its gradients may still be, and must not count as sound.
                 engine.backward(part * torch.where(part.isfinite(), 1.0, torch.nan))
-            loss = loss + part.detach()
-    return loss
+            for name, value in (output.measures | {"loss": output.loss.detach()}).items():
+                shares[name] = shares[name] + value * counts / total
+    return shares
 
 
-def _update(run: Run, step: int, examples: Sequence[Example]) -> tuple[float, Stepped, int]:
-    """The loss, what the engine did, and how many tokens this rank computed."""
+def _update(run: Run, step: int, examples: Sequence[Example]) -> tuple[dict[str, float], Stepped, int]:
+    """The loss and other measures, what the engine did, and how many tokens this rank computed."""
     while True:
         own = passes(run.objective.scorer, run.engine, examples)
         try:
-            loss = _gradients(run, step, examples, own)
+            shares = _gradients(run, step, examples, own)
             break
         except torch.OutOfMemoryError:
             pass  # Only outside this block does the error let go of the failed pass's tensors.
         make_room(run.objective, run.engine, run.settings.train, own)
     stepped = run.engine.step(run.schedule.factor(step))
-    return sum(ranks.gather(float(loss))), stepped, sum(one.batch.size for one in own)
+    parts = ranks.gather({name: float(share) for name, share in shares.items()})
+    means = {name: sum(part.get(name, 0.0) for part in parts) for name in max(parts, key=len)}
+    return means, stepped, sum(one.batch.size for one in own)
 
 
 def _step(run: Run) -> Update:
     state, step, started = run.state, run.step + 1, time.perf_counter()
     chosen = run.data.train.select(run.sampler.update(step))
     examples = list(chosen)
-    loss, stepped, computed = _update(run, step, examples)
+    means, stepped, computed = _update(run, step, examples)
     while not math.isfinite(stepped.grad_norm):
+        loss = means["loss"]
         # An overflow in fp16 repeats the update at a smaller scale, so that no rows are skipped.
         if not (math.isfinite(loss) and run.engine.back_off()):
             raise RunError(
@@ -76,7 +83,7 @@ def _step(run: Run) -> Update:
                 f"left as they were. The step's rows: {some((str(chosen.place(at)) for at in range(len(chosen))), 4)}. "
                 "A lower train.optimizer.lr, or a wider model.dtype, may help."
             )
-        loss, stepped, computed = _update(run, step, examples)
+        means, stepped, computed = _update(run, step, examples)
     used = ranks.gather((computed, memory.peak(run.engine.device)))
     tokens, seconds = sum(map(len, examples)), time.perf_counter() - started
     state.step, run.peak_memory = step, max(peak for _, peak in used)
@@ -85,7 +92,8 @@ def _step(run: Run) -> Update:
     state.target_tokens += sum(example.targets for example in examples)
     state.computed_tokens += sum(count for count, _ in used)
     state.train_seconds += seconds
-    return Update(step, step / run.sampler.steps_per_epoch, loss, stepped.lr, stepped.grad_norm, tokens / seconds)
+    epoch, loss = step / run.sampler.steps_per_epoch, means.pop("loss")
+    return Update(step, epoch, loss, stepped.lr, stepped.grad_norm, tokens / seconds, means)
 
 
 def _tell_hooks(run: Run) -> None:

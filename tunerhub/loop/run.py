@@ -93,10 +93,11 @@ class Run:
         return self.folder.path
 
     def evaluate(self, metrics: Iterable[str] = (), max_new_tokens: int | None = None) -> dict[str, float]:
-        """Compute the loss, these metrics, and those that hooks watch, on the validation data."""
+        """Compute the loss, these metrics, the trainer's and those that hooks watch, on the validation data."""
         if self.data.val is None:
             raise UserError("a hook asked for an evaluation, but there is no validation data.")
-        names = ["loss", *metrics, *(name for hook in self.hooks.values() for name in hook.watches())]
+        watched = (name for hook in self.hooks.values() for name in hook.watches())
+        names = ["loss", *self.objective.trainer.metrics, *metrics, *watched]
         if wanted := [name for name in dict.fromkeys(names) if name not in self.metrics]:
             generates, examples = any(evaluation.metric(name).generates for name in wanted), list(self.data.val)
             parts = (self.objective, self.engine, self.data.preprocessor)

@@ -2,19 +2,24 @@
 
 import shlex
 import sys
+import time
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Literal
 
 from tunerhub import console, disk
 from tunerhub.config import yaml_text
 from tunerhub.config.tree import Entry, Section
+from tunerhub.data.examples import Example
 from tunerhub.distributed import ranks
 from tunerhub.errors import RunError, Stopped, UserError
-from tunerhub.loop import loop, pins, restarts, saving, signals, summary
+from tunerhub.loop import evaluation, loop, pins, restarts, saving, signals, summary
 from tunerhub.loop.checkpoint import Checkpoint
 from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.run import Run
 from tunerhub.loop.summary import Result
+from tunerhub.models import host
 
 
 def finished(folder: RunFolder, now: pins.Pins) -> Result | None:
@@ -43,12 +48,14 @@ def execute(run: Run, resume: bool) -> Result:
         start = ranks.on_main(lambda: _claim(run, resume, lock))
         if isinstance(start, Result):
             return start
+        seconds = _prepare_trainer(run, start)
         if start:
             saving.restore(run, start)
             console.say(f"resuming from {start.path}")
         elif resume:
             console.note(f"{run.folder.path} has no checkpoint, so the run starts from the beginning.")
         run.status, run.metrics, run.error = "running", {}, None
+        run.state.train_seconds += seconds
         restarts.record(run.folder)
         with signals.held() as held, ranks.training(lambda: _failed(run)):
             ranks.on_main(lambda: _begin(run))
@@ -67,6 +74,22 @@ def _claim(run: Run, resume: bool, lock: ExitStack) -> Result | Checkpoint | Non
     if run.status != "ready" and not checkpoint:
         raise UserError("this trainer stopped before its first checkpoint. Build a new one to start again.")
     return checkpoint
+
+
+def _prepare_trainer(run: Run, start: Checkpoint | None) -> float:
+    """Before a checkpoint's weights are loaded, so that a run made longer still has its first ones as a reference."""
+    trainer, started = run.objective.trainer, time.perf_counter()
+    if start and (saved := start.trainer_state()):
+        trainer.load_state_dict(saved)
+
+    def to_come() -> Iterator[Example]:
+        steps = range(start.manifest.state.step + 1 if start else 1, run.total_steps + 1)
+        yield from run.data.train.select(run.sampler.used_in(steps))
+        yield from run.data.val or ()
+
+    with host.keeping_freed_memory():
+        trainer.prepare(to_come(), partial(evaluation.log_probs, run.objective.scorer, run.engine))
+    return time.perf_counter() - started
 
 
 def _begin(run: Run) -> None:

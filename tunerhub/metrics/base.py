@@ -1,7 +1,7 @@
 """The base class of metrics, and what they are computed from."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from torch import Tensor
@@ -30,12 +30,16 @@ class Evaluation:
     loss: float
     """The trainer's loss, as a mean over the whole set."""
     examples: Sequence[Example]
+    """Of preference pairs, the chosen sides."""
     log_probs: Sequence[Tensor]
     """For each example, the log-probability of each of its target tokens."""
     hits: Sequence[Tensor] = ()
     """For each example, whether each of its target tokens was the likeliest."""
     answers: Sequence[Answer] = ()
     """For metrics that set `generates`."""
+    rejected_log_probs: Sequence[Tensor] = ()
+    measures: Mapping[str, float] = field(default_factory=dict)
+    """What else the trainer measures, as means over the whole set."""
 
 
 class Metric(Component):
@@ -43,6 +47,8 @@ class Metric(Component):
     higher_is_better: ClassVar[bool] = True
     generates: ClassVar[bool] = False
     """Whether it reads `Evaluation.answers`. They are generated once for all such metrics."""
+    compares: ClassVar[bool] = False
+    """Whether it needs preference pairs."""
 
     def compute(self, evaluation: Evaluation) -> float:
         raise NotImplementedError

@@ -47,6 +47,11 @@ class Scores:
     def by_example(self) -> Sequence[Tensor]:
         return self.log_probs.split([example.targets for example in self.examples])
 
+    def by_side(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """For preference pairs: each one's chosen tokens, and each one's rejected tokens."""
+        parts = self.log_probs.split([side.targets for side in packing.sides_of(self.examples)])
+        return parts[::2], parts[1::2]
+
 
 class Scorer(nn.Module):
     def __init__(self, model: nn.Module, route: Route, router_loss: bool = False) -> None:
@@ -75,14 +80,21 @@ class Scorer(nn.Module):
             yield
 
     def forward(self, batch: Batch) -> Scores:
+        apart = self.route.alone and len(batch.input_ids) > 1  # Even a pair's sides may not be padded to match.
+        parts = [packing.rectangle([side]) for side in packing.sides_of(batch.examples)] if apart else [batch]
+        rows, outputs = zip(*map(self._scored, parts), strict=True)
+        log_probs, *hits = torch.cat(rows).unbind(1)
+        router_loss = torch.stack([output.aux_loss for output in outputs]).mean() if self.router_loss else None
+        return Scores(batch.examples, log_probs, router_loss, *hits)
+
+    def _scored(self, batch: Batch) -> tuple[Tensor, Any]:
         # Examples that share a prefix also share the targets inside it.
         pairs, spread = np.unique(np.stack([batch.predictors, batch.targets]), axis=1, return_inverse=True)
         states, output = self.states(batch)
         predictors, targets = _sent(pairs, states.device)
         chosen = states.index_select(0, predictors)
         rows = self.route.head.scores(chosen, targets) if self.route.head else pick(chosen.float(), targets)
-        log_probs, *hits = rows.index_select(0, _sent(spread.ravel(), rows.device)).unbind(1)
-        return Scores(batch.examples, log_probs, output.aux_loss if self.router_loss else None, *hits)
+        return rows.index_select(0, _sent(spread.ravel(), rows.device)), output
 
     def states(self, batch: Batch) -> tuple[Tensor, Any]:
         """For each position of the batch, the head's input if the route has a head, else the logits."""
@@ -113,7 +125,7 @@ def _inputs(batch: Batch) -> dict[str, Index]:
         # Without the mask of ones, transformers would read the positions as a packing of its own.
         ones = np.ones_like(batch.input_ids)
         return {"input_ids": batch.input_ids, "attention_mask": ones, "position_ids": batch.positions}
-    mask = _mask([len(packing.row_of(example)) for example in batch.examples])
+    mask = _mask([len(packing.row_of(side)) for side in packing.sides_of(batch.examples)])
     if batch.source_ids is None:
         return {"input_ids": batch.input_ids, "attention_mask": mask}
     return {

@@ -8,7 +8,7 @@ from tunerhub.component import Component
 from tunerhub.config.schema import PreprocessorOptions
 from tunerhub.data.examples import Example
 from tunerhub.data.tally import Level, Tally
-from tunerhub.errors import UserError
+from tunerhub.errors import UserError, some
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -77,6 +77,10 @@ class Preprocessor(Component):
         """Count the row being encoded under a `shape`, `note` or `warning`, which the audit shows."""
         self.findings.add((level, message))
 
+    def report_shape(self, name: str, columns: Collection[str], used: Collection[str]) -> None:
+        unused = [column for column in columns if column not in used]
+        self.report("shape", name + (f" (not used: {some(unused, 5)})" if unused else ""))
+
     def audit_text(self, text: str) -> None:
         """Warn of a special token in a row's own text, unless the user added that token."""
         if found := self._special.search(text):
@@ -110,7 +114,7 @@ class PreprocessorPlugin(Component):
         return rows
 
     def edit_example(self, example: Example, preprocessor: Preprocessor) -> Example:
-        """Called with each example before it is cut to length. It may raise `RowError`, or `preprocessor.report`."""
+        """Gets each example, or side of a pair, before it is cut. It may raise `RowError`, or `preprocessor.report`."""
         return example
 
     def edit_model(

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field
 from tunerhub.component import Mark, MaybePath
 from tunerhub.data.examples import Example
 from tunerhub.data.tally import Tally
-from tunerhub.errors import RowError, some
+from tunerhub.errors import RowError
 from tunerhub.preprocessors import cells, shapes, templates
 from tunerhub.preprocessors.adapting import Adapter
 from tunerhub.preprocessors.base import Preprocessor
@@ -81,13 +81,14 @@ class Chat(Preprocessor):
     def encode(self, row: dict[str, Any]) -> list[Example]:
         columns = cells.by_key(row)
         shape = shapes.recognise(columns, self.options.src_txt, self.options.tgt_txt)
-        unused = [column for column in columns if column not in shape.used]
-        self.report("shape", shape.name + (f" (not used: {some(unused, 5)})" if unused else ""))
-        conversation = Conversation(self._with_system(shape.conversation.messages), shape.conversation.tools)
+        self.report_shape(shape.name, columns, shape.used)
+        return self._examples(shape.conversation, self.options.train_on == "all")
+
+    def _examples(self, given: Conversation, everything: bool) -> list[Example]:
+        conversation = Conversation(self._with_system(given.messages), given.tools)
         self._audit(conversation.messages)
         passages = self._first_that_works(conversation)
         self._audit_template(len(passages))
-        everything = self.options.train_on == "all"
         examples = [self._labeller.label(passage, everything and not at) for at, passage in enumerate(passages)]
         return examples[::-1]
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from tunerhub import console
 from tunerhub.data.examples import Example
+from tunerhub.data.packing import sides_of
 from tunerhub.data.rows import Place, Row, check_limits
 from tunerhub.data.sources import Opened
 from tunerhub.data.store import Writer
@@ -85,13 +86,13 @@ class Encoder:
                     raise UserError(f"{row.place}: {error}. (dataset.bad_rows=skip skips such rows.)") from None
                 result.tally.count("dropped", "bad row", f"{row.place}: {error}")
                 continue
-            kept = [fitted for example in examples if (fitted := self._fit(example, row.place)) is not None]
+            kept = [fitted for example in examples if (fitted := self._fit_sides(example, row.place)) is not None]
             if self.unknown is not None and any(self.unknown in example.input_ids for example in kept):
                 self.preprocessor.report("warning", "the tokenizer can't spell some of the text, which becomes UNK")
             if kept:
                 result.rows.append((source, row.place, row.divisible, kept))
             if len(kept) < len(examples) or not kept:
-                limit = next(filter(None, map(self.preprocessor.limit_passed, examples)), None)
+                limit = next(filter(None, map(self.preprocessor.limit_passed, sides_of(examples))), None)
                 reason = f"longer than {limit.most} tokens" if limit else "no token with loss"
                 self.preprocessor.report(*(("warning", f"a part is lost: {reason}") if kept else ("dropped", reason)))
             for level, message in sorted(self.preprocessor.findings):
@@ -115,8 +116,20 @@ class Encoder:
                 raise RowError(f"the text has half of a character, {error.object[error.start]!a}") from None
             raise
         for plugin in self.plugins.values():
-            examples = [plugin.edit_example(example, self.preprocessor) for example in examples]
+            examples = [
+                _whole([plugin.edit_example(side, self.preprocessor) for side in one.sides]) for one in examples
+            ]
         return examples
+
+    def _fit_sides(self, example: Example, place: Place) -> Example | None:
+        given = example.sides
+        kept = [fitted for side in given if (fitted := self._fit(side, place)) is not None]
+        if len(kept) < len(given):
+            return None
+        if example.split and kept[0].digest() == kept[1].digest():
+            when = "" if given[0].digest() == given[1].digest() else " after cutting"
+            self.preprocessor.report("warning", f"chosen and rejected are equal{when}, so the pair shows no preference")
+        return _whole(kept)
 
     def _fit(self, example: Example, place: Place) -> Example | None:
         if limit := self.preprocessor.limit_passed(example):
@@ -133,6 +146,10 @@ class Encoder:
             self.preprocessor.report("warning", f"cut to {length} tokens{lost}")
             return cut
         return example if example.targets else None
+
+
+def _whole(sides: list[Example]) -> Example:
+    return Example.pair(*sides) if len(sides) > 1 else sides[0]
 
 
 def _is_blank(value: object) -> bool:

@@ -132,7 +132,7 @@ def _cache_key(opened: Sequence[sources.Opened], side: str, encoder: Encoder) ->
         return None
     own_code = [*_PACKAGE.glob("data/**/*.py"), *_PACKAGE.glob("preprocessors/*.py"), _PACKAGE / "textfile.py"]
     described = [
-        [(one.source.model_dump(exclude={"weight", "val_size"}), one.content) for one in opened],
+        [(one.source.model_dump(exclude={"weight", "val_size"}), one.content()) for one in opened if one.content],
         [(type(part).__qualname__, part.cache_key()) for part in parts],
         [side, encoder.skip_bad, encoder.preprocessor.length, list(encoder.plugins)],
         [type(tokenizer).__qualname__, tokenizer.special_tokens_map, tokenizer.chat_template],

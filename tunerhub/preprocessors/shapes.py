@@ -28,7 +28,7 @@ _ASK = (
 )
 _FIELD = re.compile(r"\{([^{}\"'\n]+)\}")
 _STEP = re.compile(r"\[(\d+)\]|\.([^.\[]+)")
-_SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
+SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 
 class Shape(NamedTuple):
@@ -60,7 +60,7 @@ def recognise(row: cells.Columns, source: str | None, target: str | None) -> Sha
         messages = read_messages(row[column], column)
         name, used = "OpenAI messages" if column == "messages" else "ShareGPT", [column]
         if "chosen" in row and messages and messages[-1]["role"] != "assistant":
-            messages, name, used = _joined(messages, row["chosen"], "chosen"), _pairs(name), [column, "chosen"]
+            messages, name, used = joined(messages, row["chosen"], "chosen"), _pairs(name), [column, "chosen"]
     elif "chosen" in row and not (source or target or row.keys() & {*PROMPTS, *CONTEXTS}):
         messages, name, used = _dialogue(row["chosen"], "chosen"), _pairs("whole conversations"), ["chosen"]
     else:
@@ -134,11 +134,11 @@ def _from_columns(row: cells.Columns, source: str | None, target: str | None) ->
         contexts = [key for key in CONTEXTS if key in free and key != source_name]
         parts = [cells.text(row[key], key) for key in (source_name, *contexts)]
         question, used = "\n\n".join(part for part in parts if part.strip()), used + contexts
-    transcript = target_name == "chosen" and isinstance(question, str) and _SPEAKER.match(question)
+    transcript = target_name == "chosen" and isinstance(question, str) and SPEAKER.match(question)
     if transcript:
         messages = _dialogue(question + cells.text(answer, target_name), source_name)
     else:
-        messages = _joined(_history(row) + _questions(question, source_name), answer, target_name)
+        messages = joined(_history(row) + _questions(question, source_name), answer, target_name)
     if reasoning := next((key for key in REASONING if key in free and row[key]), None):
         messages[-1]["reasoning_content"] = cells.text(row[reasoning], reasoning)
         used.append(reasoning)
@@ -161,20 +161,20 @@ def _history(row: cells.Columns) -> list[Message]:
     return read_messages(turns, "history")
 
 
-def _is_messages(value: Any) -> bool:
+def is_messages(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
     keys = set(map(column_key, first)) if isinstance(first, Mapping) else set()
     return keys >= {"from", "value"} or ("role" in keys and bool(keys & {"content", "tool_calls"}))
 
 
 def _questions(value: Any, what: str) -> list[Message]:
-    if not _is_messages(value):
+    if not is_messages(value):
         return [{"role": "user", "content": _one_text(value, what)}]
     return _as_context(read_messages(value, what))
 
 
-def _joined(prompt: list[Message], answer: Any, what: str) -> list[Message]:
-    if not _is_messages(answer):
+def joined(prompt: list[Message], answer: Any, what: str) -> list[Message]:
+    if not is_messages(answer):
         return [*prompt, {"role": "assistant", "content": _one_text(answer, what)}]
     messages = read_messages(answer, what)
     asked = [
@@ -202,10 +202,10 @@ def _one_text(value: Any, what: str) -> str:
 
 def _dialogue(value: Any, what: str) -> list[Message]:
     """Messages, or a transcript that starts `Human:`. Of a preferred dialogue, only the last answer is preferred."""
-    if isinstance(value, str) and _SPEAKER.match(value):
-        parts = _SPEAKER.split(value)[1:]
+    if isinstance(value, str) and SPEAKER.match(value):
+        parts = SPEAKER.split(value)[1:]
         value = [{"role": role, "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]
-    elif not _is_messages(value):
+    elif not is_messages(value):
         raise RowError(f"the row has {what} but no prompt. {_ASK}")
     *context, last = read_messages(value, what)
     return [*_as_context(context), last]

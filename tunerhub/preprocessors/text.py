@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from tunerhub.component import Mark
 from tunerhub.data.examples import IGNORE, Example
-from tunerhub.errors import RowError, some
+from tunerhub.errors import RowError
 from tunerhub.preprocessors import cells, shapes, templates
 from tunerhub.preprocessors.base import Preprocessor
 from tunerhub.preprocessors.labelling import end_id
@@ -45,8 +45,7 @@ class Text(Preprocessor):
         if source is None:
             raise RowError(f"none of the columns {', '.join(columns)} is `text`. Name one in preprocessor.src_txt")
         used = shapes.columns_in(source) + shapes.columns_in(self.options.tgt_txt)
-        unused = [column for column in columns if column not in used]
-        self.report("shape", "text" + (f" (not used: {some(unused, 5)})" if unused else ""))
+        self.report_shape("text", columns, used)
         text = cells.text(shapes.fill(source, columns, "src_txt"), source)
         if self.options.tgt_txt:
             answer = cells.text(shapes.fill(self.options.tgt_txt, columns, "tgt_txt"), self.options.tgt_txt)

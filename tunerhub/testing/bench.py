@@ -18,6 +18,7 @@ from tunerhub import registry
 from tunerhub.commands.train import build_trainer, load_config
 from tunerhub.config.editable import Config
 from tunerhub.data.examples import Example
+from tunerhub.data.packing import sides_of
 from tunerhub.errors import cause
 from tunerhub.loop.run import Run
 from tunerhub.testing.contract import Contract, Nodes
@@ -34,6 +35,10 @@ ROWS = [
     {"prompt": "Hello there", "completion": "Hello"},
     {"prompt": "Are you well?", "completion": "yes"},
     {"prompt": "Hello there, how are you?", "completion": "I am well, thank you. How are you?"},
+]
+PAIRS = [
+    {"prompt": row["prompt"], "chosen": row["completion"], "rejected": other["completion"]}
+    for row, other in zip(ROWS, reversed(ROWS), strict=True)
 ]
 _WATCHER = f"{Path(__file__).with_name('watcher.py')}:Watcher"
 # Adam and clipping would both hide a gradient of the wrong scale.
@@ -154,7 +159,7 @@ class Bench:
         self.contract.require(difference <= 1e-3 * moved + 1e-6, f"the gradient {problem}. {advice}")
 
     def require_same_logits(self, trace: Trace, reopened: Any, advice: str) -> None:
-        for example in trace.examples[:3]:
+        for example in sides_of(trace.examples)[:3]:
             with self.contract.attempting("running the saved model"):
                 ours, theirs = _logits(trace.run.model, example), _logits(reopened.eval(), example)
             difference = float((ours - theirs).abs().max()) if ours.shape == theirs.shape else math.inf

@@ -8,7 +8,7 @@ import torch
 
 from tunerhub.data.examples import Example
 from tunerhub.metrics.base import Answer, Evaluation
-from tunerhub.testing.bench import Rows, bench
+from tunerhub.testing.bench import PAIRS, Rows, bench
 from tunerhub.testing.contract import Contract, Nodes
 
 
@@ -22,6 +22,7 @@ def check_trainer(
 ) -> None:
     """The loss is a sum that no cut changes, `count` adds up, the weights move, and a resume is exact."""
     contract = Contract("trainers", name, options)
+    rows = rows or (PAIRS if contract.component.compares else None)
     with bench(contract, {"trainer": contract.node()}, model, rows, cfg) as runs:
         whole = runs.train()
         trainer, examples = contract.build(), whole.examples
@@ -29,7 +30,7 @@ def check_trainer(
         contract.require(together == apart, f"`count` is {together} for all examples, but sums to {apart} over them.")
         runs.require_learning(whole)
         runs.require_any_cut(whole, "`loss` must return a sum, never a mean, and the model must have no dropout.")
-        runs.require_exact_resume(whole, "A checkpoint keeps no state of a trainer's.")
+        runs.require_exact_resume(whole, "`state_dict` must give all that the trainer keeps.")
 
 
 def check_metric(name: str) -> None:
@@ -60,7 +61,8 @@ def _evaluation(surprise: float) -> Evaluation:
     said = [right if surprise < 1 or number == 1 else "seven red hats" for number in range(len(examples))]
     answers = [Answer(number, "What was ordered?", right, text, True) for number, text in enumerate(said)]
     hits = [one > -2 for one in log_probs]
-    return Evaluation(-float(torch.cat(log_probs).mean()), examples, log_probs, hits, answers)
+    rejected, measures = [torch.tensor([-2.0])] * len(examples), {"reward_margin": 1 - surprise, "reward_accuracy": 0.5}
+    return Evaluation(-float(torch.cat(log_probs).mean()), examples, log_probs, hits, answers, rejected, measures)
 
 
 def _reversed(given: Evaluation) -> Evaluation:

@@ -1,8 +1,9 @@
 """The base class of trainers, and the one module whose forward pass computes a loss."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import ClassVar, NamedTuple
 
+import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
@@ -12,11 +13,18 @@ from tunerhub.data.packing import Batch
 from tunerhub.models.scorer import Scorer, Scores
 from tunerhub.tuners.base import Tuner
 
+Score = Callable[[Sequence[Example]], Sequence[Tensor]]
+"""For each example, the log-probabilities of its target tokens, without dropout or gradients."""
+
 
 class Trainer(Component):
     """Says what the loss is. An update minimises the sum of `loss` over its micro-batches, divided by `count`."""
 
     kind = "trainers"
+    compares: ClassVar[bool] = False
+    """Whether its examples are preference pairs."""
+    metrics: ClassVar[tuple[str, ...]] = ()
+    """Registered metrics that every evaluation computes."""
 
     class Options(Component.Options):
         router_loss: NonNegativeFloat = 0.0
@@ -37,10 +45,27 @@ class Trainer(Component):
         """The sum, never the mean, of the loss's terms in one micro-batch."""
         raise NotImplementedError
 
+    def measure(self, scores: Scores) -> dict[str, Tensor]:
+        """Other sums over a micro-batch. They are divided by `count` as the loss is, and logged."""
+        return {}
+
+    def prepare(self, examples: Iterable[Example], score: Score) -> None:
+        """Called on every start, after `load_state_dict`, while the model has the weights that the run began with.
+
+        `examples` are all that the run has still to see. Every rank must make the same calls of `score`.
+        """
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """What a checkpoint keeps."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Take back what `state_dict` gave."""
+
 
 class Output(NamedTuple):
     loss: Tensor
-    scores: Scores
+    measures: dict[str, Tensor]
 
 
 class Objective(nn.Module):
@@ -51,8 +76,11 @@ class Objective(nn.Module):
         self.scorer, self.trainer = scorer, trainer
 
     def forward(self, batch: Batch) -> Output:
-        scores = self.scorer(batch)
+        return self.judge(self.scorer(batch))
+
+    def judge(self, scores: Scores) -> Output:
         loss = self.trainer.loss(scores)
         if scores.router_loss is not None and self.scorer.training:
-            loss = loss + self.trainer.options.router_loss * self.trainer.count(batch.examples) * scores.router_loss
-        return Output(loss, scores)
+            loss = loss + self.trainer.options.router_loss * self.trainer.count(scores.examples) * scores.router_loss
+        with torch.no_grad():
+            return Output(loss, self.trainer.measure(scores))

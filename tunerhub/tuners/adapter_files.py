@@ -127,6 +127,7 @@ def load(model: Any, tensors: dict[str, Tensor], rows: dict[str, dict[int, Tenso
 
 
 def _saved_name(key: str) -> str:
+    key = re.sub(r"(?<=\.lora_magnitude_vector)(\.default)?\.weight$", "", key)
     return key.replace(".modules_to_save.default.", ".").replace(".default.", ".").removesuffix(".default")
 
 

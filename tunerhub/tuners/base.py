@@ -39,6 +39,10 @@ class Tuner(Component):
         """Return the model with `requires_grad` on just what trains, which includes the rows of `token_ids`."""
         raise NotImplementedError
 
+    def rate_multiple(self, name: str) -> float:
+        """How many times the optimizer's rate the parameter of this name trains at."""
+        return 1.0
+
     def state(self, model: nn.Module) -> dict[str, Tensor]:
         """The tensors that a checkpoint holds."""
         return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}

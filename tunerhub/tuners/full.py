@@ -22,7 +22,7 @@ class Full(Tuner):
 
     def apply(self, model: PreTrainedModel, token_ids: Sequence[int], source: ModelSource) -> nn.Module:
         if getattr(model, "is_quantized", False):
-            raise UserError("tuner.type = 'full' can't train a quantised model. Use lora, or the unquantised model.")
+            raise UserError("a quantised model's own weights can't train. Use lora, or the unquantised model.")
         model.requires_grad_(False)
         for module in parts.language_model(model):
             # Marian's and Pegasus's positions are fixed tables that only look like weights.

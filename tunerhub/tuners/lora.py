@@ -41,6 +41,14 @@ class Lora(Tuner):
         """The ends of layers' names. all-linear is the language model's linear layers: no head, router or vision."""
         init: Annotated[Literal["default", "gaussian"], Mark.IN_BUNDLE] = "default"
         """How the down-projections start: peft's Kaiming-uniform, or Gaussian."""
+        dora: Annotated[bool, Mark.IN_BUNDLE] = False
+        """DoRA: also train each output's magnitude, apart from its direction. It is slower."""
+        rslora: Annotated[bool, Mark.IN_BUNDLE] = False
+        """rsLoRA: scale by alpha over the rank's square root."""
+        lora_plus: Annotated[PositiveFloat, Mark.IN_BUNDLE] = 1.0
+        """LoRA+: the up-projections train at this many times the rate. Its paper suggests 16."""
+        modules_to_save: Annotated[list[str], Mark.IN_BUNDLE] = Field(default_factory=list)
+        """The ends of the names of modules that train whole, and are saved with the adapter."""
         init_from: Annotated[str | None, MaybePath(), Mark.ON_RESUME] = None
         """An adapter to continue: a folder, a run, a checkpoint, a hub id, or a file of tensors."""
 
@@ -61,16 +69,19 @@ class Lora(Tuner):
         config.task_type = parts.peft_task(model)
         whole = {"base_model_class": type(model).__name__, "parent_library": "transformers"}
         config.auto_mapping = None if config.task_type else whole
-        wanted = copy.copy(config.target_modules)
+        wanted, whole_modules = copy.copy(config.target_modules), copy.copy(config.modules_to_save)
         tuned = get_peft_model(model, config)
         # peft shortens a long list, and on loading would then match the short names to fused experts.
-        config.target_modules = wanted
+        config.target_modules, config.modules_to_save = wanted, whole_modules
         config.base_model_name_or_path, config.revision = source.base.for_peft()
         for parameter in self.state(tuned).values():
             parameter.data = parameter.data.float()
         if start:
             adapter_files.load(tuned, tensors, rows, start)
         return tuned
+
+    def rate_multiple(self, name: str) -> float:
+        return self.options.lora_plus if ".lora_B." in name or ".lora_embedding_B." in name else 1.0
 
     def describe(self, model: Any, folder: Path) -> None:
         config = model.peft_config["default"].to_dict() | {"inference_mode": True}
@@ -85,14 +96,20 @@ class Lora(Tuner):
 
     def _targets(self, model: PreTrainedModel) -> list[str]:
         wanted = self.options.target_modules
-        return targets.resolve(model, [wanted] if isinstance(wanted, str) else wanted, self.layout)
+        whole = targets.whole_modules(model, self.options.modules_to_save, self.layout)
+        return targets.resolve(model, [wanted] if isinstance(wanted, str) else wanted, self.layout, whole)
 
     def _new(self, model: PreTrainedModel) -> LoraConfig:
+        whole = targets.whole_modules(model, self.options.modules_to_save, self.layout)
         return LoraConfig(
             r=self.options.rank,
             lora_alpha=self.options.alpha,
             lora_dropout=self.options.dropout,
             target_modules=self._targets(model),
+            use_dora=self.options.dora,
+            use_rslora=self.options.rslora,
+            modules_to_save=whole or None,
+            ensure_weight_tying=embeddings.is_tied(model) and targets.has_embeddings(model, whole),
             init_lora_weights="gaussian" if self.options.init == "gaussian" else True,
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         )
@@ -100,9 +117,9 @@ class Lora(Tuner):
     def _continued(self, stored: LoraConfig, model: PreTrainedModel) -> LoraConfig:
         """The adapter's own config, so that options of peft's that tunerhub lacks still hold."""
         own = options_of(stored)
-        for key in ("rank", "alpha", "target_modules"):
+        for key in ("rank", "alpha", "dora", "rslora", "modules_to_save", "target_modules"):
             given = getattr(self.options, key)
-            if given != own[key] and not (key == "target_modules" and self._same_targets(model, own[key])):
+            if given != own[key] and not (key.count("modules") and self._same_modules(model, key, own[key])):
                 raise UserError(
                     f"tuner.{key} = {given!r}, but the adapter being continued has {own[key]!r}. Leave it unset."
                 )
@@ -110,15 +127,26 @@ class Lora(Tuner):
         config.lora_dropout, config.inference_mode = self.options.dropout, False
         return config
 
-    def _same_targets(self, model: PreTrainedModel, theirs: list[str]) -> bool:
-        return set(self._targets(model)) == set(targets.resolve(model, theirs, self.layout))
+    def _same_modules(self, model: PreTrainedModel, key: str, theirs: list[str]) -> bool:
+        whole = targets.whole_modules(model, self.options.modules_to_save, self.layout)
+        if key == "modules_to_save":
+            return whole == targets.whole_modules(model, theirs, self.layout)
+        return set(self._targets(model)) == set(targets.resolve(model, theirs, self.layout, whole))
 
 
 def options_of(config: LoraConfig) -> dict[str, Any]:
     """An adapter's shape, as this tuner's options."""
     modules = config.target_modules or targets.ALL_LINEAR
     listed = [modules] if isinstance(modules, str) else sorted(modules)
-    return {"rank": config.r, "alpha": config.lora_alpha, "dropout": config.lora_dropout, "target_modules": listed}
+    return {
+        "rank": config.r,
+        "alpha": config.lora_alpha,
+        "dropout": config.lora_dropout,
+        "target_modules": listed,
+        "dora": config.use_dora,
+        "rslora": config.use_rslora,
+        "modules_to_save": list(config.modules_to_save or ()),
+    }
 
 
 def _trainable_rows(model: PreTrainedModel, ids: list[int], config: LoraConfig) -> dict[str, list[int]] | None:

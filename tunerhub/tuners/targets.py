@@ -1,6 +1,6 @@
 """Which layers get an adapter."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -10,6 +10,7 @@ from tunerhub.errors import UserError, suggest
 from tunerhub.models import parts
 from tunerhub.models.layout import Layout
 from tunerhub.models.placement import whole_shape
+from tunerhub.preprocessors import embeddings
 
 ALL_LINEAR = "all-linear"
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
@@ -31,8 +32,13 @@ def linear_layers(model: PreTrainedModel) -> list[str]:
     ]
 
 
-def resolve(model: PreTrainedModel, wanted: Sequence[str], layout: Layout | None = None) -> list[str]:
-    """peft's `target_modules` for the user's. peft itself is silent about a name that matches nothing."""
+def resolve(
+    model: PreTrainedModel, wanted: Sequence[str], layout: Layout | None = None, whole: Sequence[str] = ()
+) -> list[str]:
+    """peft's `target_modules` for the user's, less those in modules that train `whole`.
+
+    peft itself is silent about a name that matches nothing.
+    """
     names = [name for name, module in model.named_modules() if _can_adapt(module)]
     layers, chosen, layout = linear_layers(model), [], layout or Layout()
     for target in (name for given in wanted for name in layout.names(given)):
@@ -41,7 +47,34 @@ def resolve(model: PreTrainedModel, wanted: Sequence[str], layout: Layout | None
             known = dict.fromkeys([*(name.rpartition(".")[2] for name in names), *layout.fused, ALL_LINEAR])
             raise UserError(f"tuner.target_modules: {target!r} matches no layer of the model. {suggest(target, known)}")
         chosen += found
-    return _shortened(model, list(dict.fromkeys(chosen)))
+    if not (left := [name for name in dict.fromkeys(chosen) if not any(f".{one}." in f".{name}." for one in whole)]):
+        raise UserError("tuner.modules_to_save holds every layer of tuner.target_modules, so no adapter is left.")
+    return _shortened(model, left)
+
+
+def whole_modules(model: PreTrainedModel, wanted: Sequence[str], layout: Layout) -> list[str]:
+    """peft's `modules_to_save`, as whole names, since to peft `norm` would also mean `input_layernorm`."""
+    modules = {name: module for name, module in model.named_modules() if name and list(module.parameters())}
+    chosen: set[str] = set()
+    for target in (name for given in wanted for name in layout.names(given)):
+        if not (found := matching(list(modules), target)):
+            known = dict.fromkeys(name.rpartition(".")[2] for name in modules)
+            raise UserError(f"tuner.modules_to_save: {target!r} matches no module. {suggest(target, known)}")
+        for module in map(modules.__getitem__, found):
+            if isinstance(module, nn.ModuleList | nn.ModuleDict):
+                raise UserError(f"tuner.modules_to_save: {target!r} is a list. Name its items, as in {target}.0.")
+            if any(type(one).__module__.startswith("bitsandbytes") for one in module.parameters()):
+                raise UserError(f"tuner.modules_to_save: {target!r} is quantised, so it can't train. Use lora.")
+        chosen.update(found)
+    if embeddings.is_tied(model) and has_embeddings(model, chosen):  # They are one matrix, and stay one.
+        chosen.update(name for name in modules if has_embeddings(model, [name]))
+    return sorted(name for name in chosen if not any(name.startswith(f"{outer}.") for outer in chosen))
+
+
+def has_embeddings(model: PreTrainedModel, names: Iterable[str]) -> bool:
+    return any(
+        model.get_submodule(name) in (model.get_input_embeddings(), model.get_output_embeddings()) for name in names
+    )
 
 
 def matching(names: Sequence[str], target: str) -> list[str]:

@@ -21,6 +21,7 @@ from tunerhub.models import placement
 from tunerhub.models.placement import Placement
 from tunerhub.optim.optimizers import Optimizer
 from tunerhub.trainers.base import Objective
+from tunerhub.tuners.base import Tuner
 
 
 class _Root(nn.Module):
@@ -42,6 +43,7 @@ class Zero(Engine):
         super().__init__(settings)
         self.config, self.stage, self.offload = config, stage, offload
         self.name, self.partitioned = f"ZeRO-{stage}", stage == 3
+        self._loading: dict[str, Any] = {}
         optimizer = settings.train.optimizer
         if not optimizer.build().elementwise:
             raise UserError(
@@ -65,16 +67,19 @@ class Zero(Engine):
         if not self.partitioned or where.quantization or getattr(config, "quantization_config", None):
             return load(where)
         dtype = torch.bfloat16 if self.dtype == torch.bfloat16 else where.dtype
-        with started(), partitioning.known_to_transformers(self._completed(config, dtype)):
+        self._loading = self._completed(config, dtype)
+        with started(), partitioning.known_to_transformers(self._loading):
             model = load(replace(where, dtype=dtype, partitioned=True))
         partitioning.keep_key_names(model)
         partitioning.make_embeddings_whole(model)
         return model
 
-    def prepare(
-        self, objective: Objective, weights: dict[str, Tensor], optimizer: Optimizer, max_grad_norm: float | None
-    ) -> None:
-        super().prepare(objective, weights, optimizer, max_grad_norm)
+    def tuning(self) -> AbstractContextManager[object]:
+        # peft asks transformers whether it must gather the weights that DoRA starts from.
+        return partitioning.known_to_transformers(self._loading) if self._loading else nullcontext()
+
+    def prepare(self, objective: Objective, tuner: Tuner, optimizer: Optimizer, max_grad_norm: float | None) -> None:
+        super().prepare(objective, tuner, optimizer, max_grad_norm)
         model, root, trained = objective.scorer.model, _Root(objective), list(self.trained.values())
         count = sum(placement.whole_shape(one).numel() for one in trained)
         self._final = self._completed(model.config, self._stored_as(model), count)
@@ -89,7 +94,7 @@ class Zero(Engine):
         experts.keep_in_step(model, self.stage)
         with started():
             self.engine, self.zero, *_ = deepspeed.initialize(
-                model=root, optimizer=optimizer.build(trained), config=self._final
+                model=root, optimizer=self.build_optimizer(optimizer), config=self._final
             )
         if not self.partitioned:
             state.check_addresses(self.trained, self.config.name)

@@ -1,0 +1,73 @@
+"""Whether a run is on preference pairs, and a trainer and a preprocessor that agree about it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tunerhub import console
+from tunerhub.config.layers import Layer, Trust, from_python
+from tunerhub.config.merge import merge
+from tunerhub.config.schema import Settings, Source
+from tunerhub.config.tree import Section
+from tunerhub.data import sources
+from tunerhub.data.examples import Examples
+from tunerhub.errors import RowError, UserError
+from tunerhub.preprocessors import cells, pairs, shapes
+
+_COLUMNS = shapes.KNOWN.union(pairs.CHOSEN, pairs.REJECTED)
+_SOURCE = "auto, for pairs"
+
+
+def layers_for(given: Sequence[Layer], first: Section, rows: Any, may_download: bool) -> list[Layer]:
+    """To go above the user's layers, of which `first` is a forgiving merge. `rows` is data given as an object."""
+    nodes, preprocessor, trainer = {}, first.get("preprocessor.type"), first.children["trainer"]
+    compares = isinstance(trainer, Section) and getattr(trainer.component, "compares", False)
+    if first.get("trainer.type") == "auto" and _wants_pairs(given, first, rows, may_download):
+        console.note("the data is preference pairs, so the trainer is dpo. trainer.type=sft would train on `chosen`.")
+        nodes["trainer.type"], compares = "dpo", True
+    if preprocessor in (("auto", "chat") if compares else ("preference",)):
+        nodes["preprocessor.type"] = "preference" if compares else "auto"
+    return [from_python(_SOURCE, nodes, Trust.LITERAL)]
+
+
+def _wants_pairs(given: Sequence[Layer], first: Section, rows: Any, may_download: bool) -> bool:
+    if (preprocessor := first.get("preprocessor.type")) not in ("auto", "chat"):
+        return bool(preprocessor == "preference")
+    supposed = from_python(_SOURCE, {"preprocessor.type": "preference"})
+    named = merge([*given, supposed], forgiving=True).root.get("preprocessor.rejected_txt")
+    if named or first.get("preprocessor.tgt_txt"):
+        return bool(named)
+    entries = first.get("dataset.train") or []
+    reachable = rows is not None or may_download or all(map(sources.is_local, entries))
+    found = first_rows(entries, "train", first.get("hub"), rows) if reachable else []
+    return bool(found) and all(map(pairs.is_plain, found))
+
+
+def first_rows(
+    entries: Sequence[str | Source], side: str, hub: str, rows: Iterable[Any] | None = None
+) -> list[cells.Columns]:
+    """Each source's, or none if one can't be read. That is left for its encoding to report."""
+    try:
+        with console.silenced():
+            opened = [sources.from_memory(rows, side)] if rows is not None else []
+            opened = opened or [sources.open_source(entry, side, _COLUMNS, hub) for entry in entries]
+            firsts = (
+                next((row for row in one.rows() if any(map(_has_value, row.data.values()))), None) for one in opened
+            )
+            return [cells.by_key(row.data) for row in firsts if row]
+    except (UserError, RowError):
+        return []
+
+
+def _has_value(value: object) -> bool:
+    return value is not None and not (isinstance(value, str) and not value)
+
+
+def check_pairing(settings: Settings, examples: Examples) -> None:
+    compares = getattr(settings.trainer.component, "compares", False)
+    if compares != examples.are_pairs:
+        raise UserError(
+            f"trainer.type = {settings.trainer.name!r} {'needs' if compares else 'takes no'} preference pairs, but "
+            f"preprocessor.type = {settings.preprocessor.name!r} makes {'none' if compares else 'them'}."
+            + " Pairs are for causal models only."
+            * bool(examples.records["encoded"].any())
+        )

@@ -1,0 +1,52 @@
+"""Preference pairs: one prompt, with a chosen and a rejected answer."""
+
+import os
+from typing import Annotated, Any, Literal
+
+from tunerhub.component import Mark
+from tunerhub.data.examples import IGNORE, Example
+from tunerhub.data.packing import common_prefix
+from tunerhub.errors import RowError
+from tunerhub.preprocessors import cells, pairs, shapes
+from tunerhub.preprocessors.auto import Auto
+from tunerhub.preprocessors.messages import Conversation
+
+
+class Preference(Auto):
+    """Pairs of answers, for dpo, orpo and simpo. Each side has loss from where the two part."""
+
+    class Options(Auto.Options):
+        rejected_txt: Annotated[str | None, Mark.VERBATIM] = None
+        """The rejected answer's column, or a format string over the columns. tgt_txt is then the chosen one."""
+        concatenate: Literal[False] = False
+        """Pairs are never joined."""
+
+    options: Options
+
+    def columns(self) -> frozenset[str]:
+        return super().columns().union(pairs.CHOSEN, pairs.REJECTED, shapes.columns_in(self.options.rejected_txt))
+
+    def encode(self, row: dict[str, Any]) -> list[Example]:
+        columns, options = cells.by_key(row), self.options
+        chosen, rejected, name, used = pairs.recognise(columns, options.src_txt, options.tgt_txt, options.rejected_txt)
+        self.report_shape(name, columns, used)
+        if isinstance(chosen, Conversation) and isinstance(rejected, Conversation):
+            return [Example.pair(self._side(chosen), self._side(rejected))]
+        return [self._texts(str(chosen), str(rejected))]
+
+    def _side(self, conversation: Conversation) -> Example:
+        [example, *others] = self._examples(conversation, everything=False)
+        if others:
+            raise RowError("the template would drop a part of a side's earlier answers. Set preprocessor.train_on=last")
+        return example
+
+    def _texts(self, *texts: str) -> Example:
+        if not os.path.commonprefix(texts).strip():  # noqa: RUF071 (these are not paths)
+            raise RowError("the row has no prompt, and its sides don't start alike. Name one in preprocessor.src_txt")
+        for text in texts:
+            self.audit_text(text)
+        sides = [Example(self._document(text)) for text in texts]
+        shared = common_prefix(*(side.input_ids[:-1] for side in sides))
+        for side in sides:
+            side.labels[:shared] = IGNORE
+        return Example.pair(*sides)

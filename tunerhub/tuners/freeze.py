@@ -1,0 +1,82 @@
+"""Training some of the model's own weights."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import nn
+from transformers import PreTrainedModel
+
+from tunerhub import console
+from tunerhub.errors import UserError, suggest
+from tunerhub.models.placement import Placement, whole_shape
+from tunerhub.models.source import ModelSource
+from tunerhub.preprocessors import embeddings
+from tunerhub.tuners.full import Full
+
+
+class Freeze(Full):
+    """Train the last layers, or the weights that patterns name, and freeze the rest. The result is a whole model."""
+
+    class Options(Full.Options):
+        last_layers: PositiveInt | None = None
+        """How many of the decoder's last layers train. With no patterns either, 2."""
+        train: list[str] = Field(default_factory=list)
+        """What else trains, by whole parts of a name, in which * is a wildcard: `lm_head`, `layers.*.mlp`."""
+        frozen: list[str] = Field(default_factory=list)
+        """What stays frozen even so. Given alone, everything else trains."""
+
+    options: Options
+
+    def place(self, placement: Placement) -> Placement:
+        return replace(placement, trains_base=True)  # Only what trains is widened to fp32.
+
+    def apply(self, model: PreTrainedModel, token_ids: Sequence[int], source: ModelSource) -> nn.Module:
+        super().apply(model, token_ids, source)
+        options, everything = self.options, {one for one in model.parameters() if one.requires_grad}
+        count = options.last_layers or (0 if options.train or options.frozen else 2)
+        chosen = _last_layers(model, count) | self._matching(model, "train") if count or options.train else everything
+        frozen, tables = self._matching(model, "frozen"), {layer.weight for layer in embeddings.layers(model)}
+        if set(token_ids) - {model.generation_config.pad_token_id}:
+            if tables & frozen:
+                console.warn("tuner.frozen holds the embeddings, so the added tokens don't train.")
+            elif tables - chosen:
+                console.note("the embeddings train too, for the sake of the added tokens.")
+            chosen |= tables
+        trained = (chosen & everything) - frozen
+        for parameter in model.parameters():
+            parameter.requires_grad = parameter in trained
+        return model
+
+    def save(self, model: Any, folder: Path) -> None:
+        super().save(model, folder)
+        self.describe(model, folder)
+
+    def describe(self, model: Any, folder: Path) -> None:
+        model.config.dtype = torch.float32  # Loaded as its frozen weights are stored, it would lose its training.
+        super().describe(model, folder)
+
+    def _matching(self, model: PreTrainedModel, option: str) -> set[nn.Parameter]:
+        named, chosen = dict(model.named_parameters(remove_duplicate=False)), set()
+        for pattern in (name for given in getattr(self.options, option) for name in self.layout.names(given)):
+            if not (found := {one for name, one in named.items() if fnmatchcase(f".{name}.", f"*.{pattern}.*")}):
+                parts = dict.fromkeys(part for name in named for part in name.split(".") if not part.isdigit())
+                raise UserError(f"tuner.{option}: {pattern!r} matches no weight. {suggest(pattern, parts)}")
+            chosen |= found
+        return chosen
+
+
+def _last_layers(model: PreTrainedModel, count: int) -> set[nn.Parameter]:
+    """The stack of layers is the list of modules that has the most weights."""
+    inside = model if isinstance(decoder := model.get_decoder(), nn.Linear) else decoder
+    lists = (module for module in inside.modules() if isinstance(module, nn.ModuleList))
+    stack = max(
+        lists, key=lambda one: sum(whole_shape(part).numel() for part in one.parameters()), default=nn.ModuleList()
+    )
+    if count > len(stack):
+        raise UserError(f"tuner.last_layers is {count}, but the model has {len(stack)} layers.")
+    return {parameter for layer in list(stack)[len(stack) - count :] for parameter in layer.parameters()}
