@@ -42,6 +42,8 @@ def ours(model: str, data: Path, *nodes: str) -> Measured:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "tunerhub", "train", "--model", model, "--data", data, "--work-dir", folder]
         result = measure([*command, "--cfg", f"dataset.cache_dir={folder}/cache", *nodes], folder)
+    sides = 2 if "reward_margin" in result["said"] else 1
+    result |= {"sides": sides, "rows": sides * result["examples"]}
     return result | {"trained": int(re.findall(r"([\d,]+) weights train", result["said"])[0].replace(",", ""))}
 
 
@@ -56,8 +58,9 @@ def theirs(peer: str, model: str, data: Path, micro_batch: int, **settings: obje
 def one_round(model: str, data: Path, with_defaults: bool) -> Iterator[tuple[str, Measured]]:
     """On a CPU, one example a pass suits the peers best unless rows are short. A GPU wants the whole batch."""
     yield "tunerhub", (own := ours(model, data))
-    size = BATCH if torch.cuda.is_available() else 4 if own["tokens"] / own["examples"] < SHORT_ROWS else 1
-    yield "TRL, tuned", theirs("trl", model, data, size, gradient_checkpointing=False, padding_free=size > 1)
+    size = BATCH if torch.cuda.is_available() else 4 // own["sides"] if own["tokens"] / own["rows"] < SHORT_ROWS else 1
+    unpadded = {"padding_free": True} if size > 1 and own["sides"] == 1 else {}
+    yield "TRL, tuned", theirs("trl", model, data, size, gradient_checkpointing=False, **unpadded)
     yield "ms-swift, tuned", theirs("swift", model, data, size, gradient_checkpointing=False)
     if with_defaults:
         yield "TRL, defaults", theirs("trl", model, data, 8)
@@ -81,14 +84,14 @@ def product_rate() -> float:
 
 
 def operations(model: str, run: Measured) -> float:
-    """Four a weight for each computed token, and in the head for each target. Attention and adapters are left out."""
+    """Four a weight for each computed token, and in the head for each target; with a reference, six."""
     body = head = 0
     for file in Path(model).glob("*.safetensors"):
         with safe_open(file, "pt") as tensors:
             for name in tensors.keys():  # noqa: SIM118 (not a dict)
                 size = torch.Size(tensors.get_slice(name).get_shape()).numel()
                 body, head = (body + size, head) if ".layers." in name else (body, max(head, size))
-    return 4 * (body * run["computed_tokens"] + head * run["target_tokens"])
+    return (2 + 2 * run["sides"]) * (body * run["computed_tokens"] + head * run["target_tokens"])
 
 
 def spread(runs: list[Measured], key: str, unit: float, against: list[Measured]) -> str:
@@ -98,15 +101,16 @@ def spread(runs: list[Measured], key: str, unit: float, against: list[Measured])
     return f"{statistics.median(values):6.2f} ({values[0]:6.2f} to {values[-1]:6.2f}) {ratio:5.2f}x"
 
 
-def compare(model: str, data: Path, rounds: int) -> None:
+def compare(model: str, data: Path, rounds: int, with_defaults: bool) -> None:
     runs: dict[str, list[Measured]] = {}
     shares = []
     for number in range(rounds):
         rate = product_rate()
-        for name, run in one_round(model, data, with_defaults=number == 0):
+        for name, run in one_round(model, data, with_defaults and number == 0):
+            print(f"{data.name}, {name}: {run['train_seconds']:.1f} s", file=sys.stderr)
             own = runs.setdefault("tunerhub", [run])[0]
             # ms-swift also trains the line break after an answer's end token.
-            slack = {"steps": 0, "trained": 0, "tokens": own["examples"], "target_tokens": own["examples"]}
+            slack = {"steps": 0, "trained": 0, "tokens": own["rows"], "target_tokens": own["rows"]}
             if wrong := [key for key, most in slack.items() if abs(run[key] - own[key]) > most]:
                 raise SystemExit(f"{name} did other work: {[(key, run[key], own[key]) for key in wrong]}")
             if run is not own:
@@ -118,6 +122,16 @@ def compare(model: str, data: Path, rounds: int) -> None:
     for name, results in runs.items():
         columns = (("train_seconds", 1), ("command_seconds", 1), ("peak_memory_bytes", 1e9))
         print(f"{name:20}" + "   ".join(spread(results, *column, runs["tunerhub"]) for column in columns), flush=True)
+
+
+def pairs_from(alpaca: Path, folder: str) -> Path:
+    """The first rows of an Alpaca file with `chosen` and `rejected`, as messages, so that all get the same prompts."""
+    with (path := Path(folder, alpaca.with_suffix(".jsonl").name)).open("w") as file:
+        for row in json.loads(alpaca.read_text())[: 4 * BATCH]:
+            prompt = [{"role": "user", "content": f"{row['instruction']}\n\n{row['input']}".strip()}]
+            sides = {side: [{"role": "assistant", "content": row[side]}] for side in ("chosen", "rejected")}
+            print(json.dumps({"prompt": prompt, **sides}), file=file)
+    return path
 
 
 def scaling(model: str, data: Path) -> None:
@@ -147,6 +161,9 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", type=Path, help="JSON Lines of `messages` rows; else the quickstart's")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a SmolLM2 of any size")
     parser.add_argument("--rounds", type=int, default=3, help="with 0, only the runs on scaling are made")
+    parser.add_argument("--pairs", nargs="*", type=Path, default=[], help="for DPO: Alpaca JSON with chosen and rejected")
+    for name, runs in (("defaults", "the peers' defaults, in the first round"), ("scaling", "the runs on scaling")):
+        parser.add_argument(f"--{name}", action=argparse.BooleanOptionalAction, default=True, help=runs)
     options = parser.parse_args()
     patterns = ["*.json", "*.safetensors", "*.txt"]
     model = (
@@ -157,10 +174,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         own = Path(scratch, "orders.jsonl")
         own.write_bytes((HERE.parent / "tunerhub" / "quickstart" / own.name).read_bytes())
-        workloads = [path.resolve() for path in options.workloads] or [own]
-        for data in workloads if options.rounds else ():
-            compare(model, data, options.rounds)
-        scaling(model, workloads[0])
+        workloads = [path.resolve() for path in options.workloads] or ([] if options.pairs else [own])
+        for data in [*workloads, *(pairs_from(path, scratch) for path in options.pairs)] if options.rounds else ():
+            compare(model, data, options.rounds, options.defaults)
+        if options.scaling and workloads:
+            scaling(model, workloads[0])
 
 
 if __name__ == "__main__":

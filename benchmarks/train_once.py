@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +40,9 @@ def watch() -> None:
         return train(trainer, *arguments, **options)
 
     def counted(trainer: Any, model: Any, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
-        mask = inputs.get("attention_mask")
+        mask, trained = inputs.get("attention_mask"), inputs.get("completion_mask")
         tokens = inputs["input_ids"].numel() if mask is None else int(mask.sum())
-        counts.update(tokens=tokens, target_tokens=int((inputs["labels"] != -100).sum()))
+        counts.update(tokens=tokens, target_tokens=int((inputs["labels"] != -100 if trained is None else trained).sum()))
         return step(trainer, model, inputs, *arguments, **options)
 
     transformers.Trainer.train, transformers.Trainer.training_step = timed, counted
@@ -50,25 +51,32 @@ def watch() -> None:
 def trl(model: str, data: str, folder: str, settings: dict[str, Any]) -> None:
     from datasets import Dataset
     from peft import LoraConfig
-    from trl import SFTConfig, SFTTrainer
+    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     tokenizer.chat_template = mark_assistant_turns(tokenizer.chat_template)
     rows = Dataset.from_list([json.loads(line) for line in Path(data).read_text().splitlines()])
     loading = {"dtype": torch.bfloat16 if ON_GPU else torch.float32}
-    options = SFTConfig(folder, bf16=ON_GPU, assistant_only_loss=True, model_init_kwargs=loading, **COMMON, **settings)
+    config, trainer = (DPOConfig, DPOTrainer) if "chosen" in rows[0] else (SFTConfig, SFTTrainer)
+    settings |= {"assistant_only_loss": True} if trainer is SFTTrainer else {}
+    options = config(folder, bf16=ON_GPU, model_init_kwargs=loading, **COMMON, **settings)
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    SFTTrainer(model, options, train_dataset=rows, processing_class=tokenizer, peft_config=lora).train()
+    trainer(model, args=options, train_dataset=rows, processing_class=tokenizer, peft_config=lora).train()
 
 
 def swift(model: str, data: str, folder: str, settings: dict[str, Any]) -> None:
-    from swift import SftArguments, sft_main
+    from swift import RLHFArguments, SftArguments, rlhf_main, sft_main
 
+    main, arguments, rows = sft_main, SftArguments, [json.loads(line) for line in Path(data).read_text().splitlines()]
+    if "chosen" in rows[0]:
+        main, arguments, data = rlhf_main, partial(RLHFArguments, rlhf_type="dpo"), f"{folder}/pairs.jsonl"
+        own = ({"messages": row["prompt"] + row["chosen"], "rejected_response": row["rejected"][0]["content"]} for row in rows)
+        Path(data).write_text("\n".join(map(json.dumps, own)))
     lora = {"tuner_type": "lora", "lora_rank": 16, "lora_alpha": 32, "lora_dropout": 0.0}
     loading = {"use_hf": True, "model_type": "llama", "torch_dtype": "bfloat16" if ON_GPU else "float32"}
     prompt = {"template": "chatml", "system": SYSTEM}
-    sft_main(
-        SftArguments(model=model, dataset=[data], output_dir=folder, **COMMON, **lora, **loading, **prompt, **settings)
+    main(
+        arguments(model=model, dataset=[data], output_dir=folder, **COMMON, **lora, **loading, **prompt, **settings)
     )
 
 

@@ -43,7 +43,6 @@ class Zero(Engine):
         super().__init__(settings)
         self.config, self.stage, self.offload = config, stage, offload
         self.name, self.partitioned = f"ZeRO-{stage}", stage == 3
-        self._loading: dict[str, Any] = {}
         optimizer = settings.train.optimizer
         if not optimizer.build().elementwise:
             raise UserError(
@@ -67,16 +66,14 @@ class Zero(Engine):
         if not self.partitioned or where.quantization or getattr(config, "quantization_config", None):
             return load(where)
         dtype = torch.bfloat16 if self.dtype == torch.bfloat16 else where.dtype
-        self._loading = self._completed(config, dtype)
-        with started(), partitioning.known_to_transformers(self._loading):
+        with started(), partitioning.known_to_transformers(self._completed(config, dtype)):
             model = load(replace(where, dtype=dtype, partitioned=True))
         partitioning.keep_key_names(model)
         partitioning.make_embeddings_whole(model)
         return model
 
     def tuning(self) -> AbstractContextManager[object]:
-        # peft asks transformers whether it must gather the weights that DoRA starts from.
-        return partitioning.known_to_transformers(self._loading) if self._loading else nullcontext()
+        return partitioning.gathering_for_dora()
 
     def prepare(self, objective: Objective, tuner: Tuner, optimizer: Optimizer, max_grad_norm: float | None) -> None:
         super().prepare(objective, tuner, optimizer, max_grad_norm)

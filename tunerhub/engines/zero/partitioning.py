@@ -1,8 +1,9 @@
 """What ZeRO-3 needs of a model: to be cut up as it loads, and to know who reads which weight."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest import mock
 
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
@@ -22,6 +23,11 @@ def known_to_transformers(config: dict[str, Any]) -> Iterator[None]:
     finally:
         unset_hf_deepspeed_config()
         del held
+
+
+def gathering_for_dora() -> AbstractContextManager[object]:
+    """DoRA starts from each weight's norm. peft's own switch for gathering also turns on code that needs CUDA."""
+    return mock.patch("peft.tuners.lora.dora.gather_params_ctx", deepspeed.zero.GatheredParameters)
 
 
 def gathered(parameter: Tensor) -> Tensor:

@@ -39,6 +39,7 @@ def check_addresses(trained: Mapping[str, nn.Parameter], config: str) -> None:
 
 
 def read(zero: Any, trained: Mapping[str, nn.Parameter]) -> Iterator[tuple[str, Any]]:
+    _link(zero)
     flat = _partitions(zero)[0]
     for name, parameter in trained.items():
         for key, value in zero.optimizer.state.get(flat, {}).items():
@@ -66,11 +67,17 @@ def load(zero: Any, trained: Mapping[str, nn.Parameter], saved: Mapping[str, Any
                 state[key] = value.to(flat.device if on_device else "cpu", copy=True)
             else:
                 state[key] = value
-    if first and hasattr(zero, "_lazy_init_hp_params_optimizer_state"):
-        zero._lazy_init_hp_params_optimizer_state()  # Not public. Below stage 3, it otherwise waits for a step.
+    _link(zero)
     for key in sorted(shaped):
         for name in by_key[key]:
             assign(trained[name], saved[f"{name}/{key}"], key)
+
+
+def _link(zero: Any) -> None:
+    """Not public. Below stage 3, DeepSpeed maps weights to their state once, when only the first group has any."""
+    if hasattr(zero, "_lazy_init_hp_params_optimizer_state"):
+        zero._hp_optimizer_states_linked = False
+        zero._lazy_init_hp_params_optimizer_state()
 
 
 def _partitions(zero: Any) -> list[Tensor]:
