@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 PLUGINS := $(wildcard plugins/tunerhub-*)
+# Tiny models gain nothing from threads. The distributed tests use two cores by themselves, and have time limits.
+IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install quickstart test test-fast lint bench bench-data bench-memory
+.PHONY: install quickstart test test-fast lint docs bench bench-data bench-memory bench-dpo
 
 install: $(INSTALLED)
 
@@ -18,16 +20,24 @@ quickstart: install
 	$(BIN)/tunerhub train
 
 test: install
-	$(BIN)/python -m pytest
+	$(IN_PARALLEL) --ignore tests/distributed
+	$(BIN)/python -m pytest tests/distributed
 
 test-fast: install
-	$(BIN)/python -m pytest -m 'not slow'
+	$(IN_PARALLEL) -m 'not slow'
+
+docs: install
+	$(BIN)/python scripts/reference.py
+	$(BIN)/python scripts/promises.py
 
 bench: install
 	$(BIN)/python benchmarks/speed.py $(SAMPLES) $(OPTIONS)
 
 bench-data: install
 	$(BIN)/python benchmarks/preparation.py $(SAMPLES)
+
+bench-dpo: install
+	$(BIN)/python benchmarks/dpo_against_trl.py
 
 bench-memory: install
 	$(BIN)/python benchmarks/partitioning.py

@@ -9,7 +9,11 @@ import torch
 from peers import python_of
 from safetensors.torch import load_file
 
-ANSWERS = {"one and two?": ("three", "the lazy dog"), "Hello there": ("Hello, how are you?", "no"), "42?": ("yes", "yet")}
+ANSWERS = {
+    "one and two?": ("three", "the lazy dog"),
+    "Hello there": ("Hello, how are you?", "no"),
+    "42?": ("yes", "yet"),
+}
 # With nothing after an answer's end token, both train on the same tokens.
 TEMPLATE = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>' }}{% endfor %}"

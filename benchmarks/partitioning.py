@@ -1,7 +1,6 @@
 """Peak memory per rank for full tuning, under DDP and each ZeRO stage, beside the formula. See docs/benchmarks.md."""
 
 import argparse
-import json
 import os
 import shutil
 import subprocess
@@ -9,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import tunerhub
 from tunerhub.testing import tiny_model
 
 DATA = Path(__file__).parent.parent / "tunerhub" / "quickstart" / "orders.jsonl"
@@ -17,9 +17,18 @@ MODEL, WEIGHTS = "HuggingFaceTB/SmolLM2-135M", 134_515_008
 BYTES = {0: (16, 0), 1: (8, 16), 2: (4, 16), 3: (0, 20)}
 
 
+class Peak(tunerhub.Hook):
+    """Notes the peak before the model is saved, since that takes the host's memory and never a GPU's."""
+
+    def after_last_step(self, run: tunerhub.Run) -> None:
+        if run.is_main:
+            (run.work_dir / "peak").write_text(str(run.peak_memory))
+
+
 def peak(model: str | Path, stage: int, ranks: int) -> float:
-    """The largest resident size of any rank, in GB, over loading, two short updates and saving."""
+    """The largest resident size of any rank, in GB, over loading and two short updates."""
     nodes = ["tuner=full", "train.max_steps=2", f"train.batch_size={ranks}", f"train.hooks.deepspeed.stage={stage}"]
+    nodes += ["train.hooks.report=null", "train.hooks.checkpoint=null", f"train.hooks.peak.type={__file__}:Peak"]
     # glibc would otherwise keep freed blocks of up to 32 MB, which a GPU's count of allocated memory leaves out.
     environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
     with tempfile.TemporaryDirectory() as run:
@@ -30,7 +39,7 @@ def peak(model: str | Path, stage: int, ranks: int) -> float:
         )
         if done.returncode:
             raise SystemExit(done.stderr.decode()[-3000:])
-        return json.loads(Path(run, "summary.json").read_text())["peak_memory_bytes"] / 1e9
+        return int(Path(run, "peak").read_text()) / 1e9
 
 
 def main() -> None:

@@ -161,7 +161,9 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", type=Path, help="JSON Lines of `messages` rows; else the quickstart's")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a SmolLM2 of any size")
     parser.add_argument("--rounds", type=int, default=3, help="with 0, only the runs on scaling are made")
-    parser.add_argument("--pairs", nargs="*", type=Path, default=[], help="for DPO: Alpaca JSON with chosen and rejected")
+    parser.add_argument(
+        "--pairs", nargs="*", type=Path, default=[], help="for DPO: Alpaca JSON with chosen and rejected"
+    )
     for name, runs in (("defaults", "the peers' defaults, in the first round"), ("scaling", "the runs on scaling")):
         parser.add_argument(f"--{name}", action=argparse.BooleanOptionalAction, default=True, help=runs)
     options = parser.parse_args()

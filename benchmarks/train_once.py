@@ -42,7 +42,9 @@ def watch() -> None:
     def counted(trainer: Any, model: Any, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
         mask, trained = inputs.get("attention_mask"), inputs.get("completion_mask")
         tokens = inputs["input_ids"].numel() if mask is None else int(mask.sum())
-        counts.update(tokens=tokens, target_tokens=int((inputs["labels"] != -100 if trained is None else trained).sum()))
+        counts.update(
+            tokens=tokens, target_tokens=int((inputs["labels"] != -100 if trained is None else trained).sum())
+        )
         return step(trainer, model, inputs, *arguments, **options)
 
     transformers.Trainer.train, transformers.Trainer.training_step = timed, counted
@@ -70,14 +72,15 @@ def swift(model: str, data: str, folder: str, settings: dict[str, Any]) -> None:
     main, arguments, rows = sft_main, SftArguments, [json.loads(line) for line in Path(data).read_text().splitlines()]
     if "chosen" in rows[0]:
         main, arguments, data = rlhf_main, partial(RLHFArguments, rlhf_type="dpo"), f"{folder}/pairs.jsonl"
-        own = ({"messages": row["prompt"] + row["chosen"], "rejected_response": row["rejected"][0]["content"]} for row in rows)
+        own = (
+            {"messages": row["prompt"] + row["chosen"], "rejected_response": row["rejected"][0]["content"]}
+            for row in rows
+        )
         Path(data).write_text("\n".join(map(json.dumps, own)))
     lora = {"tuner_type": "lora", "lora_rank": 16, "lora_alpha": 32, "lora_dropout": 0.0}
     loading = {"use_hf": True, "model_type": "llama", "torch_dtype": "bfloat16" if ON_GPU else "float32"}
     prompt = {"template": "chatml", "system": SYSTEM}
-    main(
-        arguments(model=model, dataset=[data], output_dir=folder, **COMMON, **lora, **loading, **prompt, **settings)
-    )
+    main(arguments(model=model, dataset=[data], output_dir=folder, **COMMON, **lora, **loading, **prompt, **settings))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The docs' configs and code are run as they stand."""
 
+import json
 import os
 import re
 import shlex
@@ -8,12 +9,23 @@ import sys
 from pathlib import Path
 
 import pytest
+import reference
+from jsonschema import Draft202012Validator
+from omegaconf import OmegaConf
 from support import load, metrics, summary, train, write_rows
 from transformers import AutoTokenizer
 
 import tunerhub
+from tunerhub import registry
+from tunerhub.cli.arguments import parse
+from tunerhub.config import yaml_text
+from tunerhub.config.layers import from_command_line, from_flag, from_python
+from tunerhub.config.merge import merge
 
-DOCS = Path(__file__).parent.parent / "docs"
+ROOT = Path(__file__).parent.parent
+DOCS = ROOT / "docs"
+PAGES = sorted([ROOT / "README.md", *DOCS.glob("*.md"), *ROOT.glob("plugins/*/README.md")])
+SCHEMA = Draft202012Validator(json.loads((ROOT / "configs" / "schema.json").read_text()))
 
 
 def blocks(page, language):
@@ -28,10 +40,52 @@ def test_the_listed_nodes_are_all_the_fixed_ones_with_their_defaults():
     assert all(f"\n  {key}:" in text for node in ("model", "dataset", "train") for key in defaults[node])
 
 
-@pytest.mark.parametrize("text", blocks("data.md", "yaml") + blocks("hubs.md", "yaml"))
-def test_a_config_is_valid(text):
-    Path("a.yaml").write_text(text)
-    assert tunerhub.load_config("a.yaml") != tunerhub.load_config()
+def test_the_generated_files_are_fresh():
+    assert [path.name for path, text in reference.files().items() if path.read_text() != text] == [], "run `make docs`"
+
+
+def test_the_schema_takes_the_defaults_and_refuses_mistakes():
+    assert SCHEMA.is_valid(merge([]).root.as_dict())
+    assert SCHEMA.is_valid({"tuner": "qlora", "dataset": {"train": "a.csv", "val": "${dataset.train}"}})
+    wrong = [{"modle": {}}, {"tuner": {"type": "lora", "bits": 4}}, {"train": {"hooks": {"checkpoint": {"keep": "x"}}}}]
+    assert not any(map(SCHEMA.is_valid, wrong))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_a_pages_configs_commands_and_links_are_valid(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for text in blocks(page, "yaml"):
+        merge([from_python(page.name, yaml_text.load(text, page.name))]).root.build()
+        SCHEMA.validate(OmegaConf.to_container(OmegaConf.create(text)))
+    for script in blocks(page, "sh"):
+        for words in commands(script):
+            if words[0] == "make":
+                assert re.search(rf"^{words[1]}:", Path("Makefile").read_text(), re.MULTILINE)
+            elif words[0] == "tunerhub" and page.name != "plugin-package.md":  # Its own test runs those.
+                check_command(parse(words[1:]))
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
+        assert linked.exists() and anchor in [
+            "",
+            *(re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in titles),
+        ]
+
+
+def commands(script):
+    lines = script.replace("\\\n", "").splitlines()
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+def check_command(arguments):
+    """Its flags have parsed. Its nodes and names must exist too."""
+    flags = [from_flag(flag, value) for flag, value in arguments.modelscope]
+    merge([*flags, from_command_line(getattr(arguments, "cfg", None) or ())]).root.build()
+    for name in getattr(arguments, "metrics", None) or ():
+        registry.resolve("metrics", name)
+    if hasattr(arguments, "name"):
+        registry.resolve(arguments.kind, arguments.name)
+    assert all(Path(file).exists() for file in getattr(arguments, "files", ()) if file.startswith("configs/"))
 
 
 def test_the_python_examples_run(llama, chats):

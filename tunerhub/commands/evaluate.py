@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from tunerhub import console, pairing, registry
+from tunerhub.commands import baseline
 from tunerhub.commands.load import Opened, preprocessing_of
 from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.config.merge import merge
@@ -19,10 +20,9 @@ from tunerhub.models import memory, probe
 from tunerhub.models.family import check_length, length_limit
 from tunerhub.models.quiet import quiet_libraries
 from tunerhub.models.scorer import Scorer
-from tunerhub.models.source import ADAPTER_CONFIG, ADAPTER_RECORD, find_model
+from tunerhub.models.source import ADAPTER_CONFIG, find_model
 from tunerhub.preprocessors import audit, pairs, pipeline, shapes
 from tunerhub.results import generate
-from tunerhub.textfile import read_json_object
 from tunerhub.trainers.base import Objective, Trainer
 
 USUAL_METRICS = ("loss", "perplexity", "token_accuracy")
@@ -64,7 +64,7 @@ def evaluate(request: Request, given: Sequence[Layer] = ()) -> Comparison:
         trainer: Trainer = opened.settings.trainer.build()
         has_reference = type(trainer).prepare is not Trainer.prepare
         wants_start = request.baseline or (has_reference and (run or request.base or opened.has_adapter))
-        start = _start(request, opened, run, given) if wants_start else None
+        start = baseline.find(opened, request.base, run, given) if wants_start else None
         examples = _examples(opened, run)
         pairing.check_pairing(opened.settings, examples)
         names = list(dict.fromkeys(["loss", *(request.metrics or (*trainer.metrics, *USUAL_METRICS))]))
@@ -83,10 +83,10 @@ def evaluate(request: Request, given: Sequence[Layer] = ()) -> Comparison:
             _say_what_is_missing(one.name, result, generates)
             return Measured(one.name, result, evaluation.compute(result, names))
 
-        baseline = measure(start, request.baseline) if start else None
+        before = measure(start, request.baseline) if start else None
         own = measure(opened, True)
         assert own is not None
-        return Comparison(examples, own, baseline)
+        return Comparison(examples, own, before)
 
 
 def _objective(request: Request, run: RunFolder | None, given: Sequence[Layer]) -> list[Layer]:
@@ -140,41 +140,6 @@ def _examples(opened: Opened, run: RunFolder | None) -> Examples:
         raise UserError("the run's data no longer gives the examples that it was validated on. Name some with --data.")
     console.say(f"data: the run's {len(found):,} validation examples")
     return found
-
-
-def _start(request: Request, opened: Opened, run: RunFolder | None, given: Sequence[Layer]) -> Opened:
-    """What the model was tuned from, loaded in the same way."""
-    source, stored = opened.source, run.read_config() if run else {}
-    began, tuner = stored.get("model") or {}, stored.get("tuner") or {}
-    record = read_json_object(path) if (path := source.file(ADAPTER_RECORD)) else {}
-    nodes: dict[str, Any] = {"model.config_overrides": opened.settings.model.config_overrides}
-    if bits := getattr(opened.tuner.options, "bits", None):
-        nodes["tuner"] = {"type": "qlora", "bits": bits}
-    if request.base and not source.adapter:
-        name = request.base
-    elif (name := began.get("name", "")) and not name.startswith("(a model made"):
-        nodes |= {"hub": stored.get("hub", "huggingface"), "model.revision": began.get("revision")}
-        if tuner.get("init_from"):
-            nodes["tuner"] = {key: value for key, value in tuner.items() if key != "type"} | nodes.get("tuner", {})
-        if request.base and _continues(run):
-            nodes["model.base"] = request.base
-        elif request.base:
-            name, nodes["model.revision"] = request.base, None
-    elif on_hub := source.base_on_hub() if source.adapter else record.get("base_on_hub"):
-        name, nodes["model.revision"] = str(on_hub["name"]), on_hub.get("revision")
-    elif source.adapter:
-        name = source.base.name
-    else:
-        raise UserError(f"nothing says what {request.model} was tuned from. Name that model with --base.")
-    try:
-        return Opened(name, [from_python("the run", nodes, Trust.LITERAL), *given])
-    except UserError as error:
-        raise UserError(f"the baseline can't be opened: {error}") from error
-
-
-def _continues(run: RunFolder | None) -> bool:
-    """Whether a run's `model.name` was an adapter."""
-    return bool(run and run.read_summary().get("origins", {}).get("tuner.rank") == "the adapter")
 
 
 def _engine(one: Opened, tuned: Opened, examples: Examples, trainer: Trainer) -> Replicated:

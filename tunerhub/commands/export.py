@@ -1,29 +1,25 @@
 """Writing a model for use elsewhere, and proving that it is the one that was trained."""
 
-import json
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from tunerhub import console, disk
+from tunerhub.commands import provenance
 from tunerhub.commands.load import Opened, preprocessing_of
 from tunerhub.config.layers import Layer, from_python
 from tunerhub.errors import UserError
 from tunerhub.hub import upload
 from tunerhub.loop.folder import RunFolder
-from tunerhub.models import parts
 from tunerhub.models.family import ModelFamily, length_limit
 from tunerhub.models.placement import DTYPES, Placement
 from tunerhub.models.quiet import quiet_libraries
 from tunerhub.models.source import ADAPTER_RECORD
 from tunerhub.results import check, merge, prompting
-from tunerhub.results.card import Card, code
-from tunerhub.results.model_folder import RECORD_FORMAT, ModelWriter
+from tunerhub.results.model_folder import ModelWriter
 from tunerhub.textfile import read_json_object
 from tunerhub.tuners.base import Tuner
 from tunerhub.tuners.lora import Lora
@@ -89,7 +85,9 @@ def export(request: Request, given: Sequence[Layer] = ()) -> Exported:
         opened.dtype = torch.float32 if opened.device.type == "cpu" else dtype  # So that weights are rounded once.
         with disk.new_folder(request.to.resolve()) as folder:
             result = _write_checked(request, opened, given, folder, dtype if whole else None)
-            _write_card(request, opened, run, folder, result, whole)
+            title = request.push.rpartition("://")[2] if request.push else request.to.resolve().name
+            provenance.write_card(folder, title, opened, run, whole, result.check)
+            provenance.write_record(folder, opened, run, result.gap)
         if destination:
             destination.upload(request.to)
     return result
@@ -139,65 +137,3 @@ def _write(
     description = opened.configured.description
     ModelWriter(model, opened.tokenizer, tuner, opened.settings, description, opened.source).write(folder)
     return trained, effect
-
-
-def _write_card(
-    request: Request, opened: Opened, run: RunFolder | None, folder: Path, result: Exported, whole: bool
-) -> None:
-    config, summary = (run.read_config(), run.read_summary()) if run else ({}, {})
-    source, preprocessor, began = opened.source, opened.encoder.preprocessor, config.get("model") or {}
-    on_hub = source.base_on_hub()
-    if not opened.has_adapter and began.get("name"):
-        name = began["name"] if "://" in began["name"] else f"{config.get('hub')}://{began['name']}"
-        on_hub = {"name": name, "revision": began["revision"]} if began.get("revision") else None
-    base = str(on_hub["name"]).partition("://")[2] if on_hub else source.base.name
-    named = re.fullmatch(r"step-(\d+)", source.named.folder.name)
-    step = int(named[1]) if named else summary.get("model_step")
-    rows = [row for row in run.read_metrics() if row["step"] == step] if run else []
-    quantization = opened.tuner.place(Placement(opened.device, opened.dtype)).quantization if not whole else None
-    auto = parts.auto_class(opened.config).__name__
-    task = None if whole else read_json_object(folder / "adapter_config.json")["task_type"]
-    card = Card(
-        name=request.push.rpartition("://")[2] if request.push else request.to.resolve().name,
-        base=base if on_hub or opened.has_adapter else began.get("name", base),
-        base_is_on_hub=bool(on_hub),
-        model_class=auto if whole else auto.replace("AutoModel", "AutoPeftModel") if task else "AutoPeftModel",
-        is_adapter=not whole,
-        is_encoder_decoder=opened.config.is_encoder_decoder,
-        uses_template=prompting.uses_template(preprocessor),
-        check=result.check,
-        remarks=_remarks(opened, whole),
-        quantization=quantization and _arguments(quantization),
-        config=config,
-        summary=summary,
-        step=step,
-        results={key: value for row in rows for key, value in row.items() if key == "loss" or key.startswith("eval_")},
-    )
-    (folder / "README.md").write_text(card.text(), "utf-8", "backslashreplace")
-    path = folder / ADAPTER_RECORD
-    record = read_json_object(path) if path.exists() else {"format": RECORD_FORMAT, "base_on_hub": on_hub}
-    files = sorted({ADAPTER_RECORD, *(one.name for one in folder.iterdir())})
-    path.write_text(json.dumps(record | {"logit_gap": result.gap, "files": files}, indent=2) + "\n")
-
-
-def _arguments(quantization: Any) -> dict[str, Any]:
-    chosen = quantization.to_dict()
-    four = ("load_in_4bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "bnb_4bit_compute_dtype")
-    return {key: chosen[key] for key in (four if chosen["load_in_4bit"] else ["load_in_8bit"])}
-
-
-def _remarks(opened: Opened, whole: bool) -> list[str]:
-    """What stock libraries have no place for. The user hears of it too."""
-    options, overrides = opened.settings.preprocessor.options, opened.settings.model.config_overrides
-    remarks = []
-    if not whole and type(opened.family) is not ModelFamily:
-        remarks.append("The base needs its tunerhub plugin: open this with `tunerhub.load_model`, or export it merged.")
-    if not whole and overrides:
-        remarks.append(f"The base must be loaded with these changes to its config: {code(json.dumps(overrides))}.")
-    affixes = ("system", "source_prefix", "source_suffix", "decoder_prefix") if opened.config.is_encoder_decoder else ()
-    if given := {key: value for key in affixes if (value := getattr(options, key, None))}:
-        shown = code(json.dumps(given, ensure_ascii=False))
-        remarks.append(f"An encoder-decoder has no template, so add these to each prompt as in training: {shown}.")
-    for remark in remarks:
-        console.note(remark)
-    return remarks

@@ -1,7 +1,7 @@
 """Preference pairs: one prompt, with a chosen and a rejected answer."""
 
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from tunerhub.component import Mark
 from tunerhub.data.examples import IGNORE, Example
@@ -9,19 +9,18 @@ from tunerhub.data.packing import common_prefix
 from tunerhub.errors import RowError
 from tunerhub.preprocessors import cells, pairs, shapes
 from tunerhub.preprocessors.auto import Auto
+from tunerhub.preprocessors.chat import Chat
 from tunerhub.preprocessors.messages import Conversation
 
 
 class Preference(Auto):
     """Pairs of answers, for dpo, orpo and simpo. Each side has loss from where the two part."""
 
-    class Options(Auto.Options):
+    class Options(Chat.Options):
         rejected_txt: Annotated[str | None, Mark.VERBATIM] = None
         """The rejected answer's column, or a format string over the columns. tgt_txt is then the chosen one."""
-        concatenate: Literal[False] = False
-        """Pairs are never joined."""
 
-    options: Options
+    options: Options  # type: ignore[assignment]  # Without those of plain text, since pairs are never joined.
 
     def columns(self) -> frozenset[str]:
         return super().columns().union(pairs.CHOSEN, pairs.REJECTED, shapes.columns_in(self.options.rejected_txt))
