@@ -16,7 +16,6 @@ from tunerhub.distributed import agreement, joining, ranks
 from tunerhub.engines.base import Engine
 from tunerhub.engines.replicated import Replicated
 from tunerhub.errors import UserError
-from tunerhub.hub import identity
 from tunerhub.loop import evaluation, pins, restarts, session, summary
 from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.hook import Hook
@@ -238,11 +237,8 @@ def _check_hooks(hooks: dict[str, Hook], settings: Settings, data: pipeline.Data
 
 
 def _pins(configured: Configured, data: pipeline.Data, total_steps: int) -> pins.Pins:
-    source, init_from = configured.source, configured.root.get("tuner.init_from")
-    adapter = source.adapter.identity() if source and source.adapter else None
-    contents = {
-        "model.name": source.base.identity() + ("" if init_from else adapter or "") if source else None,
-        "tuner.init_from": init_from and (adapter or identity(Path(init_from).expanduser())),
+    assert configured.source is not None
+    contents = pins.weights(configured.source, configured.root.get("tuner.init_from")) | {
         "dataset.train": data.train.fingerprint(),
         "dataset.val": data.val.fingerprint() if data.val else None,
     }

@@ -1,6 +1,7 @@
 """Whether a run is on preference pairs, and a trainer and a preprocessor that agree about it."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain, islice
 from typing import Any
 
 from tunerhub import console
@@ -14,6 +15,7 @@ from tunerhub.errors import RowError, UserError
 from tunerhub.preprocessors import cells, pairs, shapes
 
 _COLUMNS = shapes.KNOWN.union(pairs.CHOSEN, pairs.REJECTED)
+ROWS_LOOKED_AT = 20
 _SOURCE = "auto, for pairs"
 
 
@@ -22,7 +24,8 @@ def layers_for(given: Sequence[Layer], first: Section, rows: Any, may_download: 
     nodes, preprocessor, trainer = {}, first.get("preprocessor.type"), first.children["trainer"]
     compares = isinstance(trainer, Section) and getattr(trainer.component, "compares", False)
     if first.get("trainer.type") == "auto" and _wants_pairs(given, first, rows, may_download):
-        console.note("the data is preference pairs, so the trainer is dpo. trainer.type=sft would train on `chosen`.")
+        if preprocessor != "preference":
+            console.note("the data is preference pairs, so the trainer is dpo. trainer.type=sft trains on `chosen`.")
         nodes["trainer.type"], compares = "dpo", True
     if preprocessor in (("auto", "chat") if compares else ("preference",)):
         nodes["preprocessor.type"] = "preference" if compares else "auto"
@@ -39,23 +42,31 @@ def _wants_pairs(given: Sequence[Layer], first: Section, rows: Any, may_download
     entries = first.get("dataset.train") or []
     reachable = rows is not None or may_download or all(map(sources.is_local, entries))
     found = first_rows(entries, "train", first.get("hub"), rows) if reachable else []
-    return bool(found) and all(map(pairs.is_plain, found))
+    if found and all(map(pairs.is_plain, found)):
+        return True
+    if any(pairs.is_plain(row) or ("chosen" in row and not row.keys() & {*shapes.ANSWERS}) for row in found):
+        console.warn("not all of the data has both `chosen` and `rejected`, so the trainer is sft, on `chosen`.")
+    return False
 
 
 def first_rows(
     entries: Sequence[str | Source], side: str, hub: str, rows: Iterable[Any] | None = None
 ) -> list[cells.Columns]:
-    """Each source's, or none if one can't be read. That is left for its encoding to report."""
+    """Each source's first row, or a pair soon after it. None if a source can't be read, which encoding reports."""
     try:
         with console.silenced():
             opened = [sources.from_memory(rows, side)] if rows is not None else []
             opened = opened or [sources.open_source(entry, side, _COLUMNS, hub) for entry in entries]
-            firsts = (
-                next((row for row in one.rows() if any(map(_has_value, row.data.values()))), None) for one in opened
-            )
-            return [cells.by_key(row.data) for row in firsts if row]
+            return list(filter(None, map(_telling, opened)))
     except (UserError, RowError):
         return []
+
+
+def _telling(source: sources.Opened) -> cells.Columns | None:
+    """A pair if there is one, so that a first row that lacks a side is an error and doesn't change the objective."""
+    filled = (cells.by_key(row.data) for row in source.rows() if any(map(_has_value, row.data.values())))
+    rows = list(islice(filled, ROWS_LOOKED_AT))
+    return next(chain(filter(pairs.is_plain, rows), rows), None)
 
 
 def _has_value(value: object) -> bool:

@@ -148,6 +148,7 @@ def test_opening_a_run_imports_nothing_that_it_names(cli, llama, chats):
         (["--data", "text.jsonl", "--metrics", "rouge"], "'rouge' needs prompts to answer"),
         (["--data", "held.jsonl", "--baseline"], "Name that model with --base"),
         (["--data", "held.jsonl", "--predictions", "held.jsonl"], "must be a new file"),
+        (["--data", "held.jsonl", "--predictions", "held.jsonl/x"], "must be a new file"),
         (["--data", "lost.jsonl"], "there is no file 'lost.jsonl'"),
     ],
 )

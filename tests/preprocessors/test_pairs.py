@@ -21,6 +21,8 @@ SHAPES = {
     "repeated prompt": {"prompt": "Q", "chosen": GOOD, "rejected": BAD},
     "hh": {"chosen": f"{HH} good", "rejected": f"{HH} bad"},
     "hh with a prompt": {"prompt": HH, "chosen": " good", "rejected": " bad"},
+    "hh beside its question": {"prompt": "Q", "chosen": f"{HH} good", "rejected": f"{HH} bad"},
+    "stray space": {"prompt": "Q ", "chosen": GOOD, "rejected": BAD},
     "alpaca": {"instruction": "Q", "input": "", **HISTORY, **TEXTS, "reasoning": "the judge's"},
     "argilla": {"Instruction": "Q", **HISTORY, "chosen_response": "good", "rejected_response": "bad"},
     "sharegpt": {"conversations": SHARE_GPT, **{key: {"from": "gpt", "value": one} for key, one in TEXTS.items()}},
@@ -60,6 +62,18 @@ def test_all_answers_after_the_sides_part_have_loss(llama):
         ["good<|im_end|>", "more<|im_end|>"],
         ["bad<|im_end|>"],
     ]
+
+
+def test_an_answer_of_no_weight_has_no_loss(llama):
+    row = {"chosen": [*PROMPT, GOOD[-1] | {"weight": 0}, *chat("and?", "more")["messages"]], "rejected": BAD}
+    assert sides(prepared(llama, [row], DPO))[0][1] == ["more<|im_end|>"]
+
+
+def test_a_missing_side_never_changes_the_objective_silently(llama, capsys):
+    with pytest.raises(tunerhub.UserError, match="row 1: the row has no rejected answer"):
+        prepared(llama, [{"prompt": "Q", "chosen": "good"}, {"prompt": "Q", **TEXTS}])
+    prepared(llama, [{"prompt": "Q", "chosen": "good", "rejcted": "bad"}])
+    assert "so the trainer is sft" in capsys.readouterr().err
 
 
 def test_plain_texts_have_loss_from_where_they_part(llama):
@@ -103,7 +117,9 @@ def test_a_pair_is_dropped_whole(llama):
         ({"prompt": "Q", "chosen": "good", "rejected": None}, "row 1: the row has no rejected answer"),
         ({"chosen": GOOD, "rejected": chat("other", "bad")["messages"]}, "differ or end at message 1"),
         ({"chosen": GOOD, "rejected": PROMPT}, "differ or end at message 3"),
-        ({"chosen": GOOD, "rejected": []}, "has chosen but no prompt|rejected"),
+        ({"chosen": GOOD, "rejected": []}, "rejected is no conversation"),
+        ({"prompt": None, "chosen": "a b", "rejected": "a c"}, "prompt has no value"),
+        ({"prompt": "other", "chosen": GOOD, "rejected": BAD}, "the row's prompt is not in it"),
         (TEXTS, "its sides don't start alike"),
     ],
 )

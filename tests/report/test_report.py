@@ -103,6 +103,7 @@ def test_runs_are_ranked_with_the_settings_that_differ(cli, llama, chats):
     assert "validated on different examples" in cli("report", "run", "fast/run")[2]
     assert "was not measured" in cli("report", "run", "--metric", "bleu")[2]
     assert "is not a run" in cli("report", "fast")[2]
+    assert "could not write" in cli("report", "run", "--to", "run/config.yaml/x")[2]
     assert "is not a report" in cli("report", "run", "--to", "run/config.yaml")[2]
     assert cli("report", shutil.move("run", "moved"))[0] == 0 and "moved" in Page("moved/report.html").texts
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -29,8 +30,8 @@ TRAINERS = {
 def assert_textbook(expected, history):
     assert weight_gap(load("run/model"), expected) < 1e-5
     for found, wanted in zip(metrics(), history, strict=True):
-        if abs(wanted["reward_margin"]) < 1e-5:  # Still the reference, so rounding decides who is ahead.
-            wanted.pop("reward_accuracy", None)
+        if abs(wanted["reward_margin"]) < 1e-5:  # Still the reference, so every pair is a tie.
+            wanted["reward_accuracy"] = 0.5
         assert {key: found[key] for key in wanted} == pytest.approx(wanted, rel=2e-4, abs=2e-5)
 
 
@@ -110,6 +111,30 @@ def test_evaluation_in_training_and_afterwards_has_the_papers_numbers(cli, llama
     assert plain.keys() == {"loss", "perplexity", "token_accuracy"}
     assert cli("export", "run", "--to", "out", "--merge")[0] == cli("report", "run")[0] == 0
     assert "Validation reward margin" in Path("run/report.html").read_text()
+
+
+@pytest.mark.parametrize("start", ["model", "init_from"])
+def test_eval_finds_the_reference_of_training_wherever_it_moved_and_warns_if_it_changed(cli, llama, chats, start):
+    base, sft = shutil.copytree(llama, "base"), {"train.optimizer.lr": 0.02, "tuner.type": "qlora"}
+    train(base, chats, sft, work_dir="sft")
+    nodes = {"tuner": {"type": "lora", "rank": 16, "init_from": "sft" if start == "init_from" else None}}
+    result = train(
+        "sft" if start == "model" else base, write_rows("pairs.jsonl", ROWS), PLAIN_SGD, nodes, {"dataset.val_size": 3}
+    )
+    for moved in ([], ["base"], ["sft"]):
+        flags = [word for name in moved for word in ("--base", shutil.move(name, "moved"))]
+        _, out, err = cli("eval", "run", "--json", *flags)
+        assert json.loads(out)["metrics"]["loss"] == pytest.approx(result.metrics["eval_loss"], rel=1e-4)
+        assert "warning" not in err and "dropped" not in err
+        for name in moved:
+            shutil.move("moved", name)
+    train(base, chats, sft, {"train.max_steps": 2}, work_dir="sft", resume=True)
+    assert "sft has other weights than those that the run began with" in cli("eval", "run")[2]
+
+
+def test_a_supervised_run_on_pairs_is_evaluated_as_it_was_trained(cli, llama):
+    result = train(llama, write_rows("pairs.jsonl", ROWS), {"trainer": "sft", "dataset.val_size": 3})
+    assert json.loads(cli("eval", "run", "--json")[1])["metrics"]["loss"] == pytest.approx(result.metrics["eval_loss"])
 
 
 def test_an_untuned_model_is_its_own_reference(cli, llama):

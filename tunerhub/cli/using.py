@@ -31,7 +31,7 @@ def _layers(arguments: Namespace, **flags: str) -> list[Layer]:
 
 def evaluate(arguments: Namespace) -> None:
     saved = Path(arguments.predictions).expanduser() if arguments.predictions else None
-    if saved and (os.path.lexists(saved) or not os.access(saved.parent, os.W_OK)):
+    if saved and (os.path.lexists(saved) or not (saved.parent.is_dir() and os.access(saved.parent, os.W_OK))):
         raise UserError(f"--predictions {saved} must be a new file in a folder that can be written to.")
     names = [name for given in arguments.metrics or () for name in given.split(",") if name]
     options = (arguments.baseline, arguments.base, bool(saved), arguments.max_new_tokens)

@@ -20,7 +20,6 @@ from tunerhub.models import memory, probe
 from tunerhub.models.family import check_length, length_limit
 from tunerhub.models.quiet import quiet_libraries
 from tunerhub.models.scorer import Scorer
-from tunerhub.models.source import ADAPTER_CONFIG, find_model
 from tunerhub.preprocessors import audit, pairs, pipeline, shapes
 from tunerhub.results import generate
 from tunerhub.trainers.base import Objective, Trainer
@@ -100,13 +99,13 @@ def _objective(request: Request, run: RunFolder | None, given: Sequence[Layer]) 
     if own and all(row.keys() & rejected for row in rows):
         return [from_python("the run", {"trainer": trainer}, Trust.LITERAL)]
     on_pairs = rows and all(map(pairs.is_plain, rows)) and not first.get("preprocessor.tgt_txt")
-    nodes = {"trainer.type": "dpo" if on_pairs else "sft"} if own or on_pairs else {}
+    nodes = {"trainer.type": "dpo" if on_pairs else "sft"} if run or on_pairs else {}
     return [from_python("auto, for the data", nodes, Trust.LITERAL)]
 
 
 def _inherited(request: Request, run: RunFolder | None) -> list[Layer]:
     nodes: dict[str, Any] = {"dataset.val": list(request.data)} if request.data else {}
-    if request.base and _is_adapter(request.model):
+    if request.base and baseline.is_adapter(request.model) and not baseline.is_adapter(request.base):
         nodes["model.base"] = request.base
     layers = [*preprocessing_of(run, whole=True), from_python("an argument", nodes, Trust.LITERAL)]
     if run and not request.data:
@@ -115,10 +114,6 @@ def _inherited(request: Request, run: RunFolder | None) -> list[Layer]:
             0, from_python(str(run.config), {key: stored[key] for key in ("hub", "dataset") if key in stored})
         )
     return layers
-
-
-def _is_adapter(name: str) -> bool:
-    return (find_model(name, None, "MODEL").folder / ADAPTER_CONFIG).is_file()
 
 
 def _examples(opened: Opened, run: RunFolder | None) -> Examples:

@@ -93,5 +93,6 @@ def preprocessing_of(run: RunFolder | None, whole: bool) -> list[Layer]:
     if node.get("type") not in known:
         return []
     node.pop("chat_template", None)  # The tokenizer has it, and all that special_tokens added.
+    node = {key: value for key, value in node.items() if value or key not in ("concatenate", "rejected_txt")}
     node["plugins"] = {key: one for key, one in plugins.items() if one["type"] in known.keys() - {"special_tokens"}}
     return [from_python(str(run.config), {"preprocessor": node if whole else {"type": node["type"]}})]

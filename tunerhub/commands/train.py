@@ -7,7 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from tunerhub import assemble, quickstart
+from tunerhub import assemble, pairing, quickstart
 from tunerhub.assemble import Objects, Plan
 from tunerhub.config import editable
 from tunerhub.config.editable import Config
@@ -112,8 +112,8 @@ def _plan(given: list[Layer], objects: Objects, resume: bool) -> Plan:
     if objects.model is None and objects.train_rows is None and objects.val_rows is None:
         given = or_implied(given, resume)
     rows = objects.train_rows
-    if isinstance(rows, Iterator):  # The first row is looked at, and must be read again.
-        first = list(islice(rows, 1))
+    if isinstance(rows, Iterator):  # The first rows are looked at, and must be read again.
+        first = list(islice(rows, pairing.ROWS_LOOKED_AT))
         rows, objects = first, replace(objects, train_rows=chain(first, rows))
     configured = configure(given, resume, objects.model, rows=rows)
     # The saved config must not name something that an object stood in for.

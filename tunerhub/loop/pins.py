@@ -3,12 +3,15 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tunerhub.component import Mark
 from tunerhub.config.layers import DEFAULT
 from tunerhub.config.tree import Entry, Section, subject
 from tunerhub.errors import UserError, brief
+from tunerhub.hub import identity
+from tunerhub.models.source import ModelSource
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,15 @@ class Pins:
 
     def described(self) -> dict[str, str | None]:
         return {f"the fingerprint of {node}": value for node, value in self.contents.items()}
+
+
+def weights(source: ModelSource, init_from: str | None) -> dict[str, str | None]:
+    """Fingerprints of what a run starts from."""
+    adapter = source.adapter.identity() if source.adapter else None
+    return {
+        "model.name": source.base.identity() + ("" if init_from else adapter or ""),
+        "tuner.init_from": init_from and (adapter or identity(Path(init_from).expanduser())),
+    }
 
 
 def common(root: Section) -> dict[str, Any]:

@@ -61,6 +61,10 @@ def write(run: "Run", model_step: int | None = None) -> None:
         "metrics": run.state.metrics.get(model_step or 0, {}),
         "higher_is_better": run.state.higher_is_better,
         "run_digest": run.pins.digest(),
+        "start": {
+            "weights": "".join(run.pins.contents[node] or "" for node in ("model.name", "tuner.init_from")),
+            "is_adapter": run.writer.source.adapter is not None,
+        },
         "versions": versions(run.engine),
         "origins": _origins(run),
         "audit": _audit(run.data),

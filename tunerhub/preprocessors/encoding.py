@@ -83,7 +83,8 @@ class Encoder:
                 examples = self._encode_row(row)
             except RowError as error:
                 if not self.skip_bad:
-                    raise UserError(f"{row.place}: {error}. (dataset.bad_rows=skip skips such rows.)") from None
+                    end = "" if str(error).endswith("?") else "."
+                    raise UserError(f"{row.place}: {error}{end} (dataset.bad_rows=skip skips such rows.)") from None
                 result.tally.count("dropped", "bad row", f"{row.place}: {error}")
                 continue
             kept = [fitted for example in examples if (fitted := self._fit_sides(example, row.place)) is not None]

@@ -41,12 +41,18 @@ def recognise(row: cells.Columns, source: str | None, target: str | None, other:
         sides = shape.conversation, Conversation(messages, shape.conversation.tools)
         return Pair(*_from_the_fork(*sides), f"preference pairs ({shape.name})", [*shape.used, *used])
     chosen, context = _answer(target, row, "tgt_txt"), _context(row, source, used)
-    if isinstance(chosen, str) and not (source or shapes.SPEAKER.match(chosen) or _has_prompt(context)):
-        return Pair(chosen, cells.text(rejected, other), "preference pairs (plain texts)", used)
-    first, second = (
-        shapes.recognise(cells.by_key(context | {"chosen": one}), source, None) for one in (chosen, rejected)
-    )
-    name = first.name.removesuffix(", training on chosen")
+    is_transcript = isinstance(chosen, str) and chosen.lstrip().startswith("Human:")
+    if (source or _has_prompt(context)) and not is_transcript:
+        rows, name = [context | {"chosen": one} for one in (chosen, rejected)], None
+    elif is_transcript or shapes.is_messages(chosen):
+        rows = [context | {"messages": shapes.dialogue(*one)} for one in ((chosen, target), (rejected, other))]
+        source, name = None, "preference pairs (whole conversations)"
+    elif _has_prompt(row.nulls):
+        raise RowError("the pair's prompt has no value")
+    else:
+        return Pair(cells.text(chosen, target), cells.text(rejected, other), "preference pairs (plain texts)", used)
+    first, second = (shapes.recognise(cells.by_key(one), source, None) for one in rows)
+    name = name or first.name.removesuffix(", training on chosen")
     return Pair(*_from_the_fork(first.conversation, second.conversation), name, [*first.used, *used])
 
 
@@ -88,8 +94,8 @@ def _from_the_fork(*sides: Conversation) -> tuple[Conversation, Conversation]:
     turns = [[{key: value for key, value in one.items() if key != "weight"} for one in side.messages] for side in sides]
     same = takewhile(lambda pair: pair[0] == pair[1], zip(*(side[:-1] for side in turns), strict=False))
     fork = len(list(same))
-    if any(side[fork]["role"] != "assistant" for side in turns):
+    if not all(turns) or any(side[fork]["role"] != "assistant" for side in turns):
         raise RowError(f"chosen and rejected must part at an answer, but differ or end at message {fork + 1}")
     context = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in turns[0][:fork]]
-    first, second = (Conversation(context + side[fork:], sides[0].tools) for side in turns)
+    first, second = (Conversation(context + side.messages[fork:], side.tools) for side in sides)
     return first, second

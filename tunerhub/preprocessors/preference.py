@@ -34,14 +34,17 @@ class Preference(Auto):
         return [self._texts(str(chosen), str(rejected))]
 
     def _side(self, conversation: Conversation) -> Example:
-        [example, *others] = self._examples(conversation, everything=False)
-        if others:
+        if not (examples := self._examples(conversation, everything=False)):
+            raise RowError("all of a side's answers have a weight of 0")
+        if len(examples) > 1:
             raise RowError("the template would drop a part of a side's earlier answers. Set preprocessor.train_on=last")
-        return example
+        return examples[0]
 
     def _texts(self, *texts: str) -> Example:
         if not os.path.commonprefix(texts).strip():  # noqa: RUF071 (these are not paths)
             raise RowError("the row has no prompt, and its sides don't start alike. Name one in preprocessor.src_txt")
+        if not self._has_fallback:
+            self.report("warning", "the pair has no prompt column, so it is plain text without the chat template")
         for text in texts:
             self.audit_text(text)
         sides = [Example(self._document(text)) for text in texts]

@@ -28,7 +28,7 @@ _ASK = (
 )
 _FIELD = re.compile(r"\{([^{}\"'\n]+)\}")
 _STEP = re.compile(r"\[(\d+)\]|\.([^.\[]+)")
-SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
+_SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 
 class Shape(NamedTuple):
@@ -134,7 +134,7 @@ def _from_columns(row: cells.Columns, source: str | None, target: str | None) ->
         contexts = [key for key in CONTEXTS if key in free and key != source_name]
         parts = [cells.text(row[key], key) for key in (source_name, *contexts)]
         question, used = "\n\n".join(part for part in parts if part.strip()), used + contexts
-    transcript = target_name == "chosen" and isinstance(question, str) and SPEAKER.match(question)
+    transcript = target_name == "chosen" and isinstance(question, str) and _SPEAKER.match(question)
     if transcript:
         messages = _dialogue(question + cells.text(answer, target_name), source_name)
     else:
@@ -177,11 +177,12 @@ def joined(prompt: list[Message], answer: Any, what: str) -> list[Message]:
     if not is_messages(answer):
         return [*prompt, {"role": "assistant", "content": _one_text(answer, what)}]
     messages = read_messages(answer, what)
-    asked = [
-        at for at, turn in enumerate(messages) if turn["role"] == "user" and turn["content"] == prompt[-1]["content"]
-    ]
-    if messages[0]["role"] not in ("system", "user") or not asked:
+    question = prompt[-1]["content"].strip()
+    asked = [at for at, turn in enumerate(messages) if turn["role"] == "user" and turn["content"].strip() == question]
+    if messages[0]["role"] not in ("system", "user") or not (asked or prompt[-1]["role"] == "user"):
         return prompt + messages
+    if not asked:
+        raise RowError(f"{what} is a whole conversation, but the row's prompt is not in it. Remove one of the two")
     # Some sets give the whole conversation as the answer, with the prompt in it.
     repeated, new = messages[: asked[-1] + 1], messages[asked[-1] + 1 :]
     return (prompt if len(prompt) > len(repeated) else _as_context(repeated)) + new
@@ -201,11 +202,16 @@ def _one_text(value: Any, what: str) -> str:
 
 
 def _dialogue(value: Any, what: str) -> list[Message]:
-    """Messages, or a transcript that starts `Human:`. Of a preferred dialogue, only the last answer is preferred."""
-    if isinstance(value, str) and SPEAKER.match(value):
-        parts = SPEAKER.split(value)[1:]
+    """Of a preferred dialogue, only the last answer is preferred."""
+    *context, last = dialogue(value, what)
+    return [*_as_context(context), last]
+
+
+def dialogue(value: Any, what: str) -> list[Message]:
+    """Messages, or a transcript that starts `Human:`."""
+    if isinstance(value, str) and _SPEAKER.match(value):
+        parts = _SPEAKER.split(value)[1:]
         value = [{"role": role, "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]
     elif not is_messages(value):
-        raise RowError(f"the row has {what} but no prompt. {_ASK}")
-    *context, last = read_messages(value, what)
-    return [*_as_context(context), last]
+        raise RowError(f"{what} is no conversation, and the row has no prompt. {_ASK}")
+    return read_messages(value, what)

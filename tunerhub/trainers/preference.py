@@ -40,7 +40,8 @@ class Preferring(Trainer):
 
     def measure(self, scores: Scores) -> dict[str, Tensor]:
         margins = self.margins(scores)
-        return {"reward_margin": margins.sum(), "reward_accuracy": (margins.sign() + 1).sum() / 2}
+        ahead = margins.round(decimals=4).sign()  # At the start, DPO's margins are only rounding.
+        return {"reward_margin": margins.sum(), "reward_accuracy": (ahead + 1).sum() / 2}
 
 
 def _totals(scores: Scores, per_token: bool) -> Tensor:
