@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 from pathlib import Path
@@ -35,6 +36,10 @@ def isolated(tmp_path, monkeypatch, dead_url):
     for name in ("TUNERHUB_HUB", "TUNERHUB_WEBHOOK_URL", "MODELSCOPE_API_TOKEN"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(registry, "_registered", {})
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every collection walks the millions of objects that the libraries are made of.
 
 
 @pytest.fixture(scope="session")

@@ -135,8 +135,10 @@ def claims(kind: str) -> list[Claim]:
         Claim(name, "tunerhub", functools.partial(pkgutil.resolve_name, f"tunerhub.{target}"))
         for name, target in BUILT_IN[kind].items()
     ]
-    for point in _entry_points(tuple(sys.path)).select(group=f"tunerhub.{kind}"):
-        found.append(Claim(point.name, point.dist.name if point.dist else point.module, point.load))
+    points = _entry_points(tuple(sys.path))
+    found += [
+        Claim(point.name, package, point.load) for point, package, _ in points if point.group == f"tunerhub.{kind}"
+    ]
     return found + [claim for key, claim in _registered.items() if key[0] == kind]
 
 
@@ -170,10 +172,14 @@ def resolve(kind: str, name: str, subject: str | None = None) -> type[Component]
     return found
 
 
+@functools.cache
+def version(package: str) -> str:
+    return metadata.version(package)
+
+
 def plugin_versions() -> dict[str, str]:
     """The installed packages that offer components."""
-    points = _entry_points(tuple(sys.path))
-    return {point.dist.name: point.dist.version for point in points if point.dist}
+    return {package: version for _, package, version in _entry_points(tuple(sys.path)) if version}
 
 
 def _is_of_kind(cls: object, kind: str) -> bool:
@@ -190,9 +196,10 @@ def _attempt(claim: Claim) -> object:
 
 
 @functools.lru_cache(maxsize=1)
-def _entry_points(search_path: tuple[str, ...]) -> metadata.EntryPoints:
-    """Scanning reads a file of every installed package, so it is repeated only when `sys.path` changes."""
-    return metadata.EntryPoints(point for kind in NOUNS for point in metadata.entry_points(group=f"tunerhub.{kind}"))
+def _entry_points(search_path: tuple[str, ...]) -> list[tuple[metadata.EntryPoint, str, str | None]]:
+    """Each with its package and version. Scanning reads files, so it is repeated only when `sys.path` changes."""
+    points = (point for kind in NOUNS for point in metadata.entry_points(group=f"tunerhub.{kind}"))
+    return [(one, one.dist.name, one.dist.version) if one.dist else (one, one.module, None) for one in points]
 
 
 def _class_in_file(name: str) -> object:

@@ -3,7 +3,6 @@
 import json
 import platform
 from dataclasses import asdict, astuple, dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -95,7 +94,7 @@ def _audit(data: Data) -> dict[str, Any]:
 
 
 def versions(engine: Engine) -> dict[str, str]:
-    libraries = {name: metadata.version(name) for name in (*_LIBRARIES, *engine.libraries)}
+    libraries = {name: registry.version(name) for name in (*_LIBRARIES, *engine.libraries)}
     return {
         "tunerhub": tunerhub.__version__,
         "python": platform.python_version(),
