@@ -44,9 +44,9 @@ def test_train_writes_the_run_folder_and_only_results_to_stdout(llama, chats, cl
     )
     [run] = Path("runs").iterdir()
     assert status == 0
-    assert out.startswith(f"finished after 4 steps\nmodel: {run}/model") and "step 1/4" in err
+    assert out.startswith("finished after 4 steps\n") and f"\nmodel: {run}/model" in out and "step 1/4" in err
     assert {path.name for path in run.glob("[!.]*")} == {
-        *("config.yaml", "metrics.jsonl", "summary.json", "checkpoints", "model")
+        *("config.yaml", "metrics.jsonl", "summary.json", "checkpoints", "model", "report.html", "answers.json")
     }
     assert summary(run).keys() >= {
         *("status", "steps", "examples", "tokens", "target_tokens", "computed_tokens", "train_seconds"),

@@ -196,13 +196,13 @@ def test_hooks_are_added_removed_and_named_by_key():
     )
     hooks = result.root.build().train.hooks
     assert {key: hook.name for key, hook in hooks.items()} == {
-        **{name: name for name in ("logging", "checkpoint", "early_stop")},
+        **{name: name for name in ("logging", "checkpoint", "report", "early_stop")},
         "second": "logging",
     }
     assert "To add it, write early_stop: {}" in merged("train.hooks.early_stop=null").notes[0]
     bare = merged(file="model:\ntuner:\ntrain:\n  max_steps:\n  hooks:\n    checkpoint:\n    early_stop:").root.build()
     assert (list(bare.train.hooks), bare.train.max_steps) == (
-        ["logging", "checkpoint", "evaluation", "early_stop"],
+        ["logging", "checkpoint", "evaluation", "report", "early_stop"],
         None,
     )
 

@@ -237,7 +237,7 @@ def test_overrides_and_the_dtype_apply_to_the_native_architecture():
 
 @each_family
 def test_without_its_plugin_a_model_names_it(name, monkeypatch, cli):
-    monkeypatch.setattr(registry, "_entry_points", lambda path: registry.metadata.EntryPoints())
+    monkeypatch.setattr(registry, "_entry_points", lambda path: [])
     status, _, err = cli("preview", "--model", FOLDERS[name], "--data", "rows.jsonl")
     assert status == 2
     assert f"needs the plugin {FOLDERS[name].parents[2].name}." in err

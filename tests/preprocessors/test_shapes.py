@@ -98,7 +98,8 @@ def last_only(row):
     ids=lambda row: ",".join(row),
 )
 def test_a_shape_gives_the_examples_of_its_plain_twin(llama, row, same_as):
-    assert pairs(prepared(llama, [row]).train) == pairs(prepared(llama, [same_as]).train)
+    supervised = {"trainer.type": "sft"} if "rejected" in row and "output" not in row else {}
+    assert pairs(prepared(llama, [row], supervised).train) == pairs(prepared(llama, [same_as]).train)
 
 
 @pytest.mark.parametrize(

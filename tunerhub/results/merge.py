@@ -83,6 +83,6 @@ def _untie(model: Any) -> list[list[str]]:
 
 
 def _unwrapped(name: str) -> str:
-    for inner in (".token_adapter", ".original_module", ".base_layer"):
+    for inner in (".token_adapter", ".original_module", ".modules_to_save", ".base_layer"):
         name = name.partition(inner)[0]
     return name
