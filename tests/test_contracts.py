@@ -23,7 +23,8 @@ CHECKS = {
     "lr_schedulers": testing.check_schedule,
     "metrics": testing.check_metric,
 }
-BUILT_IN = [(kind, name) for kind, names in registry.BUILT_IN.items() for name in names if name != "deepspeed"]
+APART = ("deepspeed", "wandb")  # One makes the updates, and the other draws a new id for each run.
+BUILT_IN = [(kind, name) for kind, names in registry.BUILT_IN.items() for name in names if name not in APART]
 ARGUMENTS = {
     "text": {"rows": [{"text": "The quick brown fox"}, {"text": "and the lazy dog."}]},
     "tokenized": {"rows": [{"input_ids": [5, 6, 7, 8]}, {"input_ids": [9, 5, 4], "labels": [-100, 5, 4]}]},

@@ -205,3 +205,16 @@ def test_the_hook_exports_the_finished_model_and_follows_a_longer_run(llama):
     with pytest.raises(tunerhub.RunError, match=r"the run finished, but not its export.*tunerhub export other"):
         train(llama, data, hook, {"train.hooks.export": {"dtype": "bf16", "tolerance": 1e-9}}, work_dir="other")
     assert Path("other/model").is_dir() and not Path("other/export").exists()
+
+
+def test_a_run_cut_off_in_its_export_exports_when_it_is_resumed(llama, monkeypatch, capsys):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    arguments = (llama, write_rows("rows.jsonl", ROWS), FAST, {"train.hooks.export.merge": True})
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(merge, "merged", interrupt)
+        train(*arguments)
+    assert train(*arguments, resume=True).steps == 3 and Path("run/export/config.json").exists()
+    train(*arguments, resume=True)
+    assert capsys.readouterr().err.count("nothing to resume") == 1

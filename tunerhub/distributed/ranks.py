@@ -87,7 +87,7 @@ def on_main(work: Callable[[], Value]) -> Value:
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Within the block this rank acts as a single process would. For work inside `on_main`."""
+    """Within the block this rank acts as a single process would. For work that the others only wait for."""
     global _world
     world, _world = _world, None
     try:

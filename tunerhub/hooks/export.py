@@ -58,8 +58,8 @@ class Exporting(Hook):
             raise UserError(f"train.hooks.export, whose options are named as these flags: {error}") from error
 
     def after_train(self, run: Run) -> None:
-        if run.status == "finished":
-            ranks.on_main(lambda: self._export(run))
+        if run.status == "finished" and run.is_main:
+            self._export(run)
 
     def _request(self, settings: Settings, work_dir: Path) -> export.Request:
         options = self.options.model_dump()

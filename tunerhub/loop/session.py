@@ -27,6 +27,8 @@ def finished(folder: RunFolder, now: pins.Pins) -> Result | None:
     stored = folder.read_summary()
     if stored.get("status") != "finished" or stored.get("run_digest") != now.digest() or not folder.model.is_dir():
         return None
+    if not stored["hooks_done"] and folder.checkpoints.steps():
+        return None  # It was cut off in a hook such as export, which then gets another turn.
     console.say(f"{folder.path} is finished, after {stored['steps']} steps; there is nothing to resume.")
     return Result.read(folder)
 
@@ -116,6 +118,7 @@ def _train(run: Run, held: signals.Signals) -> None:
         if run.status != "finished" and (steps := run.folder.checkpoints.steps()):
             command = shlex.join(["tunerhub", "train", str(run.folder.config), "--resume"])
             console.say(f"the last checkpoint is of step {steps[-1]}. Go on with: {command}")
+    summary.write(run, model_step, hooks_done=True)
             if ranks.size() > 1:
                 again = " The launcher does that itself while it has restarts left." if restarts.are_possible() else ""
                 console.say(f"add the launch flags to go on with {ranks.size()} ranks.{again}")

@@ -41,12 +41,13 @@ class Result:
         return cls(folder.path, folder.model, summary["status"], summary["steps"], summary["metrics"], summary)
 
 
-def write(run: "Run", model_step: int | None = None) -> None:
+def write(run: "Run", model_step: int | None = None, hooks_done: bool = False) -> None:
     if not run.is_main:
         return
     state = asdict(run.state)
     summary = {
         "status": run.status,
+        "hooks_done": hooks_done,
         "steps": run.step,
         "total_steps": run.total_steps,
         **{key: state[key] for key in ("examples", "tokens", "target_tokens", "computed_tokens", "train_seconds")},
