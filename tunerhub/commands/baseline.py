@@ -35,7 +35,8 @@ def find(opened: Opened, moved: str | None, run: RunFolder | None, given: Sequen
     if name == began.get("name"):
         nodes |= {"hub": stored["hub"], "model.revision": began["revision"]}
     try:
-        found = Opened(name, [from_python("the run", nodes, Trust.LITERAL), *given])
+        with console.silenced():  # What there is to say of it was said when the run began.
+            found = Opened(name, [from_python("the run", nodes, Trust.LITERAL), *given])
     except UserError as error:
         advice = "" if "--base" in str(error) else " If it has moved, name it with --base."
         raise UserError(f"what the model was tuned from can't be opened: {error}{advice}") from error

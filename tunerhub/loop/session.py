@@ -118,12 +118,12 @@ def _train(run: Run, held: signals.Signals) -> None:
         if run.status != "finished" and (steps := run.folder.checkpoints.steps()):
             command = shlex.join(["tunerhub", "train", str(run.folder.config), "--resume"])
             console.say(f"the last checkpoint is of step {steps[-1]}. Go on with: {command}")
-    summary.write(run, model_step, hooks_done=True)
             if ranks.size() > 1:
                 again = " The launcher does that itself while it has restarts left." if restarts.are_possible() else ""
                 console.say(f"add the launch flags to go on with {ranks.size()} ranks.{again}")
         if held.agreed and isinstance(sys.exception(), KeyboardInterrupt | Stopped):
             ranks.gather(None)  # A launcher ends the other ranks as soon as one has left.
+    summary.write(run, model_step, hooks_done=True)
 
 
 def _failed(run: Run, status: Literal["stopped", "failed"] = "failed") -> None:
