@@ -7,7 +7,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 CONSTRAINTS = ["--constraint", str(HERE.parent / "constraints.txt")]
 # TRL takes all our versions. ms-swift has upper bounds of its own.
-INSTALLS = {"trl": [*CONSTRAINTS, "trl==1.20.0"], "swift": ["torch==2.13.0", "ms-swift==4.6.*"]}
+INSTALLS = {"trl": [*CONSTRAINTS, "trl==1.20.0", "peft"], "swift": ["torch==2.13.0", "ms-swift==4.6.*"]}
 
 
 def python_of(peer: str) -> Path:

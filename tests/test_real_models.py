@@ -48,8 +48,9 @@ def test_from_training_to_a_stock_pipeline_the_answer_stays_that_of_chat(cli):
     rows, question = quickstart.DATA.read_text().splitlines(), "Send two red chairs to Oslo on Monday."
     Path("orders.jsonl").write_text("\n".join(rows[:36]))
     nodes = ["dataset.val_size=4", "train.batch_size=4", "train.optimizer.lr=1e-3", "preprocessor.system=Be exact."]
+    nodes.append("train.hooks.report=null")
     assert cli("train", "--model", INSTRUCT, "--data", "orders.jsonl", "--work-dir", "run", "--cfg", *nodes)[0] == 0
-    found = json.loads(cli("eval", "run", "--baseline", "--metrics", "valid_json", "--json")[1])
+    found = json.loads(cli("eval", "run", "--baseline", "--metrics", "valid_json", "--max-new-tokens", 40, "--json")[1])
     assert (found["baseline"]["metrics"]["valid_json"], found["metrics"]["valid_json"]) == (0, 1)
     assert cli("export", "run", "--to", "out", "--merge")[0] == 0
     [reply] = pipeline("text-generation", "out")(chat(question)["messages"], do_sample=False, max_new_tokens=64)

@@ -12,7 +12,7 @@ import torch
 from launching import ON_RANKS, TORCHRUN, completed
 from pair_support import preference_rows
 from safetensors.torch import load_file, save_file
-from support import NO_REPORT, PLAIN_SGD, chat, conversations, load, metrics, summary, weight_gap, write_rows
+from support import PLAIN_SGD, chat, conversations, load, metrics, summary, weight_gap, write_rows
 
 import tunerhub
 from tunerhub.testing import tiny_model
@@ -20,15 +20,11 @@ from tunerhub.testing import tiny_model
 pytestmark = pytest.mark.slow
 
 ROWS = [*conversations(8), chat("a <new> one", "<new> two")]  # The last update has one row, so a rank has none.
-BASE = (
-    PLAIN_SGD
-    | NO_REPORT
-    | {
-        "train.micro_batch_tokens": 64,
-        "preprocessor.plugins.special_tokens.add": ["<new>"],
-        "train.hooks.evaluation": {"interval": 2, "metrics": ["perplexity"]},
-    }
-)
+BASE = PLAIN_SGD | {
+    "train.micro_batch_tokens": 64,
+    "preprocessor.plugins.special_tokens.add": ["<new>"],
+    "train.hooks.evaluation": {"interval": 2, "metrics": ["perplexity"]},
+}
 FULL, LORA, QLORA = ({"tuner.type": name} for name in ("full", "lora", "qlora"))
 ADAMW = {"train.optimizer": {"type": "adamw", "lr": 1e-3, "eps": 1e-4, "weight_decay": 0.1}, "train.max_epochs": 2}
 STILL = {"train.optimizer.lr": 1e-12, "train.max_steps": 1}
