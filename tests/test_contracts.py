@@ -13,6 +13,8 @@ from tunerhub.models.family import ModelFamily
 from tunerhub.testing import ContractError, tiny_model
 from tunerhub.tuners.full import Full
 
+pytestmark = pytest.mark.slow
+
 CHECKS = {
     "models": testing.check_model,
     "preprocessors": testing.check_preprocessor,

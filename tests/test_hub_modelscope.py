@@ -21,6 +21,8 @@ from tunerhub import UserError
 from tunerhub.hub import locate
 from tunerhub.testing import tiny_model
 
+pytestmark = pytest.mark.slow
+
 MODEL, SET = "modelscope://me/model", "modelscope://me/set"
 DESCRIBING = {"config.json", "generation_config.json", "tokenizer_config.json"}
 TOKENIZER = {"tokenizer.json", "chat_template.jinja"}
@@ -241,7 +243,6 @@ def test_without_the_client_the_error_names_the_extra(chats, monkeypatch):
         prepared(MODEL, chats)
 
 
-@pytest.mark.slow
 def test_processes_that_start_together_download_each_file_once(hub, llama):
     big = os.urandom(8 << 20)
     hub.push("me/model", contents(llama) | {"model.safetensors": big})

@@ -15,6 +15,8 @@ from transformers import AutoTokenizer
 import tunerhub
 from tunerhub.testing import tiny_model, tiny_tokenizer
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 MINIATURES = {folder.name: folder for folder in ROOT.glob("plugins/*/tests/data/*/")}
 POEMS = [{"text1": "你好，世界！" * (1 + at % 3), "text2": "今天天气很好。" * (1 + at % 2)} for at in range(20)]

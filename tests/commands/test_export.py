@@ -18,6 +18,8 @@ from tunerhub.results import merge, model_folder
 from tunerhub.results.generate import Decoding
 from tunerhub.testing import tiny_model, tiny_tokenizer
 
+pytestmark = pytest.mark.slow
+
 FAST = NO_REPORT | {"train.optimizer.lr": 0.01, "train.max_steps": 3, "train.work_dir": "run"}
 ROWS = [chat("a <new> one", "<new> two"), chat("the fox", "the lazy dog")]
 ADDED = {"preprocessor.plugins.special_tokens.add": ["<new>"]}

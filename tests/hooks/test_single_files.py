@@ -16,6 +16,8 @@ import tunerhub
 from tunerhub import RunError
 from tunerhub.testing import check_hook
 
+pytestmark = pytest.mark.slow
+
 HOOKS = Path(__file__).parents[2] / "hooks"
 SAMPLES, GUARD = f"{HOOKS}/samples.py:Samples", f"{HOOKS}/spike_guard.py:SpikeGuard"
 WEBHOOK, SECRET = f"{HOOKS}/webhook.py:Webhook", "/T0/hunter2"

@@ -15,6 +15,8 @@ from tunerhub.loop import shards
 from tunerhub.preprocessors.templates import BUILT_IN
 from tunerhub.testing import tiny_model
 
+pytestmark = pytest.mark.slow
+
 RUN = {"train.batch_size": 3, "train.max_epochs": 3, "train.micro_batch_tokens": 120, "train.optimizer.lr": 1e-2}
 DROPOUT = {"tuner.dropout": 0.2}
 

@@ -10,6 +10,8 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 import tunerhub
 from tunerhub.testing import tiny_model, tiny_tokenizer
 
+pytestmark = pytest.mark.slow
+
 PAIRS = [("one two", "three"), ("the quick brown fox and the dog", "a"), ("sum", "the lazy dog ça"), ("one two", "42")]
 KINDS = {"t5": {"dropout_rate": 0.0}, "bart": {"dropout": 0.0}, "t5gemma": {}}
 FLAN = "google/flan-t5-small"
@@ -115,7 +117,6 @@ def test_an_answer_starts_behind_the_decoders_prefix():
     assert trainer.answer("one") == "two"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("tuner", "count"), [("lora", 1), ("full", 30)])  # It has 28 spare rows.
 def test_flan_t5_has_transformers_loss_and_keeps_its_head_as_it_grows(tuner, count):
     rows = [chat(*pair) for pair in PAIRS]
@@ -128,7 +129,6 @@ def test_flan_t5_has_transformers_loss_and_keeps_its_head_as_it_grows(tuner, cou
     assert torch.allclose(head[new], stock.lm_head.weight[:32100].mean(0), atol=1e-2)
 
 
-@pytest.mark.slow
 def test_flan_t5_trains_in_four_bits():
     rows = [chat(*pair) for pair in PAIRS]
     cfg = {"tuner": "qlora", "train.optimizer.lr": 1e-3, "train.max_steps": 3, "train.hooks.evaluation.at_start": True}

@@ -19,6 +19,8 @@ from tunerhub.models.scorer import Route, Scorer
 from tunerhub.trainers.base import Objective
 from tunerhub.trainers.sft import Sft
 
+pytestmark = pytest.mark.slow
+
 SEVEN = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
 SEVENTY = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
 SIZES = {"7B": SEVEN | {"vocab_size": 32000}, "70B": SEVENTY | {"num_key_value_heads": 8, "vocab_size": 128256}}

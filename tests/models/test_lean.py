@@ -7,6 +7,8 @@ from torch import nn
 
 from tunerhub.models import activations, attention, varlen
 
+pytestmark = pytest.mark.slow
+
 
 class Gated(nn.Module):
     def __init__(self, between):
@@ -79,7 +81,6 @@ def test_the_kernel_for_variable_lengths_is_used_only_if_it_passes_its_check(lla
     assert weight_gap(load(result.model_dir), textbook(llama, chats, lora=True)[0]) < 1e-5
 
 
-@pytest.mark.slow
 def test_compiled_blocks_give_the_same_update(llama, chats):
     result = train(llama, chats[:4], PLAIN_SGD, {"train.compile": True, "train.max_epochs": 2})
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 1

@@ -18,6 +18,8 @@ from torch.nn import functional
 import tunerhub
 from tunerhub import UserError, registry
 
+pytestmark = pytest.mark.slow
+
 PLUGINS = Path(__file__).parents[2] / "plugins"
 FOLDERS = {folder.name: folder for folder in sorted(PLUGINS.glob("*/tests/data/*/"))}
 NATIVE = [name for name in FOLDERS if name != "chatglm-6b"]
@@ -152,7 +154,6 @@ for folder, (messages, ids, logits) in torch.load("expected.pt").items():
 """
 
 
-@pytest.mark.slow
 def test_a_full_result_and_an_adapter_on_it_open_in_stock_transformers():
     expected, messages = {}, chat("  Who is <new>，<newer>?\n", "He is <new> <newer>.")["messages"]
     for name in NATIVE:

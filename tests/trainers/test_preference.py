@@ -14,6 +14,8 @@ from tunerhub.models import probe
 from tunerhub.models.scorer import Route
 from tunerhub.testing import tiny_model
 
+pytestmark = pytest.mark.slow
+
 ROWS, HELD_OUT = preference_rows(7), preference_rows(5, seed=1)
 TWICE = PLAIN_SGD | {"train.max_epochs": 2}
 TRAINERS = {

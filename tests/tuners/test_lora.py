@@ -14,6 +14,8 @@ from tunerhub import UserError
 from tunerhub.testing import tiny_model
 from tunerhub.tuners import targets
 
+pytestmark = pytest.mark.slow
+
 IDS = torch.tensor([[5, 40, 300, 7, 99, 120]])
 WEIGHTS = "adapter_model.safetensors"
 
