@@ -13,6 +13,7 @@ from tunerhub.data import sources
 from tunerhub.data.examples import Examples
 from tunerhub.errors import RowError, UserError
 from tunerhub.preprocessors import cells, pairs, shapes
+from tunerhub.preprocessors.encoding import is_blank
 
 _COLUMNS = shapes.KNOWN.union(pairs.CHOSEN, pairs.REJECTED)
 ROWS_LOOKED_AT = 20
@@ -64,13 +65,9 @@ def first_rows(
 
 def _telling(source: sources.Opened) -> cells.Columns | None:
     """A pair if there is one, so that a first row that lacks a side is an error and doesn't change the objective."""
-    filled = (cells.by_key(row.data) for row in source.rows() if any(map(_has_value, row.data.values())))
+    filled = (cells.by_key(row.data) for row in source.rows() if not all(map(is_blank, row.data.values())))
     rows = list(islice(filled, ROWS_LOOKED_AT))
     return next(chain(filter(pairs.is_plain, rows), rows), None)
-
-
-def _has_value(value: object) -> bool:
-    return value is not None and not (isinstance(value, str) and not value)
 
 
 def check_pairing(settings: Settings, examples: Examples) -> None:

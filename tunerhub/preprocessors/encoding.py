@@ -69,7 +69,7 @@ class Encoder:
         for index, source in enumerate(sources):
             for row in source.rows():
                 check_limits(row.data, row.place)
-                if row.problem or not all(map(_is_blank, row.data.values())):
+                if row.problem or not all(map(is_blank, row.data.values())):
                     tally.rows += 1
                     yield index, row
             for level, message in source.findings:
@@ -153,7 +153,7 @@ def _whole(sides: list[Example]) -> Example:
     return Example.pair(*sides) if len(sides) > 1 else sides[0]
 
 
-def _is_blank(value: object) -> bool:
+def is_blank(value: object) -> bool:
     """Spreadsheets and data frames leave rows with nothing in them, which are not rows of data."""
     return value is None or (isinstance(value, str) and not value) or (isinstance(value, float) and math.isnan(value))
 
