@@ -67,7 +67,7 @@ def one_round(model: str, data: Path, with_defaults: bool) -> Iterator[tuple[str
         yield "ms-swift, defaults", theirs("swift", model, data, 1)
 
 
-def product_rate() -> float:
+def product_rate(numpy: bool = False) -> float:
     """Operations a second, in the best of several tries of a product like those in the model."""
     device, dtype, sizes = (
         ("cuda", torch.bfloat16, (8192, 2048, 8192))
@@ -75,10 +75,14 @@ def product_rate() -> float:
         else ("cpu", torch.float32, (512, 576, 1536))
     )
     left, right = torch.randn(sizes[:2], device=device, dtype=dtype), torch.randn(sizes[1:], device=device, dtype=dtype)
+    if numpy and device == "cpu":
+        left, right = left.numpy(), right.numpy()
     times = []
     for _ in range(5):
         started = time.perf_counter()
-        float([left @ right for _ in range(20)][-1][0, 0])
+        for _ in range(20):
+            product = left @ right
+        float(product[0, 0])
         times.append((time.perf_counter() - started) / 20)
     return 2 * sizes[0] * sizes[1] * sizes[2] / min(times)
 
@@ -103,9 +107,10 @@ def spread(runs: list[Measured], key: str, unit: float, against: list[Measured])
 
 def compare(model: str, data: Path, rounds: int, with_defaults: bool) -> None:
     runs: dict[str, list[Measured]] = {}
-    shares = []
+    rates: dict[str, list[float]] = {"PyTorch": [], "NumPy": []}
     for number in range(rounds):
-        rate = product_rate()
+        for library, found in rates.items():
+            found.append(product_rate(numpy=library == "NumPy"))
         for name, run in one_round(model, data, with_defaults and number == 0):
             print(f"{data.name}, {name}: {run['train_seconds']:.1f} s", file=sys.stderr)
             own = runs.setdefault("tunerhub", [run])[0]
@@ -115,9 +120,12 @@ def compare(model: str, data: Path, rounds: int, with_defaults: bool) -> None:
                 raise SystemExit(f"{name} did other work: {[(key, run[key], own[key]) for key in wrong]}")
             if run is not own:
                 runs.setdefault(name, []).append(run)
-        shares.append(operations(model, runs["tunerhub"][-1]) / runs["tunerhub"][-1]["train_seconds"] / rate)
     counts = ", ".join(f"{own[key]:,} {key}" for key in ("examples", "tokens", "target_tokens", "computed_tokens"))
-    print(f"\n{data.name}: {counts}; {statistics.median(shares):.0%} of the product rate, {rate / 1e9:.0f} GFLOP/s")
+    print(f"\n{data.name}: {counts}")
+    reached = [operations(model, run) / run["train_seconds"] for run in runs["tunerhub"]]
+    for library, found in rates.items():
+        share = statistics.median(own / rate for own, rate in zip(reached, found, strict=True))
+        print(f"{share:.0%} of {library}'s product rate, {min(found) / 1e9:.0f} to {max(found) / 1e9:.0f} GFLOP/s")
     print(f"{'':20}{'training, s':35}{'whole command, s':35}peak memory, GB")
     for name, results in runs.items():
         columns = (("train_seconds", 1), ("command_seconds", 1), ("peak_memory_bytes", 1e9))

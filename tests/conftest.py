@@ -4,6 +4,7 @@ import socket
 from pathlib import Path
 
 import pytest
+import torch
 
 # Each test gets an empty cache of examples, but downloaded models stay where they are.
 os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")))
@@ -15,6 +16,7 @@ from support import conversations
 
 from tunerhub import registry
 from tunerhub.cli import main
+from tunerhub.loop import passes
 from tunerhub.testing import tiny_model
 
 
@@ -57,6 +59,17 @@ def public_data():
     if not (folder := os.environ.get("TUNERHUB_TEST_DATA")):
         pytest.skip("TUNERHUB_TEST_DATA does not name the folder of public data sets and templates")
     return Path(folder)
+
+
+@pytest.fixture
+def divided(monkeypatch):
+    """Two cores, with lanes and a trunk wherever they are allowed. Gives the list of how each update was divided."""
+    made, threads, perform = [], torch.get_num_threads(), passes.perform
+    monkeypatch.setattr(passes.Work, "cost", lambda work, usual: -len(work.lanes) - bool(work.trunk))
+    monkeypatch.setattr("tunerhub.loop.loop.perform", lambda *given: made.append(given[1]) or perform(*given))
+    torch.set_num_threads(2)
+    yield made
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture

@@ -47,6 +47,11 @@ def conversations(count, seed=0):
     return rows
 
 
+def behind_one_prefix(rows):
+    system = {"role": "system", "content": "Tell me a story about the fox. " * 3}
+    return [{"messages": [system, *(one for one in row["messages"] if one["role"] != "system")]} for row in rows]
+
+
 def write_rows(path, rows):
     Path(path).write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
     return str(path)

@@ -2,7 +2,7 @@
 
 import sys
 
-from tunerhub.cli import main
+from tunerhub.cli import command
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(command())

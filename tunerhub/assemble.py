@@ -16,11 +16,10 @@ from tunerhub.distributed import agreement, joining, ranks
 from tunerhub.engines.base import Engine
 from tunerhub.engines.replicated import Replicated
 from tunerhub.errors import UserError
-from tunerhub.loop import evaluation, pins, restarts, session, summary
+from tunerhub.loop import evaluation, fitting, pins, restarts, session, summary
 from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.hook import Hook
 from tunerhub.loop.run import Run
-from tunerhub.models import compiling, memory, probe
 from tunerhub.models.family import check_length, length_limit
 from tunerhub.models.placement import Placement, whole_shape
 from tunerhub.models.scorer import Route, Scorer
@@ -113,11 +112,11 @@ def load(plan: Plan) -> Run:
     if trainer.options.router_loss and not hasattr(model.config.get_text_config(), "output_router_logits"):
         raise UserError("trainer.router_loss is set, but the model has no router.")
 
-    longest = max(data.train.longest, data.val.longest if data.val else 0)
-    check_length(model, length_limit(plan.model_config, data.preprocessor.tokenizer), longest)
+    both = [data.train, *([data.val] if data.val else [])]
+    check_length(model, length_limit(plan.model_config, data.preprocessor.tokenizer), max(one.longest for one in both))
     objective = Objective(Scorer(model, Route(), bool(trainer.options.router_loss)), trainer).eval()
     engine.prepare(objective, tuner, settings.train.optimizer.build(), settings.train.max_grad_norm)
-    passes = _plan_passes(plan, objective.scorer, longest)
+    passes = fitting.for_training(engine, settings.train, both)
 
     trained = sum(whole_shape(weight).numel() for weight in weights.values() if weight.requires_grad)
     held_out = f", {len(data.val):,} for validation" if data.val else ""
@@ -132,32 +131,6 @@ def load(plan: Plan) -> Run:
     writer = ModelWriter(model, data.preprocessor.tokenizer, tuner, settings, plan.configured.description, source)
     parts = (plan.sampler, objective, engine, plan.schedule, plan.hooks, writer, plan.pins, plan.folder)
     return Run(settings, plan.configured.root, data, *parts)
-
-
-def _plan_passes(plan: Plan, scorer: Scorer, longest: int) -> memory.Plan:
-    """Choose the path that the model takes, and how much goes through it at once."""
-    options, engine, model = plan.configured.settings.train, plan.engine, scorer.model
-    largest = max(plan.data.train.largest, plan.data.val.largest if plan.data.val else 0)
-    most = max(largest, memory.largest_budget(options, engine.device.type).most)
-    route = engine.call(
-        lambda: probe.choose_route(model, plan.data.train, options.packing, engine.dtype, longest, most)
-    )
-    # ZeRO-3 needs each of an adapter's parts to be called, and the compiler makes savings of its own.
-    lean = (
-        options.packing != "off"
-        and not options.compile
-        and not any(hasattr(one, "ds_id") for one in model.parameters())
-    )
-    scorer.route = replace(route, lean=lean)
-    needs, state = memory.estimate(model, scorer.route, engine.dtype, engine.device, longest), engine.bytes_to_come()
-    free = memory.free_bytes(model, engine.device) - state
-    chosen = memory.plan(options, needs, free, largest, engine.device.type, model.supports_gradient_checkpointing)
-    memory.check_fits(chosen, needs, options, largest, state)
-    memory.set_recomputation(model, chosen.recompute)
-    scorer.budget = chosen.budget
-    if options.compile:
-        compiling.compile_blocks(model, engine.device)
-    return chosen
 
 
 def _folder(work_dir: str | None, resume: bool) -> RunFolder:

@@ -5,7 +5,9 @@ import torch
 from support import PLAIN_SGD, chat, load, textbook, train, weight_gap
 from torch import nn
 
-from tunerhub.models import activations, attention, varlen
+from tunerhub.models import activations, attention, products, varlen
+from tunerhub.models.scorer import Route, Scorer
+from tunerhub.testing import tiny_model
 
 pytestmark = pytest.mark.slow
 
@@ -39,15 +41,41 @@ def test_only_what_is_exactly_the_product_is_made_again(between, hooked):
     for module in (block.norm, block.act_fn) if hooked else ():
         module.register_forward_hook(lambda module, arguments, output: output + 1)
     expected = torch.autograd.grad(block(hidden).square().sum(), [hidden, *block.parameters()])
-    with activations.remade_when_cheap(block):
+    with activations.watched(block.modules()), activations.remade_when_cheap():
         loss = block(hidden).square().sum()
     assert all(map(torch.equal, torch.autograd.grad(loss, [hidden, *block.parameters()]), expected))
 
 
-def test_attention_behind_a_long_shared_prefix_is_recomputed_to_the_same_update(llama, monkeypatch):
+@pytest.mark.parametrize("remade", [False, True])
+def test_attention_behind_a_long_shared_prefix_is_recomputed_to_the_same_update(llama, monkeypatch, remade):
     monkeypatch.setattr(attention, "MOST_COPIES", 0)
+    monkeypatch.setattr(activations, "are_remade", lambda: remade)
     rows = [chat("one", word, system="Tell me a story about the fox. " * 8) for word in ("a", "b c", "dog", "two")]
     assert weight_gap(load(train(llama, rows, PLAIN_SGD).model_dir), textbook(llama, rows, lora=True)[0]) < 1e-5
+
+
+@pytest.mark.parametrize("tuner", ["lora", "qlora"])
+def test_products_through_openblas_give_torchs_update(chats, monkeypatch, divided, tuner):
+    model, calls, own = tiny_model("biased", "qwen2"), [], products._times
+    monkeypatch.setattr(products, "_times", lambda *given: calls.append(1) or own(*given))
+    folders = []
+    for faster in (False, True):
+        monkeypatch.setattr(products, "are_faster", lambda faster=faster: faster)
+        folders.append(train(model, chats, PLAIN_SGD, {"tuner": tuner}, work_dir=str(faster)).model_dir)
+        assert bool(calls) == faster
+    assert weight_gap(*map(load, folders)) < 1e-6
+
+
+def test_a_module_with_its_own_train_method_keeps_its_say(llama):
+    class Frozen(nn.Dropout):
+        def train(self, mode=True):
+            return super().train(False)
+
+    model = load(llama)
+    model.model.extra = Frozen()
+    with Scorer(model, Route()).mode(training=True):
+        assert model.model.training and not model.model.extra.training
+    assert not model.model.training
 
 
 def flash(aligned_at_end):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from peft import get_peft_model
-from support import PLAIN_SGD, load, textbook, weight_gap
+from support import PLAIN_SGD, behind_one_prefix, load, textbook, weight_gap
 from torch import manual_seed
 from torch.optim import SGD
 from transformers import AutoConfig
@@ -72,5 +72,8 @@ def test_the_table_has_at_least_forty():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PATHS)
-def test_the_update_is_the_textbooks_on_the_listed_path(chats, name):
-    assert [check(name, chats[:6], tuner) for tuner in ("full", "lora")] == [PATHS[name]] * 2
+def test_the_update_is_the_textbooks_on_the_listed_path(chats, name, request):
+    assert check(name, chats[:6], "full") == PATHS[name]
+    divided = request.getfixturevalue("divided")
+    assert check(name, behind_one_prefix(chats[:6]), "lora") == PATHS[name]
+    assert all(work.trunk for work in divided) == (PATHS[name] == "packed path")

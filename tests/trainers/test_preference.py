@@ -63,7 +63,7 @@ def test_a_pairs_prompt_is_computed_once(llama):
 
 def test_the_reference_is_computed_once_for_what_is_used_and_survives_a_longer_resume(llama, monkeypatch):
     scored, own = [], evaluation.log_probs
-    monkeypatch.setattr(evaluation, "log_probs", lambda *given: scored.append(len(given[2])) or own(*given))
+    monkeypatch.setattr(evaluation, "log_probs", lambda *given: scored.append(len(given[1])) or own(*given))
     for steps in (1, 2, 4):
         train(
             llama,

@@ -6,8 +6,16 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from tunerhub.cli.allocator import restart_without_cache
 from tunerhub.cli.arguments import parse
 from tunerhub.errors import RunError, Stopped, UserError
+
+
+def command() -> int:
+    """What the script and `python -m tunerhub` run."""
+    if sys.argv[1:2] == ["train"]:
+        restart_without_cache()
+    return main()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,13 +13,12 @@ from tunerhub.config.merge import merge
 from tunerhub.data.examples import Examples
 from tunerhub.engines.replicated import Replicated
 from tunerhub.errors import UserError
-from tunerhub.loop import evaluation
+from tunerhub.loop import evaluation, fitting
 from tunerhub.loop.folder import RunFolder
 from tunerhub.metrics.base import Evaluation
-from tunerhub.models import memory, probe
 from tunerhub.models.family import check_length, length_limit
 from tunerhub.models.quiet import quiet_libraries
-from tunerhub.models.scorer import Scorer
+from tunerhub.models.scorer import Route, Scorer
 from tunerhub.preprocessors import audit, pairs, pipeline, shapes
 from tunerhub.results import generate
 from tunerhub.trainers.base import Objective, Trainer
@@ -74,11 +73,10 @@ def evaluate(request: Request, given: Sequence[Layer] = ()) -> Comparison:
         def measure(one: Opened, wanted: bool) -> Measured | None:
             engine, listed = _engine(one, opened, examples, trainer), list(examples)
             if one is (start or opened):
-                trainer.prepare(listed, partial(evaluation.log_probs, engine.objective.scorer, engine))
+                trainer.prepare(listed, partial(evaluation.log_probs, engine))
             if not wanted:
                 return None
-            parts = (engine.objective, engine, opened.encoder.preprocessor, listed)
-            result = evaluation.evaluate(*parts, generates, request.max_new_tokens)
+            result = evaluation.evaluate(engine, opened.encoder.preprocessor, listed, generates, request.max_new_tokens)
             _say_what_is_missing(one.name, result, generates)
             return Measured(one.name, result, evaluation.compute(result, names))
 
@@ -143,12 +141,8 @@ def _engine(one: Opened, tuned: Opened, examples: Examples, trainer: Trainer) ->
     if one is not tuned:  # The baseline may end an answer as the data does, or as it always has.
         stops = {*generate.stop_ids(model), *tuned.encoder.preprocessor.stop_ids}
         model.generation_config.eos_token_id = sorted(stops) or None
-    budget = memory.largest_budget(options, engine.device.type)
-    route = engine.call(
-        lambda: probe.choose_route(model, examples, options.packing, engine.dtype, examples.longest, budget.most)
-    )
-    engine.objective = Objective(Scorer(model, route), trainer).eval()
-    engine.objective.scorer.budget = budget
+    engine.objective = Objective(Scorer(model, Route()), trainer).eval()
+    fitting.for_scoring(engine, options, examples)
     return engine
 
 

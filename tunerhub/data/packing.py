@@ -22,7 +22,7 @@ class Segment(NamedTuple):
     shared: int
     """How many of its first tokens are already in the row."""
     path: Index
-    """Where all its tokens are in the row, the shared ones first."""
+    """Where all its tokens are, the shared ones first. A trunk's tokens count as standing before the row."""
 
 
 @dataclass(frozen=True)
@@ -58,12 +58,26 @@ class Budget(NamedTuple):
         most = max(1, self.most // 2)
         return Budget(min(self.usual, most), most)
 
+    def beside(self, trunk: int, lanes: int) -> "Budget":
+        """What is left for each of several passes at once, while a trunk is held."""
+        usual, most = (max(1, (limit - trunk) // lanes) for limit in self)
+        return Budget(min(max(usual, self.usual // 3), most), most)
 
-def packed(examples: Sequence[Example], budget: Budget) -> list[Batch]:
-    """Prefix trees."""
+
+def packed(examples: Sequence[Example], budget: Budget, trunk: int = 0) -> list[Batch]:
+    """Prefix trees, less the first `trunk` tokens."""
     ordered, lengths, common = in_order(examples)
-    (tokens, cuts), (fewest, larger) = (_cuts(lengths - common, common, limit) for limit in budget)
-    return [tree(ordered[start:end]) for start, end in pairwise(larger if fewest < 0.9 * tokens else cuts)]
+    common = np.maximum(common - trunk, 0)
+    (tokens, cuts), (fewest, larger) = (_cuts(lengths - trunk - common, common, limit) for limit in budget)
+    return [tree(ordered[start:end], trunk) for start, end in pairwise(larger if fewest < 0.9 * tokens else cuts)]
+
+
+def trunk_of(examples: Sequence[Example]) -> Batch | None:
+    """The tokens that all the examples begin with, up to the first that predicts a target."""
+    sides = sides_of(examples)
+    first = sides[0].input_ids
+    size = min(min(common_prefix(first, side.input_ids), _predictors(side)[0]) for side in sides)
+    return tree([Example(first[: size + 1])]) if size else None
 
 
 def in_order(examples: Sequence[Example]) -> tuple[list[Example], Index, Index]:
@@ -93,10 +107,10 @@ def _cuts(added: Index, common: Index, limit: int) -> tuple[int, list[int]]:
     return int(before[-1] + common[cuts[1:]].sum()), cuts[::-1]
 
 
-def tree(examples: Sequence[Example]) -> Batch:
-    """One row in which each example adds only what it doesn't share with the one before."""
+def tree(examples: Sequence[Example], trunk: int = 0) -> Batch:
+    """One row in which each example adds only what it doesn't share with the one before, or with the trunk."""
     tokens, positions, segments, predictors = [], [], [], []
-    previous, path, size = np.empty(0, np.int32), np.empty(0, np.int64), 0
+    previous, path, size = examples[0].input_ids[:trunk], np.arange(trunk), trunk
     for example in sides_of(examples):
         ids = needed(example)
         shared = common_prefix(previous, ids)
@@ -105,7 +119,7 @@ def tree(examples: Sequence[Example]) -> Batch:
             tokens.append(ids[shared:])
             positions.append(np.arange(shared, len(ids)))
             segments.append(Segment(shared, path))
-        predictors.append(path[_predictors(example)])
+        predictors.append(path[_predictors(example)] - trunk)
         previous, size = ids, size + len(ids) - shared
     row = np.concatenate(tokens).astype(np.int64)[None]
     return Batch(

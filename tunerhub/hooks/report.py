@@ -48,8 +48,7 @@ class Reporting(Hook):
         data = run.data.val or run.data.train
         examples = list(data.select(np.unique(np.linspace(0, len(data) - 1, self.options.samples).astype(int))))
         with torch.no_grad():
-            parts = (run.objective.scorer, run.engine, run.data.preprocessor)
-            answers = answering.answers(*parts, examples, self.options.max_new_tokens)
+            answers = answering.answers(run.engine, run.data.preprocessor, examples, self.options.max_new_tokens)
         if not (run.is_main and answers):
             return
         earlier = {}

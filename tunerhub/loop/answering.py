@@ -45,9 +45,10 @@ def check_askable(examples: Iterable[Example], wanted_by: str) -> None:
 
 
 def answers(
-    scorer: Scorer, engine: Engine, preprocessor: Preprocessor, examples: Sequence[Example], most: int | None = None
+    engine: Engine, preprocessor: Preprocessor, examples: Sequence[Example], most: int | None = None
 ) -> list[Answer]:
     """Greedy ones, of at most `most` tokens, or twice the longest reference. Each is made on one rank; all get all."""
+    scorer = engine.objective.scorer
     model, tokenizer = scorer.model, preprocessor.tokenizer
     asked = {number: one for number, example in enumerate(examples) if (one := question(example.sides[0]))}
     if not asked:

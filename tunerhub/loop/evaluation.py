@@ -16,11 +16,10 @@ from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
 from tunerhub.errors import UserError
 from tunerhub.loop import answering
-from tunerhub.loop.passes import passes
+from tunerhub.loop.passes import Pass, divide, perform
 from tunerhub.metrics.base import Evaluation, Metric
-from tunerhub.models.scorer import Scorer, Scores
+from tunerhub.models.scorer import Scores
 from tunerhub.preprocessors.base import Preprocessor
-from tunerhub.trainers.base import Objective
 
 _EXAMPLES_AT_ONCE = 1024
 
@@ -41,17 +40,16 @@ def check_metrics(names: Iterable[str], examples: Examples) -> None:
 
 
 def evaluate(
-    objective: Objective,
     engine: Engine,
     preprocessor: Preprocessor,
     examples: Sequence[Example],
     generates: bool,
     max_new_tokens: int | None = None,
 ) -> Evaluation:
-    scored = _judged(objective, engine, examples)
+    scored = _judged(engine, examples)
     if not generates:
         return scored
-    return replace(scored, answers=answering.answers(objective.scorer, engine, preprocessor, examples, max_new_tokens))
+    return replace(scored, answers=answering.answers(engine, preprocessor, examples, max_new_tokens))
 
 
 def compute(evaluation: Evaluation, names: Iterable[str]) -> dict[str, float]:
@@ -59,13 +57,14 @@ def compute(evaluation: Evaluation, names: Iterable[str]) -> dict[str, float]:
 
 
 @torch.no_grad()
-def log_probs(scorer: Scorer, engine: Engine, examples: Sequence[Example]) -> list[Tensor]:
-    return [both[0] for both in _scores(scorer, engine, examples)]
+def log_probs(engine: Engine, examples: Sequence[Example]) -> list[Tensor]:
+    return [both[0] for both in _scores(engine, examples)]
 
 
 @torch.no_grad()
-def _judged(objective: Objective, engine: Engine, examples: Sequence[Example]) -> Evaluation:
-    scored, sums = _scores(objective.scorer, engine, examples), defaultdict[str, float](float)
+def _judged(engine: Engine, examples: Sequence[Example]) -> Evaluation:
+    objective = engine.objective
+    scored, sums = _scores(engine, examples), defaultdict[str, float](float)
     for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
         part = slice(start, start + _EXAMPLES_AT_ONCE)
         tokens, hits = torch.cat(scored[part], 1).to(engine.device)
@@ -87,17 +86,20 @@ def _judged(objective: Objective, engine: Engine, examples: Sequence[Example]) -
     )
 
 
-def _scores(scorer: Scorer, engine: Engine, examples: Sequence[Example]) -> list[Tensor]:
+def _scores(engine: Engine, examples: Sequence[Example]) -> list[Tensor]:
     """For each example, its targets' log-probabilities over their hits. One rank computes them, and all get them."""
     numbers = {example: number for number, example in enumerate(examples)}
+
+    def make(one: Pass) -> dict[int, Any]:
+        scores = engine.call(partial(engine.objective.scorer, one.batch))
+        assert scores.hits is not None
+        both = torch.stack([scores.log_probs, scores.hits]).cpu().numpy()
+        parts = np.split(both, np.cumsum([example.targets for example in one.batch.examples])[:-1], axis=1)
+        return dict(zip(map(numbers.__getitem__, one.batch.examples), parts, strict=True)) if one.counts else {}
+
     scored: dict[int, Any] = {}
-    with scorer.mode(training=False):
-        for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
-            for batch, counts in passes(scorer, engine, examples[start : start + _EXAMPLES_AT_ONCE]):
-                scores = engine.call(partial(scorer, batch))
-                assert scores.hits is not None
-                both = torch.stack([scores.log_probs, scores.hits]).cpu().numpy()
-                parts = np.split(both, np.cumsum([example.targets for example in batch.examples])[:-1], axis=1)
-                scored.update(zip(map(numbers.__getitem__, batch.examples), parts, strict=True) if counts else ())
+    for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
+        for part in perform(engine, divide(engine, examples[start : start + _EXAMPLES_AT_ONCE]), False, make):
+            scored |= part
     scored = {number: both for part in ranks.gather(scored) for number, both in part.items()}
     return [torch.tensor(scored[number]) for number in range(len(examples))]

@@ -3,8 +3,8 @@
 import hashlib
 import math
 import time
-from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from tunerhub.engines.base import Stepped
 from tunerhub.errors import RunError, some
 from tunerhub.loop import saving
 from tunerhub.loop.folder import finite
-from tunerhub.loop.passes import Pass, make_room, passes
+from tunerhub.loop.passes import Pass, Work, divide, make_room, perform
 from tunerhub.loop.run import Run
 from tunerhub.loop.signals import Signals
 from tunerhub.loop.state import Update
@@ -36,37 +36,39 @@ def train(run: Run, signals: Signals) -> None:
         raise signals.exception()
 
 
-def _gradients(run: Run, step: int, examples: Sequence[Example], own: list[Pass]) -> dict[str, Tensor]:
-    """This rank's share of the loss, and of whatever else the trainer measures."""
-    engine, shares = run.engine, defaultdict[str, Tensor](lambda: torch.zeros(()))
+def _gradients(run: Run, step: int, examples: Sequence[Example], work: Work) -> list[dict[str, Tensor]]:
+    """Each pass's share of the loss, and of whatever else the trainer measures."""
+    engine, seed = run.engine, partial(_seed, run.settings.train.seed, step, ranks.rank())
     total = run.objective.trainer.count(examples)  # Of the whole update, on all ranks.
-    with run.objective.scorer.mode(training=True):
-        for number, (batch, counts) in enumerate(own):
-            torch.manual_seed(_seed(run.settings.train.seed, step, ranks.rank(), number))
-            with engine.accumulating(last=number == len(own) - 1):
-                output = engine.forward(batch)
-                part = output.loss * counts / total  # A sum, never a mean of means.
-                # Where the loss isn't finite its gradients may still be, and must not count as sound.
-                engine.backward(part * torch.where(part.isfinite(), 1.0, torch.nan))
-            for name, value in (output.measures | {"loss": output.loss.detach()}).items():
-                shares[name] = shares[name] + value * counts / total
-    return shares
+
+    def make(one: Pass) -> dict[str, Tensor]:
+        torch.manual_seed(seed(one.number))
+        with engine.accumulating(last=one.last):
+            output = engine.forward(one.batch)
+            part = output.loss * one.counts / total  # A sum, never a mean of means.
+            # Where the loss isn't finite its gradients may still be, and must not count as sound.
+            one.backward(part * torch.where(part.isfinite(), 1.0, torch.nan))
+        return {name: value * one.counts / total for name, value in output.measures.items()} | {"loss": part.detach()}
+
+    torch.manual_seed(seed(-1))  # For a trunk.
+    return perform(engine, work, True, make)
 
 
 def _update(run: Run, step: int, examples: Sequence[Example]) -> tuple[dict[str, float], Stepped, int]:
     """The loss and other measures, what the engine did, and how many tokens this rank computed."""
     while True:
-        own = passes(run.objective.scorer, run.engine, examples)
+        work = divide(run.engine, examples)
         try:
-            shares = _gradients(run, step, examples, own)
+            shares = _gradients(run, step, examples, work)
             break
         except torch.OutOfMemoryError:
             pass  # Only outside this block does the error let go of the failed pass's tensors.
-        make_room(run.objective, run.engine, run.settings.train, own)
+        make_room(run.engine, run.settings.train, work)
     stepped = run.engine.step(run.schedule.factor(step))
-    parts = ranks.gather({name: float(share) for name, share in shares.items()})
+    names = dict.fromkeys(name for share in shares for name in share)
+    parts = ranks.gather({name: float(sum(share.get(name, 0.0) for share in shares)) for name in names})
     means = {name: sum(part.get(name, 0.0) for part in parts) for name in max(parts, key=len)}
-    return means, stepped, sum(one.batch.size for one in own)
+    return means, stepped, work.tokens
 
 
 def _step(run: Run) -> Update:

@@ -100,8 +100,8 @@ class Run:
         names = ["loss", *self.objective.trainer.metrics, *metrics, *watched]
         if wanted := [name for name in dict.fromkeys(names) if name not in self.metrics]:
             generates, examples = any(evaluation.metric(name).generates for name in wanted), list(self.data.val)
-            parts = (self.objective, self.engine, self.data.preprocessor)
-            self.metrics |= evaluation.compute(evaluation.evaluate(*parts, examples, generates, max_new_tokens), wanted)
+            result = evaluation.evaluate(self.engine, self.data.preprocessor, examples, generates, max_new_tokens)
+            self.metrics |= evaluation.compute(result, wanted)
             self.state.higher_is_better |= {name: evaluation.metric(name).higher_is_better for name in wanted}
         return self.metrics
 

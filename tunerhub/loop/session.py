@@ -90,7 +90,7 @@ def _prepare_trainer(run: Run, start: Checkpoint | None) -> float:
         yield from run.data.val or ()
 
     with host.keeping_freed_memory():
-        trainer.prepare(to_come(), partial(evaluation.log_probs, run.objective.scorer, run.engine))
+        trainer.prepare(to_come(), partial(evaluation.log_probs, run.engine))
     return time.perf_counter() - started
 
 

@@ -4,8 +4,9 @@ A norm's output, and a gated MLP's activation and product, are over a third of w
 pass. Each follows elementwise from tensors that are kept anyway. Hooks note how, so no model's code is copied.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 
 _MARK = "_tunerhub_recipe"
 _GATED = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+_seen: ContextVar[dict[str, Tensor] | None] = ContextVar("seen", default=None)
+"""In a forward pass whose activations are remade, what its last gated MLP has computed so far."""
 
 
 class _Recipe:
@@ -36,16 +39,38 @@ class _Recipe:
 
 
 @contextmanager
-def remade_when_cheap(model: nn.Module) -> Iterator[None]:
-    """Surrounds forward passes."""
+def watched(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Surrounds any number of passes."""
     with ExitStack() as stack:
-        for module in model.modules():
+        for module in modules:
             if type(module).__name__.endswith("RMSNorm"):
                 _watch(module, stack)
             elif module._modules.keys() >= _GATED:
                 _watch_gated(module, stack)
+        yield
+
+
+@contextmanager
+def remade_when_cheap() -> Iterator[None]:
+    """Surrounds one forward pass of a watched model, in the thread that makes it."""
+    token = _seen.set({})
+    try:
         with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack):
             yield
+    finally:
+        _seen.reset(token)
+
+
+def are_remade() -> bool:
+    return _seen.get() is not None
+
+
+def cheap(make: Callable[..., Tensor], *sources: Tensor) -> Tensor:
+    """`make(*sources)`, a mere rearrangement, which need not be kept beside them."""
+    made = make(*sources)
+    if are_remade() and made is not sources[0]:
+        _Recipe(made, partial(make, *(one.detach() for one in sources)))
+    return made
 
 
 def _watch(module: nn.Module, stack: ExitStack) -> None:
@@ -73,9 +98,8 @@ def _again(module: nn.Module, source: Tensor, version: int) -> Tensor:
 
 
 def _watch_gated(mlp: Any, stack: ExitStack) -> None:
-    seen: dict[str, Tensor] = {}
-
     def note_product(module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        seen = _seen.get() or {}
         product, active, up = arguments[0], seen.pop("act_fn", None), seen.pop("up_proj", None)
         if active is None or up is None or up.grad_fn is None or not (recipe := _recipe_of(active)):
             return
@@ -90,7 +114,8 @@ def _watch_gated(mlp: Any, stack: ExitStack) -> None:
             _Recipe(product, lambda: recipe.value() * kept)
 
     def remember(name: str, module: nn.Module, arguments: object, output: Tensor) -> None:
-        seen[name] = output
+        if (seen := _seen.get()) is not None:
+            seen[name] = output
 
     if isinstance(mlp.act_fn, nn.Module):
         _watch(mlp.act_fn, stack)

@@ -1,6 +1,6 @@
 """A cheaper forward pass for peft's plain LoRA layers, with the same result."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,9 +12,9 @@ from torch.nn import functional
 
 
 @contextmanager
-def added_in_place(model: nn.Module) -> Iterator[None]:
+def added_in_place(modules: Iterable[nn.Module]) -> Iterator[None]:
     """peft scales an adapter's output and adds it in two more passes over memory, and copies its input to fp32."""
-    layers = [module for module in model.modules() if isinstance(module, LoraLayer) and _is_plain(module)]
+    layers = [module for module in modules if isinstance(module, LoraLayer) and _is_plain(module)]
     for layer in layers:
         layer.forward = partial(_forward, layer, layer.active_adapters[0])
     try:

@@ -17,13 +17,14 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from tunerhub.data.packing import Segment
-from tunerhub.models import varlen
+from tunerhub.models import activations, varlen
 from tunerhub.models.calls import Call, Calls
 
 NAME = "tunerhub_packed"
 MOST_COPIES = 3.5
 
 _layout: ContextVar[Sequence[Segment]] = ContextVar("layout")
+_read: ContextVar[Callable[[Tensor], Tensor]] = ContextVar("read", default=lambda states: states)
 
 
 class Unsupported(Exception):
@@ -81,6 +82,16 @@ def laid_out(segments: Sequence[Segment]) -> Iterator[None]:
         _layout.reset(token)
 
 
+@contextmanager
+def reading(read: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Layer after layer, the keys and then the values go through `read`, and attention uses what it returns."""
+    token = _read.set(read)
+    try:
+        yield
+    finally:
+        _read.reset(token)
+
+
 def _reach(
     mask_function: Callable[..., Tensor], local_size: int | None = None, use_vmap: bool = False, **_: Any
 ) -> Reach:
@@ -106,14 +117,14 @@ def _attend(
         raise Unsupported("it builds its own attention mask")
     if extra := [name for name, item in others.items() if torch.is_tensor(item) and name != "position_ids"]:
         raise Unsupported(f"its attention takes {extra[0]}")
-    query, key, value = (one.transpose(1, 2) for one in (query, key, value))
+    query, key, value = query.transpose(1, 2), *(_read.get()(one.transpose(1, 2)) for one in (key, value))
     ordinary = softcap is None and s_aux is None
     suits = ordinary and not dropout and reach.is_causal(reach.longest)
     at_once = suits and varlen.is_offered(query, value) and varlen.is_sound(query, key, value)
     calls = reach.calls(merged=not at_once)
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys, values, outputs = calls.contexts(key), calls.contexts(value), []
+        keys, values, outputs = activations.cheap(calls.contexts, key), activations.cheap(calls.contexts, value), []
         if at_once:
             longest = max(calls.owns), reach.longest
             return varlen.attend(query[0], keys[0], values[0], calls.offsets(query.device), longest, scaling)[None]
@@ -125,10 +136,11 @@ def _attend(
             else:
                 output = _spelt_out(q, k, v, reach.bias(call, q), dropout, scaling, softcap, s_aux)
             outputs.append(output.transpose(1, 2))
-        return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
+        return activations.cheap(lambda *parts: torch.cat(parts, 1), *outputs) if len(outputs) > 1 else outputs[0]
 
     # Each call has its own copy of the prefix's keys and values. Many copies are better made twice than kept.
-    if torch.is_grad_enabled() and sum(calls.totals) > MOST_COPIES * sum(calls.owns):
+    kept = torch.is_grad_enabled() and not (ordinary and query.is_cpu and activations.are_remade())
+    if kept and sum(calls.totals) > MOST_COPIES * sum(calls.owns):
         return checkpoint(attend, query, key, value, use_reentrant=False, preserve_rng_state=bool(dropout)), None
     return attend(query, key, value), None
 

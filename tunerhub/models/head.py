@@ -1,6 +1,7 @@
 """The output head, applied only to the positions that have a target, a chunk at a time."""
 
 import math
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -48,7 +49,7 @@ class Head:
             raw = layer.forward(hidden)  # Past ZeRO-3's hooks, which every rank would have to run equally often.
             if replaced is not None:
                 raw[:, ids] = replaced.to(raw.dtype)
-            return pick(self.finish(raw), targets)
+            return pick(self.finish(raw), targets, once=True)
 
         inputs = [hidden]
         if rows is not None:
@@ -65,11 +66,28 @@ def chunk_logits(device: torch.device) -> int:
     return CHUNK_LOGITS.get(device.type, ACCELERATOR_CHUNK_LOGITS)
 
 
-def pick(logits: Tensor, targets: Tensor) -> Tensor:
-    """A row a target: its log-probability, and outside training also whether it is the likeliest token."""
-    targets = targets.to(logits.device)
-    log_probs = -functional.cross_entropy(logits, targets, reduction="none")
-    return log_probs[:, None] if torch.is_grad_enabled() else torch.stack([log_probs, logits.argmax(1) == targets], 1)
+def pick(logits: Tensor, targets: Tensor, once: bool = False) -> Tensor:
+    """A row a target: its log-probability, and outside training also whether it is the likeliest token.
+
+    `once` promises that the result is differentiated only once.
+    """
+    targets = targets.to(logits.device)[:, None]
+    log_probs = _PickedOnce.apply(logits, targets) if once else logits.log_softmax(1).gather(1, targets)
+    return log_probs if torch.is_grad_enabled() else torch.cat([log_probs, logits.argmax(1, True) == targets], 1)
+
+
+class _PickedOnce(torch.autograd.Function):
+    """The gradient takes the place of the log-probabilities, where autograd would make two more of their size."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        context.save_for_backward(log_probs := logits.log_softmax(1), targets)
+        return log_probs.gather(1, targets)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        log_probs, targets = context.saved_tensors
+        return log_probs.exp_().mul_(-gradients[0]).scatter_add_(1, targets, gradients[0]), None
 
 
 def _with_slopes(score: Callable[..., Tensor], inputs: list[Tensor]) -> Tensor:
@@ -113,8 +131,11 @@ def _trained_rows(layer: Any) -> tuple[Any, list[int], Tensor | None]:
 def intercepted(layer: nn.Module) -> Iterator[list[Tensor]]:
     """Collect what the model passes to its head, and leave the head a single token to work on."""
     seen: list[Tensor] = []
+    thread = threading.get_ident()
 
-    def take(module: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor]:
+    def take(module: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor] | None:
+        if threading.get_ident() != thread:  # Another lane's pass.
+            return None
         seen.append(arguments[0])
         return (arguments[0][..., :1, :].detach(),)
 

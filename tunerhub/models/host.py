@@ -16,7 +16,7 @@ _FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 }
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+_MXFAST, _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _MMAP_MAX = 1, -1, -2, -3, -4
 _HUGE_PAGE, _HUGE_HEAP = 2 << 20, 3 << 29
 
 
@@ -47,10 +47,14 @@ def keeping_freed_memory() -> Iterator[None]:
     library.mallopt(_MMAP_THRESHOLD, 32 << 20)
     library.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
     _ask_for_huge_pages(library)
+    library.mallopt(_TOP_PAD, 64 << 20)  # Or another thread's heaps, of this size, go back whatever the threshold.
+    library.mallopt(_MXFAST, 0)  # Small blocks that are held back keep freed tensors from joining up.
     try:
         yield
     finally:
         library.mallopt(_TRIM_THRESHOLD, 64 << 20)  # Both are now where glibc's own adjustment ends up.
+        library.mallopt(_TOP_PAD, 128 << 10)
+        library.mallopt(_MXFAST, 128)
         library.malloc_trim(0)
 
 

@@ -51,6 +51,15 @@ def choose_route(model: Any, data: Examples, mode: str, dtype: torch.dtype, long
     return route
 
 
+@torch.no_grad()
+def draws_lots(model: Any, data: Examples, route: Route) -> bool:
+    """Whether a training pass on the CPU uses random numbers, as dropout does."""
+    before, scorer = torch.get_rng_state(), Scorer(model, route)
+    with torch.random.fork_rng([]), scorer.mode(training=True):
+        scorer.states(packing.tree([Example(data[0].input_ids[:3])]))
+        return not torch.equal(before, torch.get_rng_state())
+
+
 @contextmanager
 def _or_plain(part: str, mode: str) -> Iterator[None]:
     try:

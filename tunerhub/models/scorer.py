@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from tunerhub.data import packing
 from tunerhub.data.examples import Example
 from tunerhub.data.packing import Batch, Index
-from tunerhub.models import activations, adapters, attention
+from tunerhub.models import activations, adapters, attention, products
 from tunerhub.models.head import Head, intercepted, pick
 
 
@@ -27,6 +28,8 @@ class Route:
     """Each example gets a pass of its own, because even padding changes the model's output."""
     lean: bool = False
     """Adapters are added in place, and activations that are cheap to make again are not kept."""
+    lanes: int = 1
+    """How many passes may run at once, each on one core."""
 
     def __str__(self) -> str:
         layout = "packed path" if self.packed else "plain path, an example a pass" if self.alone else "plain path"
@@ -69,15 +72,21 @@ class Scorer(nn.Module):
     def mode(self, training: bool) -> Iterator[None]:
         """Forward and backward passes go inside. Outside, the model is an ordinary one in eval mode."""
         with ExitStack() as stack:
-            stack.callback(self.eval)
-            self.train(training)
+            _set_training(self, modules := list(self.modules()), training)
+            stack.callback(_set_training, self, modules, False)
             if self.route.packed:
                 stack.enter_context(attention.installed(self.model))
             if self.route.lean:
-                stack.enter_context(adapters.added_in_place(self.model))
-            if self.route.lean and training and not self.model.is_activation_checkpointing:
-                stack.enter_context(activations.remade_when_cheap(self.model))
+                stack.enter_context(adapters.added_in_place(modules))
+            if self.route.lean and products.are_faster():
+                stack.enter_context(products.through_openblas(modules))
+            if self._remakes:
+                stack.enter_context(activations.watched(modules))
             yield
+
+    @property
+    def _remakes(self) -> bool:
+        return self.route.lean and self.training and not self.model.is_activation_checkpointing
 
     def forward(self, batch: Batch) -> Scores:
         apart = self.route.alone and len(batch.input_ids) > 1  # Even a pair's sides may not be padded to match.
@@ -112,8 +121,22 @@ class Scorer(nn.Module):
         device = next(self.model.get_input_embeddings().parameters()).device
         inputs = {name: _sent(array, device) for name, array in _inputs(batch).items()}
         options = {"use_cache": False, **({"output_router_logits": True} if self.router_loss else {})}
-        with attention.laid_out(batch.segments) if batch.segments else nullcontext():
+        with (
+            attention.laid_out(batch.segments) if batch.segments else nullcontext(),
+            activations.remade_when_cheap() if self._remakes else nullcontext(),
+        ):
             return self.model(**inputs, **options)
+
+
+def _set_training(root: nn.Module, modules: Sequence[nn.Module], training: bool) -> None:
+    """`root.train` takes as long as a small pass, so it is called only where a module has its own."""
+    if {type(module).train for module in modules} - {nn.Module.train, PreTrainedModel.train} or any(
+        getattr(module, "use_kernels", False) for module in modules if isinstance(module, PreTrainedModel)
+    ):
+        root.train(training)
+    else:
+        for module in modules:
+            vars(module)["training"] = training
 
 
 def _sent(array: Index, device: torch.device) -> Tensor:
