@@ -56,7 +56,10 @@ def test_attention_behind_a_long_shared_prefix_is_recomputed_to_the_same_update(
 
 @pytest.mark.parametrize("tuner", ["lora", "qlora"])
 def test_products_through_openblas_give_torchs_update(chats, monkeypatch, divided, tuner):
-    model, calls, own = tiny_model("biased", "qwen2"), [], products._times
+    biased, calls, own = load(model := tiny_model("biased", attention_bias=True)), [], products._times
+    for name, weight in biased.named_parameters():
+        weight.data += 0.1 * name.endswith("bias")
+    biased.save_pretrained(model)
     monkeypatch.setattr(products, "_times", lambda *given: calls.append(1) or own(*given))
     folders = []
     for faster in (False, True):
