@@ -58,7 +58,8 @@ class Lora(Tuner):
         given = source.adapter.folder if source.adapter else self.options.init_from
         start = Path(given).expanduser() if given else None
         stored = adapter_files.read_config(start) if start and not start.is_file() else None
-        config = self._continued(stored, model) if stored else self._new(model)
+        whole = targets.whole_modules(model, self.options.modules_to_save, self.layout)
+        config = self._continued(stored, model, whole) if stored else self._new(model, whole)
         tensors = self.layout.convert(adapter_files.read_weights(start)) if start else {}
         if stored:
             adapter_files.translate_config(config, self.layout, tensors)
@@ -67,8 +68,8 @@ class Lora(Tuner):
         config.trainable_token_indices = _trainable_rows(model, ids, config)
         _check_growth(model, source)
         config.task_type = parts.peft_task(model)
-        whole = {"base_model_class": type(model).__name__, "parent_library": "transformers"}
-        config.auto_mapping = None if config.task_type else whole
+        by_class = {"base_model_class": type(model).__name__, "parent_library": "transformers"}
+        config.auto_mapping = None if config.task_type else by_class
         wanted, whole_modules = copy.copy(config.target_modules), copy.copy(config.modules_to_save)
         tuned = get_peft_model(model, config)
         # peft shortens a long list, and on loading would then match the short names to fused experts.
@@ -94,18 +95,16 @@ class Lora(Tuner):
         tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
         save_file(tensors, folder / adapter_files.WEIGHTS, metadata={"format": "pt"})
 
-    def _targets(self, model: PreTrainedModel) -> list[str]:
+    def _targets(self, model: PreTrainedModel, whole: list[str]) -> list[str]:
         wanted = self.options.target_modules
-        whole = targets.whole_modules(model, self.options.modules_to_save, self.layout)
         return targets.resolve(model, [wanted] if isinstance(wanted, str) else wanted, self.layout, whole)
 
-    def _new(self, model: PreTrainedModel) -> LoraConfig:
-        whole = targets.whole_modules(model, self.options.modules_to_save, self.layout)
+    def _new(self, model: PreTrainedModel, whole: list[str]) -> LoraConfig:
         return LoraConfig(
             r=self.options.rank,
             lora_alpha=self.options.alpha,
             lora_dropout=self.options.dropout,
-            target_modules=self._targets(model),
+            target_modules=self._targets(model, whole),
             use_dora=self.options.dora,
             use_rslora=self.options.rslora,
             modules_to_save=whole or None,
@@ -114,12 +113,12 @@ class Lora(Tuner):
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         )
 
-    def _continued(self, stored: LoraConfig, model: PreTrainedModel) -> LoraConfig:
+    def _continued(self, stored: LoraConfig, model: PreTrainedModel, whole: list[str]) -> LoraConfig:
         """The adapter's own config, so that options of peft's that tunerhub lacks still hold."""
         own = options_of(stored)
         for key in ("rank", "alpha", "dora", "rslora", "modules_to_save", "target_modules"):
             given = getattr(self.options, key)
-            if given != own[key] and not (key.count("modules") and self._same_modules(model, key, own[key])):
+            if given != own[key] and not (key.count("modules") and self._same_modules(model, key, own[key], whole)):
                 raise UserError(
                     f"tuner.{key} = {given!r}, but the adapter being continued has {own[key]!r}. Leave it unset."
                 )
@@ -127,11 +126,10 @@ class Lora(Tuner):
         config.lora_dropout, config.inference_mode = self.options.dropout, False
         return config
 
-    def _same_modules(self, model: PreTrainedModel, key: str, theirs: list[str]) -> bool:
-        whole = targets.whole_modules(model, self.options.modules_to_save, self.layout)
+    def _same_modules(self, model: PreTrainedModel, key: str, theirs: list[str], whole: list[str]) -> bool:
         if key == "modules_to_save":
             return whole == targets.whole_modules(model, theirs, self.layout)
-        return set(self._targets(model)) == set(targets.resolve(model, theirs, self.layout, whole))
+        return set(self._targets(model, whole)) == set(targets.resolve(model, theirs, self.layout, whole))
 
 
 def options_of(config: LoraConfig) -> dict[str, Any]:
