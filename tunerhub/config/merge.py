@@ -1,8 +1,7 @@
 """Merging layers along the schema, so that a node's `type` decides which options it has."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from pydantic.fields import FieldInfo
 
 from tunerhub import registry
 from tunerhub.component import BaseOptions, Component, Mark
-from tunerhub.config import interpolate, values
+from tunerhub.config import dotted, interpolate, values
 from tunerhub.config.layers import DEFAULT, DELETED, Layer, Trust
 from tunerhub.config.modelscope.translation import translate
 from tunerhub.config.schema import PreprocessorOptions, Settings, Slot, Slots
@@ -19,8 +18,6 @@ from tunerhub.config.yaml_text import Blank
 from tunerhub.errors import UserError, some, suggest
 
 _TYPE_FIELD = FieldInfo(annotation=str)
-# The dot in a key such as `hooks/guard.py:Guard` does not separate nodes.
-_FIRST_KEY = re.compile(r"([^:]*/[^:]*\.py:\w+|\w+\.py:\w+|[^.]*)(?:\.(.*))?", re.DOTALL)
 # The second of each pair wins when it is set, but a download's must not beat the user's first.
 _RIVALS = [
     ("train.max_epochs", "train.max_steps"),
@@ -33,10 +30,6 @@ _NOT_USERS = (Trust.DEFAULTS, Trust.BUNDLE)
 class Given(NamedTuple):
     value: Any
     layer: Layer
-
-
-class _Dotted(dict[str, Any]):
-    """The rest of a dotted name, with its value."""
 
 
 @dataclass
@@ -95,7 +88,7 @@ class _Merger:
             mapping = {} if values.is_null(value) else values.as_mapping(value)
             if mapping is None:
                 self.reject(node, Given(value, layer), f"is not valid: expected nodes under it, as in {node}.NAME.")
-            for key, item in _split_dotted(mapping or {}):
+            for key, item in dotted.split(mapping or {}):
                 if item is DELETED and not removable:
                     found[key] = []
                 else:
@@ -108,14 +101,11 @@ class _Merger:
                 self.unknown(node, key, one, options)
         section = Section(node, options)
         for key, info in options.model_fields.items():
-            section.children[key] = self.field(_join(node, key), info, given.get(key, []))
+            section.children[key] = self.field(dotted.join(node, key), info, given.get(key, []))
         return section
 
     def unknown(self, node: str, key: str, given: Given, options: type[BaseOptions]) -> None:
-        full, value = _join(node, key), given.value
-        while isinstance(value, _Dotted):
-            [(rest, value)] = value.items()
-            full = f"{full}.{rest}"
+        full, value = dotted.rejoined(dotted.join(node, key), given.value)
         hint = "Put a space after the colon." if ":" in key else suggest(key, options.model_fields)
         if (home := _homes().get(full.rpartition(".")[2])) and (home != full) and key == full.rpartition(".")[2]:
             hint = f"Did you mean {home!r}?"
@@ -135,7 +125,7 @@ class _Merger:
         default = None if info.is_required() else info.get_default(call_default_factory=True, validated_data={})
         entry, written = Entry(node, default, DEFAULT, info), None
         for value, layer in given:
-            combined = _overlay(written, value)
+            combined = dotted.overlay(written, value)
             pending = layer.trust is Trust.USER and not entry.has(Mark.VERBATIM) and interpolate.refers(combined)
             try:
                 if layer.trust is Trust.BUNDLE and not entry.has(Mark.IN_BUNDLE):
@@ -210,7 +200,7 @@ class _Merger:
             **{key: [] for key in slots.defaults},
             **self.children(node, given, removable=True),
         }.items():
-            child, is_default = _join(node, key), key in slots.defaults
+            child, is_default = dotted.join(node, key), key in slots.defaults
             live: list[Given] = []
             present = is_default
             for one in givens:
@@ -272,27 +262,6 @@ def _switched(value: Any) -> Any:
     if isinstance(value, Blank) or word == "true":
         return {}
     return None if values.is_null(value) or word == "false" else value
-
-
-def _split_dotted(mapping: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in mapping.items():
-        match = _FIRST_KEY.fullmatch(str(key))
-        first, rest = match.groups() if match else (str(key), None)
-        yield first, _Dotted({rest: value}) if rest else value
-
-
-def _overlay(old: Any, new: Any) -> Any:
-    """Mappings merge key by key. Anything else replaces what was there."""
-    if not isinstance(new, Mapping):
-        return new
-    merged = dict(values.as_mapping(old) or {})
-    for key, value in _split_dotted(new) if isinstance(new, _Dotted) else new.items():
-        merged[key] = _overlay(merged.get(key), value)
-    return {key: value for key, value in merged.items() if value is not DELETED}
-
-
-def _join(node: str, key: str) -> str:
-    return f"{node}.{key}" if node else key
 
 
 def _homes() -> dict[str, str]:
