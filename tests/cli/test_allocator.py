@@ -41,6 +41,11 @@ def test_other_commands_and_a_profiled_one_are_not_started_again(command):
     assert seen(*command)["off"] is False
 
 
+def test_the_collector_is_on_again_after_a_commands_imports():
+    code = "import gc, tunerhub.cli; tunerhub.cli.main(['list', 'optimizers']); print(gc.isenabled())"
+    assert subprocess.run([sys.executable, "-c", code], text=True, capture_output=True).stdout.endswith("True\n")
+
+
 def test_the_users_own_tunables_stay():
     found = seen("script.py", "train", GLIBC_TUNABLES="glibc.malloc.arena_max=2")
     assert (found["off"], found["for_children"]) == (False, "glibc.malloc.arena_max=2")

@@ -1,6 +1,7 @@
 """Runs every case of a JSON file in turn on each rank, since a launch costs more than a case. Also has the hooks."""
 
 import contextlib
+import gc
 import io
 import json
 import os
@@ -89,6 +90,7 @@ if __name__ == "__main__":
 
     head.CHUNK_LOGITS["cpu"] = 2000  # So that ranks use the head different numbers of times.
     agreement.SEEN_WITHIN = 0.2
+    gc.freeze()
     own = int(os.environ["RANK"])
     for name, case in json.loads(Path(sys.argv[1]).read_text()).items():
         print(name, flush=True)

@@ -3,6 +3,7 @@
 Each run is a fork of this process, which has imported everything and computed nothing, so it starts at once.
 """
 
+import gc
 import itertools
 import json
 import os
@@ -12,6 +13,7 @@ import traceback
 
 import torch
 from transformers import LlamaForCausalLM  # noqa: F401 (imported once, before the forks)
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from tunerhub import registry
 from tunerhub.cli import main, training  # noqa: F401
@@ -45,6 +47,8 @@ if __name__ == "__main__":
     for kind in ("hooks", "tuners", "preprocessors", "trainers", "metrics"):
         for name in registry.names(kind):
             registry.resolve(kind, name)
+    get_checkpoint_conversion_mapping("llama")  # Its table is half of a tiny run.
+    gc.freeze()
     statuses = {"unbroken": [run("unbroken")]}
     for point in itertools.count(1):
         if (killed := run(f"killed-{point}", point)) != -signal.SIGKILL:

@@ -1,10 +1,12 @@
 """The `tunerhub` command: arguments in, text out, and an exit status."""
 
+import gc
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from tunerhub.cli.allocator import restart_without_cache
 from tunerhub.cli.arguments import parse
@@ -28,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     before = {number: signal.signal(number, _stop) for number in (signal.SIGTERM, signal.SIGUSR1)}
     try:
         module, function = arguments.handler.split(":")
-        getattr(import_module(f"tunerhub.cli.{module}"), function)(arguments)
+        getattr(_imported(f"tunerhub.cli.{module}"), function)(arguments)
         sys.stdout.flush()
     except (UserError, RunError) as error:
         console.error(str(error))
@@ -44,6 +46,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         for number, handler in before.items():
             signal.signal(number, handler)
     return 0
+
+
+def _imported(name: str) -> ModuleType:
+    """The libraries are a million lasting objects. Searching them for cycles would take a third of the start."""
+    if "torch" in sys.modules or not gc.isenabled():
+        return import_module(name)
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _stop(number: int, frame: object) -> None:

@@ -1,12 +1,12 @@
 """Frozen layers' matrix products through NumPy's OpenBLAS, where the MKL in PyTorch has slower kernels."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import bitsandbytes
 import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
@@ -41,7 +41,8 @@ def through_openblas(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def _is_frozen(layer: Any) -> bool:
-    if type(layer) is bitsandbytes.nn.Linear4bit:
+    bitsandbytes = sys.modules.get("bitsandbytes")  # It takes seconds to import, and without it no layer is quantised.
+    if bitsandbytes and type(layer) is bitsandbytes.nn.Linear4bit:
         in_fp32 = layer.compute_dtype == torch.float32 and layer.weight.quant_state is not None
     else:
         in_fp32 = type(layer) is nn.Linear and type(layer.weight) is nn.Parameter
@@ -62,7 +63,9 @@ def _forward(layer: Any, hidden: Tensor) -> Tensor:
 def _weight(layer: Any) -> Tensor:
     if type(layer) is nn.Linear:
         return layer.weight
-    return bitsandbytes.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state).float()
+    from bitsandbytes.functional import dequantize_4bit
+
+    return dequantize_4bit(layer.weight.data, layer.weight.quant_state).float()
 
 
 class _Product(torch.autograd.Function):
