@@ -31,6 +31,8 @@ class Handler(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         match = FILE.fullmatch(path) or API.fullmatch(path)
+        if match and match.re is FILE and match["repo"] == "me/gated":
+            return self.answer(401, b"{}", {"X-Error-Code": "GatedRepo"})
         if not (found := match and self.server.commits.get((match["repo"], match["revision"] or "main"))):
             return self.answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         commit, files = found

@@ -82,6 +82,13 @@ def test_a_run_resumes_on_its_own_commit_after_the_branch_has_moved(hub, chats):
     assert missing.returncode == 2 and "neither a folder nor a model on the hub" in missing.stderr
 
 
+def test_a_gated_model_says_how_to_get_in(hub, llama, chats):
+    hub.push("me/gated", llama)
+    done = tunerhub(hub, "train", "--model", "me/gated", "--data", write_rows("a.jsonl", chats))
+    expected = "error: model.name = 'me/gated' is gated. Accept its terms on the hub, then run `hf auth login`.\n"
+    assert (done.returncode, done.stderr, Path("runs").exists()) == (2, expected, False)
+
+
 def test_a_prefix_and_an_adapters_record_pick_hugging_face_whatever_the_hub_is(hub, llama, chats):
     Path("set").mkdir()
     write_rows("set/train.jsonl", chats)

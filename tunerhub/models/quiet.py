@@ -16,7 +16,7 @@ logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= loggin
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
     """What their warnings would say that matters, such as missing weights, is checked and reported by us."""
-    loggers = {logger: logger.level for logger in map(logging.getLogger, ("transformers", "bitsandbytes"))}
+    loggers = {one: one.level for one in map(logging.getLogger, ("transformers", "bitsandbytes", "matplotlib"))}
     hide_bars = transformers_logging.is_progress_bar_enabled() and (
         console.stderr.quiet or not console.stderr.is_terminal
     )

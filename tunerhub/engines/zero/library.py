@@ -16,7 +16,7 @@ try:
     with redirect_stdout(io.StringIO()):
         import deepspeed
 except ModuleNotFoundError as error:
-    raise UserError("train.hooks.deepspeed needs DeepSpeed. Install tunerhub with its extra `deepspeed`.") from error
+    raise UserError("train.hooks.deepspeed needs DeepSpeed. Install tunerhub's extra `deepspeed`.") from error
 
 __all__ = ["deepspeed", "started"]
 
