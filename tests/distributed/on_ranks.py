@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 
 import tunerhub
 from tunerhub import registry
+from tunerhub.distributed.watchdog import Watchdog
 
 
 class Mishap(tunerhub.Hook):
@@ -66,6 +67,19 @@ class SlowToSave(tunerhub.Hook):
     def state_dict(self):
         time.sleep(7)
         return {}
+
+
+class SlowToExplain(tunerhub.Hook):
+    """Refuses the run. The rank that is to say why is held up until the other has left and the launcher has reacted."""
+
+    def __init__(self, options):
+        def report(watchdog, failure, report=Watchdog.report):
+            first = report(watchdog, failure)
+            time.sleep(6 * watchdog.should_say())
+            return first
+
+        Watchdog.report = report
+        raise tunerhub.UserError("refused on purpose")
 
 
 def run_case(case, rank):

@@ -79,6 +79,12 @@ def test_a_mistake_is_said_once_and_a_restart_does_not_take_over_another_run():
     ]
 
 
+def test_the_reason_is_said_although_another_rank_has_left_first():
+    slow = f"train.hooks.slow.type={ON_RANKS}:SlowToExplain"
+    status, _, err = completed([*TUNERHUB, *RUN, "--nproc-per-node=2", "--cfg", slow])
+    assert (status, err.count("refused on purpose")) == (2, 1), err
+
+
 @pytest.mark.parametrize(
     ("what", "reason"),
     [

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import signal
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
@@ -20,6 +21,7 @@ from tunerhub.config.layers import Layer, Trust
 from tunerhub.configure import configure, or_implied, user_layers
 from tunerhub.console import printable
 from tunerhub.distributed import ranks
+from tunerhub.errors import Stopped
 from tunerhub.models.quiet import quiet_libraries
 
 _SHORTHANDS = {
@@ -41,7 +43,14 @@ def layers_from(arguments: Namespace) -> list[Layer]:
     return user_layers(arguments.files, *flags, layers.from_command_line(arguments.cfg or ()))
 
 
+def _stop_unless_explaining(number: int, frame: object) -> None:
+    """A launcher ends all ranks once one has left. The watchdog limits how long this one may still take."""
+    if not ranks.owes_reason():
+        raise Stopped(number)
+
+
 def train(arguments: Namespace) -> None:
+    signal.signal(signal.SIGTERM, _stop_unless_explaining)
     with ranks.together():
         result, answers = run_layers(layers_from(arguments), Objects(), arguments.resume)
     if not ranks.is_main():

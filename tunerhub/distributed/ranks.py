@@ -128,6 +128,12 @@ def reporting() -> Iterator[None]:
         raise shared from error
 
 
+def owes_reason() -> bool:
+    """Whether an error is ending the ranks, and this one is to say which."""
+    failure = _world.watchdog.failure() if _world else None
+    return bool(_world and failure and failure.status < 128 and _world.watchdog.should_say())
+
+
 def set_timeout(seconds: float) -> None:
     if _world:
         _world.watchdog.timeout = seconds
