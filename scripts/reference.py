@@ -52,11 +52,7 @@ def slot_of(field: FieldInfo) -> Slot | Slots | None:
 def default_of(field: FieldInfo) -> Any:
     if slot := slot_of(field):
         return slot.default if isinstance(slot, Slot) else list(slot.defaults)
-    return (
-        None
-        if field.is_required()
-        else to_jsonable_python(field.get_default(call_default_factory=True, validated_data={}))
-    )
+    return to_jsonable_python(values.default(field))
 
 
 def is_section(field: FieldInfo) -> bool:

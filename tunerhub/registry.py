@@ -106,6 +106,13 @@ class Claim:
     load: Callable[[], object]
 
 
+_BUILT_IN_CLAIMS = {
+    kind: [
+        Claim(name, "tunerhub", functools.partial(pkgutil.resolve_name, f"tunerhub.{target}"))
+        for name, target in targets.items()
+    ]
+    for kind, targets in BUILT_IN.items()
+}
 _registered: dict[tuple[str, str, str], Claim] = {}
 
 
@@ -131,15 +138,9 @@ def check_kind(kind: str) -> None:
 def claims(kind: str) -> list[Claim]:
     """Every name of a kind, with the package behind it."""
     check_kind(kind)
-    found = [
-        Claim(name, "tunerhub", functools.partial(pkgutil.resolve_name, f"tunerhub.{target}"))
-        for name, target in BUILT_IN[kind].items()
-    ]
     points = _entry_points(tuple(sys.path))
-    found += [
-        Claim(point.name, package, point.load) for point, package, _ in points if point.group == f"tunerhub.{kind}"
-    ]
-    return found + [claim for key, claim in _registered.items() if key[0] == kind]
+    found = [Claim(one.name, package, one.load) for one, package, _ in points if one.group == f"tunerhub.{kind}"]
+    return _BUILT_IN_CLAIMS[kind] + found + [claim for key, claim in _registered.items() if key[0] == kind]
 
 
 def names(kind: str) -> list[str]:

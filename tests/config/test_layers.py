@@ -262,6 +262,7 @@ def test_a_bundle_sets_only_safe_options_and_is_never_interpolated(llama, cli):
     Path("evil.py").write_text("open('imported', 'w')")
     bundle = {
         "model": {"trust_remote_code": True, "tokenizer": "/x", "attn_implementation": "a/b", "type": "evil.py:X"},
+        "model.use_kernels": True,
         "dataset": {"train": ["/etc/passwd"]},
         "preprocessor": {"system": "${oc.env:HOME}", "chat_template": "/x", "plugins": {"evil.py:X": {}}},
         "tuner": {"init_from": "/x", "rank": "wrong", "alpha": 5},

@@ -109,3 +109,10 @@ def test_outside_a_step_the_model_has_its_own_attention(llama, chats):
 
     train(llama, chats, {"train.hooks.look": {}, "model.attn_implementation": "eager", "train.packing": "on"})
     assert seen == [("eager", False)]
+
+
+def test_kernels_come_from_the_hub_only_on_request(llama, chats):
+    assert not tunerhub.load_model(llama)[0].use_kernels
+    assert tunerhub.load_model(llama, {"model.use_kernels": True})[0].use_kernels
+    result = train(llama, chats, PLAIN_SGD, {"model.use_kernels": True})
+    assert weight_gap(load(result.model_dir), textbook(llama, chats, lora=True)[0]) < 1e-5

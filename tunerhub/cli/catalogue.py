@@ -33,7 +33,7 @@ def explain(arguments: Namespace) -> None:
     component = registry.resolve(arguments.kind, meanings.get((arguments.kind, arguments.name)) or arguments.name)
     stdout.print(Text.assemble((arguments.name, "bold"), ": ", inspect.cleandoc(component.__doc__ or "")))
     for name, field in component.Options.model_fields.items():
-        default = None if field.is_required() else field.get_default(call_default_factory=True, validated_data={})
+        default = values.default(field)
         shown = "required" if field.is_required() else f"= {json.dumps(to_jsonable_python(default, fallback=str))}"
         resumes = Mark.ON_RESUME in field.metadata or arguments.kind == "hooks"
         facts = values.describe(field.annotation) + ("; may change on resume" if resumes else "")

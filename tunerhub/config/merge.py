@@ -122,8 +122,7 @@ class _Merger:
         return self.value(node, info, given)
 
     def value(self, node: str, info: FieldInfo, given: list[Given]) -> Entry:
-        default = None if info.is_required() else info.get_default(call_default_factory=True, validated_data={})
-        entry, written = Entry(node, default, DEFAULT, info), None
+        entry, written = Entry(node, values.default(info), DEFAULT, info), None
         for value, layer in given:
             combined = dotted.overlay(written, value)
             pending = layer.trust is Trust.USER and not entry.has(Mark.VERBATIM) and interpolate.refers(combined)

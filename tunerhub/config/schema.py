@@ -82,6 +82,8 @@ class ModelOptions(BaseOptions):
     """The precision of the computation. auto is fp32 on a CPU; on an accelerator bf16 where supported, else fp16."""
     attn_implementation: Annotated[str, ON_RESUME] = "auto"
     """transformers' attention back end, for the plain path and generation. The packed path brings its own."""
+    use_kernels: bool = False
+    """Let transformers download GPU kernels from the hub, and run them in place of the layers' own code."""
     device_map: Annotated[str | dict[str, int | str] | None, ON_RESUME] = None
     """Spread the layers over several devices in one process, as transformers does."""
     config_overrides: dict[str, Any] = Field(default_factory=dict)

@@ -1,5 +1,6 @@
 """Reading one value by the type of its field."""
 
+import functools
 import re
 import types
 from collections.abc import Mapping
@@ -24,11 +25,17 @@ class BadValue(Exception):
 
 def read(value: Any, field: FieldInfo) -> Any:
     """The validated value, or BadValue."""
-    annotation: Any = Annotated[field.annotation, *field.metadata] if field.metadata else field.annotation
     try:
-        return _adapter(annotation).validate_python(_shape(value, field.annotation))
+        return _adapter(field).validate_python(_shape(value, field.annotation))
     except ValidationError as error:
         raise BadValue(_explain(error, value, field.annotation)) from None
+
+
+def default(field: FieldInfo) -> Any:
+    """A new copy of the field's default, or None if it has none."""
+    if field.default_factory in (list, dict):  # pydantic would work out their signatures anew at each call.
+        return [] if field.default_factory is list else {}
+    return None if field.is_required() else field.get_default(call_default_factory=True, validated_data={})
 
 
 def is_secret(name: str, field: FieldInfo | None = None) -> bool:
@@ -77,7 +84,9 @@ def is_null(value: Any) -> bool:
     return value is None or isinstance(value, Blank) or (isinstance(value, Typed) and value == "null")
 
 
-def _adapter(annotation: Any) -> TypeAdapter[Any]:
+@functools.lru_cache(maxsize=1024)
+def _adapter(field: FieldInfo) -> TypeAdapter[Any]:
+    annotation: Any = Annotated[field.annotation, *field.metadata] if field.metadata else field.annotation
     if _is_model(annotation):
         return TypeAdapter(annotation)
     return TypeAdapter(annotation, config={"arbitrary_types_allowed": True, "allow_inf_nan": False})

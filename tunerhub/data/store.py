@@ -27,6 +27,9 @@ class _Manifest:
     sizes: dict[str, int]
 
 
+_AS_JSON = TypeAdapter(_Manifest)
+
+
 class Writer:
     """Appends examples to a folder's files, so that memory doesn't grow with the data."""
 
@@ -77,7 +80,7 @@ def _write(folder: Path, fill: Fill) -> tuple[Examples, Tally]:
         writer = Writer(partial, stack)
         tally = fill(writer)
         manifest = _Manifest(tally, list(writer.origins), {name: file.tell() for name, file in writer.files.items()})
-        (partial / "manifest.json").write_bytes(TypeAdapter(_Manifest).dump_json(manifest))
+        (partial / "manifest.json").write_bytes(_AS_JSON.dump_json(manifest))
     written = _read(folder)
     assert written is not None
     return written
@@ -85,7 +88,7 @@ def _write(folder: Path, fill: Fill) -> tuple[Examples, Tally]:
 
 def _read(folder: Path) -> tuple[Examples, Tally] | None:
     try:
-        manifest = TypeAdapter(_Manifest).validate_json((folder / "manifest.json").read_bytes())
+        manifest = _AS_JSON.validate_json((folder / "manifest.json").read_bytes())
         if any((folder / name).stat().st_size != manifest.sizes[name] for name in _ARRAYS):
             return None
     except (OSError, ValueError):

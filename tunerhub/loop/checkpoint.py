@@ -33,6 +33,9 @@ class Manifest:
     """Each shard's CRC-32."""
 
 
+_AS_JSON = TypeAdapter(Manifest)
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
@@ -79,7 +82,7 @@ class Checkpoints:
             shards.write(folder, "trainer", engine.objective.trainer.state_dict().items())
             checksums = {path.name: _checksum(path) for path in sorted(folder.iterdir())}
             manifest = Manifest(FORMAT, state, pins, hooks, plain, checksums)
-            (folder / MANIFEST).write_text(json.dumps(TypeAdapter(Manifest).dump_python(manifest), indent=1))
+            (folder / MANIFEST).write_text(json.dumps(_AS_JSON.dump_python(manifest), indent=1))
             describe(folder)
             if (folder / "config.json").exists():
                 index = {"metadata": {}, "weight_map": weight_map}
@@ -91,7 +94,7 @@ class Checkpoints:
             stored = json.loads((path / MANIFEST).read_bytes())
             if stored["format"] > FORMAT:
                 raise UserError(f"{path} has format {stored['format']}, from a newer tunerhub. Upgrade to resume it.")
-            manifest = TypeAdapter(Manifest).validate_python(stored)
+            manifest = _AS_JSON.validate_python(stored)
             for name, checksum in manifest.checksums.items() if verify else ():
                 if _checksum(path / name) != checksum:
                     raise Damaged(f"{name} has changed since it was written")

@@ -42,7 +42,7 @@ def _gradients(run: Run, step: int, examples: Sequence[Example], work: Work) -> 
     total = run.objective.trainer.count(examples)  # Of the whole update, on all ranks.
 
     def make(one: Pass) -> dict[str, Tensor]:
-        torch.manual_seed(seed(one.number))
+        seed(one.number)
         with engine.accumulating(last=one.last):
             output = engine.forward(one.batch)
             part = output.loss * one.counts / total  # A sum, never a mean of means.
@@ -50,7 +50,7 @@ def _gradients(run: Run, step: int, examples: Sequence[Example], work: Work) -> 
             one.backward(part * torch.where(part.isfinite(), 1.0, torch.nan))
         return {name: value * one.counts / total for name, value in output.measures.items()} | {"loss": part.detach()}
 
-    torch.manual_seed(seed(-1))  # For a trunk.
+    seed(-1)  # For a trunk.
     return perform(engine, work, True, make)
 
 
@@ -112,9 +112,11 @@ def _tell_hooks(run: Run) -> None:
         run.agree()
 
 
-def _seed(*parts: int) -> int:
+def _seed(*parts: int) -> None:
     """Dropout depends on these alone, so a checkpoint needs no random state."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little")
+    # torch.manual_seed would also keep the seed, with a formatted traceback, for each accelerator that is absent.
+    seed = torch.manual_seed if torch.accelerator.is_available() else torch.default_generator.manual_seed
+    seed(int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little"))
 
 
 def _remember_metrics(run: Run, update: Update) -> None:

@@ -91,6 +91,7 @@ class ModelFamily(Component):
                 dtype=placement.dtype,
                 device_map=None if placement.partitioned else self.options.device_map or {"": str(placement.device)},
                 attn_implementation=None if attention == "auto" else attention,
+                use_kernels=self.options.use_kernels,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 **quantization,

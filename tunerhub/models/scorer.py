@@ -62,6 +62,7 @@ class Scorer(nn.Module):
         self.model: Any = model
         self.route, self.router_loss = route, router_loss
         self.budget = packing.Budget(1, 1)
+        self._remakes = False
 
     def micro_batches(self, examples: Sequence[Example]) -> list[Batch]:
         if self.route.packed:
@@ -80,13 +81,11 @@ class Scorer(nn.Module):
                 stack.enter_context(adapters.added_in_place(modules))
             if self.route.lean and products.are_faster():
                 stack.enter_context(products.through_openblas(modules))
-            if self._remakes:
+            if self.route.lean and training and not self.model.is_activation_checkpointing:
+                self._remakes = True
+                stack.callback(setattr, self, "_remakes", False)
                 stack.enter_context(activations.watched(modules))
             yield
-
-    @property
-    def _remakes(self) -> bool:
-        return self.route.lean and self.training and not self.model.is_activation_checkpointing
 
     def forward(self, batch: Batch) -> Scores:
         apart = self.route.alone and len(batch.input_ids) > 1  # Even a pair's sides may not be padded to match.

@@ -72,7 +72,11 @@ def gap(trained: Tensor, other: Tensor) -> float:
 
 def reopen(folder: Path, placement: Placement, base_config: Any = None) -> Any:
     """`base_config` is for an adapter whose base was loaded with changes to its config."""
-    options: dict[str, Any] = {"dtype": placement.dtype, "device_map": {"": str(placement.device)}}
+    options: dict[str, Any] = {
+        "dtype": placement.dtype,
+        "device_map": {"": str(placement.device)},
+        "use_kernels": False,
+    }
     try:
         if not (folder / "config.json").exists():
             options |= {"quantization_config": placement.quantization} if placement.quantization else {}

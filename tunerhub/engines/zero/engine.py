@@ -66,7 +66,8 @@ class Zero(Engine):
         if not self.partitioned or where.quantization or getattr(config, "quantization_config", None):
             return load(where)
         dtype = torch.bfloat16 if self.dtype == torch.bfloat16 else where.dtype
-        with started(), partitioning.known_to_transformers(self._completed(config, dtype)):
+        known = partitioning.known_to_transformers(self._completed(config, dtype))
+        with started(), known():
             model = load(replace(where, dtype=dtype, partitioned=True))
         partitioning.keep_key_names(model)
         partitioning.make_embeddings_whole(model)
@@ -97,6 +98,7 @@ class Zero(Engine):
             state.check_addresses(self.trained, self.config.name)
         while exact:
             state.assign(*exact.popitem())  # DeepSpeed takes its master copies after rounding.
+        self._known = partitioning.known_to_transformers(self._final) if self.partitioned else nullcontext
         if self.partitioned:
             partitioning.hold_borrowed_weights(root, model)
             partitioning.refuse_hollow_copies(model)
@@ -107,7 +109,7 @@ class Zero(Engine):
 
     def call(self, work: Callable[[], Value]) -> Value:
         # DeepSpeed turns off an autocast that surrounds it. Models ask transformers whether they must stay in step.
-        with partitioning.known_to_transformers(self._final) if self.partitioned else nullcontext():
+        with self._known():
             return self.engine(lambda: Engine.call(self, work))[0]
 
     def accumulating(self, last: bool) -> AbstractContextManager[object]:

@@ -1,28 +1,33 @@
 """What ZeRO-3 needs of a model: to be cut up as it loads, and to know who reads which weight."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
-from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, set_hf_deepspeed_config, unset_hf_deepspeed_config
 
 from tunerhub.engines.zero.library import deepspeed
 from tunerhub.errors import UserError
 from tunerhub.preprocessors import embeddings
 
 
-@contextmanager
-def known_to_transformers(config: dict[str, Any]) -> Iterator[None]:
-    """The setting is process-wide, and would cut up whichever model were loaded next."""
-    held = HfDeepSpeedConfig(config)
-    try:
-        yield
-    finally:
-        unset_hf_deepspeed_config()
-        del held
+def known_to_transformers(config: dict[str, Any]) -> Callable[[], AbstractContextManager[None]]:
+    """Gives blocks within which it is known. The setting is process-wide, and would cut up the next model loaded."""
+    held = HfDeepSpeedConfig(config)  # This reads two packages' metadata, which is too slow for every pass.
+    unset_hf_deepspeed_config()
+
+    @contextmanager
+    def known() -> Iterator[None]:
+        set_hf_deepspeed_config(held)
+        try:
+            yield
+        finally:
+            unset_hf_deepspeed_config()
+
+    return known
 
 
 def gathering_for_dora() -> AbstractContextManager[object]:
