@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 PLUGINS := $(wildcard plugins/tunerhub-*)
-# Tiny models gain nothing from threads. The distributed tests use two cores by themselves, and have time limits.
-IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+# Tiny models gain nothing from threads.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+# Or each process that a test starts would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install quickstart test test-fast lint docs bench bench-data bench-memory bench-dpo
 
@@ -20,11 +22,10 @@ quickstart: install
 	$(BIN)/tunerhub train
 
 test: install
-	$(IN_PARALLEL) --ignore tests/distributed
-	$(BIN)/python -m pytest tests/distributed
+	$(PYTEST)
 
 test-fast: install
-	$(IN_PARALLEL) -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 docs: install
 	$(BIN)/python scripts/reference.py

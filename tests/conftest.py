@@ -12,6 +12,7 @@ os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Pa
 os.environ.update(MODELSCOPE_REPO_TREE_PAGE_MAX_ATTEMPTS="1", MODELSCOPE_DOWNLOAD_MAX_RETRIES="0")
 os.environ.update(MODELSCOPE_DOWNLOAD_INTRA_CLOUD="false")
 
+from launching import warm_python
 from support import conversations
 
 from tunerhub import registry
@@ -40,8 +41,27 @@ def isolated(tmp_path, monkeypatch, dead_url):
     monkeypatch.setattr(registry, "_registered", {})
 
 
+def pytest_collection_modifyitems(items):
+    """Files with slow tests go first, so that parallel workers finish together."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or every collection walks the millions of objects that the libraries are made of.
+
+
+@pytest.fixture(scope="session")
+def warm():
+    with warm_python(os.environ) as program:
+        yield program
+
+
+@pytest.fixture
+def python(warm, monkeypatch):
+    """Starts at once, and torchrun's ranks do too. A test of what happens on import uses `sys.executable`."""
+    monkeypatch.setenv("PYTHON_EXEC", str(warm))
+    return warm
 
 
 @pytest.fixture(scope="session")

@@ -1,17 +1,19 @@
-"""Starting several processes from a test."""
+"""Starting processes from a test."""
 
 import os
+import shlex
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+import tempfile
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 ON_RANKS = Path(__file__).parent / "distributed" / "on_ranks.py"
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-TUNERHUB = [sys.executable, "-m", "tunerhub"]
+TORCHRUN = ["-m", "torch.distributed.run"]
+TUNERHUB = ["-m", "tunerhub"]
 
 
 def free_port():
@@ -20,16 +22,40 @@ def free_port():
 
 
 @contextmanager
+def warm_python(environment):
+    """A program to use in place of `python`; see warm.py. Libraries that read variables on import get these."""
+    with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
+        command = [str(Path(__file__).with_name("warm.py")), f"{folder}/socket"]
+        program = Path(folder, "python")
+        program.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-S", *command])} "$@"\n')
+        program.chmod(0o755)
+        one_thread = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen([sys.executable, *command], cwd=folder, env=environment | one_thread, **pipes) as server:
+            assert b"ready\n" in server.stdout
+            yield program
+
+
+def on_one_core():
+    """Tiny ranks mostly wait for each other, and gloo spins if its thread may interrupt the one that it waits for."""
+    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[int(worker.removeprefix("gw")) % len(cores)]])
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+@contextmanager
 def started(command, cwd=None, **variables):
     """A process whose stdout and stderr are pipes. Neither it nor its children outlive the block."""
     environment = os.environ | {"OMP_NUM_THREADS": "1"} | {name: str(value) for name, value in variables.items()}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with psutil.Popen([str(part) for part in command], cwd=cwd, env=environment, **pipes) as process:
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "preexec_fn": on_one_core}
+    with psutil.Popen([str(part) for part in command], cwd=cwd, env=environment, **options) as process:
         try:
             yield process
         finally:
             for one in [*process.children(recursive=True), process] if process.poll() is None else ():
-                one.kill()
+                with suppress(psutil.NoSuchProcess):
+                    one.kill()
 
 
 def outcome(process, seconds=300):

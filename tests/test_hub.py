@@ -2,18 +2,19 @@
 
 import json
 import os
+import shutil
 import subprocess
-import sys
 import threading
 from pathlib import Path
 
 import pytest
+from launching import warm_python
 from local_hub import Hub
 from support import chat, pairs, prepared, summary, write_rows
 
 from tunerhub.testing import tiny_model
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("one hub")]
 
 # `datasets` would also ask the hub's viewer, which is another host.
 COMMAND = (
@@ -21,26 +22,39 @@ COMMAND = (
 )
 
 
+def environment(hub):
+    others = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+    quiet = {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1"}
+    return others | quiet | {"HF_ENDPOINT": hub.url, "HF_HOME": str(hub.cache)}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """The clients read its address on import, so it has a Python of its own."""
+    with Hub() as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        hub.cache = tmp_path_factory.mktemp("hub") / "cache"
+        with warm_python(environment(hub)) as hub.python:
+            yield hub
+        hub.shutdown()
+
+
 @pytest.fixture
-def hub():
-    with Hub() as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
+def hub(server):
+    server.commits.clear()
+    shutil.rmtree(server.cache, ignore_errors=True)
+    return server
 
 
 def tunerhub(hub, *arguments):
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
-    environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(Path("hf").absolute()), "HF_HUB_DISABLE_XET": "1"}
-    environment |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    return subprocess.run([sys.executable, "-c", COMMAND, *arguments], env=environment, capture_output=True, text=True)
+    return subprocess.run([hub.python, "-c", COMMAND, *arguments], env=environment(hub), capture_output=True, text=True)
 
 
 def test_a_plugin_fetches_a_models_shards_and_tokenizer(hub, chats):
     hub.push("me/model", Path(__file__).parents[1] / "plugins/tunerhub-chatglm/tests/data/chatglm3-6b")
     done = tunerhub(hub, "train", "--model", "me/model", "--data", write_rows("a.jsonl", chats), "--work-dir", "run")
     assert (done.returncode, summary()["examples"]) == (0, len(chats)), done.stderr
-    assert not list(Path("hf").rglob("expected.safetensors"))
+    assert list(hub.cache.rglob("config.json")) and not list(hub.cache.rglob("expected.safetensors"))
 
 
 def test_a_hub_data_set_keeps_its_text_and_gives_the_right_split(hub, llama):
@@ -61,16 +75,8 @@ def test_a_run_resumes_on_its_own_commit_after_the_branch_has_moved(hub, chats):
     first = tiny_model("first")
     (first / "configuration.json").write_text('{"train": {"batch_size": 3}}')
     commit = hub.push("me/model", first)
-    arguments = [
-        "train",
-        "--model",
-        "me/model",
-        "--data",
-        write_rows("a.jsonl", chats),
-        "--work-dir",
-        "run",
-        "--resume",
-    ]
+    data = write_rows("a.jsonl", chats)
+    arguments = ["train", "--model", "me/model", "--data", data, "--work-dir", "run", "--resume"]
     assert tunerhub(hub, *arguments).returncode == 0
     hub.push("me/model", tiny_model("second", seed=1))
     done = tunerhub(hub, *arguments, "--cfg", "train.max_epochs=2")

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import sys
 from itertools import cycle
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from support import PLAIN_SGD, chat, conversations, load, metrics, summary, weig
 import tunerhub
 from tunerhub.testing import tiny_model
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("one launch")]
 
 ROWS = [*conversations(8), chat("a <new> one", "<new> two")]  # The last update has one row, so a rank has none.
 BASE = PLAIN_SGD | {
@@ -210,7 +211,7 @@ def launched(tmp_path_factory):
         Path("cases.json").write_text(
             json.dumps({name: one for name, one in all_cases().items() if re.search(only, name)})
         )
-        status, out, err = completed([*TORCHRUN, "--nproc-per-node=2", ON_RANKS, "cases.json"], 1200)
+        status, out, err = completed([sys.executable, *TORCHRUN, "--nproc-per-node=2", ON_RANKS, "cases.json"], 1200)
         assert status == 0, f"{out[-200:]}\n{err[-6000:]}"
     return folder
 

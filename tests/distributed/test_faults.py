@@ -47,14 +47,14 @@ def wait_for(path, *processes):
         time.sleep(0.05)
 
 
-def by_hand(stack, *arguments):
+def by_hand(stack, python, *arguments):
     """Two ranks with no launcher, which would end one when the other dies."""
     where = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    return [stack.enter_context(started([*TUNERHUB, *RUN, *arguments], RANK=rank, **where)) for rank in (0, 1)]
+    return [stack.enter_context(started([python, *TUNERHUB, *RUN, *arguments], RANK=rank, **where)) for rank in (0, 1)]
 
 
-def test_a_signal_to_the_launcher_saves_and_other_launchers_go_on():
-    with started([*TUNERHUB, *RUN, "--nproc-per-node", 2, "--cfg", mishap(1, 1, 2)]) as launcher:
+def test_a_signal_to_the_launcher_saves_and_other_launchers_go_on(python):
+    with started([python, *TUNERHUB, *RUN, "--nproc-per-node", 2, "--cfg", mishap(1, 1, 2)]) as launcher:
         wait_for("run/mishap", launcher)
         launcher.send_signal(signal.SIGUSR1)
         status, out, err = outcome(launcher)
@@ -62,7 +62,7 @@ def test_a_signal_to_the_launcher_saves_and_other_launchers_go_on():
     assert Path("run/checkpoints/step-000001").is_dir() and err.count("step 1/6") == 1 and "Traceback" not in err
     Path("run/mishap").unlink()
     again = ["-m", "tunerhub", *RUN, "--resume", "--cfg", ZERO_3, mishap(3, 1, "SIGHUP")]
-    status, _, err = completed([*TORCHRUN, "--nproc-per-node", 2, *again])
+    status, _, err = completed([python, *TORCHRUN, "--nproc-per-node", 2, *again])
     assert status != 0 and (summary()["steps"], summary()["status"]) == (3, "stopped"), err
     deepspeed = [Path(sys.executable).with_name("deepspeed"), "--num_accelerators=2", f"--master_port={free_port()}"]
     status, out, err = completed([*deepspeed, "--module", *again[1:]])
@@ -70,18 +70,18 @@ def test_a_signal_to_the_launcher_saves_and_other_launchers_go_on():
     assert_as_in_one_process()
 
 
-def test_a_mistake_is_said_once_and_a_restart_does_not_take_over_another_run():
+def test_a_mistake_is_said_once_and_a_restart_does_not_take_over_another_run(python):
     tunerhub.train("job.yaml", work_dir="run", cfg={"train.max_epochs": 1})
-    status, out, err = completed([*TUNERHUB, *RUN, "--nproc_per_node=2", "--max-restarts", 1])
+    status, out, err = completed([python, *TUNERHUB, *RUN, "--nproc_per_node=2", "--max-restarts", 1])
     assert (status, out, summary()["steps"]) == (2, "", 3)
     assert err.splitlines() == 2 * [
         "error: run already holds a run. Continue it with --resume, or name another --work-dir."
     ]
 
 
-def test_the_reason_is_said_although_another_rank_has_left_first():
+def test_the_reason_is_said_although_another_rank_has_left_first(python):
     slow = f"train.hooks.slow.type={ON_RANKS}:SlowToExplain"
-    status, _, err = completed([*TUNERHUB, *RUN, "--nproc-per-node=2", "--cfg", slow])
+    status, _, err = completed([python, *TUNERHUB, *RUN, "--nproc-per-node=2", "--cfg", slow])
     assert (status, err.count("refused on purpose")) == (2, 1), err
 
 
@@ -94,9 +94,9 @@ def test_the_reason_is_said_although_another_rank_has_left_first():
         ("raise", "rank 1: ConnectionResetError: Connection reset by peer, on purpose"),
     ],
 )
-def test_a_dead_frozen_stuck_or_failing_rank_ends_the_others(what, reason):
+def test_a_dead_frozen_stuck_or_failing_rank_ends_the_others(python, what, reason):
     with ExitStack() as stack:
-        first, second = by_hand(stack, "--cfg", "train.timeout=6", mishap(3, 1, what))
+        first, second = by_hand(stack, python, "--cfg", "train.timeout=6", mishap(3, 1, what))
         status, _, err = outcome(first, 120)
         assert (status, reason in err, "Traceback" in err) == (1, True, False), err
         assert summary()["status"] == "failed" and Path("run/checkpoints/step-000002").is_dir()
@@ -105,18 +105,18 @@ def test_a_dead_frozen_stuck_or_failing_rank_ends_the_others(what, reason):
             assert status == 1 and ("on purpose" if what == "raise" else reason) in err
 
 
-def test_a_weight_of_the_wrong_shape_which_only_rank_0_reads_ends_both_ranks():
+def test_a_weight_of_the_wrong_shape_which_only_rank_0_reads_ends_both_ranks(python):
     weights = load_file(file := tiny_model("misshapen") / "model.safetensors")
     save_file(weights | {"model.norm.weight": weights["model.norm.weight"][:5]}, file, {"format": "pt"})
     with ExitStack() as stack:
-        results = [outcome(rank) for rank in by_hand(stack, "--model", "misshapen", "--cfg", ZERO_3)]
+        results = [outcome(rank) for rank in by_hand(stack, python, "--model", "misshapen", "--cfg", ZERO_3)]
     assert all(status == 2 and "size mismatch for model.norm.weight" in err for status, _, err in results), results
 
 
-def test_saving_does_not_count_against_the_timeout():
+def test_saving_does_not_count_against_the_timeout(python):
     with ExitStack() as stack:
         slow = f"train.hooks.slow.type={ON_RANKS}:SlowToSave"
-        ranks = by_hand(stack, "--cfg", "train.timeout=6", "train.max_steps=1", slow)
+        ranks = by_hand(stack, python, "--cfg", "train.timeout=6", "train.max_steps=1", slow)
         results = [outcome(rank) for rank in ranks]
     assert [status for status, *_ in results] == [0, 0] and results[1][1:] == ("", ""), results
 
@@ -124,7 +124,8 @@ def test_saving_does_not_count_against_the_timeout():
 class Nodes:
     """Two network namespaces, joined by a link."""
 
-    def __init__(self):
+    def __init__(self, python):
+        self.python = python
         self.names = [f"tunerhub{os.getpid()}{side}" for side in "ab"]
 
     def ip(self, *arguments):
@@ -133,7 +134,7 @@ class Nodes:
     def launch(self, stack, *arguments):
         where = ["--nnodes", 2, "--nproc-per-node", 1, "--master-addr", "10.213.77.1", "--master-port", 29621]
         commands = [
-            ["ip", "netns", "exec", name, *TUNERHUB, *RUN, *where, "--node-rank", rank]
+            ["ip", "netns", "exec", name, self.python, *TUNERHUB, *RUN, *where, "--node-rank", rank]
             for rank, name in enumerate(self.names)
         ]
         return [stack.enter_context(started([*command, *arguments])) for command in commands]
@@ -143,11 +144,11 @@ class Nodes:
 
 
 @pytest.fixture
-def nodes(monkeypatch):
+def nodes(python, monkeypatch):
     if os.geteuid() != 0 or not shutil.which("ip"):
         pytest.skip("making network namespaces takes root and iproute2")
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
-    nodes = Nodes()
+    nodes = Nodes(python)
     with ExitStack() as stack:
         for name in nodes.names:
             try:
@@ -155,20 +156,8 @@ def nodes(monkeypatch):
             except subprocess.CalledProcessError as error:
                 pytest.skip(f"this root may not make network namespaces: {error.stderr.decode().strip()}")
             stack.callback(nodes.ip, "netns", "del", name)
-        nodes.ip(
-            "link",
-            "add",
-            "wire",
-            "netns",
-            nodes.names[0],
-            "type",
-            "veth",
-            "peer",
-            "name",
-            "wire",
-            "netns",
-            nodes.names[1],
-        )
+        near, far = (("wire", "netns", name) for name in nodes.names)
+        nodes.ip("link", "add", *near, "type", "veth", "peer", "name", *far)
         for number, name in enumerate(nodes.names, 1):
             nodes.ip("-n", name, "addr", "add", f"10.213.77.{number}/24", "dev", "wire")
             for device in ("lo", "wire"):

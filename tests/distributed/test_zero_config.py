@@ -150,18 +150,8 @@ def test_a_library_of_another_version_is_named_with_its_rank(monkeypatch):
 def test_zero_3_runs_in_one_plain_process_with_no_compiler_and_no_chatter(llama, chats):
     nodes = PLAIN_SGD | {"tuner": "full", "train.hooks.deepspeed.stage": 3, "train.lr_scheduler.type": "constant"}
     Path("job.yaml").write_text(yaml_text.dump(nodes))
-    command = [
-        *TUNERHUB,
-        "train",
-        "job.yaml",
-        "--model",
-        llama,
-        "--data",
-        write_rows("a.jsonl", chats),
-        "--work-dir",
-        "run",
-    ]
-    status, out, err = completed(command, PATH="")
+    arguments = ["train", "job.yaml", "--model", llama, "--data", write_rows("a.jsonl", chats), "--work-dir", "run"]
+    status, out, err = completed([sys.executable, *TUNERHUB, *arguments], PATH="")
     assert (status, len(out.splitlines()), len(err.splitlines()), summary()["engine"]) == (0, 7, 6, "ZeRO-3"), out + err
     expected, history = textbook(llama, chats)
     assert weight_gap(load("run/model"), expected) < 1e-5
@@ -169,10 +159,10 @@ def test_zero_3_runs_in_one_plain_process_with_no_compiler_and_no_chatter(llama,
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("python")
 def test_the_slurm_example_runs_with_stand_ins_for_slurms_commands(llama, chats):
-    Path("job.yaml").write_text(
-        yaml_text.dump({"model.name": str(llama), "dataset.train": write_rows("a.jsonl", chats)})
-    )
+    nodes = {"model.name": str(llama), "dataset.train": write_rows("a.jsonl", chats)}
+    Path("job.yaml").write_text(yaml_text.dump(nodes | {"train.hooks.report.max_new_tokens": 4}))
     scripts = {
         "scontrol": "echo 127.0.0.1",
         "srun": 'SLURM_STEP_NUM_TASKS=2 "$@" & other=$!; SLURM_STEP_NUM_TASKS=2 "$@" && wait $other',

@@ -1,9 +1,8 @@
 """Run by test_kill.py: kills a run at each of its file operations in turn, and resumes it.
 
-Each run is a fork of this process, which has imported everything and computed nothing, so it starts at once.
+Each run is a fork of this process, which is warm, so it starts at once.
 """
 
-import gc
 import itertools
 import json
 import os
@@ -11,12 +10,7 @@ import signal
 import sys
 import traceback
 
-import torch
-from transformers import LlamaForCausalLM  # noqa: F401 (imported once, before the forks)
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping
-
-from tunerhub import registry
-from tunerhub.cli import main, training  # noqa: F401
+from tunerhub.cli import main
 
 WRITES = {"os.rename", "os.mkdir", "os.remove", "os.rmdir", "os.chmod", "open"}
 
@@ -35,7 +29,6 @@ def run(work_dir, kill_at=None):
             os.kill(os.getpid(), signal.SIGKILL)
 
     try:
-        torch.set_num_threads(1)
         sys.addaudithook(audit)
         os._exit(main(["train", *sys.argv[1:], "--work-dir", work_dir, "--resume"]))
     except BaseException:
@@ -44,11 +37,6 @@ def run(work_dir, kill_at=None):
 
 
 if __name__ == "__main__":
-    for kind in ("hooks", "tuners", "preprocessors", "trainers", "metrics"):
-        for name in registry.names(kind):
-            registry.resolve(kind, name)
-    get_checkpoint_conversion_mapping("llama")  # Its table is half of a tiny run.
-    gc.freeze()
     statuses = {"unbroken": [run("unbroken")]}
     for point in itertools.count(1):
         if (killed := run(f"killed-{point}", point)) != -signal.SIGKILL:

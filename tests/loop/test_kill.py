@@ -3,7 +3,6 @@
 import json
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -19,19 +18,12 @@ def facts(work_dir):
     return rows, files, weights, [summary(work_dir)[key] for key in ("status", "steps", "tokens", "model_step")]
 
 
-def test_a_run_killed_at_any_file_operation_resumes_to_the_same_folder(llama, chats):
+def test_a_run_killed_at_any_file_operation_resumes_to_the_same_folder(python, llama, chats):
     cfg = "train.batch_size=3 tuner.dropout=0.1 train.hooks.checkpoint.interval=2 train.hooks.checkpoint.keep=1"
-    arguments = [
-        "--model",
-        llama,
-        "--data",
-        write_rows("a.jsonl", chats),
-        "--cfg",
-        *cfg.split(),
-        "train.hooks.report=null",
-    ]
+    arguments = ["--model", llama, "--data", write_rows("a.jsonl", chats), "--cfg", "train.hooks.report=null"]
+    arguments += cfg.split()
     driver = Path(__file__).with_name("kill_everywhere.py")
-    done = subprocess.run([sys.executable, driver, *arguments], capture_output=True, text=True, timeout=900)
+    done = subprocess.run([python, driver, *arguments], capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr[-3000:]
     statuses = json.loads(Path("statuses.json").read_text())
     assert statuses.pop("unbroken") == [0]
@@ -42,9 +34,9 @@ def test_a_run_killed_at_any_file_operation_resumes_to_the_same_folder(llama, ch
         assert facts(work_dir) == facts("unbroken"), work_dir
 
 
-def test_signals_from_outside_save_and_set_the_exit_status(llama, chats):
+def test_signals_from_outside_save_and_set_the_exit_status(python, llama, chats):
     data = write_rows("a.jsonl", chats)
-    command = [sys.executable, "-m", "tunerhub", "train", "--model", llama, "--data", data, "--work-dir", "run"]
+    command = [python, "-m", "tunerhub", "train", "--model", llama, "--data", data, "--work-dir", "run"]
     command += ["--resume", "--cfg", "train.max_steps=100000", "train.hooks.checkpoint.interval=1h"]
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
@@ -57,8 +49,8 @@ def test_signals_from_outside_save_and_set_the_exit_status(llama, chats):
         assert [row["step"] for row in metrics()] == list(range(1, summary()["steps"] + 1))
 
 
-def test_ctrl_c_saves_although_it_also_ended_the_reader_of_the_output(llama, chats):
-    command = [sys.executable, "-m", "tunerhub", "train", "--model", llama, "--data", write_rows("a.jsonl", chats)]
+def test_ctrl_c_saves_although_it_also_ended_the_reader_of_the_output(python, llama, chats):
+    command = [python, "-m", "tunerhub", "train", "--model", llama, "--data", write_rows("a.jsonl", chats)]
     command += ["--work-dir", "run", "--cfg", "train.max_steps=100000", "train.hooks.checkpoint=null"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stderr if line.startswith("step "))
