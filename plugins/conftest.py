@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file
 
 import tunerhub
 from tunerhub.cli import main
@@ -13,6 +12,8 @@ from tunerhub.cli import main
 
 class Miniature:
     def __init__(self, folder, capsys):
+        from safetensors.torch import load_file  # Or parallel workers would wait for their parent to import torch.
+
         self.folder, self._capsys = folder, capsys
         self.expected = json.loads((folder / "expected.json").read_text())
         self.tensors = load_file(folder / "expected.safetensors")

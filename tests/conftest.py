@@ -1,24 +1,21 @@
+"""torch is imported where it is used: the process that hands tests to the workers would keep them waiting for it."""
+
 import gc
 import os
 import socket
 from pathlib import Path
 
 import pytest
-import torch
+from launching import warm_python
+
+from tunerhub import registry
+from tunerhub.cli import main
 
 # Each test gets an empty cache of examples, but downloaded models stay where they are.
 os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")))
 # ModelScope's client reads these once. It is not to wait between retries, nor to ask which cloud it runs in.
 os.environ.update(MODELSCOPE_REPO_TREE_PAGE_MAX_ATTEMPTS="1", MODELSCOPE_DOWNLOAD_MAX_RETRIES="0")
 os.environ.update(MODELSCOPE_DOWNLOAD_INTRA_CLOUD="false")
-
-from launching import warm_python
-from support import conversations
-
-from tunerhub import registry
-from tunerhub.cli import main
-from tunerhub.loop import passes
-from tunerhub.testing import tiny_model
 
 
 @pytest.fixture(scope="session")
@@ -41,14 +38,28 @@ def isolated(tmp_path, monkeypatch, dead_url):
     monkeypatch.setattr(registry, "_registered", {})
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # What the libraries make as they are imported is there to stay.
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Files with slow tests go first, so that parallel workers finish together."""
-    slow = {item.path for item in items if item.get_closest_marker("slow")}
-    items.sort(key=lambda item: item.path not in slow)
+    """Slow tests go first, so that parallel workers finish together. Only one needs a warm Python."""
+    for item in [item for item in items if "warm" in item.fixturenames]:
+        item.add_marker(pytest.mark.xdist_group("warm"))
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or every collection walks the millions of objects that the libraries are made of.
+def pytest_runtest_logstart():
+    """Or each search for cycles would walk all that earlier tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -66,11 +77,15 @@ def python(warm, monkeypatch):
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
+    from tunerhub.testing import tiny_model
+
     return tiny_model(tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture(scope="session")
 def chats():
+    from support import conversations
+
     return conversations(9)
 
 
@@ -84,6 +99,10 @@ def public_data():
 @pytest.fixture
 def divided(monkeypatch):
     """Two cores, with lanes and a trunk wherever they are allowed. Gives the list of how each update was divided."""
+    import torch
+
+    from tunerhub.loop import passes
+
     made, threads, perform = [], torch.get_num_threads(), passes.perform
     monkeypatch.setattr(passes.Work, "cost", lambda work, usual: -len(work.lanes) - bool(work.trunk))
     monkeypatch.setattr("tunerhub.loop.loop.perform", lambda *given: made.append(given[1]) or perform(*given))

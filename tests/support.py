@@ -16,6 +16,7 @@ from tunerhub.configure import configure
 WORDS = "the quick brown fox lazy dog sum of one two three story about you well thank answer 42 ça 猫".split()  # noqa: SIM905
 LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 NO_REPORT = {"train.hooks.report": None}
+SHORT_REPORT = {"train.hooks.report": {"max_new_tokens": 4}}
 PLAIN_SGD = NO_REPORT | {
     "train.optimizer": {"type": "sgd", "lr": 0.1},
     "train.lr_scheduler.type": "constant",

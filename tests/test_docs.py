@@ -88,6 +88,7 @@ def check_command(arguments):
     assert all(Path(file).exists() for file in getattr(arguments, "files", ()) if file.startswith("configs/"))
 
 
+@pytest.mark.slow
 def test_the_python_examples_run(llama, chats):
     api, hook = blocks("plugins.md", "python")
     Path("recipe.yaml").write_text("train: {batch_size: 5}")

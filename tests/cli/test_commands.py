@@ -35,6 +35,7 @@ assert "torch" not in sys.modules
     assert f"tunerhub {tunerhub.__version__}" in done.stdout
 
 
+@pytest.mark.slow
 def test_train_writes_the_run_folder_and_only_results_to_stdout(llama, chats, cli):
     data = [write_rows("a.jsonl", chats[:4]), write_rows("b,c.jsonl", chats[4:8])]
     Path("tunerhub.yaml").write_text(f"model: {{name: {llama}}}")

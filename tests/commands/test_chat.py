@@ -21,6 +21,7 @@ def test_a_prompt_gets_the_greedy_answer_under_the_system_prompt_of_training(cli
         assert cli("chat", "run", "--prompt", "one two", *FEW, *flags)[:2] == (0, expected + "\n")
 
 
+@pytest.mark.slow
 def test_a_conversation_remembers_its_turns_until_it_is_reset(cli, llama, monkeypatch):
     rows = [chat("one", "fox", "and?", "the dog"), chat("and?", "what")]
     train(llama, rows, MEMORISE)
@@ -29,6 +30,7 @@ def test_a_conversation_remembers_its_turns_until_it_is_reset(cli, llama, monkey
     assert "had not ended" in cli("chat", "run", "--prompt", "one", "--max-new-tokens", 1)[2]
 
 
+@pytest.mark.slow
 def test_an_answer_streams_in_whole_characters_and_ends_at_the_trained_stop_token():
     base = tiny_model("base", tokenizer=tiny_tokenizer(eos_token="</s>"))
     train(base, [chat("one", "ça 猫 the fox")], MEMORISE)

@@ -40,6 +40,7 @@ def predictions(path="out.jsonl"):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tuner", ["lora", "full"])
 def test_a_run_and_its_baseline_get_the_textbook_numbers(evaluate, llama, chats, tuner):
     train(llama, chats, FAST, {"tuner.type": tuner, "train.max_steps": 12})
@@ -84,6 +85,7 @@ def test_a_long_prompt_neither_passes_the_last_position_nor_cuts_other_answers_s
     assert predictions()[0]["prediction"] == expected.strip() and len(predictions()) == 2
 
 
+@pytest.mark.slow
 def test_generated_metrics_pick_the_best_checkpoint_and_stop_the_run(evaluate, llama):
     rows = [chat("one", "[1]"), chat("two", '"yes"')]
     hooks = {
@@ -102,6 +104,7 @@ def test_generated_metrics_pick_the_best_checkpoint_and_stop_the_run(evaluate, l
     assert found["baseline"]["metrics"]["exact_match"] == 0 and predictions()[0]["baseline"] != "[1]"
 
 
+@pytest.mark.slow
 def test_without_data_a_run_is_measured_on_the_rows_that_it_held_out(cli, evaluate, llama):
     rows = [{"a": f"sum of {at}", "b": f"<new> {at}"} for at in range(12)]
     nodes = {"src_txt": "Q: {a}", "tgt_txt": "b", "system": "Be ${brief}", "plugins.special_tokens.add": ["<new>"]}
@@ -115,6 +118,7 @@ def test_without_data_a_run_is_measured_on_the_rows_that_it_held_out(cli, evalua
     assert "no longer gives the examples" in cli("eval", "run")[2]
 
 
+@pytest.mark.slow
 def test_the_baseline_of_a_continued_adapter_is_that_adapter(evaluate, llama, chats):
     base = shutil.copytree(llama, "base")
     train(base, chats, FAST, work_dir="first")

@@ -35,6 +35,7 @@ def written(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
+@pytest.mark.slow
 @HUBS
 def test_an_upload_is_private_whole_and_replaces_nothing_unasked(cli, hub, prefix):
     assert cli("export", "run", "--to", "quiet")[0] == 0 and not hub.requests
@@ -68,6 +69,7 @@ def test_a_bad_login_is_found_first_and_a_failed_upload_keeps_the_export(cli, hu
     assert status == 1 and "the export is whole in a" in err and Path("a/README.md").exists()
 
 
+@pytest.mark.slow
 def test_the_hook_uploads_except_in_a_trial_and_is_checked_before_training(hub, llama, chats):
     hook = {"train.hooks.export": {"merge": True, "push": "me/model"}}
     train(llama, chats, hook, {"dataset.limit": 2}, work_dir="trial")

@@ -220,6 +220,7 @@ PIECES = st.sampled_from(
 )
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck), database=None)
 @given(st.lists(PIECES | st.text(max_size=3), max_size=4).map("".join))
 def test_text_survives_load_save_and_reload(text):
@@ -337,6 +338,7 @@ def test_secrets_reach_the_hook_and_no_file_or_message(llama, chats, cli):
     assert "train.hooks.notify.url must be set" in cli("config", "--cfg", "train.hooks.notify={}")[2]
 
 
+@pytest.mark.slow
 def test_a_loaded_config_may_be_edited_and_is_checked_when_used(llama, chats):
     Path("a.yaml").write_text("train: {lr_scheduler: {type: step, gamma: 0.5}, work_dir: run}")
     cfg = copy.deepcopy(tunerhub.load_config("a.yaml", cfg={"tuner.rank": 8}))

@@ -26,11 +26,10 @@ def test_every_example_goes_to_one_rank_and_the_busiest_is_near_the_best_possibl
         ranks = rng.choice((2, 3))
         found = shares(examples, ranks, True, ROOMY)
         assert len(found) == ranks and sorted(map(id, itertools.chain(*found))) == sorted(map(id, examples))
+        subsets = itertools.product((False, True), repeat=len(examples))
+        sizes = {taken: tokens(itertools.compress(examples, taken)) for taken in subsets}
         best = min(
-            max(
-                tokens([one for one, owner in zip(examples, owners, strict=True) if owner == rank])
-                for rank in range(ranks)
-            )
+            max(sizes[tuple(owner == rank for owner in owners)] for rank in range(ranks))
             for owners in itertools.product(range(ranks), repeat=len(examples))
         )
         assert (

@@ -104,8 +104,9 @@ if __name__ == "__main__":
 
     head.CHUNK_LOGITS["cpu"] = 2000  # So that ranks use the head different numbers of times.
     agreement.SEEN_WITHIN = 0.2
-    gc.freeze()
     own = int(os.environ["RANK"])
     for name, case in json.loads(Path(sys.argv[1]).read_text()).items():
         print(name, flush=True)
+        gc.collect()
+        gc.freeze()  # DeepSpeed collects as it starts, and would walk all the libraries' objects.
         Path(f"{name}.{own}.json").write_text(json.dumps(run_case(case, own)))

@@ -13,7 +13,18 @@ import torch
 from launching import ON_RANKS, TORCHRUN, completed
 from pair_support import preference_rows
 from safetensors.torch import load_file, save_file
-from support import PLAIN_SGD, chat, conversations, load, metrics, summary, weight_gap, write_rows
+from support import (
+    NO_REPORT,
+    PLAIN_SGD,
+    SHORT_REPORT,
+    chat,
+    conversations,
+    load,
+    metrics,
+    summary,
+    weight_gap,
+    write_rows,
+)
 
 import tunerhub
 from tunerhub.testing import tiny_model
@@ -27,12 +38,14 @@ BASE = PLAIN_SGD | {
     "train.hooks.evaluation": {"interval": 2, "metrics": ["perplexity"]},
 }
 FULL, LORA, QLORA = ({"tuner.type": name} for name in ("full", "lora", "qlora"))
+# Under ZeRO-3 each adapter costs several collectives a pass. This is for the cases that are about something else.
+FEW = {"tuner.target_modules": ["q_proj", "down_proj"]}
 ADAMW = {"train.optimizer": {"type": "adamw", "lr": 1e-3, "eps": 1e-4, "weight_decay": 0.1}, "train.max_epochs": 2}
 STILL = {"train.optimizer.lr": 1e-12, "train.max_steps": 1}
 CLIPPED = {"train.max_grad_norm": 0.1}
 ANSWERS = {"train.hooks.answers.type": f"{ON_RANKS}:Answering"}
 FINISH = {
-    "train.hooks.report": {"max_new_tokens": 4},
+    **SHORT_REPORT,
     "train.hooks.export.merge": True,
     "train.hooks.evaluation.metrics": ["perplexity", "token_accuracy", "rouge1"],
     "train.hooks.evaluation.max_new_tokens": 4,
@@ -60,19 +73,19 @@ def mishap(**options):
 # By name: the model, what both runs share, and what only the ranks get.
 SAME = {
     **{f"stage{stage}-{one['tuner.type']}": ("llama", one, zero(stage)) for stage in range(4) for one in (LORA, FULL)},
-    "tied-lora": ("tied", LORA | ANSWERS | {"train.gradient_checkpointing": True}, zero(3)),
+    "tied-lora": ("tied", FEW | ANSWERS | {"train.gradient_checkpointing": True}, zero(3)),
     "tied-full": ("tied", FULL | CLIPPED | ANSWERS | {"train.gradient_checkpointing": True}, zero(3)),
     "finish-ddp": ("llama", LORA | FINISH, {}),
-    "finish-3": ("llama", LORA | FINISH, zero(3)),
+    "finish-3": ("llama", FEW | FINISH, zero(3)),
     **{
         f"{name}-{stage}": ("llama", tuner | {"trainer.type": name, "train.optimizer.lr": 0.02}, zero(stage))
-        for name, tuners in {"dpo": (LORA, FULL), "orpo": (FULL, LORA), "simpo": (LORA, LORA)}.items()
+        for name, tuners in {"dpo": (LORA, FULL), "orpo": (FULL, FEW), "simpo": (LORA, FEW)}.items()
         for stage, tuner in zip((0, 3), tuners, strict=True)
     },
     **{f"variants-{stage}": ("llama", VARIANTS, zero(stage)) for stage in (0, 2, 3)},
-    "whole-tied": ("tied", {"tuner.modules_to_save": ["lm_head"]}, zero(3)),
+    "whole-tied": ("tied", FEW | {"tuner.modules_to_save": ["lm_head"]}, zero(3)),
     **{f"freeze-{stage}": ("llama", {"tuner": {"type": "freeze", "last_layers": 1}}, zero(stage)) for stage in (0, 3)},
-    "loading": ("llama", {"tuner.type": f"{ON_RANKS}:Counting"}, zero(3)),
+    "loading": ("llama", FEW | {"tuner.type": f"{ON_RANKS}:Counting"}, zero(3)),
     "padded": ("llama", FULL | {"train.packing": "off"}, zero(3)),
     "head-adapted": (
         "llama",
@@ -84,11 +97,11 @@ SAME = {
     "offload-3": ("llama", FULL | CLIPPED, zero(3, offload_optimizer=True, offload_param=True)),
     "qlora-ddp": ("llama", QLORA, {}),
     "qlora-2": ("llama", QLORA, zero(2)),
-    "qlora-3": ("llama", QLORA | ANSWERS, zero(3)),
+    "qlora-3": ("llama", QLORA | FEW | ANSWERS, zero(3)),
     "fused-experts": ("mixtral", FULL, zero(3)),
     "fused-experts-lora": ("mixtral", LORA, zero(3)),
     "listed-experts-2": ("switch_transformers", FULL, zero(2)),
-    "listed-experts-3": ("switch_transformers", LORA, zero(3)),
+    "listed-experts-3": ("switch_transformers", {"tuner.target_modules": ["q", "wi"]}, zero(3)),
     "encoder-decoder": ("t5", FULL | ANSWERS, zero(3)),
     "frozen-tower": ("gemma3", FULL, zero(3)),
     "best": (
@@ -104,22 +117,22 @@ SAME = {
 }
 ROUNDED = {
     **{f"bf16-{stage}-full": ("llama", FULL | {"model.dtype": "bf16"}, zero(stage)) for stage in range(4)},
-    "bf16-3-lora": ("llama", LORA | {"model.dtype": "bf16"}, zero(3)),
+    "bf16-3-lora": ("llama", FEW | {"model.dtype": "bf16"}, zero(3)),
     "fp16-ddp": ("llama", LORA | {"model.dtype": "fp16"}, {}),
     "fp16-2": ("llama", FULL | {"model.dtype": "fp16"}, zero(2, offload_optimizer=True)),
-    "fp16-3": ("llama", LORA | {"model.dtype": "fp16"}, zero(3)),
-    "int8-3": ("llama", QLORA | {"tuner.bits": 8}, zero(3)),
+    "fp16-3": ("llama", FEW | {"model.dtype": "fp16"}, zero(3)),
+    "int8-3": ("llama", QLORA | FEW | {"tuner.bits": 8}, zero(3)),
 }
 # The engine before a stop at step 2, and after it; None is one process. 33 wide, so that two ranks don't divide it.
 RESUMED = {
     "3-to-one": (FULL, 3, None),
     "one-to-3": (FULL, None, 3),
-    "2-to-3": (LORA, 2, 3),
+    "2-to-3": (FEW, 2, 3),
     "ddp-to-1": (FULL, 0, 1),
-    "3-to-2": (LORA, 3, 2),
-    "dpo-3-to-2": (VARIANTS | {"trainer.type": "dpo"}, 3, 2),
+    "3-to-2": (FEW, 3, 2),
+    "dpo-3-to-2": (VARIANTS | FEW | {"trainer.type": "dpo"}, 3, 2),
 }
-DROPOUT = LORA | ADAMW | {"tuner.dropout": 0.2} | zero(3)
+DROPOUT = FEW | ADAMW | {"tuner.dropout": 0.2} | zero(3)
 MANY_PASSES = FULL | {"model.dtype": "bf16", "train.micro_batch_tokens": 1, "train.batch_size": 400}
 SUMMED = {
     "1": zero(1),
@@ -127,6 +140,7 @@ SUMMED = {
     "2-offload": zero(2, offload_optimizer=True),
     "3": zero(3, offload_optimizer=True),
 }
+BY_HAND = {"train.hooks.a.type": f"{ON_RANKS}:SavingByHand"}
 REFUSED = {
     "adafactor": ({"cfg": zero(2) | {"train.optimizer.type": "adafactor"}}, "'adafactor' looks at whole tensors"),
     "8-bit": ({"cfg": zero(1) | {"train.optimizer.type": "adamw_8bit"}}, "its updates would differ"),
@@ -135,7 +149,10 @@ REFUSED = {
     "data": ({"on_rank_1": {"data": "val.jsonl"}}, "rank 1 differs from rank 0: the fingerprint of dataset.train"),
     "disk": ({"on_rank_1": {"cwd": "llama", "model": ".", "data": "../rows.jsonl"}}, "rank 1 can't see what rank 0"),
     "objects": ({"as_object": 1, "on_rank_1": {"as_object": 2}}, "the digest of lm_head.weight is"),
-    "hollow": ({"cfg": zero(3) | {"train.hooks.a.type": f"{ON_RANKS}:SavingByHand"}}, "holds only a part of the model"),
+    "hollow": (
+        {"cfg": zero(3) | NO_REPORT | FEW | BY_HAND},
+        "holds only a part of the model",
+    ),
     "missing": ({"model": "lacking", "cfg": zero(3)}, "no weights of the right shape for model.norm.weight"),
     "infinite": ({"cfg": BASE | FULL | zero(2) | {"train.optimizer.lr": 1e30}}, "is not finite"),
 }
@@ -178,7 +195,7 @@ def all_cases():
     )
     cases["broken"] = case("broken", "llama", DROPOUT, resume=True)
     cases["asked"] = case("asked", "llama", mishap(rank=1, what="stop"), {"train.hooks.checkpoint.interval": "0.001s"})
-    recipe = {"model.dtype": "fp32", "deepspeed": str(ROOT / "configs" / "deepspeed-zero2-offload.json")}
+    recipe = {"model.dtype": "fp32", "deepspeed": str(ROOT / "configs" / "deepspeed-zero2-offload.json")} | SHORT_REPORT
     poems = {
         "model": str(FAMILIES[0]),
         "data": write_rows("poems.jsonl", [{"text1": f"a {at}", "text2": "b"} for at in range(9)]),

@@ -65,7 +65,7 @@ def test_a_signal_to_the_launcher_saves_and_other_launchers_go_on(python):
     status, _, err = completed([python, *TORCHRUN, "--nproc-per-node", 2, *again])
     assert status != 0 and (summary()["steps"], summary()["status"]) == (3, "stopped"), err
     deepspeed = [Path(sys.executable).with_name("deepspeed"), "--num_accelerators=2", f"--master_port={free_port()}"]
-    status, out, err = completed([*deepspeed, "--module", *again[1:]])
+    status, out, err = completed([python, *deepspeed, "--module", *again[1:]])
     assert (status, out.count("finished after 6 steps"), summary()["world_size"]) == (0, 1, 2), err
     assert_as_in_one_process()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from launching import TUNERHUB, completed, free_port
-from support import PLAIN_SGD, load, metrics, summary, textbook, train, weight_gap, write_rows
+from support import PLAIN_SGD, SHORT_REPORT, load, metrics, summary, textbook, train, weight_gap, write_rows
 
 import tunerhub
 from tunerhub import UserError
@@ -76,6 +76,7 @@ def test_older_spellings_are_read():
     assert (cfg.model.dtype, cfg.train.hooks.deepspeed.offload_optimizer) == ("bf16", True)
 
 
+@pytest.mark.slow
 def test_a_batch_that_is_counted_for_each_rank_stays_when_the_ranks_change(llama, chats, capsys):
     train(llama, chats, {"train.batch_size": 4})
     each = {
@@ -162,7 +163,7 @@ def test_zero_3_runs_in_one_plain_process_with_no_compiler_and_no_chatter(llama,
 @pytest.mark.usefixtures("python")
 def test_the_slurm_example_runs_with_stand_ins_for_slurms_commands(llama, chats):
     nodes = {"model.name": str(llama), "dataset.train": write_rows("a.jsonl", chats)}
-    Path("job.yaml").write_text(yaml_text.dump(nodes | {"train.hooks.report.max_new_tokens": 4}))
+    Path("job.yaml").write_text(yaml_text.dump(nodes | SHORT_REPORT))
     scripts = {
         "scontrol": "echo 127.0.0.1",
         "srun": 'SLURM_STEP_NUM_TASKS=2 "$@" & other=$!; SLURM_STEP_NUM_TASKS=2 "$@" && wait $other',

@@ -21,7 +21,7 @@ def facts(work_dir):
 def test_a_run_killed_at_any_file_operation_resumes_to_the_same_folder(python, llama, chats):
     cfg = "train.batch_size=3 tuner.dropout=0.1 train.hooks.checkpoint.interval=2 train.hooks.checkpoint.keep=1"
     arguments = ["--model", llama, "--data", write_rows("a.jsonl", chats), "--cfg", "train.hooks.report=null"]
-    arguments += cfg.split()
+    arguments += ["tuner.target_modules=q_proj", *cfg.split()]
     driver = Path(__file__).with_name("kill_everywhere.py")
     done = subprocess.run([python, driver, *arguments], capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr[-3000:]

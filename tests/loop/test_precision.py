@@ -22,6 +22,7 @@ def test_low_precision_follows_fp32_and_keeps_trainable_weights_in_fp32(llama, c
     assert [row["grad_norm"] for row in metrics()] == pytest.approx([norm for _, norm in history], rel=0.05)
 
 
+@pytest.mark.slow
 def test_small_updates_move_a_bf16_weight_of_one(llama):
     model = load(llama).bfloat16()
     assert model.model.norm.weight.eq(1).all()

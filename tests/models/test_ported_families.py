@@ -12,7 +12,19 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from support import PLAIN_SGD, chat, metrics, prepared, summary, textbook_loss, train, trained_runs, weight_gap
+from support import (
+    NO_REPORT,
+    PLAIN_SGD,
+    SHORT_REPORT,
+    chat,
+    metrics,
+    prepared,
+    summary,
+    textbook_loss,
+    train,
+    trained_runs,
+    weight_gap,
+)
 from torch.nn import functional
 
 import tunerhub
@@ -126,7 +138,7 @@ def test_a_run_with_an_added_token_resumes_and_is_continued(name, tuner):
 def test_a_learnt_answer_is_generated_and_ends(name):
     rows = [chat("Who is he?", "The first citizen"), chat("Speak", "你好")]
     cfg = {"tuner": "full", "train.optimizer.lr": 0.01, "train.max_steps": 60, "train.hooks.checkpoint": None}
-    trainer = tunerhub.build_trainer(cfg, model=FOLDERS[name], train_dataset=rows)
+    trainer = tunerhub.build_trainer(cfg | NO_REPORT, model=FOLDERS[name], train_dataset=rows)
     trainer.train()
     assert [trainer.answer("Who is he?"), trainer.answer("Speak")] == ["The first citizen", "你好"]
 
@@ -142,6 +154,7 @@ def test_only_answers_and_their_ends_have_loss(name):
 
 
 STOCK = """
+import gc; gc.disable()
 import sys, torch
 for absent in ("tunerhub", "tunerhub_baichuan", "tunerhub_chatglm", "tunerhub_minicpm", "sentencepiece"):
     sys.modules[absent] = None
@@ -249,7 +262,7 @@ def test_without_its_plugin_a_model_names_it(name, monkeypatch, cli):
 def test_sixteen_bits_train_and_answer(name, dtype):
     losses = []
     for cfg in ({}, {"model.dtype": dtype}):
-        trainer = tunerhub.build_trainer(cfg | NEW_TOKEN, model=FOLDERS[name], train_dataset=ROWS[1:3])
+        trainer = tunerhub.build_trainer(cfg | NEW_TOKEN | SHORT_REPORT, model=FOLDERS[name], train_dataset=ROWS[1:3])
         losses.append(metrics(trainer.train().model_dir.parent)[0]["loss"])
     assert losses[1] == pytest.approx(losses[0], rel=0.02)
     assert trainer.answer("Who is he?", 4)

@@ -37,6 +37,7 @@ def test_no_update_runs_at_a_rate_of_zero(name):
             assert all(factor > 0 and round(factor, 12) <= 1 for factor in factors(name, total, warmup))
 
 
+@pytest.mark.slow
 def test_the_logged_rates_are_the_cosine(llama, chats):
     train(llama, chats[:1], {"train.lr_scheduler.type": "cosine", "train.max_steps": 100, "train.warmup_ratio": 0.07})
     expected = [k / 7 for k in range(1, 8)] + [(1 + math.cos(math.pi * k / 93)) / 2 for k in range(93)]

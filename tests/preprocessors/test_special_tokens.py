@@ -83,6 +83,7 @@ def test_under_lora_the_new_rows_train_as_in_a_textbook_run_on_stock_peft(layout
 
 
 STOCK = """
+import gc; gc.disable()
 import sys, torch
 from safetensors.torch import load_file
 sys.modules["tunerhub"] = None

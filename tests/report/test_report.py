@@ -39,6 +39,7 @@ class Crash(tunerhub.Hook):
             raise KeyboardInterrupt
 
 
+@pytest.mark.slow
 def test_the_page_has_the_curves_the_answers_the_audit_and_the_origins(cli, llama, chats):
     Path("a.yaml").write_text("tuner: {rank: 4}")
     val = write_rows("val.jsonl", chats[:1])
@@ -74,6 +75,7 @@ def test_users_text_stays_text(cli, llama):
         assert not {"script", "img"} & set(found.tags) and HOSTILE in found.texts and name in found.texts
 
 
+@pytest.mark.slow
 def test_a_stopped_run_has_a_page_and_a_resume_keeps_the_first_answers_and_origins(cli, llama, chats):
     tunerhub.register("hooks", "crash")(Crash)
     hooks = {"train.hooks.crash": {}, "train.hooks.checkpoint.interval": 1}
@@ -86,6 +88,7 @@ def test_a_stopped_run_has_a_page_and_a_resume_keeps_the_first_answers_and_origi
     assert Page().after("train.batch_size", 2) == ["3", "cfg"]
 
 
+@pytest.mark.slow
 def test_runs_are_ranked_with_the_settings_that_differ(cli, llama, chats):
     hook = {"train.hooks.evaluation.metrics": ["token_accuracy"], "train.max_steps": 6}
     results = {

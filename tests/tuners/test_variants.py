@@ -43,6 +43,7 @@ def test_a_variant_trains_as_stock_peft_does(llama, chats, name):
     assert_textbook(llama, chats, model, [{"params": down}, {"params": up, "lr": 0.08}] if name == "plus" else None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tuner", ["lora", "qlora"])
 def test_all_variants_together_keep_the_contract_and_continue_from_a_run_or_a_checkpoint(llama, chats, tuner):
     options = {"dora": True, "rslora": True, "lora_plus": 2, "modules_to_save": ["norm", "lm_head"]}

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,11 @@ class Location:
 
     def identity(self) -> str:
         """Tells two sets of weights apart wherever they are stored, without reading all of them."""
-        return self.commit or identity(self.folder)
+        return self.commit or self._digest
+
+    @cached_property
+    def _digest(self) -> str:
+        return identity(self.folder)
 
 
 def weight_files(folder: Path) -> list[Path]:
