@@ -4,18 +4,20 @@ INSTALLED := .venv/.installed
 PLUGINS := $(wildcard plugins/tunerhub-*)
 # Tiny models gain nothing from threads. Where a test asks for two, they must not spin while the other core is taken.
 PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
-# Or each process that a test starts would compile the package again.
+# Python compiles the few modules that are used, once; pip would compile all of them.
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install quickstart test test-fast lint docs bench bench-data bench-memory bench-dpo
 
 install: $(INSTALLED)
 
-# torch goes first and alone, so that nothing else gets to choose its build.
+# Python's own pip takes twice as long. torch goes first and alone, so that nothing else gets to choose its build.
 $(INSTALLED): pyproject.toml constraints.txt $(PLUGINS:=/pyproject.toml)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch==2.13.0
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]' $(PLUGINS:%=--editable %)
+	$(PIP_INSTALL) pip==26.3.1
+	$(PIP_INSTALL) torch==2.13.0
+	$(PIP_INSTALL) --editable '.[dev]' $(PLUGINS:%=--editable %)
 	touch $@
 
 quickstart: install

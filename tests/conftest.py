@@ -36,6 +36,7 @@ def isolated(tmp_path, monkeypatch, dead_url):
     for name in ("TUNERHUB_HUB", "TUNERHUB_WEBHOOK_URL", "MODELSCOPE_API_TOKEN"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # Only a power cut could tell.
 
 
 @pytest.hookimpl(wrapper=True)

@@ -34,6 +34,7 @@ ARGUMENTS = {
     "special_tokens": {"options": {"add": ["<|new|>"]}, "rows": [{"prompt": "Hi <|new|>", "completion": "<|new|>"}]},
     "checkpoint": {"options": {"best": "loss"}},
     "evaluation": {"options": {"interval": 3, "at_start": True}},
+    "report": {"options": {"max_new_tokens": 4}},
     "sgd": {"options": {"momentum": 0.9}},
 }
 

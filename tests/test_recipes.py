@@ -36,7 +36,7 @@ def recipe(cli):
 
     def run(name, model, data, *nodes, work_dir="run"):
         arguments = [ROOT / "configs" / f"{name}.yaml", "--model", model, "--data", data]
-        arguments += [f"--cfg={node}" for node in nodes]
+        arguments += [f"--cfg={node}" for node in ("train.hooks.report.max_new_tokens=4", *nodes)]
         for command in (["train", "--work-dir", work_dir], ["preview", "--json"]):
             status, out, err = cli(*command, *arguments)
             assert status == 0, err

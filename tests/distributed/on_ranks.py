@@ -11,6 +11,9 @@ import time
 import traceback
 from pathlib import Path
 
+if __name__ == "__main__":
+    gc.disable()  # The libraries import faster. Each case starts with a collection.
+
 from transformers import AutoModelForCausalLM
 
 import tunerhub

@@ -52,6 +52,10 @@ def test_full_tuning_equals_the_textbook(base, cfg):
     assert ("chunked head" in summary()["path"]) == ("train.packing" not in cfg)
 
 
+# For a run whose first evaluation is all that counts.
+ONLY_THE_START = {"train.hooks.evaluation.at_start": True, "train.optimizer": "sgd", "train.hooks.checkpoint": None}
+
+
 def check_reopened(base, tuner, count=1):
     """The saved model's loss in stock libraries is the run's own last evaluation, and the new rows have moved."""
     words = [f"<new{number}>" for number in range(count)]
@@ -64,7 +68,7 @@ def check_reopened(base, tuner, count=1):
     model, tokenizer = auto.from_pretrained(str(result.model_dir)), AutoTokenizer.from_pretrained(result.model_dir)
     assert stock_loss(model, tokenizer, pairs).item() == pytest.approx(result.metrics["eval_loss"], rel=1e-5)
     assert result.metrics["eval_loss"] < metrics(key="eval_loss")[0]["eval_loss"]
-    train("run", rows, {"tuner.type": tuner, "train.hooks.evaluation.at_start": True}, work_dir="again", val=rows)
+    train("run", rows, {"tuner.type": tuner}, ONLY_THE_START, work_dir="again", val=rows)
     assert metrics("again", "eval_loss")[0]["eval_loss"] == pytest.approx(result.metrics["eval_loss"], rel=1e-5)
     return model
 
@@ -120,7 +124,7 @@ def test_an_answer_starts_behind_the_decoders_prefix():
 @pytest.mark.parametrize(("tuner", "count"), [("lora", 1), ("full", 30)])  # It has 28 spare rows.
 def test_flan_t5_has_transformers_loss_and_keeps_its_head_as_it_grows(tuner, count):
     rows = [chat(*pair) for pair in PAIRS]
-    train(FLAN, rows, {"tuner": tuner, "train.hooks.evaluation.at_start": True}, val=rows, work_dir="plain")
+    train(FLAN, rows, {"tuner": tuner}, ONLY_THE_START, val=rows, work_dir="plain")
     stock = AutoModelForSeq2SeqLM.from_pretrained(FLAN)
     expected = stock_loss(stock, AutoTokenizer.from_pretrained(FLAN), PAIRS).item()
     assert metrics("plain", "eval_loss")[0]["eval_loss"] == pytest.approx(expected, rel=1e-5)

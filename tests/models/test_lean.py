@@ -112,7 +112,8 @@ def test_the_kernel_for_variable_lengths_is_used_only_if_it_passes_its_check(lla
     assert weight_gap(load(result.model_dir), textbook(llama, chats, lora=True)[0]) < 1e-5
 
 
-def test_compiled_blocks_give_the_same_update(llama, chats):
+def test_compiled_blocks_give_the_same_update(llama, chats, monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", True)  # Or it builds a trial for each instruction set.
     result = train(llama, chats[:4], PLAIN_SGD, {"train.compile": True, "train.max_epochs": 2})
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 1
     assert weight_gap(load(result.model_dir), textbook(llama, chats[:4], epochs=2, lora=True)[0]) < 1e-5

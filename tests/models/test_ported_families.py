@@ -129,7 +129,7 @@ def test_a_run_with_an_added_token_resumes_and_is_continued(name, tuner):
         assert weight_gap(model, resumed) == 0
     assert tokenizer.decode(tokenizer.encode("<new>", add_special_tokens=False)) == "<new>"
     for at, start in enumerate(["run", "run/checkpoints/step-000003"]):
-        train(start, rows, AT_START, val=rows, work_dir=f"again{at}")
+        train(start, rows, AT_START, {"train.hooks.checkpoint": None}, val=rows, work_dir=f"again{at}")
         first = metrics(f"again{at}", "eval_loss")[0]["eval_loss"]
         assert first == pytest.approx(result.metrics["eval_loss"], rel=1e-5)
 
