@@ -3,10 +3,12 @@
 import gc
 import os
 import socket
+import threading
 from pathlib import Path
 
 import pytest
 from launching import warm_python
+from local_hub import Hub
 
 from tunerhub import registry
 from tunerhub.cli import main
@@ -64,8 +66,17 @@ def pytest_runtest_logstart():
 
 
 @pytest.fixture(scope="session")
-def warm():
-    with warm_python(os.environ) as program:
+def warm_hub(tmp_path_factory):
+    """The hub that the warm Python knows. Its clients read the address on import."""
+    with Hub(tmp_path_factory.mktemp("hub") / "cache") as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        yield hub
+        hub.shutdown()
+
+
+@pytest.fixture(scope="session")
+def warm(warm_hub):
+    with warm_python(warm_hub.environment()) as program:
         yield program
 
 

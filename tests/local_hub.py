@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -11,9 +12,16 @@ API = re.compile(r"/api/\w+/(?P<repo>me/\w+)(?:/(?P<call>revision|tree|paths-inf
 
 
 class Hub(ThreadingHTTPServer):
-    def __init__(self):
+    def __init__(self, cache):
         super().__init__(("127.0.0.1", 0), Handler)
         self.commits, self.url = {}, f"http://127.0.0.1:{self.server_port}"
+        self.cache = cache
+
+    def environment(self):
+        """For a process whose clients are to use this hub, and no other."""
+        others = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+        quiet = {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1"}
+        return others | quiet | {"HF_ENDPOINT": self.url, "HF_HOME": str(self.cache)}
 
     def push(self, repo, folder):
         """Make a folder's files the repository's main branch."""

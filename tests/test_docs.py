@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -106,7 +105,7 @@ def test_the_python_examples_run(llama, chats):
 
 
 @pytest.mark.slow
-def test_the_example_package_builds_installs_passes_its_tests_and_trains(cli, llama, chats, monkeypatch):
+def test_the_example_package_builds_installs_passes_its_tests_and_trains(cli, python, llama, chats, monkeypatch):
     page = (DOCS / "plugin-package.md").read_text()
     for name, content in re.findall(r"^`(\S+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL | re.MULTILINE):
         Path("package", name).parent.mkdir(parents=True, exist_ok=True)
@@ -115,7 +114,7 @@ def test_the_example_package_builds_installs_passes_its_tests_and_trains(cli, ll
     offline = ["--no-index", "--no-build-isolation", "--no-deps", "--disable-pip-version-check"]
     for command in (["pip", "install", *offline, "--target", site, "."], ["pytest"]):
         options = {"cwd": "package", "env": os.environ | {"PYTHONPATH": site}, "capture_output": True, "text": True}
-        done = subprocess.run([sys.executable, "-m", *command], **options)
+        done = subprocess.run([python, "-m", *command], **options)
         assert done.returncode == 0, done.stdout + done.stderr
     assert "2 passed" in done.stdout
 

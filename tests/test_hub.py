@@ -1,20 +1,16 @@
 """Hub ids, through the real clients and a server on this machine."""
 
 import json
-import os
 import shutil
 import subprocess
-import threading
 from pathlib import Path
 
 import pytest
-from launching import warm_python
-from local_hub import Hub
 from support import chat, pairs, prepared, summary, write_rows
 
 from tunerhub.testing import tiny_model
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("one hub")]
+pytestmark = pytest.mark.slow
 
 # `datasets` would also ask the hub's viewer, which is another host.
 COMMAND = (
@@ -22,32 +18,18 @@ COMMAND = (
 )
 
 
-def environment(hub):
-    others = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
-    quiet = {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1"}
-    return others | quiet | {"HF_ENDPOINT": hub.url, "HF_HOME": str(hub.cache)}
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    """The clients read its address on import, so it has a Python of its own."""
-    with Hub() as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        hub.cache = tmp_path_factory.mktemp("hub") / "cache"
-        with warm_python(environment(hub)) as hub.python:
-            yield hub
-        hub.shutdown()
-
-
 @pytest.fixture
-def hub(server):
-    server.commits.clear()
-    shutil.rmtree(server.cache, ignore_errors=True)
-    return server
+def hub(warm_hub, warm):
+    warm_hub.commits.clear()
+    shutil.rmtree(warm_hub.cache, ignore_errors=True)
+    warm_hub.python = warm
+    return warm_hub
 
 
 def tunerhub(hub, *arguments):
-    return subprocess.run([hub.python, "-c", COMMAND, *arguments], env=environment(hub), capture_output=True, text=True)
+    return subprocess.run(
+        [hub.python, "-c", COMMAND, *arguments], env=hub.environment(), capture_output=True, text=True
+    )
 
 
 def test_a_plugin_fetches_a_models_shards_and_tokenizer(hub, chats):

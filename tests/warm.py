@@ -106,6 +106,7 @@ def take_the_place_of(pid, variables, streams):
     os.chdir(Path(f"/proc/{pid}/cwd").readlink())
     os.environ.clear()
     os.environ.update(variables)
+    sys.path[:1] = [str(Path.cwd()), *filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))]
     os.sched_setaffinity(0, os.sched_getaffinity(pid))
     os.sched_setscheduler(0, os.sched_getscheduler(pid), os.sched_param(0))
     if not (network := Path(f"/proc/{pid}/ns/net")).samefile("/proc/self/ns/net"):

@@ -40,7 +40,7 @@ BASE = PLAIN_SGD | {
 FULL, LORA, QLORA = ({"tuner.type": name} for name in ("full", "lora", "qlora"))
 # Under ZeRO-3 each adapter costs several collectives a pass. This is for the cases that are about something else.
 FEW = {"tuner.target_modules": ["q_proj", "down_proj"]}
-ADAMW = {"train.optimizer": {"type": "adamw", "lr": 1e-3, "eps": 1e-4, "weight_decay": 0.1}, "train.max_epochs": 2}
+ADAMW = {"train.optimizer": {"type": "adamw", "lr": 1e-3, "eps": 1e-4, "weight_decay": 0.1}, "train.max_steps": 4}
 STILL = {"train.optimizer.lr": 1e-12, "train.max_steps": 1}
 CLIPPED = {"train.max_grad_norm": 0.1}
 ANSWERS = {"train.hooks.answers.type": f"{ON_RANKS}:Answering"}

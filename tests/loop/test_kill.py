@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from support import metrics, summary, write_rows
 
+from tunerhub.testing import tiny_model
+
 pytestmark = pytest.mark.slow
 
 
@@ -18,7 +20,8 @@ def facts(work_dir):
     return rows, files, weights, [summary(work_dir)[key] for key in ("status", "steps", "tokens", "model_step")]
 
 
-def test_a_run_killed_at_any_file_operation_resumes_to_the_same_folder(python, llama, chats):
+def test_a_run_killed_at_any_file_operation_resumes_to_the_same_folder(python, chats):
+    llama = tiny_model("llama", num_hidden_layers=1)
     cfg = "train.batch_size=3 tuner.dropout=0.1 train.hooks.checkpoint.interval=2 train.hooks.checkpoint.keep=1"
     arguments = ["--model", llama, "--data", write_rows("a.jsonl", chats), "--cfg", "train.hooks.report=null"]
     arguments += ["tuner.target_modules=q_proj", *cfg.split()]

@@ -258,11 +258,11 @@ def test_without_its_plugin_a_model_names_it(name, monkeypatch, cli):
 
 
 @each_family
-@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_sixteen_bits_train_and_answer(name, dtype):
+def test_sixteen_bits_train_and_answer(name):
     losses = []
-    for cfg in ({}, {"model.dtype": dtype}):
+    for dtype in ("fp32", "bf16", "fp16"):
+        cfg = {"model.dtype": dtype}
         trainer = tunerhub.build_trainer(cfg | NEW_TOKEN | SHORT_REPORT, model=FOLDERS[name], train_dataset=ROWS[1:3])
         losses.append(metrics(trainer.train().model_dir.parent)[0]["loss"])
-    assert losses[1] == pytest.approx(losses[0], rel=0.02)
-    assert trainer.answer("Who is he?", 4)
+        assert dtype == "fp32" or trainer.answer("Who is he?", 4), dtype
+    assert losses[1:] == pytest.approx([losses[0]] * 2, rel=0.02)

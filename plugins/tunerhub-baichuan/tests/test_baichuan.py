@@ -54,7 +54,8 @@ def test_a_head_that_trains_starts_at_the_publishers_logits(miniature):
 def test_an_added_row_of_the_head_trains_through_its_normalisation(miniature):
     tiny = miniature("baichuan2-7b")
     cfg = {"preprocessor.plugins.special_tokens.add": ["<new>"], "train.optimizer": {"type": "sgd", "lr": 0.01}}
-    trainer = tunerhub.build_trainer(cfg | {"train.max_grad_norm": None}, model=tiny.folder, train_dataset=ROWS)
+    cfg |= {"train.max_grad_norm": None, "train.hooks.report": None}
+    trainer = tunerhub.build_trainer(cfg, model=tiny.folder, train_dataset=ROWS)
     [row] = [one for name, one in trainer.model.named_parameters() if "lm_head" in name and one.requires_grad]
     start = row.detach().clone().requires_grad_()
 

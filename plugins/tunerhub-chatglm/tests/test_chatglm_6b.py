@@ -92,7 +92,7 @@ def test_a_head_that_differs_from_the_embedding_is_kept_through_saving(tiny):
     weights = torch.load(file)
     torch.save(weights | {"lm_head.weight": 2 * weights["lm_head.weight"]}, file)
     cfg = {"tuner": "full", "train.optimizer.lr": 1e-12}
-    result = tunerhub.train(model=tiny.folder, data=[{"text": "Good day."}], cfg=cfg)
+    result = tunerhub.train(model=tiny.folder, data=[{"text": "Good day."}], cfg=cfg | {"train.hooks.report": None})
     logits = AutoModelForCausalLM.from_pretrained(result.model_dir)(tiny.tensors["input_ids_0"]).logits
     assert torch.allclose(logits, 2 * tiny.tensors["logits_0"], atol=1e-4)
 
