@@ -111,6 +111,14 @@ def test_runs_are_ranked_with_the_settings_that_differ(cli, llama, chats):
     assert cli("report", shutil.move("run", "moved"))[0] == 0 and "moved" in Page("moved/report.html").texts
 
 
+def test_the_same_layers_in_another_spelling_are_no_difference(cli, llama, chats):
+    spelt = ["up_proj", "self_attn.q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "down_proj"]
+    for name, layers in (("all", "all-linear"), ("spelt", spelt), ("fewer", spelt[1:])):
+        train(llama, chats[:1], {"tuner.target_modules": layers}, work_dir=name)
+    for other, differing in (("spelt", []), ("fewer", ["tuner.target_modules"])):
+        assert list(json.loads(cli("report", "all", other, "--json")[1])["runs"][0]["settings"]) == differing
+
+
 def test_a_long_curve_is_small_and_keeps_its_spike():
     values = np.random.default_rng(0).random(200_000)
     values[123_457] = 900

@@ -9,6 +9,7 @@ from support import NO_REPORT, PLAIN_SGD, load, metrics, summary, train, weight_
 from transformers import AutoTokenizer
 
 import tunerhub
+from tunerhub import registry
 from tunerhub.loop import evaluation
 from tunerhub.models import probe
 from tunerhub.models.scorer import Route
@@ -132,6 +133,25 @@ def test_eval_finds_the_reference_of_training_wherever_it_moved_and_warns_if_it_
             shutil.move("moved", name)
     train(base, chats, sft, {"train.max_steps": 2}, work_dir="sft", resume=True)
     assert "sft has other weights than those that the run began with" in cli("eval", "run")[2]
+
+
+def test_metrics_that_need_no_reference_are_measured_without_it(cli, llama):
+    base, val = shutil.copytree(llama, "base"), write_rows("held.jsonl", HELD_OUT)
+    train(base, write_rows("pairs.jsonl", ROWS), PLAIN_SGD, {"tuner.type": "full"}, val=val)
+    tokenizer, expected = AutoTokenizer.from_pretrained(llama), []
+    for model in map(load, ("run/model", base)):
+        with torch.no_grad():
+            chosen = torch.cat([side_log_probs(model, tokenizer, row, "chosen") for row in HELD_OUT])
+        expected.append(pytest.approx({"perplexity": float(chosen.mean().neg().exp())}, rel=1e-4))
+    found = json.loads(cli("eval", "run", "--json", "--baseline", "--metrics", "perplexity")[1])
+    assert [found["metrics"], found["baseline"]["metrics"]] == expected
+
+    shutil.rmtree(base)
+    free = [name for name in registry.names("metrics") if not evaluation.metric(name).reads_trainer]
+    assert set(registry.names("metrics")) - set(free) == {"loss", "reward_margin", "reward_accuracy"}
+    found = json.loads(cli("eval", "run", "--json", "--max-new-tokens", 2, "--metrics", *free)[1])["metrics"]
+    assert list(found) == free and None not in found.values() and {"perplexity": found["perplexity"]} == expected[0]
+    assert "tuned from can't be opened" in cli("eval", "run", "--metrics", "perplexity", "reward_margin")[2]
 
 
 def test_a_supervised_run_on_pairs_is_evaluated_as_it_was_trained(cli, llama):

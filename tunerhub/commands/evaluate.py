@@ -61,22 +61,26 @@ def evaluate(request: Request, given: Sequence[Layer] = ()) -> Comparison:
         opened = Opened(request.model, [*_inherited(request, run), *_objective(request, run, given), *given])
         trainer: Trainer = opened.settings.trainer.build()
         has_reference = type(trainer).prepare is not Trainer.prepare
-        wants_start = request.baseline or (has_reference and (run or request.base or opened.has_adapter))
+        # The loss comes with any metrics, unless it alone would need a second model.
+        with_loss = not (has_reference and kinds) or any(kind.reads_trainer for kind in kinds)
+        needs_reference = has_reference and with_loss
+        wants_start = request.baseline or (needs_reference and (run or request.base or opened.has_adapter))
         start = baseline.find(opened, request.base, run, given) if wants_start else None
         examples = _examples(opened, run)
         pairing.check_pairing(opened.settings, examples)
-        names = list(dict.fromkeys(["loss", *(request.metrics or (*trainer.metrics, *USUAL_METRICS))]))
+        names = list(dict.fromkeys([*["loss"] * with_loss, *(request.metrics or (*trainer.metrics, *USUAL_METRICS))]))
         evaluation.check_metrics([*names, *["exact_match"] * request.generates], examples)
-        if has_reference:
+        if needs_reference:
             console.note(f"the rewards are relative to {start.name if start else 'the model itself'}.")
 
         def measure(one: Opened, wanted: bool) -> Measured | None:
             engine, listed = _engine(one, opened, examples, trainer), list(examples)
-            if one is (start or opened):
+            if needs_reference and one is (start or opened):
                 trainer.prepare(listed, partial(evaluation.log_probs, engine))
             if not wanted:
                 return None
-            result = evaluation.evaluate(engine, opened.encoder.preprocessor, listed, generates, request.max_new_tokens)
+            preprocessor = opened.encoder.preprocessor
+            result = evaluation.evaluate(engine, preprocessor, listed, generates, request.max_new_tokens, with_loss)
             _say_what_is_missing(one.name, result, generates)
             return Measured(one.name, result, evaluation.compute(result, names))
 

@@ -1,8 +1,8 @@
 """One pass over the validation data, on the same path as training."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -39,17 +39,29 @@ def check_metrics(names: Iterable[str], examples: Examples) -> None:
             raise UserError(f"the metric {name!r} needs preference pairs, and a trainer for them such as dpo.")
 
 
+@torch.no_grad()
 def evaluate(
     engine: Engine,
     preprocessor: Preprocessor,
     examples: Sequence[Example],
     generates: bool,
     max_new_tokens: int | None = None,
+    asks_trainer: bool = True,
 ) -> Evaluation:
-    scored = _judged(engine, examples)
-    if not generates:
-        return scored
-    return replace(scored, answers=answering.answers(engine, preprocessor, examples, max_new_tokens))
+    scored, chosen = _scores(engine, examples), [example.sides[0] for example in examples]
+    means = _trainers_means(engine, examples, scored) if asks_trainer else {"loss": math.nan}
+    own, rejected = zip(
+        *(both.tensor_split([one.targets], 1) for both, one in zip(scored, chosen, strict=True)), strict=True
+    )
+    return Evaluation(
+        means.pop("loss"),
+        chosen,
+        log_probs=[both[0] for both in own],
+        hits=[both[1].bool() for both in own],
+        answers=answering.answers(engine, preprocessor, examples, max_new_tokens) if generates else (),
+        rejected_log_probs=[both[0] for both in rejected if both.numel()],
+        measures=means,
+    )
 
 
 def compute(evaluation: Evaluation, names: Iterable[str]) -> dict[str, float]:
@@ -61,29 +73,16 @@ def log_probs(engine: Engine, examples: Sequence[Example]) -> list[Tensor]:
     return [both[0] for both in _scores(engine, examples)]
 
 
-@torch.no_grad()
-def _judged(engine: Engine, examples: Sequence[Example]) -> Evaluation:
-    objective = engine.objective
-    scored, sums = _scores(engine, examples), defaultdict[str, float](float)
+def _trainers_means(engine: Engine, examples: Sequence[Example], scored: list[Tensor]) -> dict[str, float]:
+    objective, sums = engine.objective, defaultdict[str, float](float)
     for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
         part = slice(start, start + _EXAMPLES_AT_ONCE)
         tokens, hits = torch.cat(scored[part], 1).to(engine.device)
         output = objective.judge(Scores(examples[part], tokens, hits=hits))
         for name, value in (output.measures | {"loss": output.loss}).items():
             sums[name] += float(value)
-    count, chosen = objective.trainer.count(examples), [example.sides[0] for example in examples]
-    means = {name: value / count for name, value in sums.items()}
-    own, rejected = zip(
-        *(both.tensor_split([one.targets], 1) for both, one in zip(scored, chosen, strict=True)), strict=True
-    )
-    return Evaluation(
-        means.pop("loss"),
-        chosen,
-        log_probs=[both[0] for both in own],
-        hits=[both[1].bool() for both in own],
-        rejected_log_probs=[both[0] for both in rejected if both.numel()],
-        measures=means,
-    )
+    count = objective.trainer.count(examples)
+    return {name: value / count for name, value in sums.items()}
 
 
 def _scores(engine: Engine, examples: Sequence[Example]) -> list[Tensor]:

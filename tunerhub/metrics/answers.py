@@ -11,6 +11,7 @@ class ExactMatch(Metric):
     """The share of greedy answers that equal the reference, apart from white space at either end."""
 
     generates = True
+    reads_trainer = False
 
     def compute(self, evaluation: Evaluation) -> float:
         return fmean(answer.prediction == answer.reference for answer in evaluation.answers)
@@ -20,6 +21,7 @@ class ValidJson(Metric):
     """The share of greedy answers that are one JSON value as they stand, with no code fence or other text."""
 
     generates = True
+    reads_trainer = False
 
     def compute(self, evaluation: Evaluation) -> float:
         return fmean(_is_json(answer.prediction) for answer in evaluation.answers)

@@ -28,7 +28,7 @@ class Evaluation:
     """One pass over the validation data."""
 
     loss: float
-    """The trainer's loss, as a mean over the whole set."""
+    """The trainer's loss, as a mean over the whole set. It may be NaN if no metric sets `reads_trainer`."""
     examples: Sequence[Example]
     """Of preference pairs, the chosen sides."""
     log_probs: Sequence[Tensor]
@@ -49,6 +49,8 @@ class Metric(Component):
     """Whether it reads `Evaluation.answers`. They are generated once for all such metrics."""
     compares: ClassVar[bool] = False
     """Whether it needs preference pairs."""
+    reads_trainer: ClassVar[bool] = True
+    """Whether it reads `Evaluation.loss` or `measures`. If no metric does, `eval` loads no reference for DPO."""
 
     def compute(self, evaluation: Evaluation) -> float:
         raise NotImplementedError

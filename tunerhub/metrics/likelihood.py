@@ -18,6 +18,7 @@ class Perplexity(Metric):
     """The exponential of the mean cross-entropy of the target tokens."""
 
     higher_is_better = False
+    reads_trainer = False
 
     def compute(self, evaluation: Evaluation) -> float:
         return float(torch.cat(list(evaluation.log_probs)).double().mean().neg().exp())
@@ -25,6 +26,8 @@ class Perplexity(Metric):
 
 class TokenAccuracy(Metric):
     """The share of the target tokens that the model finds likeliest, given the true tokens before them."""
+
+    reads_trainer = False
 
     def compute(self, evaluation: Evaluation) -> float:
         return float(torch.cat(list(evaluation.hits)).double().mean())

@@ -25,6 +25,7 @@ class RougeL(Metric):
     """ROUGE-L of greedy answers: the mean F1, from 0 to 1. In Chinese, each character counts as a word."""
 
     generates = True
+    reads_trainer = False
     variant: ClassVar[str] = "rougeL"
 
     def compute(self, evaluation: Evaluation) -> float:
@@ -48,6 +49,7 @@ class Bleu(Metric):
     """sacreBLEU of all greedy answers, from 0 to 100, with its tokenizer for Chinese if the references have any."""
 
     generates = True
+    reads_trainer = False
 
     def compute(self, evaluation: Evaluation) -> float:
         references = [answer.reference for answer in evaluation.answers]

@@ -27,6 +27,7 @@ class PreferenceAccuracy(Metric):
     """The share of the pairs whose chosen side has the higher mean log-probability. A tie counts half."""
 
     compares = True
+    reads_trainer = False
 
     def compute(self, evaluation: Evaluation) -> float:
         sides = zip(evaluation.log_probs, evaluation.rejected_log_probs, strict=True)

@@ -11,10 +11,12 @@ from tunerhub.config.layers import DEFAULT
 from tunerhub.config.tree import flattened
 from tunerhub.errors import UserError, suggest
 from tunerhub.loop.folder import RunFolder
+from tunerhub.models.source import ADAPTER_CONFIG
 from tunerhub.textfile import read_json_object
 
 # What differs between any two runs, and decides nothing.
 _INCIDENTAL = ("train.work_dir", "preprocessor.date", "dataset.cache_dir")
+_TARGETS = "tuner.target_modules"
 
 
 class Change(NamedTuple):
@@ -70,6 +72,12 @@ class Record:
     def nodes(self, defaults: bool) -> list[str]:
         return [node for node in self.settings if (self.origin(node) == DEFAULT.source) == defaults]
 
+    def adapted_layers(self) -> object:
+        """As the saved adapter has them, however they were spelt."""
+        saved = self.folder.model / ADAPTER_CONFIG
+        layers = read_json_object(saved).get("target_modules") if saved.is_file() else self.settings.get(_TARGETS)
+        return sorted(layers) if isinstance(layers, list) else layers
+
     def change(self, key: str) -> Change | None:
         saved = self.summary.get("model_step")
         if not (points := [point for point in self.series(key) if saved is None or point[0] <= saved]):
@@ -117,6 +125,8 @@ def rank(runs: list[Record], metric: str | None = None) -> Ranking:
 
     nodes = dict.fromkeys(node for run in runs for node in run.settings if node not in _INCIDENTAL)
     differing = [node for node in nodes if varies([run.settings.get(node) for run in runs])]
+    if _TARGETS in differing and not varies([run.adapted_layers() for run in runs]):
+        differing.remove(_TARGETS)
     measured = [run for run in runs if run.change(key)]
     cautions = {
         "No run has validation data, so they are ranked by the training loss of one step.": key == "loss",
