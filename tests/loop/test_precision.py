@@ -77,12 +77,12 @@ def test_weights_that_an_update_overflows_are_not_saved(llama, chats, tmp_path):
     assert not (tmp_path / "run/model").exists()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float8_e5m2])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 def test_one_value_that_is_not_finite_is_found_wherever_it_is(dtype, bad):
-    largest = torch.full((100_003,), torch.finfo(dtype).max, dtype=dtype)
+    largest = torch.full((100_003,), torch.finfo(dtype).max)
     for sound in (largest, -largest, largest[:0], largest[0]):
-        shards.check_finite("weight", sound)
+        shards.check_finite("weight", sound.to(dtype))
     for at in (0, 7, 50_000, 100_002):
         with pytest.raises(tunerhub.RunError, match="weight is no longer finite"):
-            shards.check_finite("weight", largest.index_fill(0, torch.tensor(at), bad))
+            shards.check_finite("weight", largest.index_fill(0, torch.tensor(at), bad).to(dtype))
