@@ -130,7 +130,6 @@ def _cache_key(opened: Sequence[sources.Opened], side: str, encoder: Encoder) ->
     files = [_source_file(cls) for part in parts for cls in type(part).__mro__[:-1]]
     if not all(part.cacheable for part in parts) or None in files or any(one.content is None for one in opened):
         return None
-    own_code = [*_PACKAGE.glob("data/**/*.py"), *_PACKAGE.glob("preprocessors/*.py"), _PACKAGE / "textfile.py"]
     described = [
         [(one.source.model_dump(exclude={"weight", "val_size"}), one.content()) for one in opened if one.content],
         [(type(part).__qualname__, part.cache_key()) for part in parts],
@@ -140,9 +139,15 @@ def _cache_key(opened: Sequence[sources.Opened], side: str, encoder: Encoder) ->
     ]
     digest = hashlib.sha256(json.dumps(described, default=repr).encode())
     digest.update(_vocabulary(tokenizer))
-    for file in sorted({*own_code, *filter(None, files)}):
+    for file in sorted({*_own_code(), *filter(None, files)}):
         digest.update(file.read_bytes())
     return digest.hexdigest()[:32]
+
+
+def _own_code() -> list[Path]:
+    """The package's files that turn rows into tokens, at any depth."""
+    files = [file for folder in ("data", "preprocessors") for file in (_PACKAGE / folder).rglob("*")]
+    return [_PACKAGE / "textfile.py", *(file for file in files if file.suffix in (".py", ".jinja"))]
 
 
 def _vocabulary(tokenizer: "PreTrainedTokenizerBase") -> bytes:
