@@ -8,6 +8,7 @@ model:
 dataset:
   train: modelscope://modelscope/chinese-poetry-collection
   val: ${dataset.train}        # its test split
+  val_fallback: 0.05           # held out of data that has no such split
 preprocessor:
   src_txt: text1
   tgt_txt: text2

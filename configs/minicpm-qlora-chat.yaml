@@ -7,6 +7,7 @@ model:
 dataset:
   train: data/AdvertiseGenChatML   # a folder with train.json and dev.json, each an array of `messages` rows
   val: ${dataset.train}            # the same folder's dev.json; --val-data names another file
+  val_fallback: 0.05               # held out of data that has no such split
 preprocessor:
   type: chat
   train_on: assistant

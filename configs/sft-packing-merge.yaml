@@ -9,6 +9,7 @@ model:
 dataset:
   train: vwxyzjn/summarize_from_feedback_tldr_3_filtered_oai_preprocessing_1706381144
   val: ${dataset.train}        # its validation split; {name: ..., split: test} names another
+  val_fallback: 0.05           # held out of data that has no such split
 preprocessor:
   type: text
   src_txt: query_reference_response   # for hh-rlhf, "{prompt}{chosen}"

@@ -5,6 +5,7 @@ import json
 import os
 import re
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import PurePosixPath
 from urllib.parse import unquote, urlsplit
 
 FILE = re.compile(r"/(?:datasets/)?(?P<repo>me/\w+)/resolve/(?P<revision>\w+)/(?P<path>.+)")
@@ -25,7 +26,7 @@ class Hub(ThreadingHTTPServer):
 
     def push(self, repo, folder):
         """Make a folder's files the repository's main branch."""
-        files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
         self.commits[repo, commit] = self.commits[repo, "main"] = commit, files
         return commit
@@ -44,12 +45,19 @@ class Handler(BaseHTTPRequestHandler):
         if not (found := match and self.server.commits.get((match["repo"], match["revision"] or "main"))):
             return self.answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         commit, files = found
-        if match["path"] and match["path"] not in files:
+        folders = {str(parent) for name in files for parent in PurePosixPath(name).parents} - {"."}
+        if match["path"] and match["path"] not in (*files, *folders):
             return self.answer(404, b"{}", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         tags = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
         if match.re is FILE:
             return self.answer(200, files[match["path"]], {"X-Repo-Commit": commit, "ETag": tags[match["path"]]})
         listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": tags[name]} for name in files]
+        listing += [{"type": "directory", "path": name, "oid": commit} for name in sorted(folders)]
+        if match["call"] == "tree":
+            inside = [entry for entry in listing if entry["path"].startswith(f"{match['path']}/".lstrip("/"))]
+            depth = f"{match['path']}/".lstrip("/").count("/")
+            is_deep = "recursive=true" in self.path.lower()
+            listing = [entry for entry in inside if is_deep or entry["path"].count("/") == depth]
         about = {"id": match["repo"], "sha": commit, "siblings": [{"rfilename": name} for name in files]}
         return self.answer(200, json.dumps(listing if match["call"] in ("tree", "paths-info") else about).encode(), {})
 

@@ -16,6 +16,7 @@ class Uploads(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.private, self.blobs, self.requests, self.full = {}, {}, {}, [], False
+        self.refuses_deletions = False
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -82,6 +83,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def actions(self, repo):
         for one in json.loads(self.body)["actions"]:
+            if one["action"] == "delete" and self.server.refuses_deletions:
+                return {"Code": 10010101007, "Success": False, "Message": "files can't be deleted with a token"}
             if one["action"] == "delete":
                 del self.server.files[repo][one["path"]]
             else:

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,26 @@ def tunerhub(hub, *arguments):
     return subprocess.run(
         [hub.python, "-c", COMMAND, *arguments], env=hub.environment(), capture_output=True, text=True
     )
+
+
+def push_set(hub, files):
+    for name, text in files.items():
+        Path("set", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("set", name).write_text(text)
+    hub.push("me/set", Path("set"))
+
+
+def line(prompt):
+    return json.dumps({"prompt": prompt, "completion": "A"}) + "\n"
+
+
+def previewed(done):
+    assert done.returncode == 0, done.stderr
+    return [tuple(json.loads(row).values()) for row in done.stdout.splitlines()]
+
+
+def card(file, option):
+    return f"---\nconfigs:\n- config_name: default\n  data_files: {file}\n  {option}\n---\n"
 
 
 def test_a_plugin_fetches_a_models_shards_and_tokenizer(hub, chats):
@@ -89,3 +110,39 @@ def test_a_prefix_and_an_adapters_record_pick_hugging_face_whatever_the_hub_is(h
     assert (config["base_model_name_or_path"], config["revision"]) == ("me/model", commit)
     again = tunerhub(hub, "preview", "--model", "run", *common)
     assert again.returncode == 0, again.stderr
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"en/train.jsonl": line("en"), "fr/train.jsonl": line("fr")},
+        {"README.md": card("a.csv", "column_names: [prompt, completion]"), "a.csv": "en,A\nfr,A\n"},
+        {
+            "README.md": card("a.json", "field: kept"),
+            "a.json": f'{{"data": [{line("no")}], "kept": [{line("en")}, {line("fr")}]}}',
+        },
+    ],
+    ids=["one name in two folders", "column_names", "field"],
+)
+def test_a_hub_set_gives_the_rows_that_its_files_and_its_card_describe(hub, llama, files):
+    push_set(hub, files)
+    found = previewed(tunerhub(hub, "preview", "--json", "--model", llama, "--data", "me/set"))
+    assert found == pairs(prepared(llama, [chat("en", "A"), chat("fr", "A")]).train)
+
+
+def test_a_lone_test_split_is_not_trained_on_unasked(hub, llama):
+    push_set(hub, {"test.jsonl": line("Q")})
+    done = tunerhub(hub, "preview", "--model", llama, "--data", "me/set")
+    assert done.returncode == 2 and "{name: me/set, split: test}" in done.stderr
+
+
+def test_only_what_is_read_is_fetched_and_only_what_was_fetched_works_offline(hub, llama):
+    push_set(hub, {f"train-{shard}.jsonl": line(shard) * 30 for shard in "abc"})
+    command = ("preview", "--json", "--model", llama, "--cfg")
+    limited = "dataset.train=[{name: me/set, limit: 1}]"
+    found = previewed(tunerhub(hub, *command, limited))
+    assert len(found) == 1 and [path.name for path in hub.cache.rglob("train-*")] == ["train-a.jsonl"]
+    offline = [sys.executable, "-c", COMMAND, *command]
+    options = {"env": hub.environment() | {"HF_HUB_OFFLINE": "1"}, "capture_output": True, "text": True}
+    assert previewed(subprocess.run([*offline, limited], **options)) == found
+    assert "the hub did not supply it" in subprocess.run([*offline, "dataset.train=me/set"], **options).stderr

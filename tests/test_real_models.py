@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import chat, metrics, prepared, summary, train, trained_runs
-from transformers import pipeline
+from support import chat, load, metrics, prepared, summary, train, trained_runs
+from transformers import AutoTokenizer, pipeline
 
 import tunerhub
 from tunerhub import quickstart
@@ -58,7 +58,7 @@ def test_from_training_to_a_stock_pipeline_the_answer_stays_that_of_chat(cli):
     assert cli("chat", "run", "--prompt", question)[1] == answer + "\n" and json.loads(answer)["city"] == "Oslo"
 
 
-@pytest.mark.parametrize(("model", "rows"), [(BASE, ["<|im_start|>", "<|im_end|>", "[PAD]"]), (INSTRUCT, [])])
+@pytest.mark.parametrize(("model", "rows"), [(BASE, ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]), (INSTRUCT, [])])
 def test_chatml_rows_train_only_where_the_model_never_learnt_them(model, rows):
     trainer = tunerhub.build_trainer(
         {"preprocessor.chat_template": "chatml"}, model=model, train_dataset=[chat("Q", "A")]
@@ -71,3 +71,16 @@ def test_on_gpt2_the_answers_token_is_trained_where_it_merges_with_the_prompt():
     cfg = {"preprocessor": {"type": "text", "src_txt": "p", "tgt_txt": "a"}}
     data = prepared("distilbert/distilgpt2", [{"p": "Answer: ", "a": "yes"}], cfg)
     assert trained_runs(data.train[0], data.preprocessor.tokenizer) == [" yes<|endoftext|>"]
+
+
+def test_a_base_tuned_in_chatml_for_even_one_step_ends_its_answers_in_stock_peft(public_data):
+    rows = str(public_data / "real" / "dolly_sample.jsonl")
+    cfg = {"preprocessor.chat_template": "chatml", "dataset.limit": 32, "train.max_steps": 1, "train.batch_size": 4}
+    saved = train(BASE, rows, cfg).model_dir
+    model, tokenizer = load(saved), AutoTokenizer.from_pretrained(saved)
+    for question in ("What is the capital of France?", "Name a fruit.", "Who wrote Hamlet?"):
+        prompt = tokenizer.apply_chat_template(
+            chat(question)["messages"], add_generation_prompt=True, return_tensors="pt"
+        )
+        answer = model.generate(**prompt, max_new_tokens=200, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+        assert 2 < len(answer) < 200 and tokenizer.decode(answer).endswith("<|im_end|><|endoftext|>")

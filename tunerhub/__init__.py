@@ -6,7 +6,7 @@ The names in `__all__` are the public API. Each is imported on first use, so tha
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from tunerhub.commands.load import load_model

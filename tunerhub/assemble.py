@@ -8,26 +8,28 @@ from typing import Any
 
 import torch
 
-from tunerhub import console
+from tunerhub import __version__, console
 from tunerhub.config.schema import Settings
 from tunerhub.configure import Configured
 from tunerhub.data.sampler import Sampler
 from tunerhub.distributed import agreement, joining, ranks
 from tunerhub.engines.base import Engine
 from tunerhub.engines.replicated import Replicated
-from tunerhub.errors import UserError
-from tunerhub.loop import evaluation, fitting, pins, restarts, session, summary
+from tunerhub.errors import UserError, some
+from tunerhub.loop import evaluation, fitting, pins, restarts, resuming, summary
 from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.hook import Hook
 from tunerhub.loop.run import Run
-from tunerhub.models.family import check_length, length_limit
+from tunerhub.models import end_tokens
+from tunerhub.models.family import check_length, length_limit, needed_plugin
 from tunerhub.models.placement import Placement, whole_shape
 from tunerhub.models.scorer import Route, Scorer
 from tunerhub.models.source import ModelSource
 from tunerhub.optim.schedules import Schedule, Timeline
 from tunerhub.pairing import check_pairing
 from tunerhub.preprocessors import audit, embeddings, pipeline
-from tunerhub.results.model_folder import ModelWriter, set_stop_tokens
+from tunerhub.results import stopping
+from tunerhub.results.model_folder import ModelWriter
 from tunerhub.trainers.base import Objective
 from tunerhub.tuners.base import Tuner
 
@@ -59,7 +61,7 @@ class Plan:
     resume: bool
 
 
-def encode(configured: Configured, objects: Objects) -> tuple[Any, pipeline.Data]:
+def encode(configured: Configured, objects: Objects, validated_on: str | None = None) -> tuple[Any, pipeline.Data]:
     """The model's config and the examples. No weights are loaded."""
     settings, source, family = configured.settings, configured.source, configured.family
     if source is None:
@@ -72,9 +74,14 @@ def encode(configured: Configured, objects: Objects) -> tuple[Any, pipeline.Data
         raise UserError("model.config_overrides can't change a model that is passed as an object. Pass its name.")
     config = family.load_config(source) if objects.model is None else objects.model.config
     tokenizer = family.load_tokenizer(source) if objects.tokenizer is None else objects.tokenizer
-    encoder = pipeline.build_encoder(settings, tokenizer, config, length_limit(config, tokenizer))
-    data = pipeline.prepare(settings, encoder, objects.train_rows, objects.val_rows)
+    known_ends = stopping.base_stop_ids(source, tokenizer, objects.model)
+    is_adapter = getattr(settings.tuner.component, "continues_adapters", False)
+    limit = length_limit(config, tokenizer)
+    encoder = pipeline.build_encoder(settings, tokenizer, config, limit, known_ends if is_adapter else ())
+    data = pipeline.prepare(settings, encoder, objects.train_rows, objects.val_rows, validated_on)
     check_pairing(settings, data.train)
+    if len(data.tally.stop_ids) == 1 and data.tally.stop_ids.isdisjoint(known_ends):
+        data.preprocessor.adopt_end_token(*data.tally.stop_ids)
     return config, data
 
 
@@ -89,14 +96,17 @@ def plan(configured: Configured, objects: Objects, resume: bool) -> Plan:
     engine = next(filter(None, (hook.engine(settings) for hook in hooks.values())), None) or Replicated(settings)
     agreement.check_same(summary.versions(engine), "Install the same versions on every node.")
     agreement.check_same(pins.common(configured.root), "Give every node the same config.")
-    model_config, data = encode(configured, objects)
+    validated_on = checkpoint.manifest.pins.contents.get("dataset.val") if checkpoint else None
+    with resuming.explaining(folder, checkpoint, configured.root):
+        model_config, data = encode(configured, objects, validated_on)
     _check_hooks(hooks, settings, data)
     sampler = Sampler.of(options, len(data.train))
     pinned = _pins(configured, data, options.max_steps or options.max_epochs * sampler.steps_per_epoch)
+    pinned = replace(pinned, learns_end_tokens=checkpoint.manifest.pins.learns_end_tokens if checkpoint else True)
     schedule: Schedule = options.lr_scheduler.build()
     schedule.fit(Timeline.of(options, pinned.total_steps, sampler.steps_per_epoch))
     agreement.check_same(pinned.described(), "Give every node the same files.")
-    ranks.on_main(lambda: session.check_resumable(folder, checkpoint, pinned, configured.root))
+    ranks.on_main(lambda: resuming.check(folder, checkpoint, pinned, configured.root, data))
     return Plan(configured, objects, model_config, data, sampler, schedule, hooks, engine, pinned, folder, resume)
 
 
@@ -126,11 +136,17 @@ def load(plan: Plan) -> Run:
         f"{str(engine.dtype).removeprefix('torch.')}; {objective.scorer.route}, {passes}"
         + (f"; {engine.name} on {ranks.size()} ranks" if ranks.size() > 1 else f"; {engine.name}" * engine.lockstep)
     )
-    source = plan.configured.source
-    assert source is not None
-    writer = ModelWriter(model, data.preprocessor.tokenizer, tuner, settings, plan.configured.description, source)
+    writer = _writer(plan, model, tuner)
     parts = (plan.sampler, objective, engine, plan.schedule, plan.hooks, writer, plan.pins, plan.folder)
     return Run(settings, plan.configured.root, data, *parts)
+
+
+def _writer(plan: Plan, model: Any, tuner: Tuner) -> ModelWriter:
+    configured, preprocessor = plan.configured, plan.data.preprocessor
+    source = configured.source
+    assert source is not None
+    plugin = needed_plugin(configured.family, source, model.config, preprocessor.tokenizer, tuner.continues_adapters)
+    return ModelWriter(model, preprocessor, tuner, configured.settings, configured.description, source, plugin)
 
 
 def _folder(work_dir: str | None, resume: bool) -> RunFolder:
@@ -172,21 +188,26 @@ def _tuned_model(plan: Plan, tuner: Tuner) -> Any:
             f"the data has the token id {data.tally.highest_id}, but the model has only {embeddings.size(model)} "
             "embedding rows. The preprocessing plugin special_tokens adds rows; is it removed?"
         )
-    unfamiliar = [
-        index for index in set_stop_tokens(model, tokenizer, data.tally.stop_ids, source) if index not in rows
-    ]
+    rows.update(_prepare_end_tokens(plan, model, source))
     torch.manual_seed(configured.settings.train.seed)  # The adapter starts the same whatever was loaded or added.
     with plan.engine.tuning():
-        tuned = tuner.tune(model, sorted(rows), source, configured.family)
-    if unfamiliar and not any(
-        one.requires_grad and one.shape[0] == embeddings.size(model) for one in model.parameters()
-    ):
-        token = tokenizer.convert_ids_to_tokens(unfamiliar[0])
-        console.warn(
-            f"answers end with {token}, which the model did not stop on before, and its embedding stays frozen. If the "
-            f"result won't stop, train that too: preprocessor.plugins.special_tokens.train={token}"
-        )
-    return tuned
+        return tuner.tune(model, sorted(rows), source, configured.family)
+
+
+def _prepare_end_tokens(plan: Plan, model: Any, source: ModelSource) -> list[int]:
+    """Returns the ids whose rows must train, because answers end with a token that the model did not stop on."""
+    preprocessor, engine = plan.data.preprocessor, plan.engine
+    unfamiliar = stopping.set_stop_tokens(model, preprocessor.tokenizer, plan.data.tally.stop_ids, source)
+    ends = [index for index in unfamiliar if index not in preprocessor.base_stop_ids]
+    if not (ends and plan.pins.learns_end_tokens):
+        return []
+    names = some(preprocessor.tokenizer.convert_ids_to_tokens(ends))
+    console.note(f"answers end with {names}, which the model did not stop on, so that embedding trains too.")
+    continues = source.adapter or getattr(plan.configured.settings.tuner.options, "init_from", None)
+    if continues or model.config.is_encoder_decoder:
+        return ends
+    with engine.running_as_loaded(model):
+        return ends + end_tokens.fit_rows(model, plan.data.train, [*ends, *preprocessor.base_stop_ids[:1]])
 
 
 def _not_in_base(configured: Configured, source: ModelSource, size: int) -> range:
@@ -216,4 +237,4 @@ def _pins(configured: Configured, data: pipeline.Data, total_steps: int) -> pins
         "dataset.val": data.val.fingerprint() if data.val else None,
     }
     settings = {entry.node: entry.pinned() for entry in pins.fixed(configured.root)}
-    return pins.Pins(settings, contents, total_steps, configured.revision)
+    return pins.Pins(settings, contents, total_steps, configured.revision, __version__)

@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING
 
-from tunerhub import console, pairing, quickstart, registry
+from tunerhub import console, pairing, quickstart, registry, run_config
 from tunerhub.config import layers
 from tunerhub.config.layers import Layer, Trust
 from tunerhub.config.merge import merge
@@ -22,7 +23,7 @@ from tunerhub.loop import restarts
 from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.pins import Pins
 from tunerhub.models import family, parts
-from tunerhub.models.source import ADAPTER_RECORD, BUNDLE, ModelSource, open_model
+from tunerhub.models.source import ADAPTER_CONFIG, ADAPTER_RECORD, BUNDLE, ModelSource, open_model
 from tunerhub.textfile import read_json_object
 from tunerhub.tuners import adapter_files, lora
 
@@ -45,21 +46,48 @@ class Configured:
 def user_layers(files: Sequence[str | Path], *stronger: Layer) -> list[Layer]:
     if not files and DEFAULT_FILE.is_file():
         console.note(f"reading ./{DEFAULT_FILE}.")
-        files = [DEFAULT_FILE]
-    return [*(layers.from_file(Path(file).expanduser()) for file in files), *stronger]
+        return [layers.from_file(DEFAULT_FILE), *stronger]
+    return [*(_named_file(Path(file).expanduser()) for file in files), *stronger]
 
 
-def or_implied(given: list[Layer], resume: bool) -> list[Layer]:
-    """With neither a model nor data: the config of the run being resumed, or else the quickstart."""
+def or_implied(given: list[Layer], resume: bool, must_be_whole: bool = True) -> list[Layer]:
+    """Puts the config of the run being resumed beneath the layers, or the quickstart if nothing is named.
+
+    Unless it `must_be_whole`, a file that names neither a model nor data stays as it is.
+    """
+    given = with_own_config(given) if resume else given
     first = merge(given, forgiving=True).root
-    if first.get("model.name") or first.get("dataset.train") or first.get("dataset.val"):
+    lacking = [what for what, node in (("model", "model.name"), ("data", "dataset.train")) if not first.get(node)]
+    if resume and lacking:
+        merge(given)  # A misspelt node is the likelier cause.
+        if not first.get("train.work_dir"):
+            raise UserError("--resume needs the run's folder. Name it with --work-dir, or as train.work_dir.")
+        raise UserError(
+            f"{_folder(first).path} is not a run with a config.yaml to resume from, and no {' or '.join(lacking)} "
+            "is named to start one there. Check --work-dir."
+        )
+    entries = filter(None, map(first.find, ("model.name", "dataset.train", "dataset.val")))
+    if any(entry.layer is not layers.DEFAULT for entry in entries):
         return given
-    if resume and first.get("train.work_dir") and (saved := _folder(first).config).is_file():
-        return [layers.from_file(saved), *given]
     merge(given)  # A misspelt model.name must not start the quickstart.
+    if files := [layer.source for layer in given if layer.is_named_file]:
+        if not must_be_whole:
+            return given
+        raise UserError(
+            f"neither a model nor data is named in {' or '.join(files)}. "
+            "Set model.name and dataset.train there, or add --model and --data."
+        )
     console.note(f"no model and no data are named, so this is the quickstart: {quickstart.SUMMARY}.")
     rate = [quickstart.ADAPTER_RATE] if first.get("tuner.type") in ("lora", "qlora") else []
     return [quickstart.LAYER, *rate, *given]
+
+
+def with_own_config(given: list[Layer]) -> list[Layer]:
+    """The layers of a resume, above those of the run in its folder if there is one."""
+    first = merge(given, forgiving=True).root
+    if first.get("train.work_dir") and (folder := _folder(first)).holds_run():
+        return run_config.beneath(given, first, folder)
+    return given
 
 
 def is_restart(given: list[Layer]) -> bool:
@@ -93,6 +121,8 @@ def configure(
             if must_find:
                 raise
             console.warn(f"{error} Its defaults and its bundled config are left out here.")
+    if source and must_find and not pinned:  # A resume compares the weights with those in its pins.
+        _check_base(source, on_purpose=bool(model.base) or loaded is not None)
     family_class, name = _family(first, source)
     weaker = [layers.from_python(f"the {name} family", family_class.defaults, Trust.DEFAULTS)]
     bundle = _read_bundle(source) if source and model.use_config else {}
@@ -107,6 +137,11 @@ def configure(
     _check_tuner(settings, source)
     revision = (asked, source.named.commit if source else None)
     return Configured(merged.root, settings, source, family_class(settings.model), description, revision)
+
+
+def _named_file(file: Path) -> Layer:
+    layer = run_config.read(RunFolder(file.parent)) if run_config.is_saved(file) else layers.from_file(file)
+    return replace(layer, is_named_file=True)
 
 
 def _folder(root: Section) -> RunFolder:
@@ -142,15 +177,33 @@ def _read_bundle(source: ModelSource) -> dict[str, Any]:
         return {}
 
 
+def _check_base(source: ModelSource, on_purpose: bool) -> None:
+    """An adapter fits any weights of the right shape, and on others than its own it gives wrong answers."""
+    if not (source.adapter and (path := source.adapter.folder / ADAPTER_RECORD).is_file()):
+        return
+    then, now = str(read_json_object(path).get("base")), source.base.identity()
+    # A hub commit and a folder's digest differ even for the same weights, and in their length.
+    if then == now or len(then) != len(now):
+        return
+    problem = f"{source.base.name} has other weights than those that {source.adapter.name} was trained on"
+    base, adapter = shlex.quote(source.base.name), shlex.quote(source.adapter.name)
+    if source.named is source.adapter:
+        advice = f"add --base {base}"
+    else:  # Beside tuner.init_from the base is always named, so only another name than the adapter's shows a purpose.
+        own = read_json_object(source.adapter.folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+        on_purpose |= own != source.base.for_peft()[0]
+        advice = f"write --model {adapter} --base {base} in place of tuner.init_from"
+    if not on_purpose:
+        raise UserError(f"{problem}. Restore those, or name where they are. To use these all the same, {advice}.")
+    console.note(f"{problem}. They are used, since you named them.")
+
+
 def _adapter_layers(source: ModelSource | None) -> list[Layer]:
     """An adapter's shape, and how its base was loaded."""
     if not (source and source.adapter):
         return []
     folder = source.adapter.folder
     record = read_json_object(folder / ADAPTER_RECORD) if (folder / ADAPTER_RECORD).is_file() else {}
-    # A hub commit and a folder's digest differ even for the same weights, and in their length.
-    if len(then := str(record.get("base"))) == len(now := source.base.identity()) and then != now:
-        console.warn(f"{source.base.name} has other weights than those that the adapter was trained on.")
     kind = {"type": "qlora", "bits": record["bits"]} if record.get("bits") else {"type": "lora"}
     # The record may be a download, and these keys of a config make transformers fetch or run code.
     overrides = {

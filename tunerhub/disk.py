@@ -2,11 +2,13 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tunerhub.errors import RunError, cause
+from filelock import FileLock, Timeout
+
+from tunerhub.errors import RunError, UserError, cause
 
 _PARTIAL = ".partial-"
 _DISCARDED = ".discarded-"
@@ -37,9 +39,33 @@ def write_text(path: Path, text: str) -> None:
             partial.unlink()
 
 
+def write_new(path: Path, text: str) -> None:
+    """Refuses a name that is taken, even if it was free when the work began."""
+    with writing(path):
+        path.touch(exist_ok=False)
+    write_text(path, text)
+
+
+@contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Keep other processes that claim this path away for as long as the block lasts."""
+    file = path.with_name(f".lock-{path.name}")
+    lock = FileLock(file, timeout=0)
+    with writing(path):
+        try:
+            lock.acquire()
+        except Timeout:
+            raise UserError(f"another process is writing {path}. Wait for it, or name another folder.") from None
+    try:
+        yield
+    finally:
+        file.unlink(missing_ok=True)  # While it is held. filelock notices if it has locked a file that is gone.
+        lock.release()
+
+
 @contextmanager
 def scratch_folder(path: Path) -> Iterator[Path]:
-    """A folder beside `path` that lasts as long as the block, or after a kill until `clear_leftovers`."""
+    """A folder beside `path` that lasts as long as the block, or after a kill until `clear_partial`."""
     partial = path.with_name(_PARTIAL + path.name)
     shutil.rmtree(partial, ignore_errors=True)
     try:
@@ -52,13 +78,10 @@ def scratch_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Yield a scratch folder that takes the place of `path` once it is complete and on the disk."""
+    """Yield a scratch folder that takes the place of `path`, whatever that holds. For results, see `owned`."""
     with scratch_folder(path) as partial:
         yield partial
-        for written in [*partial.rglob("*"), partial]:
-            if written.is_file():  # safetensors makes its files private, whatever the umask says.
-                written.chmod(partial.stat().st_mode & 0o666)
-            sync(written)
+        flush(partial)
         old = _set_aside(path) if path.exists() else None
         partial.rename(path)
         sync(path.parent)
@@ -71,13 +94,31 @@ def remove_folder(path: Path) -> None:
         shutil.rmtree(_set_aside(path))
 
 
-def clear_leftovers(folder: Path, names: Iterable[str]) -> None:
-    """Delete what a killed process left of these files and folders, half written or half deleted."""
-    for path in [left for name in names for mark in (_PARTIAL, _DISCARDED) for left in folder.glob(mark + name)]:
+def discarded(path: Path) -> Path:
+    """Where a folder goes to be deleted, so that its own name never stands for half of it."""
+    return path.with_name(_DISCARDED + path.name)
+
+
+def half_deleted(folder: Path, pattern: str) -> list[Path]:
+    """The former paths of the folders that a killed process was deleting."""
+    return [folder / path.name.removeprefix(_DISCARDED) for path in folder.glob(_DISCARDED + pattern)]
+
+
+def clear_partial(folder: Path, pattern: str) -> None:
+    """Delete the files and folders that a killed process left half written."""
+    for path in list(folder.glob(_PARTIAL + pattern)):
         if path.is_dir():
             shutil.rmtree(path)
         else:
             path.unlink()
+
+
+def flush(folder: Path) -> None:
+    """Put a new folder's files on the disk."""
+    for written in [*folder.rglob("*"), folder]:
+        if written.is_file():  # safetensors makes its files private, whatever the umask says.
+            written.chmod(folder.stat().st_mode & 0o666)
+        sync(written)
 
 
 def sync(path: Path) -> None:
@@ -89,6 +130,6 @@ def sync(path: Path) -> None:
 
 
 def _set_aside(path: Path) -> Path:
-    aside = path.with_name(_DISCARDED + path.name)
+    aside = discarded(path)
     shutil.rmtree(aside, ignore_errors=True)
     return path.rename(aside)

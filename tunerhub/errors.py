@@ -24,12 +24,20 @@ class Stopped(SystemExit):
         super().__init__(128 + signal_number)
 
 
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that a word is a misspelling of: most of it is the same, or its letters are swapped."""
+    by_lower, word = {choice.lower(): choice for choice in choices}, word.lower()
+    swapped = [choice for choice in by_lower if sorted(choice) == sorted(word)]
+    found = difflib.get_close_matches(word, by_lower, 1, cutoff=0.75) or difflib.get_close_matches(word, swapped, 1)
+    return by_lower[found[0]] if found else None
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest valid spelling, or else lists the choices."""
-    by_lower = {choice.lower(): choice for choice in choices}
-    if nearest := difflib.get_close_matches(word.lower(), by_lower, n=1):
-        return f"Did you mean {by_lower[nearest[0]]!r}?"
-    return f"Choose from: {', '.join(by_lower.values())}." if by_lower else "There are none to choose from."
+    listed = list(dict.fromkeys(choices))
+    if found := nearest(word, listed):
+        return f"Did you mean {found!r}?"
+    return f"Choose from: {', '.join(listed)}." if listed else "There are none to choose from."
 
 
 def brief(value: object, width: int = 80) -> str:

@@ -43,11 +43,13 @@ def _wants_pairs(given: Sequence[Layer], first: Section, rows: Any, may_download
     entries = first.get("dataset.train") or []
     reachable = rows is not None or may_download or all(map(sources.is_local, entries))
     found = first_rows(entries, "train", first.get("hub"), rows) if reachable else []
-    if found and all(map(pairs.is_plain, found)):
-        return True
-    if any(pairs.is_plain(row) or ("chosen" in row and not row.keys() & {*shapes.ANSWERS}) for row in found):
-        console.warn("not all of the data has both `chosen` and `rejected`, so the trainer is sft, on `chosen`.")
-    return False
+    are_pairs = [pairs.is_plain(cells.by_key(cells.without(row, first.get("preprocessor.ignore")))) for row in found]
+    if any(are_pairs) and not all(are_pairs):
+        raise UserError(
+            "dataset.train has a source of preference pairs and a source of other rows, and one trainer can't learn "
+            "from both. Which is meant? Set trainer.type=sft to train on `chosen` too, or name only the pairs for dpo."
+        )
+    return any(are_pairs)
 
 
 def first_rows(
@@ -57,7 +59,7 @@ def first_rows(
     try:
         with console.silenced():
             opened = [sources.from_memory(rows, side)] if rows is not None else []
-            opened = opened or [sources.open_source(entry, side, _COLUMNS, hub) for entry in entries]
+            opened = opened or [sources.open_source(entry, side, _COLUMNS, hub, ROWS_LOOKED_AT) for entry in entries]
             return list(filter(None, map(_telling, opened)))
     except (UserError, RowError):
         return []
@@ -65,7 +67,7 @@ def first_rows(
 
 def _telling(source: sources.Opened) -> cells.Columns | None:
     """A pair if there is one, so that a first row that lacks a side is an error and doesn't change the objective."""
-    filled = (cells.by_key(row.data) for row in source.rows() if not all(map(is_blank, row.data.values())))
+    filled = (shapes.read_row(row.data) for row in source.rows() if not all(map(is_blank, row.data.values())))
     rows = list(islice(filled, ROWS_LOOKED_AT))
     return next(chain(filter(pairs.is_plain, rows), rows), None)
 

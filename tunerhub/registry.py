@@ -183,6 +183,16 @@ def plugin_versions() -> dict[str, str]:
     return {package: version for _, package, version in _entry_points(tuple(sys.path)) if version}
 
 
+def package_of(cls: type) -> str:
+    """The plugin that a class comes from. For one with no entry point, its top module or its file."""
+    top = cls.__module__.partition(".")[0]
+    for point, package, _ in _entry_points(tuple(sys.path)):
+        if point.module.partition(".")[0] == top:
+            return package
+    file = Path(getattr(sys.modules.get(top), "__file__", None) or top)
+    return top if file.name == "__init__.py" else file.name
+
+
 def _is_of_kind(cls: object, kind: str) -> bool:
     return isinstance(cls, type) and issubclass(cls, Component) and getattr(cls, "kind", None) == kind
 

@@ -1,139 +1,178 @@
-"""Opening text files in the encodings that editors, spreadsheets and shells save them in."""
+"""Opening text files in the encodings and compressions that editors, spreadsheets and shells save them in."""
 
 import codecs
-import gzip
 import io
 import json
+import lzma
 import re
+import sys
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from tunerhub.errors import UserError, cause
+import chardet
 
-_BLOCK = 1 << 20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_HIGH_RUN = re.compile(rb"[\x80-\xff]+")
-# What the letters of Central European and MS-DOS code pages look like in Windows-1252.
-_SIGN_IN_A_WORD = re.compile("[a-z][³¹¿¼¾±¶‚„ƒ†‡‰ˆ¤¥¢][a-z]")
-_CHINESE_RUN = re.compile("[^\x00-\x7f]+")
+from tunerhub.errors import UserError, brief, cause
+
+if sys.version_info >= (3, 14):
+    from compression.zstd import ZstdError
+else:
+    from backports.zstd import ZstdError
+
+MAX_CHARACTERS = 16_000_000
+MAX_EXPANSION = 16
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+
+# How a compressed file starts, by fsspec's names.
+_SIGNATURES = {
+    "gzip": rb"\x1f\x8b",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
+    "xz": rb"\xfd7zXZ\x00",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+}
+_BLOCK = 1 << 12
+_SAMPLE_BYTES = 1 << 17
+_SEARCHED_BYTES = 1 << 26
+_CLEAR_LEAD = 1.5
+_NOT_WESTERN = re.compile(rb"(?:([\x80-\xff])(?!\1)){6}")
+"""Western text has its accents and marks in ones and twos."""
+_NAME_THE_ENCODING = "Save it as UTF-8, or name a data file's encoding, as in {name: FILE, encoding: shift_jis}."
 
 
-def open_bytes(path: Path) -> IO[bytes]:
-    """The file's bytes, unpacked if it is gzipped."""
+class RepeatedKeyError(ValueError):
+    """An object has a key twice, so one of its values would be lost."""
+
+
+def unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    """An `object_pairs_hook` for `json`, which by itself keeps a key's last value."""
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise RepeatedKeyError(f"the key {brief(key, 60)} is given twice in one object")
+    return found
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """The file's bytes, unpacked if it is compressed."""
     with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
-    return io.BufferedReader(gzip.GzipFile(path)) if zipped else path.open("rb")
+        start = file.peek(10)
+        compression = next((name for name, signature in _SIGNATURES.items() if re.match(signature, start)), None)
+        if compression is None:
+            yield file
+            return
+        from fsspec.compression import compr  # Slow to import, and most files don't need it.
+
+        with compr[compression](file, mode="rb") as unpacked:
+            yield unpacked
+
+
+def most_characters(path: Path) -> int:
+    """How much of a file may be held as one piece. Only a compressed file can have more."""
+    return max(MAX_CHARACTERS, MAX_EXPANSION * path.stat().st_size)
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, ZstdError) as error:
         raise UserError(f"{path} can't be read: {getattr(error, 'strerror', None) or error}.") from error
 
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None, newline: str | None = None) -> Iterator[IO[str]]:
     encoding = encoding or detect_encoding(path)
-    encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-    try:
-        with reading(path), io.TextIOWrapper(open_bytes(path), encoding=encoding, newline=newline) as file:
-            yield file
-    except UnicodeError as error:
-        raise UserError(f"{path} is not valid {encoding} text ({cause(error)}).") from error
+    codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+    with reading(path):
+        try:
+            with open_bytes(path) as packed, io.TextIOWrapper(packed, encoding=codec, newline=newline) as file:
+                yield file
+        except UnicodeError as error:
+            raise _undecodable(path, encoding) from error
 
 
 def read_text(path: Path) -> str:
     with open_text(path) as file:
-        return file.read()
+        limit = most_characters(path)
+        text = file.read(limit + 1)
+    if len(text) > limit:
+        raise UserError(f"{path} unpacks to more than the limit of {MAX_CHARACTERS:,} characters.")
+    return text
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_json(path: Path, strict: bool = True) -> Any:
+    """With `strict`, a key given twice is an error."""
     try:
-        value = json.loads(read_text(path))
+        return json.loads(read_text(path), object_pairs_hook=unique_keys if strict else None)
     except json.JSONDecodeError as error:
         raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
+    except RepeatedKeyError as error:
+        raise UserError(f"{path}: {error}. Keep one.") from error
     except RecursionError as error:
         raise UserError(f"{path} is nested too deeply.") from error
+
+
+def read_json_object(path: Path, strict: bool = False) -> dict[str, Any]:
+    """`strict` is for the user's own files. A model's are read as transformers reads them."""
+    value = read_json(path, strict)
     if not isinstance(value, dict):
         raise UserError(f"{path} must hold a JSON object.")
     return value
 
 
 def detect_encoding(path: Path) -> str:
-    """UTF-8, -16 or -32, GB18030 or Windows-1252. Anything else is an error, never a guess."""
+    sample = _sample(path)
+    guesses = chardet.detect_all(
+        sample, ignore_threshold=True, prefer_superset=True, compat_names=False, no_match_encoding=None
+    )
+    best, least = guesses[0]["encoding"], guesses[0]["confidence"] / _CLEAR_LEAD
+    if best is None:
+        raise UserError(f"{path} is not text in any known encoding. {_NAME_THE_ENCODING}")
+    if best.startswith("utf"):
+        return best
+    if _is_damaged_utf8(sample):
+        raise _undecodable(path, "utf-8")
+    close = [str(guess["encoding"]) for guess in guesses if guess["confidence"] >= least]
+    if "cp1252" in close and not _NOT_WESTERN.search(sample):
+        return "cp1252"  # A few accents fit a dozen code pages, and this is by far the commonest.
+    rivals = [best, *(encoding for encoding in close[1:] if encoding.startswith("cp125"))]
+    # Where most of the text is English, that is all that chardet's scores say.
+    if len({sample.decode(encoding, "ignore") for encoding in rivals}) > 1 or guesses[0]["language"] == "en":
+        raise UserError(f"{path} is not UTF-8, and its text fits several encodings. {_NAME_THE_ENCODING}")
+    return best
+
+
+def _sample(path: Path) -> bytes:
+    """The bytes from where the file stops being ASCII, which tells no encoding from another. Empty reads as UTF-8."""
     with reading(path), open_bytes(path) as file:
-        start = file.read(4096)
-        for mark, encoding in _MARKS:
-            if start.startswith(mark):
-                return encoding
-        even, odd = start[0::2].count(0), start[1::2].count(0)
-        if abs(even - odd) > len(start) // 16:
-            return "utf-16-be" if even > odd else "utf-16-le"
-        file.seek(0)
-        line, saw_utf8 = 1, False
-        while block := file.read(_BLOCK) + file.readline():
-            try:
-                block.decode("utf-8")
-            except UnicodeDecodeError as error:
-                sample = block + file.read(_BLOCK) + file.readline()
-                if not saw_utf8 and (legacy := _legacy_encoding(sample)):
-                    return legacy
-                line += block.count(b"\n", 0, error.start)
-                raise UserError(
-                    f"{path}, line {line}: the byte {block[error.start]:#04x} is not UTF-8, and the file is not "
-                    "clearly GB18030 or Windows-1252. Save it as UTF-8, or name a data file's encoding, as in "
-                    "{name: FILE, encoding: shift_jis}."
-                ) from error
-            line += block.count(b"\n")
-            saw_utf8 = saw_utf8 or not block.isascii()
-    return "utf-8"
+        while file.tell() < _SEARCHED_BYTES and (block := file.read(_BLOCK)):
+            # UTF-16 and UTF-32 spell ASCII with zeros, which a stray one among text is too few for.
+            if not block.isascii() or block.count(0) > len(block) // 16:
+                return block + file.read(_SAMPLE_BYTES)
+    return b""
 
 
-def _legacy_encoding(sample: bytes) -> str | None:
-    runs = _HIGH_RUN.findall(sample)
-    # Other encodings seldom form valid UTF-8 by chance, so this much of it means a damaged UTF-8 file.
-    if sum(len(run) for run in runs if _decode(run, "utf-8")) * 3 > sum(map(len, runs)):
-        return None
-    chinese, western = _reads_as_chinese(sample), _reads_as_western(sample, runs)
-    if chinese == western:
-        return None
-    return "gb18030" if chinese else "cp1252"
+def _is_damaged_utf8(sample: bytes) -> bool:
+    """One bad byte rules UTF-8 out for chardet, and any other encoding would garble all the good characters."""
+    whole = sample.decode("utf-8", "ignore")
+    good = len(whole) - len(whole.encode("ascii", "ignore"))
+    return good > len(sample) - len(whole.encode())
 
 
-def _reads_as_chinese(sample: bytes) -> bool:
-    """Chinese is made of GB2312's characters, which mostly stand next to one another."""
-    runs = _CHINESE_RUN.findall(_decode(sample, "gb18030") or "")
-    characters = "".join(runs)
-    codes = [code for character in characters if (code := character.encode("gb2312", "ignore"))]
-    if not characters or len(codes) < 0.6 * len(characters):
-        return False
-    leads = [code[0] for code in codes]
-    # Korean and Japanese EUC files decode too: Hangul fills only the rows up to 0xC8, and kana rows 0xA4 and 0xA5.
-    korean = sum(0xB0 <= lead <= 0xC8 for lead in leads) >= 20 and max(leads) <= 0xC8
-    japanese = sum(lead in (0xA4, 0xA5) for lead in leads) > 0.2 * len(leads)
-    return not korean and not japanese and sum(len(run) for run in runs if len(run) > 1) >= len(characters) / 2
-
-
-def _reads_as_western(sample: bytes, runs: list[bytes]) -> bool:
-    """Western text has its accents and typographic marks in ones and twos, among plain letters."""
-    in_long_runs = sum(len(run) for run in runs if len(run) > 3 and len(set(run)) > 1)
-    text = _decode(sample, "cp1252")
-    return text is not None and not _SIGN_IN_A_WORD.search(text) and in_long_runs <= sum(map(len, runs)) / 4
-
-
-def _decode(data: bytes, encoding: str) -> str | None:
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError:
-        return None
+def _undecodable(path: Path, encoding: str) -> UserError:
+    """The error for the first bad byte. Finding its line takes another reading."""
+    decoder, line, problem = codecs.getincrementaldecoder(encoding)(), 1, "the file ends inside a character"
+    with reading(path), open_bytes(path) as file:
+        try:
+            while block := file.read(_SAMPLE_BYTES):
+                line += decoder.decode(block).count("\n")
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].decode(encoding, "replace").count("\n")
+            problem = f"the byte {error.object[error.start]:#04x} is not {encoding.removesuffix('-sig').upper()}"
+        except UnicodeError as error:
+            problem = f"this is not {encoding.upper()} ({cause(error)})"
+    return UserError(f"{path}, line {line}: {problem}. {_NAME_THE_ENCODING}")

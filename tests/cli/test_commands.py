@@ -47,7 +47,8 @@ def test_train_writes_the_run_folder_and_only_results_to_stdout(llama, chats, cl
     assert status == 0
     assert out.startswith("finished after 4 steps\n") and f"\nmodel: {run}/model" in out and "step 1/4" in err
     assert {path.name for path in run.glob("[!.]*")} == {
-        *("config.yaml", "metrics.jsonl", "summary.json", "checkpoints", "model", "report.html", "answers.json")
+        *("config.yaml", "metrics.jsonl", "summary.json", "checkpoints", "model", "report.html", "answers.json"),
+        "trained_examples.bin",
     }
     assert summary(run).keys() >= {
         *("status", "steps", "examples", "tokens", "target_tokens", "computed_tokens", "train_seconds"),
@@ -124,7 +125,7 @@ def test_a_model_with_no_tokenizer_is_refused(chats, cli, model_type):
 def test_half_a_launch_is_refused_rather_than_left_unsynchronised(llama, chats, cli, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     status, _, err = cli("train", "--model", llama, "--data", write_rows("a.jsonl", chats))
-    assert status == 2 and "WORLD_SIZE is 2, but RANK is not set" in err
+    assert status == 2 and "WORLD_SIZE is 2, and each would train alone" in err
 
 
 def test_rope_overrides_keep_what_they_do_not_name(chats):
@@ -140,7 +141,7 @@ def test_rope_overrides_keep_what_they_do_not_name(chats):
 
 
 def test_preview_marks_the_trained_tokens_and_audits_the_set(llama, cli, no_weights):
-    rows = [chat("one", "two"), chat("one", "two"), chat("[bold]\x1b[2J <|im_end|>", "x" * 50), chat("y" * 99, "z")]
+    rows = [chat("one", "two"), chat("one", "two"), chat("[bold]\x1b[2J", "x" * 50), chat("y" * 99, "z")]
     arguments = ["--model", llama, "--data", write_rows("a.jsonl", rows), "--val-data", write_rows("v.jsonl", rows[:1])]
     status, out, _ = cli("preview", *arguments, "--cfg", "preprocessor.sequence_length=40", "dataset.max_dropped=0.5")
     assert status == 0
@@ -149,8 +150,7 @@ def test_preview_marks_the_trained_tokens_and_audits_the_set(llama, cli, no_weig
     for line in (
         "5 rows gave 3 training examples, and 1 for validation.",
         "1 row: dropped, longer than 40 tokens (first: a.jsonl, line 4)",
-        "1 row: cut to 40 tokens, so an answer has no end token (first: a.jsonl, line 3)",
-        "1 row: the text holds <|im_end|>",
+        "1 row: cut to 40 tokens, so an answer or its end is lost (first: a.jsonl, line 3)",
         "1 row: duplicate of an earlier training example",
         "1 row: validation example is also in the training data",
         "have loss",

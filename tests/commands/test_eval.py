@@ -139,9 +139,12 @@ def test_opening_a_run_imports_nothing_that_it_names(cli, llama, chats):
     train(llama, chats, FAST, {"preprocessor.plugins.own.type": "own.py:Own"})
     Path("own.py").write_text(code + "\n")
     Path("imported").unlink()
-    status, _, err = cli("eval", "run", "--data", write_rows("held.jsonl", HELD_OUT))
-    assert status == cli("report", "run")[0] == cli("chat", "run", "--prompt", "a", "--max-new-tokens", 1)[0] == 0
-    assert "own.py:Own is not imported" in err and not Path("imported").exists()
+    command = ("eval", "run", "--data", write_rows("held.jsonl", HELD_OUT))
+    status, _, err = cli(*command)
+    assert status == 2 and "add --cfg preprocessor.plugins.own.type=" in err
+    assert cli("report", "run")[0] == cli("chat", "run", "--prompt", "a", "--max-new-tokens", 1)[0] == 0
+    assert not Path("imported").exists()
+    assert cli(*command, "--cfg", "preprocessor.plugins.own.type=own.py:Own")[0] == 0 and Path("imported").exists()
 
 
 @pytest.mark.parametrize(

@@ -111,11 +111,6 @@ def test_weights_are_rounded_once_to_the_chosen_dtype(cli, llama, dtype):
     assert all(torch.equal(found[name], one) and found[name].dtype == dtype for name, one in expected.items())
 
 
-def test_rounding_that_rivals_the_training_is_a_warning(cli, llama):
-    trained(llama, {"train.optimizer.lr": 1e-6})
-    assert "all of training by only" in cli("export", "run", "--to", "out", "--merge", "--dtype", "bf16")[2]
-
-
 NO_SYSTEM = (
     "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}"
     "{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>' }}{% endfor %}"

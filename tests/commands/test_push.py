@@ -79,3 +79,10 @@ def test_the_hook_uploads_except_in_a_trial_and_is_checked_before_training(hub, 
     with pytest.raises(tunerhub.UserError, match="me/model already holds"):
         train(llama, chats, hook, work_dir="late")
     assert not Path("late").exists()
+
+
+def test_a_deletion_that_modelscope_refuses_is_a_failure_that_names_the_files(cli, hub):
+    assert cli("export", "run", "--to", "a", "--push", "modelscope://me/model")[0] == 0
+    hub.refuses_deletions = True
+    status, _, err = cli("export", "run", "--to", "b", "--merge", "--push", "modelscope://me/model", "--overwrite")
+    assert status == 1 and "did not delete adapter_config.json, adapter_model.safetensors" in err

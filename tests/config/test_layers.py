@@ -243,7 +243,8 @@ def test_the_saved_config_repeats_the_run_from_anywhere(llama, chats, cli, monke
     monkeypatch.chdir(first)
     assert cli("train", first / "config.yaml", "--work-dir", "again")[0] == 0
     assert weight_gap(load("again/model"), load(first / "model")) == 0
-    assert Path("again/config.yaml").read_text().replace("/again", "") == (first / "config.yaml").read_text()
+    again, then = (Path(path).read_text().partition("# written by")[0] for path in ("again/config.yaml", "config.yaml"))
+    assert again.replace("/again", "") == then
 
 
 @pytest.mark.parametrize(("tuner", "rate"), [("lora", 2e-4), ("qlora", 2e-4), ("full", 2e-5)])

@@ -9,6 +9,7 @@ import random
 from pathlib import Path
 
 import datasets
+import fsspec
 import openpyxl
 import pandas as pd
 import pytest
@@ -132,7 +133,8 @@ def save(name, content):
 def test_every_way_of_saving_gives_the_rows_as_typed(name):
     for seed in range(25):
         rows = table(seed, [(), WESTERN + CHINESE + ["😀", "\u2028"]][seed % 2])
-        assert texts(save(name, WAYS[name](rows))) == rows, seed
+        indexes = [{"unnamed: 0": str(number)} if name == "with an index.csv" else {} for number in range(len(rows))]
+        assert texts(save(name, WAYS[name](rows))) == list(map(dict.__or__, indexes, rows)), seed
 
 
 @pytest.mark.parametrize(("encoding", "words"), [("cp1252", WESTERN), ("gb18030", CHINESE), ("utf-32", CHINESE)])
@@ -149,17 +151,25 @@ def test_older_encodings_are_recognised(encoding, words, write):
         ("shift_jis", "これは日本語の文章です。ありがとう"),
         ("euc_jp", "これは日本語の文章です。ありがとう"),
         ("cp1250", "Dzień dobry, to był miły człowiek"),
+        ("cp1254", "Bugün hava nasıl? Çok güzel, güneşli ve sıcak. İyi günler"),
+        ("cp1253", "Καλημέρα, τι κάνεις;"),
         ("cp1251", "Это русский текст, и он довольно длинный"),
         ("big5", "這是一段繁體中文的文字，請問您今天好嗎"),
         ("euc_kr", "이것은 한국어 문장입니다 오늘 날씨가 정말 좋습니다 감사합니다"),
     ],
 )
-def test_another_encoding_is_asked_for_and_never_guessed(encoding, text):
+def test_other_encodings_are_read_rightly(encoding, text):
     rows = [{"prompt": "Q", "completion": text}]
-    save("a.csv", as_csv(rows).encode(encoding))
-    with pytest.raises(UserError, match=r"a.csv, line 2: .* name a data file's encoding"):
+    assert read(save("a.csv", as_csv(rows).encode(encoding))) == rows
+
+
+@pytest.mark.parametrize("english", ["It is the capital of France. ", "It’s the capital of France – or Paris. "])
+def test_an_encoding_that_the_text_does_not_settle_is_asked_for(english):
+    rows = [{"prompt": "What is that?", "completion": english * 9}] * 9 + [{"prompt": "Q", "completion": CHINESE[0]}]
+    save("a.csv", as_csv(rows).encode("gb18030"))
+    with pytest.raises(UserError, match=r"a.csv is not UTF-8, and its text fits several .* name a data file's"):
         read("a.csv")
-    assert read("a.csv", encoding=encoding) == rows
+    assert read("a.csv", encoding="gb18030") == rows
 
 
 def test_a_damaged_utf8_file_is_not_taken_for_another_encoding():
@@ -412,3 +422,23 @@ def test_a_blank_last_cell_is_empty_text_and_a_missing_one_a_bad_row():
     assert read(save("a.csv", b'\xef\xbb\xbf"prompt",completion\nQ,\n'), encoding="utf-8") == expected
     [row] = open_source(save("a.csv", "prompt,completion\nQ\n"), "train", shapes.KNOWN).rows()
     assert row.problem == "the row ends before its 'completion' cell"
+
+
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst"])
+@pytest.mark.parametrize(("kind", "write"), [("csv", as_csv), ("jsonl", as_lines)])
+def test_compressed_files_are_read(suffix, kind, write):
+    rows = table(0)
+    with fsspec.open(f"a.{kind}.{suffix}", "wb", compression="infer") as file:
+        file.write(write(rows).encode())
+    assert texts(f"a.{kind}.{suffix}") == rows
+
+
+@pytest.mark.parametrize("text", ['{"text": "a", "text": "b"}\n', '[{"messages": [{"role": "a", "role": "b"}]}]'])
+def test_a_key_that_is_given_twice_is_a_bad_row(text):
+    [row] = open_source(save("a.json", text), "train", shapes.KNOWN).rows()
+    assert "is given twice" in row.problem
+
+
+def test_one_row_of_an_unknown_shape_is_read_as_two_would_be():
+    row = {"dialog": [{"speaker": "a", "said": "Q"}, {"speaker": "b", "said": "A"}]}
+    assert read(save("one.jsonl", as_lines([row]))) * 2 == read(save("two.jsonl", as_lines([row, row])))

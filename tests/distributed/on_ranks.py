@@ -61,6 +61,15 @@ class Counting(registry.resolve("tuners", "lora")):
         return super().apply(model, token_ids, source)
 
 
+class Spare(registry.resolve("tuners", "lora")):
+    """The last layer's MLP is skipped, so no pass uses its adapters."""
+
+    def apply(self, model, token_ids, source):
+        tuned = super().apply(model, token_ids, source)
+        model.model.layers[-1].mlp.forward = lambda hidden: hidden
+        return tuned
+
+
 class SavingByHand(tunerhub.Hook):
     def after_step(self, run):
         run.model.save_pretrained("by-hand")

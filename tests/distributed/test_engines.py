@@ -27,7 +27,7 @@ from support import (
 )
 
 import tunerhub
-from tunerhub.testing import tiny_model
+from tunerhub.testing import tiny_model, tiny_tokenizer
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("one launch")]
 
@@ -102,6 +102,9 @@ SAME = {
     "fused-experts-lora": ("mixtral", LORA, zero(3)),
     "listed-experts-2": ("switch_transformers", FULL, zero(2)),
     "listed-experts-3": ("switch_transformers", {"tuner.target_modules": ["q", "wi"]}, zero(3)),
+    "unrouted-experts-2": ("switch_transformers", FULL | ADAMW, zero(2)),
+    **{f"idle-{stage}": ("llama", ADAMW | {"tuner.type": f"{ON_RANKS}:Spare"}, zero(stage)) for stage in range(4)},
+    "new-end-token": ("other-end", FEW, zero(3)),
     "encoder-decoder": ("t5", FULL | ANSWERS, zero(3)),
     "frozen-tower": ("gemma3", FULL, zero(3)),
     "best": (
@@ -166,6 +169,7 @@ def case(name, model, *settings, **others):
 
 def make_models():
     tiny_model("llama")
+    tiny_model("other-end", tokenizer=tiny_tokenizer(["<|im_start|>", "<|im_end|>"], "</s>"))
     tiny_model("odd", hidden_size=33, num_attention_heads=3, num_key_value_heads=3)
     tiny_model("tied", tie_word_embeddings=True)
     tiny_model("mixtral", "mixtral", num_local_experts=4)
@@ -319,6 +323,7 @@ def test_each_case_ran_on_the_engine_that_it_names():
         "metrics.jsonl",
         "model",
         "summary.json",
+        "trained_examples.bin",
     }
 
 
@@ -347,7 +352,8 @@ def test_a_run_resumes_on_any_engine_with_its_optimizer_state(name):
         assert outcomes(f"{name}-stop") == ["Stopped: 138"] * 2
     if after is None:
         assert (summary(name)["status"], summary(name)["steps"]) == ("stopped", 2)
-        tunerhub.train(**case(name, "odd", tuner, ADAMW, resume=True))
+        tunerhub.train(**case(name, "odd", tuner, ADAMW, {"train.hooks.deepspeed": None}, resume=True))
+        assert summary(name)["engine"] == "one process"
     else:
         assert "resuming from" in said(name)
     one = alone(name, "odd", tuner, ADAMW)
@@ -355,10 +361,8 @@ def test_a_run_resumes_on_any_engine_with_its_optimizer_state(name):
 
 
 def test_the_baichuan_recipe_runs_with_its_deepspeed_json():
-    assert outcomes("recipe") == ["finished"] * 2 and (summary("recipe")["engine"], summary("recipe")["steps"]) == (
-        "ZeRO-2",
-        4,
-    )
+    assert outcomes("recipe") == ["finished"] * 2 and summary("recipe")["engine"] == "ZeRO-2"
+    assert (summary("recipe")["audit"]["val_examples"], summary("recipe")["steps"]) == (1, 2)
 
 
 def test_on_the_same_layout_a_resume_is_exact_even_with_dropout():

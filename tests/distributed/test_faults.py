@@ -184,5 +184,6 @@ def test_a_cut_link_ends_both_nodes_and_one_process_goes_on(nodes):
     assert all(status == 1 and "train.timeout = 6 s" in err and "Traceback" not in err for status, _, err in results), (
         results
     )
-    tunerhub.train("job.yaml", work_dir="run", resume=True)
+    tunerhub.train("job.yaml", work_dir="run", resume=True, cfg={"train.hooks.deepspeed": None})
+    assert summary()["engine"] == "one process"
     assert_as_in_one_process()

@@ -83,7 +83,8 @@ def test_a_batch_that_is_counted_for_each_rank_stays_when_the_ranks_change(llama
         "train.hooks.deepspeed": {"stage": 0, "config": {"train_micro_batch_size_per_gpu": 2}},
         "train.max_epochs": 2,
     }
-    assert train(llama, chats, each, resume=True).steps == 6 and "its 4 examples an update" in capsys.readouterr().err
+    assert train(llama, chats, each, resume=True).steps == 6
+    assert "train_micro_batch_size_per_gpu = 2 is not used, because train.batch_size = 4" in capsys.readouterr().err
 
 
 def test_auto_is_filled_from_the_models_width():
@@ -100,6 +101,12 @@ def test_auto_is_filled_from_the_models_width():
         ({"zero_optimization": True}, "zero_optimization must be an object"),
         ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, "'nvme' can't be used"),
         ({"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel can't be used"),
+        ({"zero_optimization": {"zero_quantized_weights": True}}, "zero_quantized_weights can't be used"),
+        ({"optimizer": {"type": "AdamW", "params": {"amsgrad": True}}}, "amsgrad = True can't be honoured"),
+        ({"optimizer": {"type": "Adam", "params": {"bias_correction": False}}}, "bias_correction = False can't be"),
+        ({"scheduler": {"type": "WarmupLR", "params": {"warmup_min_lr": 1e-6}}}, "warmup_min_lr = 1e-06 can't be"),
+        ({"progressive_layer_drop": {"enabled": True}}, "progressive_layer_drop can't be used"),
+        ({"gradient_accumulation_steps": 4}, "alone doesn't say how many examples an update has"),
         ([], "ds.json"),
     ],
 )
@@ -153,6 +160,7 @@ def test_zero_3_runs_in_one_plain_process_with_no_compiler_and_no_chatter(llama,
     Path("job.yaml").write_text(yaml_text.dump(nodes))
     arguments = ["train", "job.yaml", "--model", llama, "--data", write_rows("a.jsonl", chats), "--work-dir", "run"]
     status, out, err = completed([sys.executable, *TUNERHUB, *arguments], PATH="")
+    assert status == 0, err
     assert (status, len(out.splitlines()), len(err.splitlines()), summary()["engine"]) == (0, 7, 6, "ZeRO-3"), out + err
     expected, history = textbook(llama, chats)
     assert weight_gap(load("run/model"), expected) < 1e-5

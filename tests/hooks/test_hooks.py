@@ -181,5 +181,6 @@ def test_a_former_best_is_named_and_kept_when_a_resume_stops_following_its_metri
     scripted(1, 5, 3)
     cfg = STEPS | EVERY_STEP | {"train.hooks.checkpoint.keep": 1}
     train(llama, chats, cfg, {"train.hooks.checkpoint.best": "score", "train.max_steps": 3}, val=chats[:2])
+    cfg |= {"train.hooks.checkpoint.best": None}
     assert train(llama, chats, cfg, val=chats[:2], resume=True).summary["model_step"] == 8
     assert saved_steps() == [2, 8] and "the best was chosen by score, but no longer is" in capsys.readouterr().err

@@ -61,6 +61,9 @@ def failing(step, error=None):
     return {"train.hooks.failing": {}}
 
 
+MENDED = {"train.hooks.failing": None}
+
+
 def scripted(*losses):
     """The nodes of a run with these losses."""
 
@@ -107,7 +110,7 @@ def test_samples_are_the_models_answers_once_a_step_through_a_resume(llama, chat
         train(llama, chats, nodes, failing(4))
     with Path("run/samples.jsonl").open("a") as file:
         file.write('{"step": 1, "pro')
-    train(llama, chats, nodes, resume=True)
+    train(llama, chats, nodes, MENDED, resume=True)
     rows = [json.loads(line) for line in Path("run/samples.jsonl").read_text().splitlines()]
     assert [(row["step"], row["prompt"]) for row in rows] == [(step, one) for step in (0, 2, 4, 5) for one in prompts]
     tokenizer = AutoTokenizer.from_pretrained(llama)
@@ -129,7 +132,7 @@ def test_a_lasting_spike_fails_the_run_though_a_resume_comes_in_the_middle_of_it
     with pytest.raises(RunError, match="on fire"):
         train(llama, chats, nodes, failing(7), {"train.hooks.guard.action": "warn"})
     with pytest.raises(RunError, match="step 7: the loss has spiked since step 6: it is 9, from 2"):
-        train(llama, chats, nodes, resume=True)
+        train(llama, chats, nodes, MENDED, {"train.hooks.guard.action": "fail"}, resume=True)
     assert max(path.name for path in Path("run/checkpoints").iterdir()) == "step-000006"
     assert not Path("run/model").exists()
 
@@ -156,7 +159,7 @@ def test_the_webhook_tells_of_each_end_and_its_url_is_written_nowhere(llama, cha
     monkeypatch.setenv("TUNERHUB_WEBHOOK_URL", receiver.url)
     with pytest.raises(KeyboardInterrupt):
         train(llama, chats, nodes, failing(2, KeyboardInterrupt()), resume=True)
-    train(llama, chats, nodes, resume=True)
+    train(llama, chats, nodes, MENDED, resume=True)
     assert [(path, one["status"], one["step"], one["error"]) for path, one in receiver.notices] == [
         (SECRET, "failed", 1, "RunError: the disk is on fire"),
         (SECRET, "stopped", 2, None),

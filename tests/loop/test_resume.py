@@ -22,11 +22,14 @@ DROPOUT = {"tuner.dropout": 0.2}
 
 
 def interrupted_at(step, number=signal.SIGINT):
+    """It happens once, although a resume has the hook too."""
+    pending = [number]
+
     @tunerhub.register("hooks", "interrupt")
     class Interrupt(tunerhub.Hook):
         def after_step(self, run):
-            if run.step == step:
-                os.kill(os.getpid(), number)
+            if run.step == step and pending:
+                os.kill(os.getpid(), pending.pop())
 
     return {"train.hooks.interrupt": {}}
 
@@ -295,7 +298,8 @@ def test_a_refused_write_is_a_clear_error_and_leaves_the_last_checkpoint_whole(l
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (saved_steps(), summary()["status"]) == (["step-000002"], "failed")
-    assert weight_gap(load(train(llama, chats, cfg, resume=True).model_dir), load(whole.model_dir)) == 0
+    resumed = train(llama, chats, cfg, {"train.hooks.fill_disk": None}, resume=True)
+    assert weight_gap(load(resumed.model_dir), load(whole.model_dir)) == 0
 
 
 def test_a_template_that_reads_the_date_sees_the_same_day_on_resume(llama, chats):

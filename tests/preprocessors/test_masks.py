@@ -3,9 +3,11 @@
 import json
 import random
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
+from public_templates import EOS, IM_END, NARROW_CALLS, TERMINATORS, tokenizer_for
 from support import chat, pairs, prepared, train, trained_runs
 from transformers import AutoTokenizer, ByT5Tokenizer
 
@@ -15,19 +17,8 @@ from tunerhub.preprocessors.chat import Chat
 from tunerhub.preprocessors.templates import BUILT_IN
 from tunerhub.testing import tiny_model, tiny_tokenizer
 
-EOS, IM_END, DEEPSEEK_END = "</s>", "<|im_end|>", "<｜end▁of▁sentence｜>"
-# What each template writes after an answer, read from its text. None where it writes nothing.
-TERMINATORS = {
-    **dict.fromkeys(["qwen2_5", "qwen2_5_trl_training", "qwen3", "qwen3_instruct_2507"], IM_END),
-    **dict.fromkeys(["minicpm3_tools", "minicpm4"], IM_END),
-    **dict.fromkeys(["llama3", "llama3_1", "llama3_2", "llama3_trl_training"], "<|eot_id|>"),
-    **dict.fromkeys(["gemma2", "gemma3"], "<end_of_turn>"),
-    **dict.fromkeys(["phi3", "phi3_5"], "<|end|>"),
-    **dict.fromkeys(["deepseek_r1", "deepseek_v2", "deepseek_v3"], DEEPSEEK_END),
-    **dict.fromkeys(["mistral_v0_2", "mistral_v0_3"], EOS),
-    **dict.fromkeys(["baichuan2", "minicpm_2b", "glm4_0414", "glm4_chat", "glm4_moe"]),
-}
-CONTROL = re.compile(r"<\|\w+\|>|<｜[^｜]+｜>|<(?:start|end)_of_turn>|<reserved_\d+>|\[/?[A-Z_]{4,}\]|\[gMASK\]|<sop>")
+# Those whose generation prompt is not how they write an earlier answer, and what an answer must then start with.
+PROMPTS_OTHERWISE = {"deepseek_r1": "</think>\n\n", "deepseek_v3": "</think>\n\n", "baichuan2": ""}
 EMPTY_THINKING = re.compile(r"^\s*<think>\s*</think>")
 TOOL = {"name": "weather", "description": "Reads the sky.", "parameters": {"type": "object", "properties": {}}}
 
@@ -40,14 +31,7 @@ def encoder(tokenizer, **options):
 
 @pytest.fixture
 def stock(public_data):
-    """A tokenizer with a public template, whose control strings are tokens as they are in its own model."""
-
-    def make(name):
-        template = (public_data / "templates" / f"{name}.jinja").read_text()
-        tokens = {*CONTROL.findall(template), *(["<|system|>", "<|user|>"] if name.startswith("glm") else [])}
-        return tiny_tokenizer(sorted(tokens), EOS, bos_token="<s>", chat_template=template)
-
-    return make
+    return partial(tokenizer_for, public_data=public_data)
 
 
 def trained_text(examples, tokenizer):
@@ -66,7 +50,22 @@ def test_the_table_covers_every_public_template(public_data):
     assert {path.stem for path in (public_data / "templates").glob("*.jinja")} == TERMINATORS.keys()
 
 
-@pytest.mark.parametrize("name", TERMINATORS)
+@pytest.mark.parametrize("name", PROMPTS_OTHERWISE)
+def test_an_answer_goes_on_from_a_generation_prompt_that_the_template_does_not_repeat(stock, name):
+    tokenizer, rng = stock(name), random.Random(name)
+    preprocessor, lead, end = encoder(tokenizer), PROMPTS_OTHERWISE[name], TERMINATORS[name] or EOS
+    for _ in range(40):
+        messages = random_conversation(rng)["messages"]
+        expected = []
+        for at in range(1, len(messages), 2):
+            prompt = tokenizer.apply_chat_template(messages[:at], add_generation_prompt=True, tokenize=False)
+            answer = lead + messages[at]["content"] + end
+            expected.append((prompt + answer, [answer]))
+        examples = preprocessor.encode({"messages": messages})
+        assert [(tokenizer.decode(found.input_ids), trained_runs(found, tokenizer)) for found in examples] == expected
+
+
+@pytest.mark.parametrize("name", [name for name in TERMINATORS if name not in PROMPTS_OTHERWISE])
 def test_ids_are_the_templates_and_labels_are_the_answers_with_their_terminators(stock, name):
     tokenizer, rng, terminator = stock(name), random.Random(name), TERMINATORS[name]
     preprocessor = encoder(tokenizer)
@@ -123,7 +122,11 @@ def test_schemas_are_in_the_prompt_calls_are_trained_and_results_are_not(stock, 
         *({"role": "tool", "content": f"RESULT{n}"} for n in range(calls)),
         *chat("-", "A1", "Q2", "A2")["messages"][1:],
     ]
-    examples = encoder(tokenizer).encode({"messages": messages, "tools": [TOOL]})
+    row = {"messages": messages, "tools": [TOOL]}
+    if name in NARROW_CALLS:
+        with pytest.raises(RowError, match=r"preprocessor\.tool_format=text"):
+            encoder(tokenizer).encode(row)
+    examples = encoder(tokenizer, tool_format="text" if name in NARROW_CALLS else "auto").encode(row)
     assert all("Reads the sky." in tokenizer.decode(example.input_ids) for example in examples)
     assert f"RESULT{calls - 1}" in tokenizer.decode(examples[-1].input_ids)
     found = re.findall(r"Checking|Oslo\d|[QA]\d|RESULT|sky", trained_text(examples, tokenizer))
@@ -141,9 +144,9 @@ def test_mistral_gets_its_system_prompt_where_it_will_be_at_inference(stock):
 def test_what_the_generation_prompt_supplies_is_not_trained(stock):
     tokenizer, row = stock("qwen3"), chat("Q1", "<b>", "Q2", "A2")
     [thinking] = encoder(tokenizer).encode(row)
-    [not_thinking] = encoder(tokenizer, template_kwargs={"enable_thinking": False}).encode(row)
+    not_thinking = encoder(tokenizer, template_kwargs={"enable_thinking": False}).encode(row)
     assert trained_runs(thinking, tokenizer) == [f"<b>{IM_END}", f"<think>\n\n</think>\n\nA2{IM_END}"]
-    assert trained_runs(not_thinking, tokenizer) == [f"<b>{IM_END}", f"A2{IM_END}"]
+    assert trained_text(not_thinking, tokenizer) == f"<b>{IM_END}|A2{IM_END}"
 
 
 def test_llama_3_2_writes_the_runs_date(stock):
@@ -231,9 +234,10 @@ def test_a_template_may_respell_text_but_not_leave_a_message_out():
         encoder(tokenizer, chat_template=forgetful).encode(row)
 
 
-def test_a_terminator_that_is_not_a_token_is_a_warning(chats):
+def test_a_terminator_that_is_not_a_token_is_refused(chats):
     model = tiny_model("model", tokenizer=tiny_tokenizer([], EOS))
-    assert "answers end with <|im_end|>, which is not one token" in str(prepared(model, chats).tally.of("warning"))
+    with pytest.raises(UserError, match=re.escape("ends answers with <|im_end|>, which is not a token")):
+        prepared(model, chats)
     assert not prepared(model, chats, {"preprocessor.plugins.special_tokens.add": [IM_END]}).tally.of("warning")
 
 
@@ -261,7 +265,7 @@ def test_text_gets_exactly_one_trained_eos_and_at_most_one_bos(text, bos):
 
 def test_a_cut_answer_gets_no_eos_and_a_prompt_that_fills_the_length_is_dropped(llama):
     rows = [chat("one", "two")] * 7 + [chat("q" * 40, "two")] * 2 + [chat("one", "z" * 40)]
-    with pytest.raises(UserError, match=r"2 of 10 rows would be dropped, more than dataset.max_dropped = 0.05"):
+    with pytest.raises(UserError, match=r"3 of 10 rows would be dropped or incomplete, more than dataset.max_dropped"):
         prepared(llama, rows, {"preprocessor.sequence_length": 16})
     cfg = {"preprocessor.sequence_length": 16, "dataset.max_dropped": 0.3}
     data = prepared(llama, rows, cfg)
@@ -305,8 +309,12 @@ def calling(*cities):
 def test_a_template_that_writes_only_the_first_call_loses_none():
     first = "message.content + (message.tool_calls[0].function | tojson if message.tool_calls else '')"
     tokenizer = tiny_tokenizer(chat_template=BUILT_IN["chatml"].replace("message.content", first))
-    one, two = (trained_text(encoder(tokenizer).encode(calling(*cities)), tokenizer) for cities in ("X", "XY"))
-    assert "<tool_call>" not in one and re.findall("[XY]", two) == ["X", "Y"]
+    assert "<tool_call>" not in trained_text(encoder(tokenizer).encode(calling("X")), tokenizer)
+    with pytest.raises(RowError, match=r"leaves out a tool call of message 2. With preprocessor.tool_format=text"):
+        encoder(tokenizer).encode(calling("X", "Y"))
+    as_text = encoder(tokenizer, tool_format="text")
+    one, two = (trained_text(as_text.encode(calling(*cities)), tokenizer) for cities in ("X", "XY"))
+    assert (one.count("<tool_call>"), two.count("<tool_call>"), re.findall("[XY]", two)) == (1, 2, ["X", "Y"])
 
 
 def test_mistral_keeps_its_own_call_syntax_whatever_the_ids(stock):
@@ -324,7 +332,8 @@ def test_any_call_of_the_clock_gets_the_runs_date():
 @pytest.mark.parametrize("name", TERMINATORS)
 def test_real_rows_with_reasoning_and_tools_train_every_answer_under_every_template(stock, public_data, name):
     tokenizer = stock(name)
-    preprocessor = encoder(tokenizer)
+    # MiniCPM3's template recurses without end on these rows' schemas, whose types are Python's.
+    preprocessor = encoder(tokenizer, tool_format="text" if name in (*NARROW_CALLS, "minicpm3_tools") else "auto")
     for line in (public_data / "real" / "messages_parts_reason_tools.jsonl").read_text().splitlines()[:8]:
         row = json.loads(line)
         trained = trained_text(preprocessor.encode(row), tokenizer)

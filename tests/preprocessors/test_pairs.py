@@ -69,11 +69,13 @@ def test_an_answer_of_no_weight_has_no_loss(llama):
     assert sides(prepared(llama, [row], DPO))[0][1] == ["more<|im_end|>"]
 
 
-def test_a_missing_side_never_changes_the_objective_silently(llama, capsys):
+def test_a_missing_side_never_changes_the_objective_silently(llama):
     with pytest.raises(tunerhub.UserError, match="row 1: the row has no rejected answer"):
         prepared(llama, [{"prompt": "Q", "chosen": "good"}, {"prompt": "Q", **TEXTS}])
-    prepared(llama, [{"prompt": "Q", "chosen": "good", "rejcted": "bad"}])
-    assert "so the trainer is sft" in capsys.readouterr().err
+    with pytest.raises(tunerhub.UserError, match=r"'rejcted' = 'bad'. Did you mean 'rejected'\?"):
+        prepared(llama, [{"prompt": "Q", "chosen": "good", "rejcted": "bad"}])
+    [shape] = prepared(llama, [{"prompt": "Q", "chosen": "good"}]).tally.of("shape")
+    assert "training on chosen" in shape.message
 
 
 def test_plain_texts_have_loss_from_where_they_part(llama):
@@ -93,10 +95,12 @@ def test_the_preview_shows_both_sides_and_flags_equal_ones(cli, llama):
     answers = [("good", "bad"), ("same", "same"), ("z" * 60 + "a", "z" * 60 + "b")]
     path = write_rows("rows.jsonl", [{"prompt": "Q", "chosen": one, "rejected": other} for one, other in answers])
     command = ("preview", "--model", llama, "--data", path, "--cfg", "preprocessor.sequence_length=40")
+    assert "2 of 3 rows would be dropped or incomplete" in cli(*command)[2]
+    command += ("dataset.max_dropped=1",)
     out = cli(*command)[1]
     assert out.index("chosen:") < out.index("⟦good<|im_end|>⟧") < out.index("rejected:") < out.index("⟦bad<|im_end|>⟧")
-    assert "are equal, so the pair shows no preference (first: rows.jsonl, line 2)" in out
-    assert "are equal after cutting, so the pair shows no preference (first: rows.jsonl, line 3)" in out
+    assert "are equal, so there is no preference (first: rows.jsonl, line 2)" in out
+    assert "are equal after cutting, so there is no preference (first: rows.jsonl, line 3)" in out
     last = json.loads(cli(*command, "--json")[1].splitlines()[-1])
     assert {key: len(one) for key, one in last.items()} == dict.fromkeys(
         ("input_ids", "labels", "rejected_input_ids", "rejected_labels"), 40
@@ -114,7 +118,7 @@ def test_a_pair_is_dropped_whole(llama):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"prompt": "Q", "chosen": "good", "rejected": None}, "row 1: the row has no rejected answer"),
+        ({"prompt": "Q", "chosen": "good", "rejected": None}, "row 1: rejected has no value"),
         ({"chosen": GOOD, "rejected": chat("other", "bad")["messages"]}, "differ or end at message 1"),
         ({"chosen": GOOD, "rejected": PROMPT}, "differ or end at message 3"),
         ({"chosen": GOOD, "rejected": []}, "rejected is no conversation"),

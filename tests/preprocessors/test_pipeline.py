@@ -75,7 +75,7 @@ def test_a_second_start_reads_the_cache_with_the_same_findings(llama, chats, enc
     )
     assert len(encodings) == 1
     assert (pairs(first.train), first.tally) == (pairs(second.train), second.tally)
-    assert first.tally.of("warning")
+    assert first.tally.of("incomplete")
 
 
 @pytest.mark.parametrize(
@@ -157,9 +157,7 @@ def test_a_readers_choices_are_shown_on_every_start(llama, capsys):
     for _ in range(2):
         audit.announce(audit.findings(prepared(llama, "a.csv")))
         shown = capsys.readouterr().err
-        assert (
-            "warning: a.csv is not UTF-8, and was read as cp1252" in shown and "'My title' above it is skipped" in shown
-        )
+        assert "note: a.csv is not UTF-8, and was read as cp1252" in shown and "'My title' above it is skipped" in shown
 
 
 def test_a_frame_read_from_parquet_gives_the_files_examples(llama):

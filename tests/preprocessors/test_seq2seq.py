@@ -23,11 +23,9 @@ def shown(cli):
 
     def run(kind, edges, rows, **options):
         tokenizer = tokenizer_with(edges)
-        nodes = [f"preprocessor.{key}={value}" for key, value in options.items()]
+        nodes = ["dataset.max_dropped=1", *(f"preprocessor.{key}={value}" for key, value in options.items())]
         model, data = tiny_model("model", kind, tokenizer), write_rows("a.jsonl", rows)
-        status, out, err = cli(
-            "preview", "--json", "--model", model, "--data", data, *(["--cfg", *nodes] * bool(nodes))
-        )
+        status, out, err = cli("preview", "--json", "--model", model, "--data", data, "--cfg", *nodes)
         assert status == 0, err
         found = [json.loads(line) for line in out.splitlines()]
         assert all(len(one["labels"]) == len(one["decoder_input_ids"]) for one in found)

@@ -37,7 +37,7 @@ def last_only(row):
 @pytest.mark.parametrize(
     ("row", "same_as"),
     [
-        ({"instruction": "Q", "input": "", "output": "A", "text": "Below is..."}, QA),
+        ({"instruction": "Q", "input": "", "output": "A", "text": "Below is...\nQ\n### Response:\nA"}, QA),
         ({"instruction": "Q", "input": "I", "output": "A"}, chat("Q\n\nI", "A")),
         ({"instruction": "Q", "input": None, "output": "A", "system": "S", "history": [["Q0", "A0"]]}, TWO_TURNS),
         ({"instruction": "Q", "context": "C", "response": "A", "category": "x"}, chat("Q\n\nC", "A")),
@@ -125,10 +125,10 @@ def test_other_columns_go_through_src_txt_and_tgt_txt(llama, row, source, target
     [
         ({"question": "Q", "query": "A"}, "columns question, query. Set preprocessor.src_txt and preprocessor.tgt_txt"),
         ({"question": "Q", "answer": "4", "solution": "2+2"}, "can't tell the prompt and the answer"),
-        ({"instruction": "Q", "output": None}, "can't tell the prompt and the answer"),
+        ({"instruction": "Q", "output": None}, "output has no value"),
         ({"prompt": "Q", "text": "A"}, "can't tell the prompt and the answer"),
         ({"question": "Q", "answer": ["A", "B"]}, "'{answer[0]}' takes the first"),
-        ({"prompt": None, "response": "A"}, "response (prompt: no value)"),
+        ({"prompt": None, "response": "A"}, "prompt has no value"),
         ({"role": "user", "content": "Q"}, "the row is a single message"),
         (chat("Q"), "has no assistant message"),
         ({"messages": []}, "the conversation is empty"),
@@ -147,10 +147,11 @@ def test_other_columns_go_through_src_txt_and_tgt_txt(llama, row, source, target
     ids=lambda value: str(value)[:30].encode("ascii", "replace").decode(),
 )
 def test_a_bad_or_ambiguous_row_is_named_with_its_cause_or_skipped_on_request(llama, row, message):
+    good = {"input_ids": [5, 6]} if "input_ids" in row else QA
     with pytest.raises(UserError, match="train_dataset, row 2: ") as error:
-        prepared(llama, [QA, row])
+        prepared(llama, [good, row])
     assert message in str(error.value)
-    skipping = prepared(llama, [QA, row], {"dataset": {"bad_rows": "skip", "max_dropped": 0.5}})
+    skipping = prepared(llama, [good, row], {"dataset": {"bad_rows": "skip", "max_dropped": 0.5}})
     assert (len(skipping.train), skipping.dropped()) == (1, {"bad row": 1})
 
 
@@ -174,14 +175,11 @@ def test_numbers_keep_their_spelling_inside_an_object_and_for_dedupe(llama):
     assert pairs(found.train) == pairs(prepared(llama, [chat("Q", '{"a": [1.50]}'), chat("Q", '{"a": [1.5]}')]).train)
 
 
-def test_special_tokens_in_plain_text_and_text_that_becomes_unk_are_warnings(llama):
-    rows = [{"text": "a <|im_start|> b"}, {"text": "ends well<|im_end|>"}]
-    [finding] = prepared(llama, rows).tally.of("warning")
-    assert (finding.rows, "holds <|im_start|>" in finding.message) == (1, True)
+def test_text_that_becomes_unk_counts_as_lost(llama):
     words = Tokenizer(models.WordLevel({"a": 0, "</s>": 1, "<unk>": 2}, "<unk>"))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>", unk_token="<unk>")
-    [finding] = prepared(llama, [{"text": "a"}, {"text": "猫"}], tokenizer=tokenizer).tally.of("warning")
-    assert (finding.first, "becomes UNK" in finding.message) == ("train_dataset, row 2", True)
+    with pytest.raises(UserError, match=r"1 the tokenizer can't spell some of the text.*train_dataset, row 2"):
+        prepared(llama, [{"text": "a"}, {"text": "猫"}], tokenizer=tokenizer)
 
 
 def test_the_default_system_prompt_is_only_for_rows_without_one(llama):
@@ -190,14 +188,15 @@ def test_the_default_system_prompt_is_only_for_rows_without_one(llama):
 
 
 def test_the_shape_and_the_unused_columns_are_reported(llama):
-    rows = [{"instruction": "Q", "output": "A", "chosen": "C"}, {"text": "a b", "label": 1}]
-    assert [finding.message for finding in prepared(llama, rows).tally.of("shape")] == [
-        "Alpaca, training on output and not on chosen (not used: chosen)",
-        "text (not used: label)",
+    rows = [{"instruction": "Q", "output": "A", "chosen": "C"}, {"text": "a b", "id": 1}]
+    assert [finding.message for row in rows for finding in prepared(llama, [row]).tally.of("shape")] == [
+        "Alpaca, training on output and not on chosen (for another trainer, not used: chosen)",
+        "text (metadata, not used: id)",
     ]
 
 
 AMBIGUOUS = {
+    **dict.fromkeys(["banking77_train.csv", "banking77_test.csv"], ("text", "category")),
     "question_query_northwind.jsonl": ("question", "query"),
     "scitldr_dev.jsonl": ("{source}", "{target[0]}"),
     "selfinstruct_seed_tasks.jsonl": ("{instruction}\n\n{instances[0].input}", "{instances[0].output}"),
@@ -207,6 +206,8 @@ PUBLIC = {
     "alpaca_en_rasbt.json": (1100, "The spelling of the given"),
     "alpaca_identity.json": (91, "Hello! I am {{name}}"),
     "alpaca_preference_rasbt.json": (1100, "The spelling of the given"),
+    "banking77_test.csv": (3080, "card_arrival"),
+    "banking77_train.csv": (10003, "card_arrival"),
     "dolly_sample.jsonl": (100, "Virgin Australia commenced"),
     "gsm8k_train.jsonl": (7473, "Natalia sold 48/2"),
     "hh_messages_tiny.json": (1, "Fix the hole."),
@@ -241,7 +242,7 @@ def test_the_table_covers_every_public_file(public_data):
 def test_a_public_file_is_read_whole_or_asks_for_its_columns(llama, public_data, name):
     path, cfg = str(public_data / "real" / name), {"preprocessor.sequence_length": 100_000}
     if name in AMBIGUOUS:
-        with pytest.raises(UserError, match=r"line 1: .*preprocessor\.src_txt"):
+        with pytest.raises(UserError, match=r"line [12]: .*preprocessor\.src_txt"):
             prepared(llama, path, cfg)
         cfg |= dict(zip(("preprocessor.src_txt", "preprocessor.tgt_txt"), AMBIGUOUS[name], strict=True))
     data, (rows, start) = prepared(llama, path, cfg), PUBLIC[name]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from support import LINEAR, PLAIN_SGD, chat, load, prepared, textbook, train, weight_gap
+from support import LINEAR, PLAIN_SGD, chat, load, prepared, textbook, train, weight_gap, write_rows
 from transformers import AutoTokenizer, GenerationConfig
 
 import tunerhub
@@ -161,15 +161,36 @@ def test_tokens_that_the_caller_added_are_saved_with_the_adapter(spare):
     torch.testing.assert_close(saved(ids).logits, trainer.model(ids).logits)
 
 
-def test_missing_pad_and_eos_are_added_but_bos_and_unk_only_when_asked_for():
+def test_a_missing_eos_is_added_but_the_others_only_when_asked_for():
     folder = tiny_model("model", tokenizer=tiny_tokenizer(eos_token=None, pad_token=None))
 
     def roles(cfg):
-        return prepared(folder, ROWS, cfg).preprocessor.tokenizer.special_tokens_map
+        return prepared(folder, [{"input_ids": [5, 6]}], cfg).preprocessor.tokenizer.special_tokens_map
 
-    assert roles({}) == {"pad_token": "[PAD]", "eos_token": "</s>"}
+    assert roles({}) == {"eos_token": "</s>"}
+    assert roles({f"{NODE}.missing": ["pad_token", "eos_token"]}) == {"pad_token": "[PAD]", "eos_token": "</s>"}
     assert roles({f"{NODE}.missing": ["bos_token", "unk_token"]}) == {"bos_token": "<s>", "unk_token": "<unk>"}
     assert roles({f"{NODE}.pad_token": "<|padding|>", f"{NODE}.bos_token": "<go>"})["pad_token"] == "<|padding|>"
+
+
+@pytest.mark.parametrize("packing", ["on", "off"])
+def test_a_model_with_no_padding_token_trains_as_in_the_textbook_to_a_plain_adapter(chats, packing):
+    folder = tiny_model("model", tokenizer=tiny_tokenizer(pad_token=None))
+    saved = train(folder, chats, PLAIN_SGD, {"train.packing": packing}).model_dir
+    assert weight_gap(load(saved), textbook(folder, chats, lora=True)[0]) < 1e-5
+    assert all(".lora_" in name for name in load_file(saved / "adapter_model.safetensors"))
+    assert AutoTokenizer.from_pretrained(saved).get_vocab() == AutoTokenizer.from_pretrained(folder).get_vocab()
+
+
+def test_a_run_that_added_a_padding_token_keeps_it_without_being_asked_again(cli, chats):
+    folder, data = tiny_model("model", tokenizer=tiny_tokenizer(pad_token=None)), write_rows("rows.jsonl", chats)
+    train(folder, data, {f"{NODE}.missing": ["pad_token", "eos_token"], "train.max_steps": 1})
+    assert cli("train", "--work-dir", "run", "--resume", "--cfg", "train.max_steps=2")[0] == 0
+    assert cli("export", "run", "--to", "out", "--merge")[0] == 0
+    train("run", data, work_dir="continued")
+    for result in ("run/model", "out", "continued/model"):
+        tokenizer = AutoTokenizer.from_pretrained(result)
+        assert (tokenizer.pad_token, len(matrices(load(result))[0])) == ("[PAD]", len(tokenizer))
 
 
 def test_words_survive_decoding_and_special_tokens_do_not(llama):
@@ -205,16 +226,20 @@ def base_model(untrained):
 def test_end_of_turn_rows_that_were_never_trained_train_and_the_model_stops_on_them(untrained):
     folder, tokenizer = base_model(untrained)
     saved = train(folder, ROWS).model_dir
-    ids = tokenizer.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"])
+    ids = tokenizer.convert_tokens_to_ids(["</s>", "<|im_start|>", "<|im_end|>"])
     assert load(saved).peft_config["default"].trainable_token_indices == {"model.embed_tokens": ids, "lm_head": ids}
-    assert GenerationConfig.from_pretrained(saved).eos_token_id == [tokenizer.eos_token_id, ids[1]]
+    assert GenerationConfig.from_pretrained(saved).eos_token_id == [ids[2], ids[0]]
 
 
-def test_a_new_stop_token_whose_row_stays_frozen_is_a_warning(capsys):
+@pytest.mark.parametrize("tuner", ["lora", "full"])
+def test_a_new_stop_token_is_learnt_and_becomes_the_tokenizers_and_the_configs_own(cli, tuner):
     folder, tokenizer = base_model(None)
-    built(folder, {})
-    assert "warning: answers end with <|im_end|>, which the model did not stop on" in capsys.readouterr().err
-    built(folder, {f"{NODE}.train": ["<|im_end|>"]})
-    saved = train(folder, ROWS, {"tuner.type": "full"}).model_dir
-    assert "warning" not in capsys.readouterr().err
-    assert tokenizer.convert_tokens_to_ids("<|im_end|>") in load(saved).generation_config.eos_token_id
+    end = tokenizer.convert_tokens_to_ids("<|im_end|>")
+    saved = train(folder, ROWS, {"tuner.type": tuner}).model_dir
+    merged = "merged"
+    assert cli("export", saved, "--to", merged, "--merge")[0] == 0
+    assert not torch.equal(matrices(load(merged))[1][end], matrices(load(folder))[1][end])
+    for result in (saved, merged):
+        assert AutoTokenizer.from_pretrained(result).eos_token_id == end
+        assert GenerationConfig.from_pretrained(result).eos_token_id[0] == end
+    assert load(merged).config.eos_token_id == end

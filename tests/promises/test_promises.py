@@ -1,12 +1,15 @@
 """What was released keeps working. The files beside this one only ever grow: see docs/contributing.md."""
 
 import json
+import shlex
 import shutil
 from pathlib import Path
 
 import promises
 import pytest
 from support import metrics, summary
+
+from tunerhub.preprocessors.labelling import Labeller
 
 STORED = sorted(Path(__file__).parent.glob("format-*/runs/*"))
 
@@ -42,3 +45,14 @@ def test_a_stored_run_opens_resumes_and_exports(cli, stored):
     assert [row["loss"] for row in metrics(run)] == pytest.approx(expected["losses"], rel=1e-4)
     assert summary(run)["metrics"]["eval_loss"] == pytest.approx(expected["last"], rel=1e-4)
     succeeds("export", run, "--to", "after", "--merge")
+
+
+def test_a_stored_run_whose_examples_a_correction_changes_says_how_to_go_on(cli, monkeypatch):
+    stored = next(run for run in STORED if run.name == "sft")
+    shutil.copytree(stored.parents[1], ".", dirs_exist_ok=True)
+    label = Labeller.label
+    monkeypatch.setattr(Labeller, "label", lambda labeller, passage, everything: label(labeller, passage, True))
+    status, _, err = cli("train", "--work-dir", "runs/sft", "--resume", "--cfg", "train.max_steps=4")
+    assert status == 2 and "a correction has changed the examples" in err
+    status, _, err = cli(*shlex.split(err.rpartition("start a new run: tunerhub")[2]))
+    assert status == 0 and summary("runs/sft-2")["start"]["is_adapter"], err

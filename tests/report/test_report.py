@@ -42,9 +42,9 @@ class Crash(tunerhub.Hook):
 @pytest.mark.slow
 def test_the_page_has_the_curves_the_answers_the_audit_and_the_origins(cli, llama, chats):
     Path("a.yaml").write_text("tuner: {rank: 4}")
-    val = write_rows("val.jsonl", chats[:1])
+    val = write_rows("val.jsonl", [chats[1], chats[0]])
     nodes = [f"{node}={value}" for node, value in REPORT.items()] + ["train.hooks.evaluation.interval=1"]
-    data = ("--data", write_rows("rows.jsonl", chats), "--val-data", val)
+    data = ("--data", write_rows("rows.jsonl", chats[1:]), "--val-data", val)
     status, out, _ = cli("train", "a.yaml", "--model", llama, *data, "--work-dir", "run", "--cfg", *nodes)
     found, tokenizer = Page(), AutoTokenizer.from_pretrained(llama)
     assert status == 0 and found.tags.count("svg") == 6 and all(link.startswith("#") for link in found.links)
@@ -58,7 +58,7 @@ def test_the_page_has_the_curves_the_answers_the_audit_and_the_origins(cli, llam
         assert answer[title.lower()] == expected.strip() + "…" * (not ended)
         assert title in found.texts
     assert found.after("tuner.rank", 2) == ["4", "a.yaml"] and found.after("tuner.alpha", 2) == ["32", "default"]
-    assert any("also in the training data" in text for text in found.texts)
+    assert any("the training data has it too" in text for text in found.texts)
 
     assert f"{losses[0]:.4f} at step 1  ->  {losses[-1]:.4f} at step 3  better" in out and "run/report.html" in out
     commands = [shlex.split(line)[1:] for line in out.partition("next:\n")[2].splitlines()]

@@ -182,15 +182,6 @@ def test_a_moved_base_is_named_with_base(llama, chats):
     assert adapter_config(result.model_dir)["base_model_name_or_path"] == str(Path("new").resolve())
 
 
-def test_a_base_whose_weights_have_changed_is_a_warning(chats, capsys):
-    train(tiny_model("model"), chats)
-    opened("run", chats)
-    assert "other weights" not in capsys.readouterr().err
-    tiny_model("model", seed=1)
-    opened("run", chats)
-    assert "has other weights than those that the adapter was trained on" in capsys.readouterr().err
-
-
 def test_an_adapter_cannot_make_peft_import_a_module(llama, chats):
     folder = train(llama, chats).model_dir
     config = adapter_config(folder) | {"megatron_config": {"a": 1}, "megatron_core": "this"}

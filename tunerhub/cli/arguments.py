@@ -7,7 +7,8 @@ from typing import Any
 
 from tunerhub import __version__
 from tunerhub.config.modelscope import flags
-from tunerhub.errors import UserError, suggest
+from tunerhub.distributed import launchers
+from tunerhub.errors import UserError, nearest
 
 _LAUNCH = {
     "nproc-per-node": ("N", "processes on this node: a number, or gpu for one a GPU"),
@@ -38,6 +39,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         root.exit(2, f"error: {error}\n")
     arguments, unknown = root.parse_known_args(rest, argparse.Namespace(modelscope=foreign))
     given = {key: value for key, value in vars(launcher).items() if value}
+    if vars(launcher):
+        given = launchers.with_variables(given)
     vars(arguments).update(given, for_ranks=argv)
     arguments.launch = [
         f"--{key.replace('_', '-')}" + f"={value}" * (value is not True) for key, value in given.items()
@@ -45,10 +48,16 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if given and rest[0] == "train":
         arguments.handler = "launch:launch"
     if unknown:
-        known = [f"--{key.replace('_', '-')}" for key in vars(arguments)] + [f"--{key}" for key in flags.FLAGS]
-        hint = suggest(unknown[0].partition("=")[0], known)
-        root.error(f"unrecognized arguments: {' '.join(unknown)}. {hint if hint.startswith('Did') else ''}".strip())
+        command = arguments.parser
+        command.error(f"unrecognized arguments: {' '.join(unknown)}. {_hint(unknown[0], command)}")
     return arguments
+
+
+def _hint(word: str, command: argparse.ArgumentParser) -> str:
+    """Only a flag that the command's help shows is offered. The dashes that all flags share are no likeness."""
+    shown = ["help", *re.findall(r"--([\w-]+)", command.format_usage())]
+    found = nearest(word.partition("=")[0].lstrip("-").replace("_", "-"), shown) if word.startswith("-") else None
+    return f"Did you mean '--{found}'?" if found else f"`{command.prog} --help` lists what it takes."
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -99,7 +108,7 @@ def _command(commands: Any, name: str, handler: str, summary: str) -> argparse.A
     command = commands.add_parser(
         name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
     )
-    command.set_defaults(handler=handler)
+    command.set_defaults(handler=handler, parser=command)
     return command
 
 

@@ -2,55 +2,154 @@
 
 import logging
 import os
+import re
+import select
 import signal
+import socket
+import threading
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest import mock
 
 import psutil
-from torch.distributed import DistError, run
+from torch.distributed import DistError, Store, run
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
+from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
+from tunerhub import console
+from tunerhub.distributed import joining, launchers
 from tunerhub.errors import RunError, Stopped, UserError, cause
+from tunerhub.loop.signals import STOP_SIGNALS
 
 # torchrun would kill the ranks 30 s after a signal, and drop SIGUSR1. The user's own flags follow these, and win.
 _DEFAULTS = ["--shutdown-timeout=3600", "--signals-to-handle=SIGTERM,SIGINT,SIGQUIT,SIGUSR1"]
+_DEFAULT_PORT = 29500
+_QUIET_SECONDS = 2
+# A rank that ends with one of these has given its reason, or was told to stop.
+_EXPLAINED = {2, -signal.SIGTERM, *(128 + number for number in STOP_SIGNALS)}
 
 
 def launch(arguments: Namespace) -> None:
-    if "TORCHELASTIC_RUN_ID" in os.environ or (os.environ.get("WORLD_SIZE", "1") != "1" and "LOCAL_RANK" in os.environ):
+    if launchers.is_rank():
         raise UserError(f"{arguments.launch[0]} starts a launcher, but one has already started this process.")
     options = run.parse_args([*_DEFAULTS, *arguments.launch, "--module", "tunerhub", *arguments.for_ranks])
     options.signals_to_handle += "" if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else ",SIGHUP"  # nohup
-    try:
-        count = run.determine_local_world_size(options.nproc_per_node)
-        least, most = run.parse_min_max_nnodes(options.nnodes)
-    except (ValueError, RuntimeError) as error:
-        raise UserError(f"--nproc-per-node or --nnodes is not valid ({error}).") from error
-    if count < 1 or not 0 < least <= most or options.max_restarts < 0 or not 0 <= options.node_rank < most:
-        raise UserError("--nproc-per-node and --nnodes start from 1, and --node-rank and --max-restarts from 0.")
+    count, nodes = _counts(options)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, min(cores, psutil.cpu_count(logical=False) or cores) // count)))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # The ranks say what went wrong.
     for name in [name for name in logging.root.manager.loggerDict if name.startswith("torch.distributed.elastic.")]:
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # As torchrun heeds it later, even in the background.
     try:
-        run.run(options)
+        with _all_nodes(options, nodes), mock.patch("torch.distributed.launcher.api.LocalElasticAgent", _Agent):
+            run.run(options)
     except SignalException as stop:
         raise Stopped(stop.sigval) from None
     except ChildFailedError as error:
-        raise _outcome({rank: failure.exitcode for rank, failure in error.failures.items()}) from None
+        raise SystemExit(_status([failure.exitcode for failure in error.failures.values()])) from None
     except ValueError as error:
         raise UserError(f"torchrun refuses its flags: {error}") from error
     except (DistError, RendezvousError) as error:
         raise RunError(f"the launcher could not reach the other nodes ({cause(error)}).") from error
 
 
-def _outcome(statuses: dict[int, int]) -> BaseException:
-    """A rank that was killed could not say so. torchrun itself ends the others with SIGTERM."""
-    for rank, status in sorted(statuses.items()):
-        if status < 0 and status != -signal.SIGTERM:
-            hint = ", as happens to one that is frozen or out of memory" if status == -signal.SIGKILL else ""
-            return RunError(f"rank {rank} was ended by {signal.Signals(-status).name}{hint}.")
-    said = sorted(status for status in statuses.values() if status > 0)
-    return SystemExit(said[0] if said else 128 + signal.SIGTERM)
+def _counts(options: Namespace) -> tuple[int, int]:
+    """The ranks on this node, and the most nodes."""
+    try:
+        count = run.determine_local_world_size(options.nproc_per_node)
+        least, most = run.parse_min_max_nnodes(options.nnodes)
+    except (ValueError, RuntimeError) as error:
+        raise UserError(f"--nproc-per-node or --nnodes is not valid ({error}).") from error
+    if count < 1 or not 0 < least <= most or options.max_restarts < 0:
+        raise UserError("--nproc-per-node and --nnodes start from 1, and --max-restarts from 0.")
+    if not 0 <= options.node_rank < most:
+        raise UserError(
+            f"--node-rank (or NODE_RANK) is {options.node_rank}, but --nnodes (or NNODES) is {most}, and nodes are "
+            "numbered from 0."
+        )
+    if options.standalone and least > 1:
+        raise UserError(f"--standalone is for one node, but --nnodes (or NNODES) is {least}. Leave one of them out.")
+    launchers.check_nodes(least, most)
+    return count, most
+
+
+@contextmanager
+def _all_nodes(options: Namespace, nodes: int) -> Iterator[Store | None]:
+    """Wait for the other nodes where they have numbers. Node 0's store must last, for torchrun to go on in it."""
+    if nodes == 1:
+        yield None
+        return
+    where, store = options.rdzv_endpoint or options.master_addr, None
+    if options.rdzv_backend == "static":
+        address, port = parse_rendezvous_endpoint(where, options.master_port or _DEFAULT_PORT)
+        given = re.search(r"\btimeout=(\d+)", options.rdzv_conf)
+        limit = int(given[1]) if given else joining.JOIN_SECONDS
+        meeting = joining.Meeting("node", options.node_rank, nodes, address, port, _QUIET_SECONDS, limit)
+        store, _ = meeting.attend(serve=options.node_rank == 0)
+        where = meeting.where
+    with _while_idle(f"this node is waiting for the other nodes at {where}; --nnodes is {options.nnodes}."):
+        yield store
+
+
+@contextmanager
+def _while_idle(message: str) -> Iterator[None]:
+    """While this node has no ranks, say why, and let a signal end it.
+
+    torchrun then waits for other nodes inside C++, where Python's handlers can't run. Only the wake-up file hears.
+    """
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    before = signal.set_wakeup_fd(writer.fileno())
+
+    def watch() -> None:
+        idle, received = 0, 0
+        with reader:
+            while True:
+                if select.select([reader], [], [], 1)[0]:
+                    if not (numbers := reader.recv(1)):
+                        return
+                    received = received or numbers[0]
+                    continue
+                idle = 0 if psutil.Process().children() else idle + 1
+                if received and idle > 1:
+                    os._exit(128 + received)
+                if idle % joining.REMIND_SECONDS == 2 * _QUIET_SECONDS:
+                    console.note(message)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(before)
+        writer.close()
+
+
+class _Agent(LocalElasticAgent):  # type: ignore[misc]
+    """Says when a rank of this node dies. torchrun has no public way to tell of one that it goes on to restart."""
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        result = super()._monitor_workers(worker_group)
+        for rank, failure in sorted(result.failures.items()):
+            _say_death(rank, failure.exitcode)
+        return result
+
+
+def _say_death(rank: int, status: int) -> None:
+    if status < 0 and status != -signal.SIGTERM:
+        hint = ", as happens to one that is frozen or out of memory" if status == -signal.SIGKILL else ""
+        console.error(f"rank {rank} was ended by {signal.Signals(-status).name}{hint}.")
+    elif status not in _EXPLAINED:
+        console.error(f"rank {rank} ended with status {status}.")
+
+
+def _status(statuses: list[int]) -> int:
+    """torchrun itself ends the others with SIGTERM once a rank has failed."""
+    if any(status < 0 and status != -signal.SIGTERM for status in statuses):
+        return 1
+    return min((status for status in statuses if status > 0), default=128 + signal.SIGTERM)

@@ -19,7 +19,7 @@ from tunerhub.preprocessors import audit
 
 OPEN, CLOSE = "⟦", "⟧"
 _LONGEST_RUN = 1500
-_STYLES = {"shape": "", "note": "cyan", "removed": "cyan", "warning": "yellow", "dropped": "red"}
+_STYLES = {"shape": "", "note": "cyan", "removed": "cyan", "warning": "yellow", "incomplete": "red", "dropped": "red"}
 
 
 def preview(arguments: Namespace) -> None:
@@ -110,5 +110,5 @@ def _show_audit(result: command.Preview) -> None:
     for finding in findings:
         label = {"shape": "", "note": "note: ", "removed": "note: "}.get(finding.level, "warning: ")
         stdout.print(Text.assemble((label, _STYLES[finding.level]), printable(audit.describe(finding))))
-    if not any(finding.level in ("warning", "dropped") for finding in findings):
-        stdout.print("No rows cut or dropped, no duplicates or overlap, and no special tokens in the text.")
+    if not any(finding.level in ("warning", "incomplete", "dropped") for finding in findings):
+        stdout.print("No row is incomplete or dropped, and none is also in the validation data.")

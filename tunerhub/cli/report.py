@@ -26,7 +26,7 @@ def report(arguments: Namespace) -> None:
         raise UserError(f"{path} exists, and is not a report. Name another file with --to.")
     page.write(path, ranking)
     if ranking.caution:
-        console.warn(ranking.caution)
+        console.note(ranking.caution)
     rows: list[dict[str, Any]] = [
         {
             "run": str(run.folder.path),
@@ -38,7 +38,8 @@ def report(arguments: Namespace) -> None:
         for run in ranking.runs
     ]
     if arguments.json:
-        print(json.dumps({"report": str(path), "ranked_by": ranking.key, "runs": rows}, indent=2, default=str))
+        keys = {"metric": ranking.key, "ranked_by": None if ranking.caution else ranking.key}
+        print(json.dumps({"report": str(path), **keys, "runs": rows}, indent=2, default=str))
         return
     cells = [
         (run.name, "-" if row["value"] is None else f"{row['value']:.4f}", *map(_shown, row["settings"].values()))

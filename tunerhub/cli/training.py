@@ -69,7 +69,7 @@ def config(arguments: Namespace) -> None:
         {"WORLD_SIZE": str(math.prod(map(int, counts)))} if arguments.launch and all(map(str.isdecimal, counts)) else {}
     )
     with redirect_stdout(sys.stderr), quiet_libraries(), mock.patch.dict(os.environ, planned):
-        given = or_implied(layers_from(arguments), arguments.resume)
+        given = or_implied(layers_from(arguments), arguments.resume, must_be_whole=False)
         root = configure(given, arguments.resume, must_find=False).root
     if arguments.json:
         print(json.dumps(root.as_dict(), indent=2))

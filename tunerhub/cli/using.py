@@ -39,20 +39,26 @@ def evaluate(arguments: Namespace) -> None:
         request = evaluating.Request(arguments.model, arguments.data or (), names, *options)
         result = evaluating.evaluate(request, _layers(arguments))
     if saved:
-        disk.write_text(saved, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in _predictions(result)))
+        disk.write_new(saved, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in _predictions(result)))
         console.say(f"the answers are in {saved}")
     own, other = result.model, result.baseline
     if arguments.json:
         baseline = other and {"model": other.name, "metrics": finite(other.metrics)}
         counted = {"model": own.name, "examples": len(result.examples), "metrics": finite(own.metrics)}
-        print(json.dumps(counted | {"baseline": baseline}, indent=2))
+        print(json.dumps(counted | {"trained_examples": result.trained, "baseline": baseline}, indent=2))
         return
     stdout.print(
         printable(f"{own.name} on {len(result.examples):,} examples" + (f", and {other.name}" if other else ""))
     )
+    is_held_out = result.trained == 0
+    if result.trained:
+        stdout.print(f"the run trained on {result.trained:,} of them, so this says nothing of new rows")
+    elif other and not is_held_out:
+        stdout.print("nothing shows that it didn't train on them, so there is no verdict")
     if other:
         rows = [(name, f"{other.metrics[name]:.4f}", f"{value:.4f}") for name, value in own.metrics.items()]
-        marked = [(*row, verdict(float(row[1]), float(row[2]), metric(row[0]).higher_is_better)) for row in rows]
+        verdicts = [verdict(float(row[1]), float(row[2]), metric(row[0]).higher_is_better) for row in rows]
+        marked = [(*row, said if is_held_out else "") for row, said in zip(rows, verdicts, strict=True)]
         columns([("", "baseline", "tuned", ""), *marked], ("cyan", "", "bold", "dim"))
     else:
         columns([(name, f"{value:.4f}") for name, value in own.metrics.items()], ("cyan", "bold"))

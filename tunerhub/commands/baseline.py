@@ -43,8 +43,11 @@ def find(opened: Opened, moved: str | None, run: RunFolder | None, given: Sequen
     found.name = (init_from := nodes["tuner"].get("init_from")) or found.name
     now = "".join(filter(None, pins.weights(found.source, init_from).values()))
     # A hub commit and a folder's digest differ even for the same weights, and in their length.
-    if len(now) == len(start.get("weights", "")) and now != start["weights"]:
-        console.warn(f"{found.name} has other weights than those that the run began with.")
+    if not moved and len(now) == len(start.get("weights", "")) and now != start["weights"]:
+        raise UserError(
+            f"{found.name} has other weights than those that the run began with. Name the model that it began with "
+            "in --base, or this one if that is meant."
+        )
     return found
 
 

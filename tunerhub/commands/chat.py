@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from tunerhub import console
+from tunerhub.commands import provenance
 from tunerhub.commands.load import Opened, preprocessing_of
 from tunerhub.config.layers import Layer
 from tunerhub.errors import UserError
@@ -18,8 +19,9 @@ from tunerhub.results.generate import Decoding
 
 class Conversation:
     def __init__(self, name: str, given: Sequence[Layer], decoding: Decoding, seed: int | None = None) -> None:
+        run = RunFolder.behind(name)
         with quiet_libraries():
-            self.opened = Opened(name, [*preprocessing_of(RunFolder.behind(name), whole=False), *given])
+            self.opened = Opened(name, [*preprocessing_of(run, given, whole=False), *given])
             self.preprocessor = self.opened.prompter()
             self.model = self.opened.load()
         self.decoding = decoding
@@ -29,6 +31,8 @@ class Conversation:
         torch.seed() if seed is None else torch.manual_seed(seed)
         if not self.preprocessor.converses:
             console.note("the model has no chat template or was trained on plain text, so it continues what you write.")
+        if form := provenance.prompt_format(self.opened, run):
+            console.note(f"the model was trained on prompts of the form {form!r}. Write yours so too.")
 
     def ask(self, text: str, show: Callable[[str], None] | None = None) -> str:
         """A turn that fails or is interrupted leaves the conversation as it was."""
@@ -39,7 +43,8 @@ class Conversation:
         with quiet_libraries(), autocast(self.opened.device, self.opened.dtype):
             reply = generate.reply(self.model, self.preprocessor, asked, self.decoding, show)
         self.messages = [*asked, {"role": "assistant", "content": reply.text}]
-        self.remarks = [message for level, message in sorted(self.preprocessor.findings) if level == "warning"]
+        found = sorted(self.preprocessor.findings)
+        self.remarks = [message for level, message in found if level in ("warning", "incomplete")]
         if not reply.finished:
             self.remarks.append("the answer had not ended at --max-new-tokens, or at the model's own limit")
         return reply.text

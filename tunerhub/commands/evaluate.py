@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from tunerhub import console, pairing, registry
-from tunerhub.commands import baseline
-from tunerhub.commands.load import Opened, preprocessing_of
+from tunerhub.commands import baseline, trained_rows
+from tunerhub.commands.load import Opened, may_inherit, preprocessing_of
 from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.config.merge import merge
 from tunerhub.data.examples import Examples
@@ -51,18 +51,24 @@ class Comparison:
     examples: Examples
     model: Measured
     baseline: Measured | None
+    trained: int | None
+    """How many of the examples the model's run trained on. None without a run, or if that can't be told."""
 
 
 def evaluate(request: Request, given: Sequence[Layer] = ()) -> Comparison:
     kinds = [evaluation.metric(name, f"--metrics {name!r}") for name in request.metrics]
     generates = request.generates or any(kind.generates for kind in kinds)
+    asks_for_loss = not kinds or any(kind.reads_trainer for kind in kinds)
     with quiet_libraries():
         run = RunFolder.behind(request.model)
-        opened = Opened(request.model, [*_inherited(request, run), *_objective(request, run, given), *given])
+        stored = (run.read_config().get("trainer") or {}) if run else {}
+        has_own = may_inherit("trainers", "trainer", stored.get("type"), given, asks_for_loss)
+        objective = _objective(request, run, stored if has_own else {}, given)
+        opened = Opened(request.model, [*_inherited(request, run, given), *objective, *given])
         trainer: Trainer = opened.settings.trainer.build()
         has_reference = type(trainer).prepare is not Trainer.prepare
-        # The loss comes with any metrics, unless it alone would need a second model.
-        with_loss = not (has_reference and kinds) or any(kind.reads_trainer for kind in kinds)
+        # The loss comes with any metrics, unless it alone would need a second model, or would not be the run's.
+        with_loss = asks_for_loss or not (has_reference or (stored and not has_own))
         needs_reference = has_reference and with_loss
         wants_start = request.baseline or (needs_reference and (run or request.base or opened.has_adapter))
         start = baseline.find(opened, request.base, run, given) if wants_start else None
@@ -87,35 +93,36 @@ def evaluate(request: Request, given: Sequence[Layer] = ()) -> Comparison:
         before = measure(start, request.baseline) if start else None
         own = measure(opened, True)
         assert own is not None
-        return Comparison(examples, own, before)
+        return Comparison(examples, own, before, trained_rows.count(run, opened, examples) if run else None)
 
 
-def _objective(request: Request, run: RunFolder | None, given: Sequence[Layer]) -> list[Layer]:
-    """On pairs, a run's own preference trainer or else dpo; on other rows, cross-entropy."""
+def _objective(request: Request, run: RunFolder | None, trainer: dict[str, Any], given: Sequence[Layer]) -> list[Layer]:
+    """The run's own `trainer` where the rows suit it. Otherwise dpo on pairs, and cross-entropy on other rows."""
     stored, first = run.read_config() if run else {}, merge(given, forgiving=True).root
-    trainer = stored.get("trainer") or {}
-    own = trainer.get("type") in registry.BUILT_IN["trainers"]
-    own = own and getattr(registry.resolve("trainers", trainer["type"]), "compares", False)
     rejected = {*pairs.REJECTED, *shapes.columns_in((stored.get("preprocessor") or {}).get("rejected_txt"))}
     rows = pairing.first_rows(request.data, "val", first.get("hub"))
-    if own and all(row.keys() & rejected for row in rows):
-        return [from_python("the run", {"trainer": trainer}, Trust.LITERAL)]
+    if (name := trainer.get("type", "auto")) != "auto":
+        compares = getattr(registry.resolve("trainers", name), "compares", False)
+        is_plugin = name not in registry.BUILT_IN["trainers"]
+        if all(row.keys() & rejected for row in rows) if compares else is_plugin:
+            return [from_python("the run", {"trainer": trainer}, Trust.LITERAL)]
     on_pairs = rows and all(map(pairs.is_plain, rows)) and not first.get("preprocessor.tgt_txt")
     nodes = {"trainer.type": "dpo" if on_pairs else "sft"} if run or on_pairs else {}
     return [from_python("auto, for the data", nodes, Trust.LITERAL)]
 
 
-def _inherited(request: Request, run: RunFolder | None) -> list[Layer]:
+def _inherited(request: Request, run: RunFolder | None, given: Sequence[Layer]) -> list[Layer]:
     nodes: dict[str, Any] = {"dataset.val": list(request.data)} if request.data else {}
     if request.base and baseline.is_adapter(request.model) and not baseline.is_adapter(request.base):
         nodes["model.base"] = request.base
-    layers = [*preprocessing_of(run, whole=True), from_python("an argument", nodes, Trust.LITERAL)]
-    if run and not request.data:
-        stored = run.read_config()
-        layers.insert(
-            0, from_python(str(run.config), {key: stored[key] for key in ("hub", "dataset") if key in stored})
-        )
-    return layers
+    layers = [*preprocessing_of(run, given, whole=True), from_python("an argument", nodes, Trust.LITERAL)]
+    if run is None:
+        return layers
+    stored = run.read_config()
+    own: dict[str, Any] = {key: stored[key] for key in ("hub", "dataset") if key in stored}
+    if request.data:  # Its rows are cut at the run's length, so as many of them may be.
+        own = {"dataset": {key: value for key, value in own.get("dataset", {}).items() if key == "max_dropped"}}
+    return [from_python(str(run.config), own), *layers]
 
 
 def _examples(opened: Opened, run: RunFolder | None) -> Examples:
@@ -132,7 +139,7 @@ def _examples(opened: Opened, run: RunFolder | None) -> Examples:
         return examples
     if any(str(entry).startswith("(rows passed") for entry in (*options.train, *options.val)):
         raise UserError("the run's rows were passed in Python. Name a file of validation rows with --data.")
-    found = pipeline.prepare(opened.settings, opened.encoder).val
+    found = pipeline.prepare(opened.settings, opened.encoder, validated_on=recorded).val
     if found is None or found.fingerprint() != recorded:
         raise UserError("the run's data no longer gives the examples that it was validated on. Name some with --data.")
     console.say(f"data: the run's {len(found):,} validation examples")

@@ -5,17 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
-from tunerhub import disk
+from tunerhub import disk, owned
 from tunerhub.commands import provenance
 from tunerhub.commands.exporting import Exported, write_checked
 from tunerhub.commands.load import Opened, preprocessing_of
 from tunerhub.config.layers import Layer
-from tunerhub.errors import UserError
+from tunerhub.errors import UserError, some
 from tunerhub.hub import upload
 from tunerhub.loop.folder import RunFolder
-from tunerhub.models.placement import DTYPES
 from tunerhub.models.quiet import quiet_libraries
 from tunerhub.models.source import ADAPTER_RECORD
 from tunerhub.textfile import read_json_object
@@ -45,22 +42,35 @@ def check_request(request: Request, hub: str) -> upload.Destination | None:
         raise UserError(f"can't export to {to}: {nearest} is not a folder that can be written to.")
     if Path.cwd().is_relative_to(to.resolve()):
         raise UserError(f"can't export to {to}, which holds the working directory. Name a new folder.")
-    if held := {path.name for path in to.glob("*")}:
-        record = read_json_object(to / ADAPTER_RECORD) if ADAPTER_RECORD in held else {}
-        if others := sorted(held - set(record.get("files") or ())):
-            raise UserError(f"{to} holds {others[0]}, which no export wrote. Name a new or empty folder.")
-        if not (request.overwrite or request.replaces_folder):
-            raise UserError(f"{to} already holds an export. Replace it with --overwrite, or name another folder.")
+    _check_replaceable(request)
     destination = upload.destination(request.push, hub, request.public, request.overwrite) if request.push else None
     if destination:
         destination.check()
     return destination
 
 
+def _check_replaceable(request: Request) -> None:
+    to = request.to
+    if to.exists() and not to.is_dir():
+        raise UserError(f"can't export to {to}, which is a file. Name a new or empty folder.")
+    if not (held := {path.name for path in to.glob("*")}):
+        return
+    record = read_json_object(to / ADAPTER_RECORD) if ADAPTER_RECORD in held else {}
+    if others := sorted(held - {*(record.get("files") or ()), owned.RECORD}):
+        raise UserError(f"{to} holds {some(others)}, which no export wrote. Name a new or empty folder.")
+    if owned.has_record(to) and (changed := owned.foreign(to)):
+        raise UserError(
+            f"{to} has been changed since it was exported ({some(changed)}), and --overwrite never replaces such work. "
+            "Move the changed files elsewhere, or name another folder."
+        )
+    if not (request.overwrite or request.replaces_folder):
+        raise UserError(f"{to} already holds an export. Replace it with --overwrite, or name another folder.")
+
+
 def export(request: Request, given: Sequence[Layer] = ()) -> Exported:
     run = RunFolder.behind(request.model)
     with quiet_libraries():
-        given = [*preprocessing_of(run, whole=False), *given]
+        given = [*preprocessing_of(run, given, whole=False, needed=False), *given]
         opened = Opened(request.model, given)
         if request.to.resolve() in [one.folder.resolve() for one in (opened.source.base, opened.source.named)]:
             raise UserError(f"{request.to} is the model that the export is made from. Name another folder.")
@@ -68,13 +78,13 @@ def export(request: Request, given: Sequence[Layer] = ()) -> Exported:
         if request.dtype != "auto" and not whole:
             raise UserError("--dtype is for a whole model, but an adapter is exported as it was trained. Add --merge.")
         destination = check_request(request, opened.settings.hub)
-        dtype = DTYPES.get(request.dtype, opened.dtype)
-        opened.dtype = torch.float32 if opened.device.type == "cpu" else dtype  # So that weights are rounded once.
-        with disk.new_folder(request.to.resolve()) as folder:
-            result = write_checked(opened, given, folder, dtype if whole else None, request.tolerance)
-            title = request.push.rpartition("://")[2] if request.push else request.to.resolve().name
-            provenance.write_card(folder, title, opened, run, whole, result.check)
-            provenance.write_record(folder, opened, run, result.gap)
-        if destination:
-            destination.upload(request.to)
+        to = request.to.resolve()
+        with disk.claimed(to):
+            with owned.replacing(to, check=lambda: _check_replaceable(request)) as folder:
+                result = write_checked(opened, given, folder, request.dtype if whole else None, request.tolerance)
+                title = request.push.rpartition("://")[2] if request.push else to.name
+                provenance.write_card(folder, title, opened, run, whole, result.check)
+                provenance.write_record(folder, opened, run, result.gap)
+            if destination:
+                destination.upload(request.to)
     return result

@@ -2,22 +2,27 @@
 
 import gc
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from tunerhub import console, registry
+from tunerhub import registry
 from tunerhub.config.layers import Layer, Trust, from_python
+from tunerhub.config.tree import flattened
 from tunerhub.configure import configure
 from tunerhub.data.tally import Tally
+from tunerhub.errors import UserError
 from tunerhub.loop.folder import RunFolder
 from tunerhub.models.family import length_limit
 from tunerhub.models.placement import Placement, choose_device, choose_dtype
 from tunerhub.models.quiet import quiet_libraries
 from tunerhub.preprocessors import embeddings, pipeline
 from tunerhub.preprocessors.base import Preprocessor
+from tunerhub.preprocessors.control import USER_TOKENS
 from tunerhub.preprocessors.encoding import Encoder
-from tunerhub.results.model_folder import set_stop_tokens
+from tunerhub.preprocessors.special_tokens import expand
+from tunerhub.results import stopping
 from tunerhub.tuners.base import Tuner
 from tunerhub.tuners.qlora import protect_four_bits
 
@@ -45,12 +50,21 @@ class Opened:
 
     @cached_property
     def encoder(self) -> Encoder:
-        limit = length_limit(self.config, self.tokenizer)
-        return pipeline.build_encoder(self.settings, self.tokenizer, self.config, limit)
+        limit, stops = length_limit(self.config, self.tokenizer), stopping.recorded_stop_ids(self.source)
+        if USER_TOKENS not in self.tokenizer.init_kwargs and (run := RunFolder.behind(self.name)):
+            # Format 1 has them only in the run's config.
+            plugins = (run.read_config().get("preprocessor") or {}).get("plugins") or {}
+            asked = plugins.get("special_tokens") or {}
+            self.tokenizer.init_kwargs[USER_TOKENS] = expand([*asked.get("add", ()), *asked.get("train", ())])
+        return pipeline.build_encoder(self.settings, self.tokenizer, self.config, limit, stops)
 
     def prompter(self) -> Preprocessor:
         """Writes prompts as in training. A model without a chat template is given none."""
-        self.encoder.preprocessor.finish(Tally())
+        run, tally = RunFolder.behind(self.name), Tally()
+        # Format 1 runs may have saved no prelude, but their audit says which steps their rows went through.
+        for level, message in (run.read_summary().get("audit") or {}).get("findings", ()) if run else ():
+            tally.count(level, message, first="")
+        self.encoder.preprocessor.finish(tally)
         return self.encoder.preprocessor
 
     def load(self, tokenizer: Any = None) -> Any:
@@ -63,7 +77,7 @@ class Opened:
             own = embeddings.size(model)
             embeddings.grow(model, size)
             embeddings.start_rows(model, dict.fromkeys(range(own, size), ()), own)
-        set_stop_tokens(model, self.tokenizer, (), self.source)
+        stopping.set_stop_tokens(model, self.tokenizer, (), self.source)
         if placement.quantization:
             protect_four_bits(model)
         return (self.tuner.tune(model, [], self.source, self.family) if self.has_adapter else model).eval()
@@ -79,20 +93,40 @@ def load_model(name: str | os.PathLike[str], cfg: Mapping[str, Any] | None = Non
         return opened.load(), opened.tokenizer
 
 
-def preprocessing_of(run: RunFolder | None, whole: bool) -> list[Layer]:
-    """How the run behind a model read its rows: its preprocessor's type, or with `whole` its options too.
+def preprocessing_of(run: RunFolder | None, given: Sequence[Layer], whole: bool, needed: bool = True) -> list[Layer]:
+    """How the run behind a model read its rows: its preprocessor's type, or with `whole` its options and plugins too.
 
-    Only what is built in is taken, since opening a model never imports code that it names.
+    Unless it is `needed`, a part that isn't installed is left out.
     """
     if run is None:
         return []
-    node, known = dict(run.read_config().get("preprocessor") or {}), registry.BUILT_IN["preprocessors"]
-    plugins = {key: one for key, one in (node.pop("plugins", None) or {}).items() if one}
-    if foreign := [str(one.get("type")) for one in (node, *plugins.values()) if one and one.get("type") not in known]:
-        console.warn(f"the run's {' and '.join(foreign)} is not imported. To use it here too, name it with --cfg.")
-    if node.get("type") not in known:
-        return []
-    node.pop("chat_template", None)  # The tokenizer has it, and all that special_tokens added.
+    node = dict(run.read_config().get("preprocessor") or {})
+    # The tokenizer has the template, and all that special_tokens added.
+    plugins = {key: plugin for key, plugin in (node.pop("plugins", None) or {}).items() if plugin and whole}
     node = {key: value for key, value in node.items() if value or key not in ("concatenate", "rejected_txt")}
-    node["plugins"] = {key: one for key, one in plugins.items() if one["type"] in known.keys() - {"special_tokens"}}
+    node.pop("chat_template", None)
+    if not may_inherit("preprocessors", "preprocessor", node.get("type"), given, needed):
+        return []
+    node["plugins"] = {
+        key: plugin
+        for key, plugin in plugins.items()
+        if plugin["type"] != "special_tokens"
+        and may_inherit("preprocessors", f"preprocessor.plugins.{key}", plugin["type"], given, needed)
+    }
     return [from_python(str(run.config), {"preprocessor": node if whole else {"type": node["type"]}})]
+
+
+def may_inherit(kind: str, node: str, name: str | None, given: Sequence[Layer], needed: bool = True) -> bool:
+    """Whether a run's component is used again. Opening a model never runs a file that only the model names."""
+    if name is None or name in ("auto", *registry.names(kind)):
+        return name is not None
+    typed = {key: value for layer in given for key, value in flattened(dict(layer.items))}
+    if node in typed or f"{node}.type" in typed:
+        return os.path.realpath(str(typed.get(f"{node}.type", typed.get(node)))) == os.path.realpath(name)
+    if needed:
+        way = "Opening a model never runs a file that it names" if registry.is_file(name) else "It is not installed"
+        raise UserError(
+            f"the run's {node} is {name!r}. {way}. To use it here too, add --cfg {shlex.quote(f'{node}.type={name}')}; "
+            "or name another in that way."
+        )
+    return False

@@ -9,37 +9,36 @@ from tunerhub import console
 from tunerhub.commands.load import Opened
 from tunerhub.loop.folder import RunFolder
 from tunerhub.models import parts
-from tunerhub.models.family import ModelFamily
+from tunerhub.models.family import needed_plugin
 from tunerhub.models.placement import Placement
-from tunerhub.models.source import ADAPTER_RECORD
+from tunerhub.models.source import ADAPTER_CONFIG, ADAPTER_RECORD
+from tunerhub.preprocessors import cells, shapes
 from tunerhub.results import prompting
-from tunerhub.results.card import Card, code
-from tunerhub.results.model_folder import RECORD_FORMAT
+from tunerhub.results.card import Card, Sample, code
+from tunerhub.results.model_folder import RECORD_FORMAT, as_format
 from tunerhub.textfile import read_json_object
+
+_GREETING = "Hello!"
 
 
 def write_card(folder: Path, title: str, opened: Opened, run: RunFolder | None, whole: bool, verdict: str) -> None:
     config, summary = (run.read_config(), run.read_summary()) if run else ({}, {})
-    source, preprocessor, began = opened.source, opened.encoder.preprocessor, config.get("model") or {}
+    source, began = opened.source, config.get("model") or {}
     on_hub = _base_on_hub(opened, run)
     base = str(on_hub["name"]).partition("://")[2] if on_hub else source.base.name
     named = re.fullmatch(r"step-(\d+)", source.named.folder.name)
     step = int(named[1]) if named else summary.get("model_step")
     rows = [row for row in run.read_metrics() if row["step"] == step] if run else []
-    quantization = opened.tuner.place(Placement(opened.device, opened.dtype)).quantization if not whole else None
-    auto = parts.auto_class(opened.config).__name__
-    task = None if whole else read_json_object(folder / "adapter_config.json")["task_type"]
+    form = prompt_format(opened, run)
+    plugin = needed_plugin(opened.family, source, opened.config, opened.tokenizer, adapter=not whole)
     card = Card(
         name=title,
         base=base if on_hub or opened.has_adapter else began.get("name", base),
         base_is_on_hub=bool(on_hub),
-        model_class=auto if whole else auto.replace("AutoModel", "AutoPeftModel") if task else "AutoPeftModel",
         is_adapter=not whole,
-        is_encoder_decoder=opened.config.is_encoder_decoder,
-        uses_template=prompting.uses_template(preprocessor),
+        sample=_sample(folder, opened, whole, plugin, form),
         check=verdict,
-        remarks=_remarks(opened, whole),
-        quantization=quantization and _arguments(quantization),
+        remarks=_remarks(opened, whole, plugin, form),
         config=config,
         summary=summary,
         step=step,
@@ -51,11 +50,53 @@ def write_card(folder: Path, title: str, opened: Opened, run: RunFolder | None, 
 def write_record(folder: Path, opened: Opened, run: RunFolder | None, gap: float) -> None:
     """Last of all, since it lists the files that a later export may replace."""
     path = folder / ADAPTER_RECORD
-    record = (
-        read_json_object(path) if path.exists() else {"format": RECORD_FORMAT, "base_on_hub": _base_on_hub(opened, run)}
-    )
+    record: dict[str, object] = {"format": RECORD_FORMAT, "base_on_hub": _base_on_hub(opened, run)}
+    record |= read_json_object(path) if path.exists() else {}
+    if form := prompt_format(opened, run):
+        record["prompt_format"] = form
     files = sorted({ADAPTER_RECORD, *(one.name for one in folder.iterdir())})
     path.write_text(json.dumps(record | {"logit_gap": gap, "files": files}, indent=2) + "\n")
+
+
+def prompt_format(opened: Opened, run: RunFolder | None) -> str | None:
+    """The format string that wrote the prompts of training. A run's config has it where its model has no record."""
+    preprocessing = (run.read_config().get("preprocessor") if run else None) or {}
+    return as_format(opened.source.record().get("prompt_format") or preprocessing.get("src_txt"))
+
+
+def _sample(folder: Path, opened: Opened, whole: bool, plugin: str | None, form: str | None) -> Sample:
+    preprocessor, loading = opened.encoder.preprocessor, opened.settings.model
+    prompt = _GREETING
+    if form:
+        prompt = shapes.fill(form, cells.by_key(dict.fromkeys(shapes.columns_in(form), _GREETING)), "src_txt")
+    if _affixes(opened):
+        ids = preprocessor.prompt_ids([{"role": "user", "content": prompt}])
+        prompt = opened.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    is_stock = not (plugin or loading.trust_remote_code or (loading.config_overrides and not whole))
+    quantization = None if whole else opened.tuner.place(Placement(opened.device, opened.dtype)).quantization
+    return Sample(
+        model_class=_model_class(folder, opened, whole) if is_stock else None,
+        prompt=prompt,
+        uses_template=prompting.uses_template(preprocessor),
+        is_spelt_out=bool(_affixes(opened)),
+        decoder_start=preprocessor.decoder_start,
+        quantization=quantization and _arguments(quantization),
+        needs_own_code=loading.trust_remote_code,
+    )
+
+
+def _model_class(folder: Path, opened: Opened, whole: bool) -> str:
+    auto = parts.auto_class(opened.config).__name__
+    if whole:
+        return auto
+    has_task = read_json_object(folder / ADAPTER_CONFIG)["task_type"]
+    return auto.replace("AutoModel", "AutoPeftModel") if has_task else "AutoPeftModel"
+
+
+def _affixes(opened: Opened) -> dict[str, str]:
+    """What stands around an encoder-decoder's prompt. It has no template to write that."""
+    keys = ("system", "source_prefix", "source_suffix", "decoder_prefix") if opened.config.is_encoder_decoder else ()
+    return {key: value for key in keys if (value := getattr(opened.settings.preprocessor.options, key, None))}
 
 
 def _base_on_hub(opened: Opened, run: RunFolder | None) -> dict[str, Any] | None:
@@ -74,17 +115,18 @@ def _arguments(quantization: Any) -> dict[str, Any]:
     return {key: chosen[key] for key in (four if chosen["load_in_4bit"] else ["load_in_8bit"])}
 
 
-def _remarks(opened: Opened, whole: bool) -> list[str]:
-    """What stock libraries have no place for. The user hears of it too."""
-    options, overrides = opened.settings.preprocessor.options, opened.settings.model.config_overrides
+def _remarks(opened: Opened, whole: bool, plugin: str | None, form: str | None) -> list[str]:
+    """What stock libraries have no place for. The sample does it, and the user hears of it too."""
     remarks = []
-    if not whole and type(opened.family) is not ModelFamily:
-        remarks.append("The base needs its tunerhub plugin: open this with `tunerhub.load_model`, or export it merged.")
-    if not whole and overrides:
+    if plugin:
+        remarks.append(f"This needs tunerhub with the plugin {code(plugin)}; transformers alone can't open it.")
+    if not whole and (overrides := opened.settings.model.config_overrides):
         remarks.append(f"The base must be loaded with these changes to its config: {code(json.dumps(overrides))}.")
-    affixes = ("system", "source_prefix", "source_suffix", "decoder_prefix") if opened.config.is_encoder_decoder else ()
-    if given := {key: value for key in affixes if (value := getattr(options, key, None))}:
-        shown = code(json.dumps(given, ensure_ascii=False))
+    if form:
+        shown = code(json.dumps(form, ensure_ascii=False))
+        remarks.append(f"It was trained on prompts of the form {shown}. Put your own text in place of the fields.")
+    if affixes := _affixes(opened):
+        shown = code(json.dumps(affixes, ensure_ascii=False))
         remarks.append(f"An encoder-decoder has no template, so add these to each prompt as in training: {shown}.")
     for remark in remarks:
         console.note(remark)

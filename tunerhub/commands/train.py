@@ -13,9 +13,9 @@ from tunerhub.config import editable
 from tunerhub.config.editable import Config
 from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.config.schema import Source
-from tunerhub.configure import configure, is_restart, or_implied, user_layers
+from tunerhub.configure import configure, is_restart, or_implied, user_layers, with_own_config
 from tunerhub.distributed import ranks
-from tunerhub.loop import session
+from tunerhub.loop import resuming, session
 from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.summary import Result
 from tunerhub.models.quiet import quiet_libraries
@@ -95,7 +95,7 @@ def run_layers(given: list[Layer], objects: Objects, resume: bool) -> tuple[Resu
     """The result, and for the quickstart the answers to its prompt before and after."""
     with ranks.together(), quiet_libraries():
         plan = _plan(given, objects, resume)
-        if result := ranks.on_main(lambda: session.finished(plan.folder, plan.pins)):
+        if result := ranks.on_main(lambda: resuming.finished(plan.folder, plan.pins, plan.configured.root)):
             return result, None
         training = Training(plan)
         if plan.configured.settings.dataset.train != [str(quickstart.DATA)] or objects.train_rows is not None:
@@ -111,6 +111,8 @@ def _plan(given: list[Layer], objects: Objects, resume: bool) -> Plan:
     resume = is_restart(given) or resume
     if objects.model is None and objects.train_rows is None and objects.val_rows is None:
         given = or_implied(given, resume)
+    elif resume:
+        given = with_own_config(given)
     rows = objects.train_rows
     if isinstance(rows, Iterator):  # The first rows are looked at, and must be read again.
         first = list(islice(rows, pairing.ROWS_LOOKED_AT))
@@ -121,7 +123,7 @@ def _plan(given: list[Layer], objects: Objects, resume: bool) -> Plan:
         configured.root.settle("model.name", configured.source.base.name or "(a model made in Python)", "an object")
     for node, rows in (("dataset.train", objects.train_rows), ("dataset.val", objects.val_rows)):
         if rows is not None:
-            configured.root.settle(node, ["(rows passed in Python)"], "an object")
+            configured.root.settle(node, [resuming.ROWS_IN_PYTHON], "an object")
     return assemble.plan(configured, objects, resume)
 
 

@@ -1,13 +1,17 @@
 """Resolving `${other.node}` and `${oc.env:NAME}`, with OmegaConf."""
 
+import re
 from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from tunerhub.config import values
-from tunerhub.config.tree import Entry, Section, escape, map_text
+from tunerhub.config.tree import Entry, Section, escape, flattened, map_text
 from tunerhub.config.yaml_text import Typed
+
+MAX_CHARACTERS = 1_000_000
+_REFERENCE = re.compile(r"\$\{(?:oc\.select:)?\s*(\.*)([\w.-]+)")
 
 
 def refers(value: Any) -> bool:
@@ -32,12 +36,29 @@ def resolve(entry: Entry, root: Section) -> Any:
     def spell(other: Entry) -> Any:
         return map_text(other.value, str) if other.pending else map_text(other.shown(), escape)
 
+    tree = root.as_dict(spell)
+    if _resolved_length(entry.node, dict(flattened(tree)), {}) > MAX_CHARACTERS:
+        raise values.BadValue(f"refers to more than the limit of {MAX_CHARACTERS:,} characters.")
     try:
-        found = OmegaConf.select(OmegaConf.create(root.as_dict(spell)), entry.node, default="???")
+        found = OmegaConf.select(OmegaConf.create(tree), entry.node, default="???")
         value = OmegaConf.to_container(found, resolve=True) if OmegaConf.is_config(found) else found
     except OmegaConfBaseException as error:
         raise _bad(error) from None
     return values.read(_as_typed(value, entry.value), entry.info)
+
+
+def _resolved_length(node: str, leaves: dict[str, Any], known: dict[str, int]) -> int:
+    """About how long a node's text is with its references filled in. Each line that repeats one multiplies that."""
+    if node not in known:
+        known[node] = length = 0  # A cycle is OmegaConf's to name.
+        for name, value in leaves.items():
+            if f"{name}.".startswith(f"{node}.") or node.startswith(f"{name}."):
+                length += len(str(value))
+                for dots, target in _REFERENCE.findall(str(value)):
+                    above = name.split(".")[: -len(dots)] if dots else []
+                    length += _resolved_length(".".join([*above, target]), leaves, known)
+        known[node] = length
+    return known[node]
 
 
 def _as_typed(resolved: Any, written: Any) -> Any:

@@ -35,6 +35,8 @@ class Layer:
     trust: Trust = Trust.USER
     spelling: str | None = None
     """The ModelScope node that this layer is the translation of."""
+    is_named_file: bool = False
+    """A config file that the user named, as opposed to one that is read by default."""
 
     @property
     def is_flag(self) -> bool:
@@ -55,7 +57,8 @@ def from_file(path: Path) -> Layer:
     if not path.is_file():
         hint = " To set a node, put --cfg before it." if "=" in str(path) else ""
         raise UserError(f"{path}: there is no such config file.{hint}")
-    tree = read_json_object(path) if path.suffix == ".json" else yaml_text.load(read_text(path), str(path))
+    is_json = path.suffix == ".json"
+    tree = read_json_object(path, strict=True) if is_json else yaml_text.load(read_text(path), str(path))
     if not isinstance(tree, Mapping | None):
         raise UserError(f"{path} must hold nodes such as `model:` and `train:`, but holds {brief(tree)}.")
     return Layer(str(path), tuple((tree or {}).items()))

@@ -211,7 +211,7 @@ class _Merger:
                     live, present = [*live, Given(value, one.layer)], True
                 elif present:
                     live, present = [], False
-                else:
+                elif not is_default:  # A default may be removed twice, as by a run's saved config and by its command.
                     self.removes_nothing(child, key, one, [*slots.defaults, *registry.names(slots.kind)])
             if present:
                 named_by = DEFAULT if is_default else live[0].layer

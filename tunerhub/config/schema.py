@@ -128,6 +128,8 @@ class DatasetOptions(BaseOptions):
     """The validation data, in the same form."""
     val_size: HeldOut = 0
     """Training rows to hold out: a number, or a share below 1. The same rows whatever train.seed is."""
+    val_fallback: Annotated[HeldOut, ON_RESUME] = 0
+    """Takes the place of val_size if `val` has only training rows, as when both name a file with no splits."""
     limit: PositiveInt | None = None
     """Read at most this many rows of each source, for a quick trial."""
     max_dropped: Annotated[float, Field(ge=0, le=1), ON_RESUME] = 0.05
@@ -136,6 +138,8 @@ class DatasetOptions(BaseOptions):
     """skip drops and counts the rows that can't be read, up to max_dropped."""
     cache_dir: Annotated[str | None, ON_RESUME, MaybePath()] = None
     """Where encoded examples are kept; null is tunerhub/ under $XDG_CACHE_HOME or ~/.cache."""
+    cache_gb: Annotated[float, Field(ge=0), ON_RESUME] = 20.0
+    """The most gigabytes that the cache keeps. The least recently used entries go first, and never one in use."""
 
 
 class PreprocessorOptions(BaseOptions):
@@ -143,6 +147,8 @@ class PreprocessorOptions(BaseOptions):
     """The most tokens in an example; auto is the model's limit."""
     overflow: Annotated[Literal["cut", "drop", "error"], IN_BUNDLE] = "cut"
     """What happens to a longer example."""
+    ignore: Annotated[list[str], Mark.VERBATIM] = Field(default_factory=list)
+    """Columns to train without, and keys of messages as `messages.KEY`. Others that nothing accounts for are errors."""
     plugins: Annotated[dict[str, Choice], Slots("preprocessors", ("special_tokens",))] = Field(default_factory=dict)
     """Preprocessing plugins, in order. The key is the default type, and null removes one."""
 

@@ -21,6 +21,7 @@ RECORD = np.dtype(
         ("encoded", "<i4"),  # `Example.source`
         ("split", "<i4"),
         ("digest", "<u8"),
+        ("prompt", "<u8"),  # `prompt_digest`
         ("unit", "<i8"),  # Examples of one unit, which is usually one row, stay on one side of a split.
         ("source", "<i4"),
         ("origin", "<i4"),
@@ -74,7 +75,17 @@ class Example:
 
     def digest(self) -> int:
         content = self.input_ids.tobytes() + self.labels.tobytes() + bytes(self.source) + b"|" * self.split
-        return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
+        return _digest(content)
+
+
+def prompt_digest(example: Example) -> int:
+    """Of the tokens before the first answer. Plain text, which has loss throughout, is its own prompt."""
+    first = int(np.argmax(example.labels != IGNORE))
+    return _digest(example.input_ids[:first].tobytes()) if first > 1 else example.digest()
+
+
+def _digest(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
 
 
 @dataclass(frozen=True)
@@ -127,6 +138,10 @@ class Examples:
         records["origin"][len(self) :] += len(self.origins)
         ids, labels = (np.concatenate([getattr(one, name) for one in examples]) for name in ("input_ids", "labels"))
         return Examples(ids, labels, records, [*self.origins, *other.origins])
+
+    def among(self, other: "Examples") -> NDArray[np.bool_]:
+        """For each example, whether the other set has one with the same tokens and labels."""
+        return np.isin(self.records["digest"], other.records["digest"])
 
     def place(self, index: int) -> Place:
         record = self.records[index]

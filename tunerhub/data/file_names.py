@@ -1,28 +1,63 @@
 """What the names of the files in a folder or a repository say about them."""
 
+import mimetypes
 import re
 from collections.abc import Iterable
-from itertools import chain
 from pathlib import Path
 
+from fsspec.utils import glob_translate
+
 from tunerhub.data import readers
-from tunerhub.data.readers.request import SPLIT_NAMES
 
 _NOT_DATA = re.compile(r"(readme|license|licence|sources)(\.md|\.txt|\.rst)?|dataset_infos?\.json", re.IGNORECASE)
-_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(chain(*SPLIT_NAMES.values()))})(?![a-z])")
+_TOOLING = {
+    *(".py", ".pyc", ".sh", ".ipynb", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".log", ".lock", ".bak", ".db"),
+    *(".md5", ".sha1", ".sha256", ".crc", ".cff"),
+}
+_SPLIT_AT_START = re.compile(r"(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval(uation)?)(?![a-z])")
 
 
 def may_be_data(relative: Path) -> bool:
-    hidden = any(part.startswith((".", "~$", "__MACOSX")) for part in relative.parts)
+    hidden = any(part.startswith((".", "~$", "__MACOSX", "__pycache__")) for part in relative.parts)
     return not (hidden or _NOT_DATA.fullmatch(relative.name))
 
 
-def by_split(relative: Iterable[Path]) -> dict[str, list[Path]]:
-    """Files whose names hold no split go under the empty name."""
-    splits: dict[str, list[Path]] = {}
-    for file in relative:
-        name = str(file).lower()
-        # A document called how-to-test.md is no split, but test.txt is.
-        word = _SPLIT_WORD.match(name) if readers.suffix(file) in readers.PROSE else _SPLIT_WORD.search(name)
-        splits.setdefault(word.group() if word else "", []).append(file)
-    return splits
+def holds_no_rows(file: Path) -> bool:
+    """Whether it is a script, a setting, a checksum, a marker such as Spark's _SUCCESS, or a picture or sound."""
+    kind = mimetypes.guess_type(file.name)[0] or ""
+    return file.suffix.lower() in _TOOLING or file.name.startswith("_") or kind.startswith(("image", "audio", "video"))
+
+
+def by_split(relative: Iterable[Path], wanted: str | None = None) -> dict[str, list[Path]]:
+    """The splits that `datasets` finds, and a `wanted` one that names hold as a word. The rest go under ""."""
+    names = {file: file.as_posix().lower() for file in relative}
+    # A document called how-to-test.md is no split, but test.txt is.
+    offered = {
+        file: name
+        for file, name in names.items()
+        if readers.suffix(file) not in readers.PROSE or _SPLIT_AT_START.match(name)
+    }
+    splits = _splits_of_datasets(offered)
+    if wanted and wanted.lower() not in splits:
+        word = re.compile(rf"(?<![a-z]){re.escape(wanted.lower())}(?![a-z])")
+        splits[wanted] = [file for file, name in offered.items() if word.search(name)]
+    named = {file for files in splits.values() for file in files}
+    splits[""] = [file for file in names if file not in named]
+    return {split: files for split, files in splits.items() if files}
+
+
+def _splits_of_datasets(names: dict[Path, str]) -> dict[str, list[Path]]:
+    # The public `get_data_patterns` looks only at a disk, and a repository's files are not on one yet.
+    from datasets.data_files import DEFAULT_PATTERNS_ALL, _get_data_files_patterns  # Slow to import.
+
+    if not any("/" in name for name in names.values()):
+        names = {file: f"data/{name}" for file, name in names.items()}  # It knows shards by their name only there.
+
+    def matching(pattern: str) -> list[str]:
+        return list(filter(re.compile(glob_translate(pattern)).match, names.values()))
+
+    patterns = _get_data_files_patterns(matching) if names else DEFAULT_PATTERNS_ALL
+    if patterns == DEFAULT_PATTERNS_ALL:
+        return {}
+    found = {str(split): {name for glob in globs for name in matching(glob)} for split, globs in patterns.items()}
+    return {split: [file for file, name in names.items() if name in chosen] for split, chosen in found.items()}

@@ -1,15 +1,29 @@
 """Data sets of the `datasets` library: on Hugging Face's hub, or written by `save_to_disk`."""
 
-from collections.abc import Iterable
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from tunerhub import disk
 from tunerhub.config.schema import Source
 from tunerhub.data.readers.request import choose_split
 from tunerhub.errors import UserError, cause
 
 # `datasets` guesses types in these formats, and turns "007" into 7. We let it find the files, and read them ourselves.
 _READ_HERE = ("json", "csv", "parquet", "arrow")
+_DOWNLOADS = 8
+
+
+class Remote(NamedTuple):
+    """The files of a split in a repository."""
+
+    names: list[str]
+    fetch: Callable[[list[str]], list[Path]]
 
 
 def from_disk(folder: Path, source: Source, side: str) -> Iterable[Any]:
@@ -22,25 +36,70 @@ def from_disk(folder: Path, source: Source, side: str) -> Iterable[Any]:
     return loaded[choose_split(loaded, source, side)] if isinstance(loaded, dict) else loaded
 
 
-def from_hub(repo: str, source: Source, side: str) -> dict[str, Path] | Iterable[Any]:
-    """The split's downloaded files by their names in messages, or else its rows."""
+def from_hub(repo: str, source: Source, side: str) -> Remote | Iterable[Any]:
+    """The split's files, or else its rows."""
     import datasets
 
     if Path(repo).exists():  # `datasets` would read that, and not the hub.
         raise UserError(f"dataset.{side}: the local {repo} hides {source.name!r}. Move it, or start elsewhere.")
-    try:
+    offline, listing = datasets.config.HF_HUB_OFFLINE, _listing(repo, source, side)
+    with _asking_the_hub(source, side):
+        if offline and listing.is_file():
+            return _remote(json.loads(listing.read_bytes()), source, side)
         builder = datasets.load_dataset_builder(repo, source.subset, revision=source.revision)
         splits = {str(split): urls for split, urls in (builder.config.data_files or {}).items()}
         sliced = source.split and "[" in source.split
-        if builder.name in _READ_HERE and splits and not sliced:
+        if builder.name in _READ_HERE and splits and not sliced and not _has_reading_options(builder.config):
             urls = list(splits[choose_split(splits, source, side)])
-            paths = datasets.DownloadManager().download(urls)
-            return {f"{source.name}/{Path(url).name}": Path(path) for url, path in zip(urls, paths, strict=True)}
-        loaded = datasets.load_dataset(repo, source.subset, split=source.split, revision=source.revision)
+            disk.write_text(listing, json.dumps(urls))
+            return _remote(urls, source, side)
+        split = source.split or (choose_split(splits, source, side) if splits else None)
+        streaming = bool(source.limit and not sliced and not offline)
+        loaded = datasets.load_dataset(repo, source.subset, split=split, revision=source.revision, streaming=streaming)
+    return loaded[choose_split(loaded, source, side)] if isinstance(loaded, dict) else loaded
+
+
+def _has_reading_options(config: Any) -> bool:
+    """Whether the set's card says how to read its files, as with `column_names` or `field`."""
+    import datasets
+
+    usual, general = type(config)(), {field.name for field in fields(datasets.BuilderConfig)}
+    own = {field.name for field in fields(config)} - general - {"features"}
+    return any(getattr(config, name) != getattr(usual, name) for name in own)
+
+
+def _listing(repo: str, source: Source, side: str) -> Path:
+    """Where a split's addresses are kept. Offline, the files in the cache alone can't show that they are all."""
+    from huggingface_hub import cached_assets_path
+
+    key = hashlib.sha256(repr((source.subset, source.split, source.revision, side)).encode()).hexdigest()
+    return cached_assets_path("tunerhub", repo, "splits") / f"{key[:32]}.json"
+
+
+def _remote(urls: list[str], source: Source, side: str) -> Remote:
+    from huggingface_hub import hf_hub_download
+
+    # An address is hf://datasets/OWNER/SET@COMMIT/PATH.
+    repo, _, rest = urls[0].removeprefix("hf://datasets/").partition("@")
+    commit = rest.partition("/")[0]
+
+    def download(name: str) -> Path:
+        return Path(hf_hub_download(repo, name, repo_type="dataset", revision=commit))
+
+    def fetch(names: list[str]) -> list[Path]:
+        with _asking_the_hub(source, side), ThreadPoolExecutor(_DOWNLOADS) as pool:
+            return list(pool.map(download, names))
+
+    return Remote([url.partition(f"@{commit}/")[2] for url in urls], fetch)
+
+
+@contextmanager
+def _asking_the_hub(source: Source, side: str) -> Iterator[None]:
+    try:
+        yield
     except UserError:
         raise
     except Exception as error:
         raise UserError(
             f"dataset.{side}: {source.name!r} is not a file or folder, and the hub did not supply it ({cause(error)})."
         ) from error
-    return loaded[choose_split(loaded, source, side)] if isinstance(loaded, dict) else loaded

@@ -10,18 +10,36 @@ from tunerhub.errors import UserError
 
 
 def hold_out(
-    examples: Examples, size: float, node: str = "dataset.val_size", source: int | None = None
+    examples: Examples, size: float, node: str, source: int | None, by_prompt: bool
 ) -> tuple[Examples, Examples]:
-    """Training and validation examples, the latter from one source if named. A row's examples go to one side."""
-    units = examples.records["unit"]
-    own = np.ones(len(units), bool) if source is None else examples.records["source"] == source
-    rows = len(np.unique(units[own]))
-    count = int(size) if size >= 1 else max(1, round(size * rows))
-    if count >= rows:
-        raise UserError(f"{node} = {size:g} would hold out all {rows} rows, leaving none to train on.")
-    held = own.copy()
-    held[own] = _pick(units[own], count)
+    """Training and validation examples, the latter for one source if named. A row's examples go to one side."""
+    _, firsts, row_of = np.unique(examples.records["unit"], return_index=True, return_inverse=True)
+    rows = examples.records[firsts]
+    own = np.ones(len(rows), bool) if source is None else rows["source"] == source
+    total = int(own.sum())
+    count = int(size) if size >= 1 else max(1, round(size * total))
+    if count >= total:
+        raise UserError(f"{node} = {size:g} would hold out all {total} rows, leaving none to train on.")
+    keys = rows["prompt" if by_prompt else "unit"]
+    if len(np.unique(keys[own])) == 1:
+        keys = rows["digest"]  # A prompt that every row has, such as "Write a poem.", tells none apart.
+    if len(np.unique(keys[own])) == 1:
+        raise UserError(f"{node} = {size:g} can hold nothing out: all {total} rows give the same example. Set it to 0.")
+    held = np.isin(keys, _whole_groups(keys[own], count))[row_of]
     return examples.select(~held), examples.select(held)
+
+
+def _whole_groups(keys: NDArray[np.uint64], count: int) -> NDArray[np.uint64]:
+    """The keys of rows in a fixed random order, up to `count` rows with their repeats; or else of the fewest."""
+    distinct, group_of, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    chosen, left = set(), count
+    for group in _shuffled(group_of):
+        if group not in chosen and sizes[group] <= left:
+            chosen.add(group)
+            left -= sizes[group]
+        if not left:
+            break
+    return distinct[list(chosen) or [sizes.argmin()]]
 
 
 def weigh(examples: Examples, weights: Sequence[float]) -> Examples:
@@ -38,5 +56,9 @@ def weigh(examples: Examples, weights: Sequence[float]) -> Examples:
 
 
 def _pick(units: NDArray[np.int64], count: int) -> NDArray[np.bool_]:
+    return np.isin(units, _shuffled(np.unique(units))[:count])
+
+
+def _shuffled(values: NDArray[np.int64]) -> NDArray[np.int64]:
     # NumPy promises that RandomState, unlike Generator, gives the same numbers in every release.
-    return np.isin(units, np.random.RandomState(0).permutation(np.unique(units))[:count])
+    return np.random.RandomState(0).permutation(values)

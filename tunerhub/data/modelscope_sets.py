@@ -14,6 +14,7 @@ from fsspec.utils import glob_translate
 from tunerhub import console
 from tunerhub.config.schema import Source
 from tunerhub.data import file_names, readers
+from tunerhub.data.hub_sets import Remote
 from tunerhub.data.readers.request import choose_split
 from tunerhub.errors import UserError, cause, some, suggest
 from tunerhub.hub.modelscope_repo import Repository, open_repository
@@ -27,8 +28,7 @@ _MAX_MANIFEST_BYTES = 1 << 20
 _ADVICE = "Download the rows yourself, and name their files."
 
 
-def split_files(repo: str, source: Source, side: str) -> dict[str, Path]:
-    """The split's downloaded files, by their names in messages."""
+def split_files(repo: str, source: Source, side: str) -> Remote:
     repository = open_repository(repo, "dataset", source.revision, f"dataset.{side}: {source.name!r}")
     manifest = _manifest(repository)
     names = [name for name in repository.files if manifest is None or name != _own_file(repository, ".json")]
@@ -42,8 +42,12 @@ def split_files(repo: str, source: Source, side: str) -> dict[str, Path]:
                 f"{source.name} takes its split {split!r} from {pattern!r}, which is not in its repository. {_ADVICE}"
             )
         chosen += found
-    folder = repository.fetch(chosen)
-    return {f"{source.name}/{name}": folder / name for name in chosen}
+
+    def fetch(wanted: list[str]) -> list[Path]:
+        folder = repository.fetch(wanted)
+        return [folder / name for name in wanted]
+
+    return Remote(list(dict.fromkeys(chosen)), fetch)
 
 
 def _own_file(repository: Repository, suffix: str) -> str:
@@ -123,7 +127,7 @@ def _from_names(repository: Repository, names: list[str], source: Source) -> Spl
             raise UserError(f"{source.name} has no subset {source.subset!r}. {suggest(str(source.subset), folders)}")
         folder = folders[source.subset]
     script = _own_file(repository, ".py")
-    if not (splits := _named_splits(files, folder)):
+    if not (splits := _named_splits(files, folder, source.split)):
         lack = f"only the loading script {script}, which tunerhub never runs" if script in names else "no data files"
         raise UserError(f"{source.name} has {lack}. {_ADVICE}")
     if script in names:
@@ -131,11 +135,11 @@ def _from_names(repository: Repository, names: list[str], source: Source) -> Spl
     return splits
 
 
-def _named_splits(files: list[Path], folder: Path) -> Splits:
+def _named_splits(files: list[Path], folder: Path, wanted: str | None = None) -> Splits:
     """Files whose names hold no split are `train`, unless others are."""
     inside = [file.relative_to(folder) for file in files if file.is_relative_to(folder) and _is_data(file)]
     tables = [file for file in inside if readers.suffix(file) not in readers.PROSE]
-    splits = file_names.by_split(tables or inside)
+    splits = file_names.by_split(tables or inside, wanted)
     unnamed = splits.pop("", [])
     if unnamed and "train" not in splits:
         splits["train"] = unnamed

@@ -1,20 +1,26 @@
 """Rows as the readers yield them, and the limits on one row."""
 
+import ast
+import json
+import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from tunerhub.errors import UserError
+from tunerhub.textfile import MAX_CHARACTERS
 
-MAX_ROW_CHARACTERS = 16_000_000
+MAX_ROW_CHARACTERS = MAX_CHARACTERS
+MAX_ROW_BYTES = 4 * MAX_ROW_CHARACTERS
 MAX_DEPTH = 100
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatbot", "chatgpt", "bot", "model", "ai"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "function_response"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
+_OBJECTS = re.compile(r"""\s*\[?\s*\{\s*['"]""")
 
 
 class Place(NamedTuple):
@@ -64,6 +70,28 @@ def is_message(value: object) -> bool:
     return has_text and any(column_key(role) in ROLES for role in roles)
 
 
+def parse_cell(text: str) -> Any:
+    """JSON, or Python's spelling if pandas wrote it. Raises `ValueError` for anything else."""
+    try:
+        return json.loads(text, parse_float=Number, strict=False)
+    except (ValueError, RecursionError):
+        try:
+            return ast.literal_eval(text.strip().replace("}\n {", "}, {"))  # NumPy prints an array with no commas.
+        except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
+            raise ValueError(text) from error
+
+
+def from_table(cell: Any) -> Any:
+    """A table has no lists, so a cell that spells messages stands for them, whatever its column."""
+    if not (isinstance(cell, str) and _OBJECTS.match(cell)):
+        return cell
+    try:
+        parsed = parse_cell(cell)
+    except ValueError:
+        return cell
+    return parsed if all(map(is_message, parsed if isinstance(parsed, list) else [parsed])) else cell
+
+
 def as_row(value: object, place: Place) -> Row:
     if isinstance(value, Mapping):
         return Row(place, value if type(value) is dict else dict(value))
@@ -74,12 +102,21 @@ def as_row(value: object, place: Place) -> Row:
     return Row(place, {}, f"expected an object with columns, but found {type(value).__name__}")
 
 
-def too_long(place: Place) -> UserError:
+def too_long(place: Place | str) -> UserError:
     return UserError(f"{place}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters.")
 
 
 def too_deep(place: Place) -> UserError:
     return UserError(f"{place}: the row is nested deeper than the limit of {MAX_DEPTH} levels.")
+
+
+def check_stretches(file: IO[bytes], row_end: re.Pattern[bytes], label: str) -> None:
+    """Refuse a row past the limit before a library reads the file, which would hold that row whole."""
+    unbroken = 0
+    while block := file.read(1 << 20):
+        unbroken = 0 if row_end.search(block) else unbroken + len(block)
+        if unbroken > MAX_ROW_BYTES:
+            raise too_long(label)
 
 
 def check_limits(value: object, place: Place) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 from tunerhub import console
 from tunerhub.config.schema import Source
 from tunerhub.data import file_names, hub_sets, modelscope_sets, readers
+from tunerhub.data.hub_sets import Remote
 from tunerhub.data.readers.columnar import plain_row
 from tunerhub.data.readers.request import Request, choose_split
 from tunerhub.data.rows import Place, Row, as_row, column_key
@@ -52,7 +53,7 @@ class Opened:
             raise UserError(f"{self.source.name} has no column {old!r} to rename. {suggest(old, map(str, row.data))}")
 
 
-def from_memory(rows: Iterable[Any], name: str) -> Opened:
+def from_memory(rows: Iterable[Any], name: str, limit: int | None = None) -> Opened:
     """A list of dicts, a `datasets.Dataset`, a pandas frame, or any other iterable of rows."""
     if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
         raise UserError(f"{name} must be rows, such as a list of dicts, but is a {type(rows).__name__}.")
@@ -63,23 +64,30 @@ def from_memory(rows: Iterable[Any], name: str) -> Opened:
             record = plain_row(record) if hasattr(rows, "features") or hasattr(rows, "iloc") else record
             yield as_row(record, Place(f"{name}, row", number))
 
-    return Opened(Source(name=name), read, None)
+    return Opened(Source(name=name, limit=limit), read, None)
 
 
-def open_source(entry: str | Source, side: str, columns: frozenset[str], hub: str = HUGGING_FACE) -> Opened:
+def open_source(
+    entry: str | Source, side: str, columns: frozenset[str], hub: str = HUGGING_FACE, limit: int | None = None
+) -> Opened:
+    """`limit` is the most rows that will be read, besides the source's own."""
     source = Source(name=entry) if isinstance(entry, str) else entry
+    source = source.model_copy(update={"limit": min(filter(None, (source.limit, limit)), default=None)})
     chosen, repo = split_prefix(source.name, f"dataset.{side}: {source.name!r}")
     path = Path(source.name).expanduser()
     if any((path / marker).is_file() for marker in ("state.json", "dataset_dict.json")):
         data_set = from_memory(hub_sets.from_disk(path, source, side), source.name)
         return Opened(source, data_set.read, partial(_digests, sorted(path.rglob("*.*"))))
-    files = None if chosen else _local_files(source, side)
-    if files is None:
-        fetch = modelscope_sets.split_files if (chosen or hub) == MODELSCOPE else hub_sets.from_hub
-        found = fetch(repo, source, side)
-        if not isinstance(found, dict):
-            return Opened(source, from_memory(found, source.name).read, None)
-        files = found
+    if not chosen and (files := _local_files(source, side)) is not None:
+        return _from_files(source, side, columns, files)
+    find = modelscope_sets.split_files if (chosen or hub) == MODELSCOPE else hub_sets.from_hub
+    found = find(repo, source, side)
+    if not isinstance(found, Remote):
+        return Opened(source, from_memory(found, source.name).read, None)
+    return _from_files(source, side, columns, _fetch_needed(found, source, side, columns))
+
+
+def _from_files(source: Source, side: str, columns: frozenset[str], files: Mapping[str, Path]) -> Opened:
     known = columns | set(map(column_key, source.columns))
     findings: list[tuple[Level, str]] = []
     requests = [
@@ -88,6 +96,21 @@ def open_source(entry: str | Source, side: str, columns: frozenset[str], hub: st
     ]
     content = partial(_digests, files.values())
     return Opened(source, lambda: chain.from_iterable(map(readers.read, requests)), content, findings)
+
+
+def _fetch_needed(remote: Remote, source: Source, side: str, columns: frozenset[str]) -> dict[str, Path]:
+    """All the files, or as many as hold the rows within the source's `limit`."""
+    labels = [f"{source.name}/{name}" for name in remote.names]
+    if source.limit is None or len(labels) == 1:
+        return dict(zip(labels, remote.fetch(remote.names), strict=True))
+    files, lacking = {}, source.limit
+    for name, label in zip(remote.names, labels, strict=True):
+        [files[label]] = remote.fetch([name])
+        rows = _from_files(source, side, columns, {label: files[label]}).read()
+        lacking -= sum(1 for _ in islice(rows, lacking))
+        if not lacking:
+            break
+    return files
 
 
 def is_local(entry: str | Source) -> bool:
@@ -130,13 +153,15 @@ def _folder_files(folder: Path, source: Source, side: str) -> list[Path]:
     inside = sorted(file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
     visible = [file for file in inside if file_names.may_be_data(file)]
     files = [file for file in visible if readers.suffix(file) in readers.SUFFIXES]
-    if files and len(files) < len(visible):
-        others = (file.name for file in visible if readers.suffix(file) not in readers.SUFFIXES)
-        console.note(f"{source.name}: not read, for their extensions: {some(others)}.")
     if not files:
         raise UserError(f"dataset.{side}: the folder {source.name} has no data files ({some(readers.SUFFIXES, 7)}).")
-    splits = file_names.by_split(files)
-    if len(splits) == 1 and not source.split:
+    if unread := [file for file in sorted(set(visible) - set(files)) if not file_names.holds_no_rows(file)]:
+        raise UserError(
+            f"dataset.{side}: the folder {source.name} has files of no known format ({some(map(str, unread))}). "
+            f"Name the files to read with a glob, as in '{folder / f'*{files[0].suffix}'}'."
+        )
+    splits = file_names.by_split(files, source.split)
+    if splits.keys() == {""} and not source.split:
         return [folder / file for file in files]
     if "" in splits and not source.split:
         raise UserError(
@@ -144,5 +169,6 @@ def _folder_files(folder: Path, source: Source, side: str) -> list[Path]:
             f"Name the files with a glob, or a split as in {{name: {source.name}, split: train}}."
         )
     chosen = choose_split([split for split in splits if split], source, side)
-    console.note(f"{source.name}: reading only the files of the split {chosen!r}.")
+    if len(splits) > 1:
+        console.note(f"{source.name}: reading only the files of the split {chosen!r}.")
     return [folder / file for file in splits[chosen]]

@@ -1,6 +1,5 @@
 """Encoded examples on the disk: written once under a key, then memory-mapped."""
 
-import os
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
+from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from tunerhub import console, disk
-from tunerhub.data.examples import RECORD, Example, Examples
+from tunerhub import disk
+from tunerhub.config.schema import DatasetOptions
+from tunerhub.data.cache import Cache, mark_in_use
+from tunerhub.data.examples import RECORD, Example, Examples, prompt_digest
 from tunerhub.data.rows import Place
 from tunerhub.data.tally import Tally
 
@@ -41,7 +42,7 @@ class Writer:
     def add(self, example: Example, place: Place, source: int, unit: int) -> None:
         origin = self.origins.setdefault(place.origin, len(self.origins))
         sizes = (len(example), example.targets, example.source, example.split)
-        record = (self.tokens, *sizes, example.digest(), unit, source, origin, place.number)
+        record = (self.tokens, *sizes, example.digest(), prompt_digest(example), unit, source, origin, place.number)
         self.files["ids"].write(example.input_ids.tobytes())
         self.files["labels"].write(example.labels.tobytes())
         self.files["records"].write(np.array(record, RECORD).tobytes())
@@ -51,28 +52,25 @@ class Writer:
 Fill = Callable[[Writer], Tally]
 
 
-def load(key: str | None, cache_dir: str | None, fill: Fill) -> tuple[Examples, Tally]:
+def load(key: str | None, options: DatasetOptions, fill: Fill) -> tuple[Examples, Tally]:
     """The examples under a key, made by `fill` if they aren't there. With no key they are not kept."""
-    root = _cache_root(cache_dir) if key else None
-    if key is None or root is None:
-        # The mapped files outlive their names, so nothing is left behind even if the process is killed later.
-        with tempfile.TemporaryDirectory(prefix="tunerhub-") as scratch:
-            return _write(Path(scratch) / "examples", fill)
+    cache = Cache.open(options.cache_dir) if key else None
+    if key is None or cache is None:
+        return _write_unkept(fill)
+    folder = cache.root / key
     # One process on a node encodes, and the others wait and then read its result.
-    with FileLock(root / f"{key}.lock"):
-        return _read(root / key) or _write(root / key, fill)
+    with cache.lock(key):
+        found = _read(folder)
+        if found is None:
+            found = _write(folder, fill) if cache.remove(key) else _write_unkept(fill)
+    cache.trim(options.cache_gb * 1e9)
+    return found
 
 
-def _cache_root(cache_dir: str | None) -> Path | None:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tunerhub"
-    root = Path(cache_dir or home).expanduser()
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=root).close()
-    except OSError as error:
-        console.note(f"the examples are not cached: {root}: {error.strerror}. dataset.cache_dir names another folder.")
-        return None
-    return root
+def _write_unkept(fill: Fill) -> tuple[Examples, Tally]:
+    # The mapped files outlive their names, so nothing is left behind even if the process is killed later.
+    with tempfile.TemporaryDirectory(prefix="tunerhub-") as scratch:
+        return _write(Path(scratch) / "examples", fill)
 
 
 def _write(folder: Path, fill: Fill) -> tuple[Examples, Tally]:
@@ -94,7 +92,12 @@ def _read(folder: Path) -> tuple[Examples, Tally] | None:
     except (OSError, ValueError):
         return None
     ids, labels, records = (
-        np.memmap(folder / name, dtype, mode="r") if manifest.sizes[name] else np.empty(0, dtype)
-        for name, dtype in _ARRAYS.items()
+        _mapped(folder / name, dtype) if manifest.sizes[name] else np.empty(0, dtype) for name, dtype in _ARRAYS.items()
     )
     return Examples(ids, labels, np.array(records), manifest.origins), manifest.tally
+
+
+def _mapped(path: Path, dtype: Any) -> NDArray[Any]:
+    with path.open("rb") as file:
+        mark_in_use(file)
+        return np.memmap(file, dtype, mode="r")

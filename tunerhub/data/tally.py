@@ -5,8 +5,10 @@ from typing import Literal
 
 from tunerhub.console import printable
 
-Level = Literal["shape", "note", "warning", "dropped", "removed"]
-"""`dropped` rows were lost and count against `dataset.max_dropped`; `removed` ones went at the user's request."""
+Level = Literal["shape", "note", "warning", "incomplete", "dropped", "removed"]
+"""`incomplete` rows are trained, but lack a part of what they were for. `removed` ones went at the user's request."""
+LOSSES: tuple[Level, ...] = ("dropped", "incomplete")
+"""The levels that count towards `dataset.max_dropped`."""
 
 
 @dataclass
@@ -28,6 +30,8 @@ class Tally:
     control_ids: set[int] = field(default_factory=set)
     """The tokenizer's added tokens that occur in the examples."""
     highest_id: int = 0
+    lost: int = 0
+    """How many rows were dropped or are incomplete. A row counts once, however many findings it has."""
 
     def count(self, level: Level, message: str, first: object, rows: int = 1) -> None:
         message = printable(message)
@@ -39,6 +43,7 @@ class Tally:
 
     def add(self, other: "Tally") -> None:
         self.rows += other.rows
+        self.lost += other.lost
         for finding in other.findings:
             self.count(finding.level, finding.message, finding.first, finding.rows)
         self.stop_ids |= other.stop_ids

@@ -1,40 +1,33 @@
-"""Finding the other processes that a launcher started."""
+"""Finding the other processes that a launcher started. All waiting is by polling, since torch's ignores signals."""
 
 import datetime
 import os
 import socket
 import time
 import uuid
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import psutil
+import torch
 from torch import distributed
 
+from tunerhub import console
+from tunerhub.distributed import launchers
 from tunerhub.errors import RunError, UserError, some
 
-JOIN_SECONDS = 900
-_OTHER_LAUNCHERS = {"OMPI_COMM_WORLD_SIZE": "mpirun", "PMI_SIZE": "mpiexec", "SLURM_STEP_NUM_TASKS": "srun"}
+JOIN_SECONDS = 900.0
+REMIND_SECONDS = 60.0
+# Ranks come up this far apart when nothing is wrong.
+QUIET_SECONDS = 10.0
 
 
 def planned_size() -> int:
-    """How many ranks a config is for. Unlike `launched_size`, this is also asked where nothing is launched."""
+    """How many ranks a config is for. This is also asked where nothing is launched."""
     size = os.environ.get("WORLD_SIZE", "")
-    return max(1, int(size)) if size.isdecimal() else 1
-
-
-def launched_size() -> int:
-    if size := os.environ.get("WORLD_SIZE"):
-        lacking = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]
-        if not size.isdecimal() or (int(size) > 1 and lacking):
-            problem = f"{lacking[0]} is not set" if size.isdecimal() else "that is not a number"
-            raise UserError(f"WORLD_SIZE is {size}, but {problem}. Start several processes with --nproc-per-node.")
+    if size.isdecimal():
         return max(1, int(size))
-    for variable, launcher in _OTHER_LAUNCHERS.items():
-        if os.environ.get(variable, "1") != "1":
-            raise UserError(
-                f"{launcher} started {os.environ[variable]} copies of this command, and each would train alone. Start "
-                "one a node, with --nnodes and --nproc-per-node; or if they are separate runs, set WORLD_SIZE=1."
-            )
-    return 1
+    return outer.size if (outer := launchers.copies()) else 1
 
 
 def node() -> tuple[str, str | None]:
@@ -42,44 +35,127 @@ def node() -> tuple[str, str | None]:
     return socket.gethostname(), os.environ.get("GROUP_RANK") or os.environ.get("CROSS_RANK")
 
 
+@dataclass(frozen=True)
+class Meeting:
+    """Where the nodes or the ranks of a run find each other. Number 0 is the host."""
+
+    kind: str
+    """`node` or `rank`."""
+    own: int
+    size: int
+    address: str
+    port: int
+    quiet_seconds: float = QUIET_SECONDS
+    limit: float = JOIN_SECONDS
+
+    def attend(self, serve: bool) -> tuple[distributed.Store, str]:
+        """Once all have come: their store, and a prefix for keys that only this start of the processes uses."""
+        try:
+            store = self._open(serve)
+            return store, self._lead(store) if self.own == 0 else self._follow(store)
+        except distributed.DistError as error:
+            reason = str(error).splitlines()[0]
+            raise RunError(f"{self.kind} {self.own} could not join the others at {self.where}: {reason}") from error
+
+    @property
+    def where(self) -> str:
+        return f"{self.address}:{self.port}"
+
+    def _open(self, serve: bool) -> distributed.Store:
+        timeout = datetime.timedelta(seconds=self.limit)
+        if serve:  # As one of several tenants, it shares its server with a store that torch opens on the same port.
+            store = distributed.TCPStore("127.0.0.1", self.port, None, True, timeout, False, multi_tenant=True)
+        self._wait(lambda: [] if self._answers() else [0], pause=0.2)
+        return store if serve else distributed.TCPStore(self.address, self.port, timeout=timeout)
+
+    def _answers(self) -> bool:
+        try:
+            socket.create_connection((self.address, self.port), timeout=2).close()
+        except OSError:
+            return False
+        return True
+
+    def _lead(self, store: distributed.Store) -> str:
+        """torchrun keeps its store over a restart, with the addresses of dead processes, and each node counts its own
+        restarts. So the host picks a new prefix, and hands it to whoever last called under each number."""
+        prefix, absent = uuid.uuid4().hex, set(range(1, self.size))
+
+        def call_roll() -> list[int]:
+            for number in sorted(absent):
+                if store.check([f"{prefix}/joined/{number}"]):
+                    absent.remove(number)
+                elif store.check([key := f"tunerhub/{self.kind}/{number}"]):
+                    store.set(f"tunerhub/answer/{store.get(key).decode()}", prefix)
+            store.set(f"{prefix}/absent", " ".join(map(str, sorted(absent))))
+            return sorted(absent)
+
+        self._wait(call_roll)
+        return prefix
+
+    def _follow(self, store: distributed.Store) -> str:
+        caller = uuid.uuid4().hex
+        answer, prefix = f"tunerhub/answer/{caller}", ""
+        store.set(f"tunerhub/{self.kind}/{self.own}", caller)
+
+        def absent() -> list[int]:
+            nonlocal prefix
+            if not store.check([answer]):
+                return [0]
+            prefix = store.get(answer).decode()
+            store.set(f"{prefix}/joined/{self.own}", "")
+            listed = store.get(f"{prefix}/absent").split() if store.check([f"{prefix}/absent"]) else [b"0"]
+            return [0 if int(number) == self.own else int(number) for number in listed]
+
+        self._wait(absent)
+        return prefix
+
+    def _wait(self, absent: Callable[[], Iterable[int]], pause: float = 0.02) -> None:
+        started, say_at = time.monotonic(), self.quiet_seconds
+        while numbers := sorted(absent()):
+            waited, whom = time.monotonic() - started, f"{self.kind} {some(map(str, numbers), 8)}"
+            if self.own in numbers:
+                whom = "its own address to answer"
+            if waited > self.limit:
+                raise RunError(
+                    f"{self.kind} {self.own} waited {self.limit:g} s for {whom} at {self.where}. Start each "
+                    f"{self.kind} with that address and port, and a number of its own from 0 to {self.size - 1}."
+                )
+            if waited >= say_at:
+                console.note(
+                    f"{self.kind} {self.own} is waiting for {whom} at {self.where}, for up to {self.limit:g} s."
+                )
+                say_at = waited + REMIND_SECONDS
+            time.sleep(pause)
+
+
 def connect(rank: int, size: int) -> tuple[distributed.Store, str]:
     """The launcher's store, and a prefix for keys that only this start of the processes uses."""
+    port = os.environ["MASTER_PORT"]
+    if not (port.isdecimal() and 0 < int(port) < 2**16):
+        raise UserError(f"MASTER_PORT is {port}, but a port is a number from 1 to 65535.")
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))  # Libraries and hooks know only these names.
+    launcher_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    meeting = Meeting("rank", rank, size, os.environ["MASTER_ADDR"], int(port))
+    store, prefix = meeting.attend(serve=rank == 0 and not launcher_serves)
+    _place_on_node(store, prefix, rank, size)
     _choose_interface(size)
-    try:
-        store, _, _ = next(
-            distributed.rendezvous("env://", rank, size, timeout=datetime.timedelta(seconds=JOIN_SECONDS))
-        )
-        return store, _lead(store, size) if rank == 0 else _follow(store, rank)
-    except distributed.DistError as error:
-        where = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-        raise RunError(f"rank {rank} could not join the others at {where}: {str(error).splitlines()[0]}") from error
+    return store, prefix
 
 
-def _lead(store: distributed.Store, size: int) -> str:
-    """torchrun keeps its store over a restart, with the addresses of dead processes, and each node counts its own
-    restarts. So rank 0 picks a new prefix, and hands it to whoever last called under each rank."""
-    prefix, waiting, deadline = uuid.uuid4().hex, set(range(1, size)), time.monotonic() + JOIN_SECONDS
-    while waiting:
-        for rank in [rank for rank in waiting if store.check([f"tunerhub/caller/{rank}"])]:
-            store.set(f"tunerhub/answer/{store.get(f'tunerhub/caller/{rank}').decode()}", prefix)
-        time.sleep(0.02)
-        waiting = {rank for rank in waiting if not store.check([f"{prefix}/joined/{rank}"])}
-        if waiting and time.monotonic() > deadline:
-            raise RunError(f"rank {some(map(str, sorted(waiting)), 8)} did not join within {JOIN_SECONDS} s.")
-    return prefix
-
-
-def _follow(store: distributed.Store, rank: int) -> str:
-    caller = uuid.uuid4().hex
-    store.set(f"tunerhub/caller/{rank}", caller)
-    deadline = time.monotonic() + JOIN_SECONDS
-    while not store.check([f"tunerhub/answer/{caller}"]):  # A blocking wait would not notice signals.
-        time.sleep(0.02)
-        if time.monotonic() > deadline:
-            raise RunError(f"rank 0 did not join within {JOIN_SECONDS} s.")
-    prefix = store.get(f"tunerhub/answer/{caller}").decode()
-    store.set(f"{prefix}/joined/{rank}", "")
-    return prefix
+def _place_on_node(store: distributed.Store, prefix: str, rank: int, size: int) -> None:
+    """Where the launcher doesn't say which ranks share a node, the ranks tell each other."""
+    store.set(f"{prefix}/node/{rank}", repr(node()))
+    if os.environ.get("LOCAL_RANK") and os.environ.get("LOCAL_WORLD_SIZE"):
+        return
+    nodes = store.multi_get([f"{prefix}/node/{other}" for other in range(size)])
+    local = launchers.local_rank(rank)
+    if local is None:
+        local = nodes[:rank].count(nodes[rank])
+    # A scheduler may show each task only the devices that are its own.
+    if not os.environ.get("LOCAL_RANK") and (devices := torch.accelerator.device_count()):
+        local %= devices
+    os.environ.update(LOCAL_RANK=str(local))
+    os.environ.setdefault("LOCAL_WORLD_SIZE", str(nodes.count(nodes[rank])))
 
 
 def _choose_interface(size: int) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import distributed
 
 from tunerhub import console
-from tunerhub.distributed import joining
+from tunerhub.distributed import joining, launchers
 from tunerhub.distributed.watchdog import Failure, Watchdog
 from tunerhub.errors import RunError, Stopped, UserError, cause
 
@@ -53,7 +53,7 @@ def is_main() -> bool:
 
 
 def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK") or 0) if _world else 0
+    return (launchers.local_rank(_world.rank) or 0) if _world else 0
 
 
 def group_for(device: torch.device) -> Any:
@@ -175,9 +175,9 @@ def start_backend(store: distributed.Store, own: int, count: int) -> None:
 
 def _join() -> _World | None:
     global _world
-    if (count := joining.launched_size()) == 1:
+    own, count = launchers.identity()
+    if count == 1:
         return None
-    own = int(os.environ["RANK"])
     store, prefix = joining.connect(own, count)
     if not distributed.is_initialized():
         start_backend(distributed.PrefixStore(prefix, store), own, count)

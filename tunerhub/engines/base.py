@@ -53,6 +53,10 @@ class Engine(ABC):
     def load_model(self, load: Callable[[Placement], Any], where: Placement, config: Any) -> Any:
         return load(where)
 
+    def running_as_loaded(self, model: nn.Module) -> AbstractContextManager[object]:
+        """Surrounds forward passes before `prepare`, which all ranks must make alike."""
+        return placement.autocast(self.device, self.dtype)
+
     def tuning(self) -> AbstractContextManager[object]:
         """Surrounds the tuner's work on the loaded model."""
         return nullcontext()

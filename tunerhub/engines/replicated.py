@@ -10,6 +10,7 @@ from torch import Tensor, distributed, nn
 
 from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine, Stepped
+from tunerhub.models import parts
 from tunerhub.optim.optimizers import Optimizer
 from tunerhub.trainers.base import Objective
 from tunerhub.tuners.base import Tuner
@@ -35,6 +36,9 @@ class Replicated(Engine):
             if ranks.size() > 1:
                 distributed.broadcast(parameter.data, 0, ranks.group_for(self.device))
         self.optimizer, self.max_grad_norm = self.build_optimizer(optimizer), max_grad_norm
+        # An expert that got no token has a gradient of zero, as it has under ZeRO and where experts share a tensor.
+        blocks = parts.expert_blocks(objective.scorer.model)
+        self._experts = [weight for block in blocks for weight in block.parameters() if weight.requires_grad]
         self.state_bytes = optimizer.state_bytes
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
 
@@ -45,6 +49,8 @@ class Replicated(Engine):
         (loss * self.loss_scale).backward()
 
     def step(self, factor: float) -> Stepped:
+        for parameter in self._experts:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         if ranks.size() > 1:
             self._sum_gradients()
         gradients = [parameter.grad for parameter in self.trained.values() if parameter.grad is not None]

@@ -28,7 +28,7 @@ class Exporting(Hook):
         merge: bool = False
         """Fold an adapter into its base."""
         dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-        """The precision of a whole model; auto is what `model.dtype` comes to."""
+        """The precision of a whole model; auto is what `model.dtype` comes to, or fp32 if that would lose training."""
         push: str | None = None
         """A repository to upload to, as owner/name or modelscope://owner/name. A trial with dataset.limit doesn't."""
         public: bool = False

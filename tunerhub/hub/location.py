@@ -17,7 +17,7 @@ from tunerhub.textfile import reading
 PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"]
 DESCRIBING_FILES = [
     *("config.json", "configuration.json", "generation_config.json", "tokenizer_config.json"),
-    *("adapter_config.json", "tunerhub.json"),
+    *("adapter_config.json", "tunerhub.json", "chat_template.json"),
     *PROCESSOR_FILES,
 ]
 

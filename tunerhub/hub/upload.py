@@ -43,6 +43,15 @@ class Destination(ABC):
         exists = self.check()
         with self._reporting(RunError, f"did not take the upload, though the export is whole in {folder}"):
             self._send(folder, exists)
+        # ModelScope's client only logs a deletion that the hub refuses.
+        with self._reporting(RunError, "took the upload, but could not be listed to check it"):
+            _, held = self._look() or (True, set())
+        sent = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+        if left := sorted(held - sent - {".gitattributes"}):
+            raise RunError(
+                f"{self.name} took the upload, but did not delete {some(left, 12)}, which may be loaded in place of "
+                f"the new files. Delete them on the hub. The export is whole in {folder}."
+            )
 
     @contextmanager
     def _reporting(self, kind: type[Exception], what: str) -> Iterator[None]:

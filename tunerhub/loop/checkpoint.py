@@ -1,21 +1,23 @@
 """Checkpoints on the disk: one format for every engine, each appearing whole or not at all."""
 
+import itertools
 import json
 import re
-import zlib
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from tunerhub import console, disk
+from tunerhub import console, owned
 from tunerhub.engines.base import Engine
 from tunerhub.errors import UserError, cause
 from tunerhub.loop import shards
 from tunerhub.loop.pins import Pins
 from tunerhub.loop.state import State
+from tunerhub.textfile import read_json_object
 
 FORMAT = 1
 MANIFEST = "state.json"
@@ -60,6 +62,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._not_ours: set[int] = set()
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:06}"
@@ -67,6 +70,14 @@ class Checkpoints:
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.folder.glob("step-*"))
         return sorted(int(name.group(1)) for name in names if name)
+
+    def are_ours(self) -> bool:
+        """Other tools name their checkpoints as we do, so only a manifest tells."""
+        for step in self.steps():
+            with suppress(UserError):
+                if {"format", "state", "pins"} <= read_json_object(self.path(step) / MANIFEST).keys():
+                    return True
+        return False
 
     def write(
         self,
@@ -76,11 +87,12 @@ class Checkpoints:
         engine: Engine,
         describe: Callable[[Path], None],
     ) -> None:
-        with disk.new_folder(self.path(state.step)) as folder:
+        checksums: dict[str, int] = {}
+        with owned.replacing(self.path(state.step), checksums=checksums) as folder:
             weight_map, _ = shards.write(folder, "weights", engine.weights())
             _, plain = shards.write(folder, "optimizer", engine.optimizer_state())
             shards.write(folder, "trainer", engine.objective.trainer.state_dict().items())
-            checksums = {path.name: _checksum(path) for path in sorted(folder.iterdir())}
+            checksums.update({path.name: owned.checksum(path) for path in sorted(folder.iterdir())})
             manifest = Manifest(FORMAT, state, pins, hooks, plain, checksums)
             (folder / MANIFEST).write_text(json.dumps(_AS_JSON.dump_python(manifest), indent=1))
             describe(folder)
@@ -96,7 +108,7 @@ class Checkpoints:
                 raise UserError(f"{path} has format {stored['format']}, from a newer tunerhub. Upgrade to resume it.")
             manifest = _AS_JSON.validate_python(stored)
             for name, checksum in manifest.checksums.items() if verify else ():
-                if _checksum(path / name) != checksum:
+                if owned.checksum(path / name) != checksum:
                     raise Damaged(f"{name} has changed since it was written")
         except UserError:
             raise
@@ -119,20 +131,13 @@ class Checkpoints:
     def set_aside_after(self, step: int) -> None:
         """Later checkpoints are damaged ones. They are kept, under names that no run reads."""
         for later in (other for other in self.steps() if other > step):
-            aside = self.folder / f"damaged-{self.path(later).name}"
-            if aside.exists():
-                disk.remove_folder(aside)
-            self.path(later).rename(aside)
+            name = f"damaged-{self.path(later).name}"
+            names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+            self.path(later).rename(owned.free_name(self.folder / name for name in names))
 
     def prune(self, keep: int | None, spared: Collection[int]) -> None:
         for step in self.steps()[:-keep] if keep else ():
-            if step not in spared:
-                disk.remove_folder(self.path(step))
-
-
-def _checksum(path: Path) -> int:
-    value = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            value = zlib.crc32(block, value)
-    return value
+            if step in spared or step in self._not_ours or owned.remove(self.path(step)):
+                continue
+            self._not_ours.add(step)
+            console.note(f"{self.path(step)} may have been changed since it was written, so it is not deleted.")

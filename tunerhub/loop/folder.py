@@ -10,14 +10,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock, Timeout
+from numpy.typing import NDArray
 
-from tunerhub import disk
+from tunerhub import disk, owned
 from tunerhub.config import yaml_text
+from tunerhub.data.examples import Examples
 from tunerhub.distributed import ranks
-from tunerhub.errors import UserError
+from tunerhub.errors import UserError, some
 from tunerhub.hub import weight_files
 from tunerhub.loop.checkpoint import Checkpoints
+from tunerhub.results.model_folder import is_bystander
 from tunerhub.textfile import read_json_object, read_text, reading
 
 
@@ -28,6 +32,7 @@ class RunFolder:
         self.summary, self.model = path / "summary.json", path / "model"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.gathered, self.report, self.answers = path / "gathered", path / "report.html", path / "answers.json"
+        self.trained = path / "trained_examples.bin"
         self._lock = path / ".lock"
 
     @classmethod
@@ -69,6 +74,19 @@ class RunFolder:
         except UserError:
             return {}
 
+    def write_trained(self, examples: Examples, start: "RunFolder | None") -> None:
+        """The digests by which `eval` knows a training example again, with those of the run that this one continues."""
+        earlier = [digests for run in (self, start) if run and (digests := run.read_trained()) is not None]
+        with disk.writing(self.trained):
+            np.unique(np.concatenate([examples.records["digest"], *earlier])).tofile(self.trained)
+
+    def read_trained(self) -> NDArray[np.uint64] | None:
+        with reading(self.trained):
+            return np.fromfile(self.trained, "<u8") if self.trained.is_file() else None
+
+    def holds_run(self) -> bool:
+        return "run_digest" in self.read_summary() or self.checkpoints.are_ours()
+
     def check_usable(self, resume: bool) -> None:
         """Refuse a folder that is busy, that we can't write to, or whose files we would overwrite."""
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.access(path, os.F_OK))
@@ -82,14 +100,25 @@ class RunFolder:
 
     def check_free(self, resume: bool) -> None:
         ours = (self.summary, self.config, self.metrics, self.model, self.checkpoints.folder, self.report, self.answers)
-        present = [path.name for path in ours if path.exists()]
-        holds_run = "run_digest" in self.read_summary() or bool(self.checkpoints.steps())
+        present = [path.name for path in (*ours, self.trained) if os.path.lexists(path)]
+        holds_run = self.holds_run()
         if holds_run and not resume:
             raise UserError(f"{self.path} already holds a run. Continue it with --resume, or name another --work-dir.")
         if not holds_run and any(self.path.glob("*config.json")) and weight_files(self.path):
             raise UserError(f"{self.path} holds a model. Give the run a folder of its own.")
         if present and not holds_run:
-            raise UserError(f"{self.path} is not a run, but has a {present[0]} that a run would overwrite.")
+            raise UserError(
+                f"{self.path} is not a run, but has a {present[0]} that a run would overwrite. Name another --work-dir."
+            )
+
+    def check_model_replaceable(self) -> None:
+        """Before training, since at its end all that can be done for such files is to move them out of the way."""
+        changed = owned.foreign(self.model) if owned.has_record(self.model) else []
+        if loaded := [name for name in changed if not is_bystander(name)]:
+            raise UserError(
+                f"{self.model} has been changed since it was written ({some(loaded)}), and going on would replace it. "
+                "Move that folder, or the changed files, elsewhere first."
+            )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -110,8 +139,8 @@ class RunFolder:
     def rewind(self, step: int) -> None:
         """Forget whatever happened after a step."""
         ours = (self.config, self.metrics, self.summary, self.model, self.gathered, self.report, self.answers)
-        disk.clear_leftovers(self.path, [path.name for path in ours])
-        disk.clear_leftovers(self.checkpoints.folder, ["step-*"])
+        owned.clear_leftovers(self.path, [path.name for path in ours])
+        owned.clear_leftovers(self.checkpoints.folder, ["step-*"])
         self.checkpoints.set_aside_after(step)
         lines = self.metrics.read_text("utf-8", "replace").splitlines() if step and self.metrics.exists() else []
         disk.write_text(self.metrics, "".join(f"{line}\n" for line in lines if _step_of(line) <= step))

@@ -23,6 +23,10 @@ class Pins:
     total_steps: int
     revision: tuple[str | None, str | None] = (None, None)
     """The `model.revision` that was asked for, and the commit that it came to."""
+    version: str | None = None
+    """Of the tunerhub that made the examples. The first release did not record it."""
+    learns_end_tokens: bool = False
+    """Whether the rows of unfamiliar end tokens are among what trains. A run that began without them stays so."""
 
     def digest(self) -> str:
         """Equal for two starts of the same run. The date matters only through the examples."""
@@ -71,11 +75,19 @@ def check_settings(saved: Pins, root: Section, checkpoint: object) -> None:
         raise _refusal(f"{gone.removesuffix('.type')} is removed, but was there in {checkpoint}")
 
 
-def check_contents(saved: Pins, now: Pins, root: Section, checkpoint: object) -> None:
-    for node, fingerprint in now.contents.items():
-        if saved.contents.get(node) != fingerprint:
-            what = "examples" if node.startswith("dataset") else "weights"
-            raise _refusal(f"{node} now gives other {what} than in {checkpoint}")
+def check_weights(saved: Pins, now: Pins, checkpoint: object) -> None:
+    for node in ("model.name", "tuner.init_from"):
+        if saved.contents.get(node) != now.contents[node]:
+            raise _refusal(f"{node} now gives other weights than in {checkpoint}")
+
+
+def other_examples(saved: Pins, now: Pins) -> str | None:
+    """The node whose examples differ, if any."""
+    sides = ("dataset.train", "dataset.val")
+    return next((node for node in sides if saved.contents.get(node) != now.contents[node]), None)
+
+
+def check_length(saved: Pins, now: Pins, root: Section, checkpoint: object) -> None:
     if now.total_steps < saved.total_steps:
         node = "train.max_steps" if root.get("train.max_steps") else "train.max_epochs"
         raise UserError(

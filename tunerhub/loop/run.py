@@ -86,7 +86,7 @@ class Run:
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return self.writer.tokenizer
+        return self.data.preprocessor.tokenizer
 
     @property
     def work_dir(self) -> Path:

@@ -4,7 +4,7 @@ import json
 from collections import deque
 from itertools import chain
 
-from tunerhub import console, disk
+from tunerhub import disk
 from tunerhub.distributed import ranks
 from tunerhub.errors import RunError
 from tunerhub.loop import shards
@@ -41,7 +41,12 @@ def restore(run: Run, checkpoint: Checkpoint) -> None:
 
 def save_model(run: Run) -> int:
     """Write model/, and return the step whose weights it holds."""
-    if best := ranks.on_main(lambda: _earlier_best(run)):
+    try:
+        best = ranks.on_main(lambda: _earlier_best(run))
+    except RunError:
+        save_checkpoint(run)  # Or the last weights would be lost with the best.
+        raise
+    if best:
         run.engine.load_weights(best.weights())
     if run.engine.holds_masters:
         _save_from_parts(run)
@@ -58,8 +63,11 @@ def _earlier_best(run: Run) -> Checkpoint | None:
     try:
         return run.folder.checkpoints.read(step)
     except Damaged as reason:
-        console.warn(f"the best checkpoint, of step {step}, is lost ({reason}); saving the last weights instead.")
-        return None
+        best, last = run.folder.checkpoints.path(step), run.folder.checkpoints.path(run.step)
+        raise RunError(
+            f"the best checkpoint, {best}, is damaged ({reason}), so {run.folder.model} can't be written. Restore it "
+            f"and resume, or take the last weights: {last} opens wherever a model does."
+        ) from reason
 
 
 def _save_from_parts(run: Run) -> None:

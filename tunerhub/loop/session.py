@@ -8,41 +8,18 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Literal
 
-from tunerhub import console, disk
+from tunerhub import console, owned
 from tunerhub.config import yaml_text
-from tunerhub.config.tree import Entry, Section
+from tunerhub.config.tree import Entry
 from tunerhub.data.examples import Example
 from tunerhub.distributed import ranks
 from tunerhub.errors import RunError, Stopped, UserError
-from tunerhub.loop import evaluation, loop, pins, restarts, saving, signals, summary
+from tunerhub.loop import evaluation, loop, restarts, resuming, saving, signals, summary
 from tunerhub.loop.checkpoint import Checkpoint
 from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.run import Run
 from tunerhub.loop.summary import Result
 from tunerhub.models import host
-
-
-def finished(folder: RunFolder, now: pins.Pins) -> Result | None:
-    """The result, if the folder holds this very run and it is done."""
-    stored = folder.read_summary()
-    if stored.get("status") != "finished" or stored.get("run_digest") != now.digest() or not folder.model.is_dir():
-        return None
-    if not stored["hooks_done"] and folder.checkpoints.steps():
-        return None  # It was cut off in a hook such as export, which then gets another turn.
-    console.say(f"{folder.path} is finished, after {stored['steps']} steps; there is nothing to resume.")
-    return Result.read(folder)
-
-
-def check_resumable(folder: RunFolder, checkpoint: Checkpoint | None, now: pins.Pins, config: Section) -> None:
-    stored = folder.read_summary()
-    if checkpoint:
-        pins.check_settings(checkpoint.manifest.pins, config, checkpoint.path)
-        pins.check_contents(checkpoint.manifest.pins, now, config, checkpoint.path)
-    elif stored.get("status") == "finished" and stored.get("run_digest") != now.digest():
-        raise UserError(
-            f"{folder.path} finished with other settings or data, and has no checkpoint to go on from. "
-            f"Start a new run from its weights with --model {folder.path} and a new --work-dir."
-        )
 
 
 def execute(run: Run, resume: bool) -> Result:
@@ -69,10 +46,11 @@ def _claim(run: Run, resume: bool, lock: ExitStack) -> Result | Checkpoint | Non
     folder = run.folder
     lock.enter_context(folder.locked())
     folder.check_free(resume)  # Another run may have come and gone while the model loaded.
-    if result := finished(folder, run.pins):
+    if result := resuming.finished(folder, run.pins, run.config):
         return result
     checkpoint = folder.checkpoints.newest()
-    check_resumable(folder, checkpoint, run.pins, run.config)
+    resuming.check(folder, checkpoint, run.pins, run.config, run.data)
+    folder.check_model_replaceable()
     if run.status != "ready" and not checkpoint:
         raise UserError("this trainer stopped before its first checkpoint. Build a new one to start again.")
     return checkpoint
@@ -96,7 +74,9 @@ def _prepare_trainer(run: Run, start: Checkpoint | None) -> float:
 
 def _begin(run: Run) -> None:
     summary.write(run)  # First of all files, because it is what marks the folder as a run.
-    disk.write_text(run.folder.config, yaml_text.dump(run.config.as_dict(Entry.saved, secrets=False)))
+    owned.write_text(run.folder.config, yaml_text.dump(run.config.as_dict(Entry.saved, secrets=False)), "# {}")
+    start = run.config.get("tuner.init_from") or run.settings.model.name
+    run.folder.write_trained(run.data.train, RunFolder.behind(start) if start else None)
     run.folder.rewind(run.step)
 
 

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 from torch import nn
 from transformers import (
-    CONFIG_MAPPING,
     AutoConfig,
     AutoTokenizer,
     PreTrainedConfig,
@@ -19,20 +18,14 @@ from tunerhub.component import Component
 from tunerhub.config.schema import ModelOptions
 from tunerhub.errors import UserError, cause, some, suggest
 from tunerhub.hub import Location
-from tunerhub.models import parts
+from tunerhub.models import packages, parts
 from tunerhub.models.layout import Layout
 from tunerhub.models.placement import Placement
 from tunerhub.models.source import ModelSource
 from tunerhub.preprocessors import embeddings
+from tunerhub.textfile import read_json_object
 
 GENERIC = "transformers"
-# By model_type, or by architecture where a config may have no type.
-PLUGINS = {
-    "baichuan": "tunerhub-baichuan",
-    "chatglm": "tunerhub-chatglm",
-    "chatglm_6b": "tunerhub-chatglm",
-    "MiniCPMForCausalLM": "tunerhub-minicpm",
-}
 
 
 class ModelFamily(Component):
@@ -52,7 +45,7 @@ class ModelFamily(Component):
 
     def load_config(self, source: ModelSource) -> PreTrainedConfig:
         if not self.options.trust_remote_code:
-            _check_plugin(source)
+            packages.check(source, unclaimed=type(self) is ModelFamily and self.options.type == "auto")
         with loading("config", source.base.name):
             return self._with_overrides(source.config, AutoConfig.from_pretrained(**self._from(source.base)))
 
@@ -62,6 +55,9 @@ class ModelFamily(Component):
         # With no files to read, transformers builds an empty tokenizer of the model's class.
         if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1 and not tokenizer.tokenize("a b c 1"):
             raise UserError(f"{source.tokenizer.name} has no tokenizer files. Name some with model.tokenizer.")
+        # A multimodal model may have it only in its processor's file, which the tokenizer doesn't read.
+        if not tokenizer.chat_template and (path := source.file("chat_template.json")):
+            tokenizer.chat_template = read_json_object(path).get("chat_template")
         return tokenizer
 
     def load_model(self, source: ModelSource, config: PreTrainedConfig, placement: Placement) -> PreTrainedModel:
@@ -75,6 +71,10 @@ class ModelFamily(Component):
 
     def after_tuner(self, model: Any) -> None:
         """Called once the tuner has chosen what trains, for what the model must then do differently."""
+
+    def reads_as_stock(self, source: ModelSource) -> bool:
+        """Whether transformers alone makes the same model of the base's files, so that peft can open an adapter."""
+        return type(self) is ModelFamily
 
     def _with_overrides(self, stored: Mapping[str, Any], config: PreTrainedConfig) -> PreTrainedConfig:
         overrides = self.options.config_overrides
@@ -125,19 +125,11 @@ def recognise(config: Mapping[str, Any]) -> str:
     return takers[0] if takers else GENERIC
 
 
-def _check_plugin(source: ModelSource) -> None:
-    kind = str(source.config.get("model_type"))
-    signs = [] if kind in CONFIG_MAPPING else [kind, *map(str, source.config.get("architectures") or ())]
-    if (plugin := next((PLUGINS[sign] for sign in signs if sign in PLUGINS), None)) is None:
-        return
-    if plugin in registry.plugin_versions():
-        raise UserError(
-            f"the plugin {plugin} has not taken {source.base.name}: either model.type names another family, or this is "
-            "a variant that the plugin doesn't cover. The model's own code runs only with model.trust_remote_code=true."
-        )
-    raise UserError(
-        f"{source.base.name} needs the plugin {plugin}. In a clone of tunerhub: pip install plugins/{plugin}"
-    )
+def needed_plugin(family: ModelFamily, source: ModelSource, config: Any, tokenizer: Any, adapter: bool) -> str | None:
+    """The package without which a result can't be opened, if any."""
+    if adapter and not family.reads_as_stock(source):
+        return registry.package_of(type(family))
+    return packages.behind(type(config), type(tokenizer))
 
 
 def length_limit(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int | None:

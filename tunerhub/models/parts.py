@@ -47,3 +47,7 @@ def language_model(model: PreTrainedModel) -> set[nn.Module]:
     halves = [model.get_decoder(), *([model.get_encoder()] if model.config.is_encoder_decoder else [])]
     text = [*halves, model.get_input_embeddings(), model.get_output_embeddings()]
     return {part for module in text if module is not None for part in module.modules()} - other
+
+
+def expert_blocks(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if "experts" in dict(module.named_children())]

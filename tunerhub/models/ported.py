@@ -59,6 +59,9 @@ class PortedFamily(ModelFamily):
     def recognises(cls, config: Mapping[str, Any]) -> bool:
         return config[ORIGIN] == cls.name if ORIGIN in config else cls.is_original(config)
 
+    def reads_as_stock(self, source: ModelSource) -> bool:
+        return source.config.get("model_type") == self.architecture.model_type and ORIGIN in source.config
+
     def load_config(self, source: ModelSource) -> PreTrainedConfig:
         stored = source.config
         with loading("config", source.base.name):

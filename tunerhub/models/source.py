@@ -14,7 +14,7 @@ from tunerhub.textfile import read_json_object
 ADAPTER_CONFIG = "adapter_config.json"
 BUNDLE = "configuration.json"
 ADAPTER_RECORD = "tunerhub.json"
-"""Beside an adapter: how its base was loaded, which peft's files have no place for."""
+"""Beside a result: what stock files have no place for, such as how an adapter's base was loaded."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,11 @@ class ModelSource:
         """A describing file: the adapter's if it has one, else the base's."""
         folders = [location.folder for location in (self.adapter, self.base) if location]
         return next((folder / name for folder in folders if (folder / name).is_file()), None)
+
+    def record(self) -> dict[str, Any]:
+        """What tunerhub noted beside the adapter, or else beside the whole model."""
+        path = (self.adapter or self.base).folder / ADAPTER_RECORD
+        return read_json_object(path) if path.is_file() else {}
 
     def base_on_hub(self) -> dict[str, str | None] | None:
         """For an adapter's record: the hub model that the name in peft's config stands for."""

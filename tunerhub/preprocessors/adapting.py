@@ -1,20 +1,31 @@
-"""Rewriting the parts of a conversation that a template would refuse or leave out, so that nothing is lost."""
+"""Finding out what a template would refuse or leave out, and which steps of the prelude make up for it."""
 
-from collections.abc import Callable, Iterator
-from functools import cached_property
+import json
+from collections.abc import Collection
 from typing import Any
 
+from tunerhub.preprocessors import prelude
 from tunerhub.preprocessors.cells import as_json
 from tunerhub.preprocessors.messages import Conversation, Message
+from tunerhub.preprocessors.prelude import Prelude
 from tunerhub.preprocessors.renderer import MARK, OTHER_MARK, QUESTION, Renderer
 
-_CALLS_AS_TEXT = "the template can't write the tool calls, so they and their results are written as text"
-_TOOLS_AS_TEXT = "the template can't write the tools, so their schemas go in the system prompt"
-_TOOL = {
+NOTES = {
+    "reasoning_as_text": "the template has no place for reasoning, so it goes in <think> tags before the answer",
+    "call_ids": "the template writes the ids of tool calls, so those that are missing or unfit are made up",
+    "arguments_as_text": "the template takes a call's arguments as text, so they are written as JSON",
+    "calls_as_text": "the template can't write the tool calls, so they and their results are written as text",
+    "tools_as_text": "the template can't write the tools, so their schemas go in the system prompt",
+    "system_as_user": "the template has no place for a system prompt, so it goes before the first user message",
+}
+"""What the audit says of a row that a step rewrites. Stored runs are known to have needed a step by these words."""
+
+_TOOL_MARK = "739182046503"
+TOOL = {
     "type": "function",
     "function": {
         "name": "look_up",
-        "description": MARK,
+        "description": _TOOL_MARK,
         "parameters": {
             "type": "object",
             "properties": {"key": {"type": "string", "description": "A key."}},
@@ -22,138 +33,92 @@ _TOOL = {
         },
     },
 }
+_ID = "c0001n000"
 
 
-class Adapter:
-    def __init__(self, renderer: Renderer, note: Callable[[str], None]) -> None:
-        self.renderer, self.note = renderer, note
-
-    def adapt(self, conversation: Conversation) -> Conversation:
-        messages, tools = conversation.messages, conversation.tools
-        if any("reasoning_content" in message for message in messages) and not self.takes_reasoning:
-            self.note("the template has no place for reasoning, so it goes in <think> tags before the answer")
-            messages = [reasoning_as_text(message) for message in messages]
-        if any("tool_calls" in message or message["role"] == "tool" for message in messages):
-            if self.call_style is None:
-                self.note(_CALLS_AS_TEXT)
-                messages = _calls_as_text(messages)
-            else:
-                messages = _with_ids([_arguments_as(self.call_style, message) for message in messages])
-        if tools and not self.takes_tools:
-            self.note(_TOOLS_AS_TEXT)
-            messages, tools = _tools_as_text(messages, tools), []
-        if messages[0]["role"] == "system" and not self.takes_system:
-            self.note("the template has no place for a system prompt, so it goes before the first user message")
-            messages = _system_as_user(messages)
-        return Conversation(messages, tools)
-
-    @cached_property
-    def takes_system(self) -> bool:
-        return self.renderer.shows(MARK, [{"role": "system", "content": MARK}, QUESTION])
-
-    @cached_property
-    def takes_tools(self) -> bool:
-        return self.renderer.shows(MARK, [QUESTION], [_TOOL])
-
-    @cached_property
-    def takes_reasoning(self) -> bool:
-        """Also true of a template that strips <think> tags: a turn is then rebuilt from the generation prompt."""
-        answer = {"role": "assistant", "content": "Hi", "reasoning_content": MARK}
-        shows = self.renderer.shows
-        return shows(MARK, [QUESTION, answer]) or not shows(MARK, [QUESTION, reasoning_as_text(answer)])
-
-    @cached_property
-    def call_style(self) -> type | None:
-        """Whether the template wants a call's arguments as a dict or as a str; None if it can't write calls."""
-        call = {"type": "function", "function": {"name": "look_up", "arguments": {"key": MARK}}}
-        for style in (dict, str):
-            asked = _arguments_as(style, {"role": "assistant", "content": "", "tool_calls": [call]})
-            exchange = _with_ids([QUESTION, asked, {"role": "tool", "content": OTHER_MARK}])
-            if self.renderer.shows(MARK, exchange[:2], [_TOOL]) and self.renderer.shows(OTHER_MARK, exchange, [_TOOL]):
-                return style
-        return None
-
-    def versions(self, conversation: Conversation) -> Iterator[Conversation]:
-        """Ways to write a conversation, best first, for a template that refuses or loses some use of tools."""
-        yield self.adapt(conversation)
-        messages, tools = conversation.messages, conversation.tools
-        if any("tool_calls" in message for message in messages):
-            yield self.adapt(Conversation([_without_ids(message) for message in messages], tools))
-            self.note(_CALLS_AS_TEXT)
-            yield self.adapt(Conversation(_calls_as_text(messages), tools))
-        if tools:
-            self.note(_TOOLS_AS_TEXT)
-            yield self.adapt(Conversation(_tools_as_text(_calls_as_text(messages), tools)))
+def needed_steps(renderer: Renderer, tools_as_text: bool) -> Prelude:
+    """The steps that the renderer's template needs for conversations of every kind."""
+    steps = {"calls_as_text": prelude.step("calls_as_text")} if tools_as_text else _call_steps(renderer)
+    takes = {
+        "reasoning_as_text": _takes_reasoning(renderer),
+        "tools_as_text": not tools_as_text and renderer.shows(_TOOL_MARK, [QUESTION], [TOOL]),
+        "system_as_user": renderer.shows(MARK, [{"role": "system", "content": MARK}, QUESTION]),
+    }
+    return steps | {name: prelude.step(name) for name, taken in takes.items() if not taken}
 
 
-def _without_ids(message: Message) -> Message:
-    calls = {"tool_calls": [_without(call, "id") for call in message["tool_calls"]]} if "tool_calls" in message else {}
-    return _without(message, "tool_call_id") | calls
+def steps_used(conversation: Conversation, steps: Collection[str]) -> set[str]:
+    """Those of the steps that rewrite this conversation."""
+    messages, used = conversation.messages, set()
+    if any("reasoning_content" in message for message in messages):
+        used.add("reasoning_as_text")
+    if has_calls(conversation):
+        used |= {"call_ids", "arguments_as_text", "calls_as_text"}
+    if conversation.tools:
+        used.add("tools_as_text")
+    gains_system = "default_system" in steps or (conversation.tools and "tools_as_text" in steps)
+    if gains_system or messages[0]["role"] == "system":
+        used.add("system_as_user")
+    return used.intersection(steps)
 
 
-def _without(message: Message, *keys: str) -> Message:
-    return {key: value for key, value in message.items() if key not in keys}
+def has_calls(conversation: Conversation) -> bool:
+    return any("tool_calls" in message or message["role"] == "tool" for message in conversation.messages)
 
 
-def reasoning_as_text(message: Message) -> Message:
-    if "reasoning_content" not in message:
+def with_plain_arguments(message: Message, steps: Collection[str]) -> Message:
+    """A call's arguments as text where the prelude would write them so, since its `tojson` turns 1.50 into 1.5."""
+    if "tool_calls" not in message:
         return message
-    content = f"<think>\n{message['reasoning_content'].strip()}\n</think>\n\n{message['content']}"
-    return {**_without(message, "reasoning_content"), "content": content}
-
-
-def _arguments_as(style: type, message: Message) -> Message:
-    if style is dict or "tool_calls" not in message:
-        return message
-    calls = [
-        {**call, "function": {**call["function"], "arguments": as_json(call["function"]["arguments"])}}
-        for call in message["tool_calls"]
-    ]
+    as_text = "calls_as_text" in steps or "arguments_as_text" in steps
+    calls = []
+    for call in message["tool_calls"]:
+        text = as_json(call["function"]["arguments"])
+        calls.append({**call, "function": {**call["function"], "arguments": text if as_text else json.loads(text)}})
     return {**message, "tool_calls": calls}
 
 
-def _with_ids(messages: list[Message]) -> list[Message]:
-    """Some templates insist on ids that tie results to calls. Mistral's have nine characters."""
-    result: list[Message] = []
-    waiting: list[str] = []
-    for index, message in enumerate(messages):
-        if "tool_calls" in message:
-            calls = [{"id": f"c{index:04}n{n:03}", **call} for n, call in enumerate(message["tool_calls"])]
-            message, waiting = {**message, "tool_calls": calls}, [call["id"] for call in calls]
-        elif message["role"] == "tool" and waiting:
-            message = {"tool_call_id": waiting.pop(0), **message}
-        result.append(message)
-    return result
+def reasoning_as_text(message: Message) -> Message:
+    """For an answer that no template writes: an encoder-decoder's, or one whose reasoning the template strips."""
+    if "reasoning_content" not in message:
+        return message
+    others = {key: value for key, value in message.items() if key != "reasoning_content"}
+    return others | {"content": f"<think>\n{message['reasoning_content'].strip()}\n</think>\n\n{message['content']}"}
 
 
-def _calls_as_text(messages: list[Message]) -> list[Message]:
-    result: list[Message] = []
-    after_result = False
-    for message in messages:
-        if message["role"] == "tool":
-            written = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-        else:
-            calls = [
-                f"<tool_call>\n{as_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())
-            ]
-            content = "\n".join(filter(None, [message["content"], *calls]))
-            written = {**_without(message, "tool_calls"), "content": content}
-        if after_result and written["role"] == "user":  # Many templates insist that the roles alternate.
-            written["content"] = f"{result.pop()['content']}\n{written['content']}"
-        result.append(written)
-        after_result = message["role"] == "tool"
-    return result
+def _takes_reasoning(renderer: Renderer) -> bool:
+    """Also true of a template that strips <think> tags: a turn is then rebuilt from the generation prompt."""
+    answer = {"role": "assistant", "content": "Hi", "reasoning_content": MARK}
+    return renderer.shows(MARK, [QUESTION, answer]) or not renderer.shows(MARK, [QUESTION, reasoning_as_text(answer)])
 
 
-def _tools_as_text(messages: list[Message], tools: list[Any]) -> list[Message]:
-    text = "You can call these tools:\n<tools>\n" + "\n".join(map(as_json, tools)) + "\n</tools>"
-    if messages[0]["role"] == "system":
-        return [{**messages[0], "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
-    return [{"role": "system", "content": text}, *messages]
+def _call_steps(renderer: Renderer) -> Prelude:
+    arguments = {"key": MARK}
+    if _writes_call(renderer, arguments, _ID):
+        return _id_steps(renderer, arguments)
+    if _writes_call(renderer, as_json(arguments), _ID):
+        return {"arguments_as_text": prelude.step("arguments_as_text")} | _id_steps(renderer, as_json(arguments))
+    return {"calls_as_text": prelude.step("calls_as_text")}
 
 
-def _system_as_user(messages: list[Message]) -> list[Message]:
-    system, *rest = messages
-    if rest and rest[0]["role"] == "user":
-        return [{**rest[0], "content": f"{system['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
-    return [{**system, "role": "user"}, *rest]
+def _id_steps(renderer: Renderer, arguments: Any) -> Prelude:
+    """Some templates tie results to calls by their ids, and Mistral's take only nine characters."""
+    if not _writes_call(renderer, arguments, f"call_{_ID}"):
+        return {"call_ids": prelude.call_ids(len(_ID))}
+    with_ids, without = (_exchange(arguments, call_id) for call_id in (_ID, None))
+    if renderer.shows(renderer.render(with_ids, [TOOL]), without, [TOOL]):
+        return {}
+    return {"call_ids": prelude.call_ids(None)}
+
+
+def _writes_call(renderer: Renderer, arguments: Any, call_id: str) -> bool:
+    exchange = _exchange(arguments, call_id)
+    return renderer.shows(MARK, exchange[:2], [TOOL]) and renderer.shows(OTHER_MARK, exchange, [TOOL])
+
+
+def _exchange(arguments: Any, call_id: str | None) -> list[Message]:
+    call = {"type": "function", "function": {"name": "look_up", "arguments": arguments}}
+    result = {"role": "tool", "content": OTHER_MARK}
+    if call_id:
+        call, result = {"id": call_id, **call}, {**result, "tool_call_id": call_id}
+    return [QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result]

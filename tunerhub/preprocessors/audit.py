@@ -23,7 +23,7 @@ class Bucket:
 
 
 def findings(data: Data) -> list[Finding]:
-    """What encoding found, and then repeats within and between the sides."""
+    """What encoding found, and then repeats within the training data."""
     found = list(data.tally.findings)
     # A row that a weight repeats is not a duplicate.
     _, once = np.unique(data.train.records["start"], return_index=True)
@@ -33,11 +33,6 @@ def findings(data: Data) -> list[Finding]:
     if len(repeats):
         message = "duplicate of an earlier training example; preprocessor.plugins.dedupe={} removes equal rows"
         found.append(Finding("warning", message, len(repeats), str(train.place(repeats[0]))))
-    if data.val is not None:
-        overlap = np.flatnonzero(np.isin(data.val.records["digest"], train.records["digest"]))
-        if len(overlap):
-            message = "validation example is also in the training data, which flatters the metrics"
-            found.append(Finding("warning", message, len(overlap), str(data.val.place(overlap[0]))))
     return found
 
 

@@ -1,12 +1,14 @@
-"""The default preprocessor, which picks one of the others for each row."""
+"""The default preprocessor, which picks one of the others for each file."""
 
 from typing import Any
 
 from tunerhub.data.examples import Example
-from tunerhub.preprocessors import cells, shapes
+from tunerhub.preprocessors import shapes
 from tunerhub.preprocessors.chat import Chat
 from tunerhub.preprocessors.text import Text
 from tunerhub.preprocessors.tokenized import Tokenized
+
+_KINDS = {Chat: "a prompt and an answer", Text: "plain text", Tokenized: "token ids"}
 
 
 class Auto(Chat, Text, Tokenized):
@@ -20,14 +22,21 @@ class Auto(Chat, Text, Tokenized):
     def columns(self) -> frozenset[str]:
         return Chat.columns(self) | Tokenized.columns(self)
 
+    def kind_of(self, row: dict[str, Any]) -> str | None:
+        return _KINDS[self._reader(row)]
+
     def encode(self, row: dict[str, Any]) -> list[Example]:
-        columns, source, target = cells.by_key(row), self.options.src_txt, self.options.tgt_txt
+        return self._reader(row).encode(self, row)
+
+    def _reader(self, row: dict[str, Any]) -> type[Chat | Text | Tokenized]:
+        source, target = self.options.src_txt, self.options.tgt_txt
+        columns = shapes.read_row(row, source, target)
         if source or target:
-            answers = columns.keys() & {*shapes.ANSWERS, "chosen"} - set(shapes.columns_in(source))
-            return Chat.encode(self, row) if target or answers else Text.encode(self, row)
+            answers = {*columns, *columns.nulls} & {*shapes.ANSWERS, "chosen"} - set(shapes.columns_in(source))
+            return Chat if target or answers else Text
         if "input_ids" in columns:
-            return Tokenized.encode(self, row)
-        return Text.encode(self, row) if shapes.is_text(columns) else Chat.encode(self, row)
+            return Tokenized
+        return Text if shapes.is_text(columns) else Chat
 
     def prompt_ids(self, messages: list[dict[str, Any]]) -> list[int]:
         return (Chat if self.converses else Text).prompt_ids(self, messages)

@@ -1,7 +1,7 @@
 """The two base classes of the kind `preprocessors`: one encodes rows, and the other plugs in around it."""
 
-import re
 from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tunerhub.component import Component
@@ -9,6 +9,9 @@ from tunerhub.config.schema import PreprocessorOptions
 from tunerhub.data.examples import Example
 from tunerhub.data.tally import Level, Tally
 from tunerhub.errors import UserError, some
+from tunerhub.preprocessors import accounting
+from tunerhub.preprocessors.cells import Columns
+from tunerhub.preprocessors.control import ControlTokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -36,10 +39,14 @@ class Preprocessor(Component):
     """The most tokens that an example may have."""
     reserved = 0
     """How many of those the plugins may add."""
+    named_tokens: Collection[str] = ()
+    """The special tokens that the user named to the plugins."""
     model_config: Any
     """The model's transformers config. What the examples take from it belongs in `cache_key`."""
     decoder_start: Sequence[int] = ()
     """For an encoder-decoder, what the decoder reads before its first prediction."""
+    base_stop_ids: Sequence[int] = ()
+    """For an adapter, the only tokens that stock peft stops on. After an answer's other end, the first is trained."""
 
     def prepare(self, tokenizer: "PreTrainedTokenizerBase", length: int, added: Collection[int] = ()) -> None:
         """Called once, after the plugins have given the tokenizer the ids in `added`."""
@@ -47,9 +54,12 @@ class Preprocessor(Component):
         self.findings: set[tuple[Level, str]] = set()
         self.stop_ids: set[int] = set()
         """The tokens that the examples teach the model to stop with. The saved model stops on them."""
-        decoder = tokenizer.added_tokens_decoder
-        special = [token.content for index, token in decoder.items() if token.special and index not in added]
-        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        self._added = added
+
+    @cached_property
+    def _control_tokens(self) -> ControlTokens:
+        """Found on first use, since a subclass's `prepare` may yet choose the chat template."""
+        return ControlTokens(self.tokenizer, self._added, self.named_tokens)
 
     def encode(self, row: dict[str, Any]) -> list[Example]:
         """The row's examples. Raise `RowError` with the cause if the row is wrong."""
@@ -74,27 +84,45 @@ class Preprocessor(Component):
         return None if fits else Limit("sequence_length", self.length, len(example))
 
     def report(self, level: Level, message: str) -> None:
-        """Count the row being encoded under a `shape`, `note` or `warning`, which the audit shows."""
+        """Count the row being encoded under a `shape`, `note` or `warning`, which the audit shows.
+
+        A row that is `incomplete`, such as one with an empty answer, also counts towards `dataset.max_dropped`.
+        """
         self.findings.add((level, message))
 
     def report_shape(self, name: str, columns: Collection[str], used: Collection[str]) -> None:
+        """Count the row under its shape, and name the columns that it leaves out."""
         unused = [column for column in columns if column not in used]
-        self.report("shape", name + (f" (not used: {some(unused, 5)})" if unused else ""))
+        self.report("shape", f"{name} (not used: {some(unused, 5)})" if unused else name)
+
+    def account_for(self, name: str, row: Columns, used: Collection[str], kind: accounting.Kind) -> None:
+        """As `report_shape`, but raises `RowError` for an unused column that isn't plainly metadata or a copy."""
+        are_named = any(getattr(self.options, option, None) for option in ("src_txt", "tgt_txt", "rejected_txt"))
+        unused = accounting.account(row, used, kind, are_named)
+        self.report("shape", f"{name} ({unused})" if unused else name)
+
+    def kind_of(self, row: dict[str, Any]) -> str | None:
+        """How it would read a row, if it has several ways. All rows of a file must agree."""
+        return None
 
     def audit_text(self, text: str) -> None:
-        """Warn of a special token in a row's own text, unless the user added that token."""
-        if found := self._special.search(text):
-            self.report("warning", f"the text holds {found.group()}, which is encoded as the special token")
+        """Refuse a turn marker or special token in a row's own text. Tags and the user's own tokens pass."""
+        self._control_tokens.refuse(text)
 
     def finish(self, tally: Tally) -> None:
         """Called once all rows are encoded, or read from the cache."""
+
+    def adopt_end_token(self, index: int) -> None:
+        """Make the token that ends all trained answers the tokenizer's own. Called after `finish`."""
+        self.tokenizer.eos_token = self.tokenizer.convert_ids_to_tokens(index)
 
     def columns(self) -> frozenset[str]:
         """The lower-case column names that it can use. A table's header is found by them."""
         return frozenset()
 
     def cache_key(self) -> object:
-        return self.options.model_dump(exclude={"plugins", "date"}), self._special.pattern
+        options = self.options.model_dump(exclude={"plugins", "date"})
+        return options, self._control_tokens.cache_key(), self.base_stop_ids
 
 
 class PreprocessorPlugin(Component):
@@ -105,6 +133,8 @@ class PreprocessorPlugin(Component):
     """True promises that its edits depend only on the rows, the tokenizer, the options and the class's own file."""
     adds_tokens: ClassVar[int] = 0
     """The most tokens that `edit_example` adds. A document's windows leave room for them."""
+    named_tokens: Collection[str] = ()
+    """Special tokens that a row's text may hold although the tokenizer had them already. Set in `edit_tokenizer`."""
 
     def edit_tokenizer(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         """Called before any row is encoded."""

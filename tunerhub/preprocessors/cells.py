@@ -1,14 +1,13 @@
 """Reading a row's values as text or as structure, without changing what was typed."""
 
-import ast
 import datetime
 import decimal
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from tunerhub.data.rows import Number, column_key
+from tunerhub.data.rows import Number, column_key, parse_cell
 from tunerhub.errors import RowError, brief
 
 
@@ -30,6 +29,11 @@ def by_key(mapping: Mapping[Any, Any]) -> Columns:
             raise RowError(f"two columns are named {key!r}, apart from case and spaces")
         found[key] = value
     return found
+
+
+def without(row: dict[str, Any], ignored: Collection[str]) -> dict[str, Any]:
+    names = set(map(column_key, ignored))
+    return {name: value for name, value in row.items() if column_key(name) not in names} if names else row
 
 
 def text(value: Any, what: str) -> str:
@@ -66,12 +70,9 @@ def structure(value: Any, what: str) -> Any:
     if not value.strip():
         return None
     try:
-        return json.loads(value, parse_float=Number, strict=False)
-    except (ValueError, RecursionError):
-        try:
-            return ast.literal_eval(value.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            raise RowError(f"{what} is not valid JSON: {brief(value, 60)}") from None
+        return parse_cell(value)
+    except ValueError:
+        raise RowError(f"{what} is not valid JSON: {brief(value, 60)}") from None
 
 
 def items(value: Any, what: str) -> list[Any]:

@@ -15,15 +15,15 @@ from tunerhub.data.packing import sides_of
 from tunerhub.data.rows import Place, Row, check_limits
 from tunerhub.data.sources import Opened
 from tunerhub.data.store import Writer
-from tunerhub.data.tally import Tally
+from tunerhub.data.tally import LOSSES, Tally
 from tunerhub.errors import RowError, UserError
+from tunerhub.preprocessors import cells, keys
 from tunerhub.preprocessors.base import Preprocessor, PreprocessorPlugin
+from tunerhub.preprocessors.uniform import Sourced, of_one_kind
 from tunerhub.preprocessors.windows import Joiner
 from tunerhub.preprocessors.workers import map_in_order
 
 BATCH_ROWS = 256
-
-Sourced = tuple[int, Row]
 
 
 @dataclass
@@ -47,6 +47,7 @@ class Encoder:
         for name, plugin in self.plugins.items():
             if type(plugin).edit_rows is not PreprocessorPlugin.edit_rows:
                 rows = _through(name, plugin, rows, tally)
+        rows = of_one_kind(map(self._without_ignored, rows), self.preprocessor.kind_of)
         batches = iter(lambda: list(islice(rows, BATCH_ROWS)), [])
         unit, joining = 0, (Place("", 0), -1)
         with console.counting("encoding rows") as show:
@@ -75,6 +76,10 @@ class Encoder:
             for level, message in source.findings:
                 tally.count(level, message, first="", rows=0)
 
+    def _without_ignored(self, sourced: Sourced) -> Sourced:
+        source, row = sourced
+        return source, row._replace(data=cells.without(row.data, self.preprocessor.options.ignore))
+
     def _encode_batch(self, batch: list[Sourced]) -> _Encoded:
         result = _Encoded(Tally(), [])
         for source, row in batch:
@@ -86,18 +91,15 @@ class Encoder:
                     end = "" if str(error).endswith("?") else "."
                     raise UserError(f"{row.place}: {error}{end} (dataset.bad_rows=skip skips such rows.)") from None
                 result.tally.count("dropped", "bad row", f"{row.place}: {error}")
+                result.tally.lost += 1
                 continue
             kept = [fitted for example in examples if (fitted := self._fit_sides(example, row.place)) is not None]
-            if self.unknown is not None and any(self.unknown in example.input_ids for example in kept):
-                self.preprocessor.report("warning", "the tokenizer can't spell some of the text, which becomes UNK")
             if kept:
                 result.rows.append((source, row.place, row.divisible, kept))
-            if len(kept) < len(examples) or not kept:
-                limit = next(filter(None, map(self.preprocessor.limit_passed, sides_of(examples))), None)
-                reason = f"longer than {limit.most} tokens" if limit else "no token with loss"
-                self.preprocessor.report(*(("warning", f"a part is lost: {reason}") if kept else ("dropped", reason)))
+            self._report_losses(examples, kept)
             for level, message in sorted(self.preprocessor.findings):
                 result.tally.count(level, message, row.place)
+            result.tally.lost += any(level in LOSSES for level, _ in self.preprocessor.findings)
         if kept_examples := [example for *_, examples in result.rows for example in examples]:
             ids = np.unique(np.concatenate([array for one in kept_examples for array in (one.input_ids, one.labels)]))
             result.tally.control_ids = self.control.intersection(ids.tolist())
@@ -105,11 +107,25 @@ class Encoder:
         result.tally.stop_ids = set(self.preprocessor.stop_ids)
         return result
 
+    def _report_losses(self, examples: list[Example], kept: list[Example]) -> None:
+        report = self.preprocessor.report
+        if self.unknown is not None and any(self.unknown in example.input_ids for example in kept):
+            report("incomplete", "the tokenizer can't spell some of the text, which special_tokens.words could add")
+        if len(kept) < len(examples) or not kept:
+            limit = next(filter(None, map(self.preprocessor.limit_passed, sides_of(examples))), None)
+            reason = f"longer than {limit.most} tokens" if limit else "no token with loss"
+            if kept:
+                report("incomplete", f"a part is lost: {reason}")
+            else:
+                report("dropped", reason)
+
     def _encode_row(self, row: Row) -> list[Example]:
         if row.problem:
             raise RowError(row.problem)
+        options = self.preprocessor.options
         try:
-            examples = self.preprocessor.encode(row.data)
+            with keys.accounting(options.ignore, getattr(options, "train_on", None) == "all", self.preprocessor.report):
+                examples = self.preprocessor.encode(row.data)
         except (TypeError, UnicodeError):
             try:
                 json.dumps(row.data, ensure_ascii=False, default=str).encode()
@@ -129,7 +145,7 @@ class Encoder:
             return None
         if example.split and kept[0].digest() == kept[1].digest():
             when = "" if given[0].digest() == given[1].digest() else " after cutting"
-            self.preprocessor.report("warning", f"chosen and rejected are equal{when}, so the pair shows no preference")
+            self.preprocessor.report("incomplete", f"chosen and rejected are equal{when}, so there is no preference")
         return _whole(kept)
 
     def _fit(self, example: Example, place: Place) -> Example | None:
@@ -143,8 +159,10 @@ class Encoder:
             cut = Example(example.input_ids[:length], example.labels[:length], source=example.source)
             if overflow == "drop" or not cut.targets:
                 return None
-            lost = ", so an answer has no end token" if cut.targets < example.targets else ""
-            self.preprocessor.report("warning", f"cut to {length} tokens{lost}")
+            if cut.targets < example.targets:
+                self.preprocessor.report("incomplete", f"cut to {length} tokens, so an answer or its end is lost")
+            else:
+                self.preprocessor.report("note", f"cut to {length} tokens, after the last one with loss")
             return cut
         return example if example.targets else None
 

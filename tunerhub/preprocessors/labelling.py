@@ -1,6 +1,7 @@
 """A passage to an example: the text is encoded whole, and the tokens that touch a trained span get labels."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
@@ -9,36 +10,52 @@ import numpy as np
 from tunerhub.data.examples import IGNORE, Example
 from tunerhub.errors import UserError
 from tunerhub.preprocessors.renderer import shared_length
-from tunerhub.preprocessors.spans import Passage, Span
+from tunerhub.preprocessors.spans import Passage
+from tunerhub.preprocessors.turns import Span
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
 class Labeller:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", terminated: bool, stop_ids: set[int]) -> None:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", terminated: bool, stop_ids: set[int], base_stop_ids: Sequence[int]
+    ) -> None:
         """`terminated` says whether the template ends its answers. The tokens that end them go in `stop_ids`."""
         self.tokenizer, self.terminated, self.stop_ids = tokenizer, terminated, stop_ids
         self.control = {index for token, index in tokenizer.get_added_vocab().items() if token.strip()}
+        self.base_stop_ids = [index for index in base_stop_ids if index in self.control]
 
     def label(self, passage: Passage, everything: bool = False) -> Example:
-        text, spans = passage
-        if not self.terminated and not text[spans[-1].end :].strip():
-            text = text[: spans[-1].end]
-        ids, ranges = self._encode(text, spans)
-        if not self.terminated and ranges[-1].end == len(ids):
-            ids.append(end_id(self.tokenizer))
-        tokens = np.array(ids, np.int32)
-        labels = tokens.copy() if everything else np.full(len(ids), IGNORE, np.int32)
-        for start, end in ranges:
-            labels[start:end] = tokens[start:end]
-            if not self.terminated:
-                # GLM's turns end at the next role's token. Where plain text follows instead, the ids stay as the
-                # template wrote them, and the label there is EOS, so that every turn teaches the model to stop.
-                labels[end] = ids[end] if ids[end] in self.control else end_id(self.tokenizer)
-            if (last := int(labels[end - self.terminated])) in self.control:
-                self.stop_ids.add(last)
-        return Example(tokens, labels)
+        text, answers = passage
+        if not self.terminated and not text[answers[-1].span.end :].strip():
+            text = text[: answers[-1].span.end]
+        skipped = [part for answer in answers for part in answer.without_loss]
+        ids, ranges = self._encode(text, [*(answer.span for answer in answers), *skipped])
+        labels = np.array(ids if everything else [IGNORE] * len(ids), np.int32)
+        for start, end in ranges[: len(answers)]:
+            labels[start:end] = ids[start:end]
+        for start, end in () if everything else ranges[len(answers) :]:
+            labels[start:end] = IGNORE
+        for answer, (_, end) in zip(answers, ranges, strict=False):
+            ends_without_loss = any(part.end == answer.span.end for part in answer.without_loss)
+            if (everything or not ends_without_loss) and (following := self._following(ids, end)) is not None:
+                if end == len(ids):
+                    ids, labels = [*ids, following], np.append(labels, np.int32(following))
+                labels[end] = following
+        return Example(np.array(ids, np.int32), labels)
+
+    def _following(self, ids: list[int], end: int) -> int | None:
+        """The label just after an answer that the model would not stop at. The ids stay as the template wrote them."""
+        if not self.terminated:
+            # GLM's turns end at the next role's token. Where plain text follows instead, the label is EOS.
+            stop = ids[end] if end < len(ids) and ids[end] in self.control else end_id(self.tokenizer)
+            self.stop_ids.update({stop} & self.control)
+            return stop
+        if (terminator := ids[end - 1]) not in self.control:
+            return None
+        self.stop_ids.add(terminator)
+        return self.base_stop_ids[0] if self.base_stop_ids and terminator not in self.base_stop_ids else None
 
     def _encode(self, text: str, spans: list[Span]) -> tuple[list[int], list[Span]]:
         """The ids, and the spans in tokens. A token that merges across a span's edge is inside it."""

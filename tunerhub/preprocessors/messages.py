@@ -1,44 +1,107 @@
 """Messages in their many spellings, brought to the one that chat templates read."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 from tunerhub.data.rows import ROLES, column_key
 from tunerhub.errors import RowError, brief
-from tunerhub.preprocessors import cells
+from tunerhub.preprocessors import calls, cells, providers
+from tunerhub.preprocessors.calls import Call
+from tunerhub.preprocessors.keys import MEDIA, Keys, account, is_empty, snake_case
 
 Message = dict[str, Any]
 
-_REASONING = ("reasoning_content", "reasoning", "thinking")
-MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_TEXT = ("text", "input_text", "output_text", "refusal")
+_REASONING = ("reasoning_content", "reasoning", "thinking", "thought")
+_PARTS = re.compile(r"""\s*\[\s*\{\s*["'](text["']|type["']\s*:\s*["']text["'])""")
+_CUT_OFF = ("length", "max_tokens", "content_filter")
 
 
 @dataclass
 class Conversation:
     messages: list[Message]
-    """An assistant message with `weight: 0` is context only."""
+    """An assistant message with `weight: 0` is context only. Where only some of it is, it has `text_weight: 0` for
+    its text and reasoning, or `weight: 0` on single calls."""
     tools: list[dict[str, Any]] = field(default_factory=list)
 
 
+@dataclass
+class _Turn:
+    """A message while it is read."""
+
+    role: str
+    what: str
+    text: str = ""
+    reasoning: str | None = None
+    text_weight: int = 1
+    calls: list[Call] = field(default_factory=list)
+    labels: dict[str, str] = field(default_factory=dict)
+    """Its `name` and `tool_call_id`, which are the template's to write."""
+    clues: list[str] = field(default_factory=list)
+
+    def add_text(self, text: str, weight: int, is_reasoning: bool = False) -> None:
+        if not (self.text or self.reasoning):
+            self.text_weight = weight
+        elif text and weight != self.text_weight and self.role == "assistant":
+            raise RowError(
+                f"only some of the text and reasoning of {self.what} has loss, but they have it together or not at "
+                "all. Give them one weight, or make them separate messages"
+            )
+        if is_reasoning:
+            self.reasoning = (self.reasoning or "") + text
+        else:
+            self.text += text
+
+    def as_message(self) -> Message:
+        message: Message = {"role": self.role, "content": self.text}
+        if self.reasoning is not None:
+            message["reasoning_content"] = self.reasoning
+        if self.calls:
+            message["tool_calls"] = self.calls
+        has_text = bool(self.text or self.reasoning or not self.calls)
+        has_loss = (has_text and self.text_weight) or any(call.get("weight", 1) for call in self.calls)
+        if self.role == "assistant" and not has_loss:
+            message["weight"] = 0
+            for call in self.calls:
+                del call["weight"]
+        elif self.role == "assistant" and has_text and not self.text_weight:
+            message["text_weight"] = 0
+        return message | self.labels
+
+
 def read_messages(value: Any, what: str) -> list[Message]:
-    messages: list[Message] = []
+    """Reading its own result again changes nothing."""
+    turns: list[_Turn] = []
     for number, item in enumerate(cells.items(value, what), 1):
         name = f"message {number}"
         given = cells.structure(item, name) if isinstance(item, str) and item.lstrip().startswith("{") else item
         if not isinstance(given, Mapping):
             raise RowError(f"{name} must have a role and content, but is {brief(item, 60)}")
-        given = cells.by_key(given)
-        if "role" not in given and "from" not in given and given.keys() & {"human", "user"}:
-            messages += exchange(given.get("human", given.get("user")), given.get("assistant"), name)
-            continue
-        message = _message(given, name)
-        is_call = ROLES[column_key(given.get("role", given.get("from")))] == "call"
-        if is_call and messages and messages[-1]["role"] == "assistant":
-            messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
+        keys = Keys(given, name)
+        if not keys.left.keys() & {"role", "from"} and keys.left.keys() & {"human", "user", "input"}:
+            turns += _exchange(keys)
+        elif (role := _role(keys)) != "call":
+            turns += _turns(role, keys)
+        elif turns and turns[-1].role == "assistant":
+            _add_call_message(turns[-1], keys)
         else:
-            messages.append(message)
-    return messages
+            turns.append(_add_call_message(_Turn("assistant", name), keys))
+    return [turn.as_message() for turn in _with_results_in_order(turns)]
+
+
+def read_text(value: Any, what: str) -> str:
+    """A column's text, which may be given as content parts, and in a table as their JSON."""
+    if isinstance(value, str) and _PARTS.match(value):
+        value = cells.structure(value, what)
+    if not isinstance(value, list):
+        return cells.text(value, what)
+    turn = _Turn("system", what)
+    if _add_parts(turn, value, 1):
+        raise RowError(f"{what} holds a tool's result, but must be text")
+    return turn.text
 
 
 def exchange(question: Any, answer: Any, what: str) -> list[Message]:
@@ -50,82 +113,167 @@ def exchange(question: Any, answer: Any, what: str) -> list[Message]:
     ]
 
 
-def read_tools(value: Any) -> list[dict[str, Any]]:
-    tools = []
-    for item in cells.items(value, "tools"):
-        tool = cells.structure(item, "a tool")
-        if not isinstance(tool, Mapping):
-            raise RowError(f"a tool must be a JSON schema, but is {brief(item, 60)}")
-        tools.append(dict(tool) if "function" in tool else {"type": "function", "function": dict(tool)})
-    return tools
+def _exchange(keys: Keys) -> list[_Turn]:
+    question, answer = exchange(keys.take("human", "user", "input"), keys.take("assistant", "output"), keys.what)
+    weight = keys.weight()
+    keys.close()
+    return [
+        _Turn("user", keys.what, question["content"]),
+        _Turn("assistant", keys.what, answer["content"], text_weight=weight),
+    ]
 
 
-def _message(given: dict[str, Any], name: str) -> Message:
-    written = given.get("role", given.get("from"))
-    if written is None:
-        raise RowError(f"{name} has no role")
+def _role(keys: Keys) -> str:
+    if (written := keys.take("role", "from")) is None:
+        raise RowError(f"{keys.what} has no role")
     if (role := ROLES.get(column_key(written))) is None:
-        raise RowError(f"{name} has the role {written!r}; expected system, user, assistant or tool")
-    content = next((given[key] for key in ("content", "value", "text") if key in given), None)
-    if role == "call":
-        role, content, given = "assistant", "", {**given, "tool_calls": content}
-    message: Message = {"role": role, "content": ""}
-    if isinstance(content, list) and role == "tool" and not all(map(_is_text_part, content)):
-        message["content"] = cells.as_json(content)
+        raise RowError(f"{keys.what} has the role {written!r}; expected system, user, assistant or tool")
+    for key in ("from", "type"):
+        if key in keys.left and ROLES.get(column_key(keys.left[key])) == role:
+            keys.take(key)
+    return role
+
+
+def _turns(role: str, keys: Keys) -> list[_Turn]:
+    """A message, after the tools' results that some providers put inside it."""
+    turn, is_answer = _Turn(role, keys.what), role == "assistant"
+    providers.translate_message(keys)
+    content = keys.take("content", "value", "text", *(("refusal",) if is_answer else ()))
+    weight = keys.weight(is_answer)
+    text_weight = weight * keys.weight(is_answer, ("text_weight",))
+    results = []
+    if isinstance(content, list) and role == "tool" and not _is_parts(content):
+        turn.text = cells.as_json(content)
     elif isinstance(content, list):
-        _add_parts(message, content, name)
+        results = _add_parts(turn, content, text_weight)
     elif content is not None:
-        message["content"] = cells.text(content, name)
-    if role == "assistant":
-        _add_answer_fields(message, given, name)
-    if content is None and not message.keys() & {"tool_calls", "reasoning_content"}:
-        raise RowError(f"{name} has no content")
-    message.update({key: str(given[key]) for key in ("name", "tool_call_id") if key in given})
-    return message
+        turn.add_text(cells.text(content, keys.what), text_weight)
+    if is_answer:
+        _add_answer_keys(turn, keys, text_weight)
+        turn.calls = [calls.weighed(call, weight) for call in turn.calls]
+    if content is None and not (turn.calls or turn.reasoning):
+        raise RowError(f"{keys.what} has no content")
+    if not (turn.text or turn.reasoning):
+        turn.text_weight = min(turn.text_weight, text_weight)
+    _add_labels(turn, keys)
+    keys.close()
+    return results if results and not turn.text else [*results, turn]
 
 
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text"
+def _add_call_message(turn: _Turn, keys: Keys) -> _Turn:
+    """ShareGPT and ms-swift give a call a message of its own, which is a part of the assistant's turn."""
+    call = _Turn("assistant", keys.what)
+    weight = keys.weight()
+    thought, written = calls.split_thought(keys.take("content", "value", "text"))
+    call.calls = calls.read_calls(written, keys.what)
+    call.reasoning = thought or None
+    call.text_weight = weight
+    _add_answer_keys(call, keys, weight)
+    if not call.calls:
+        raise RowError(f"{keys.what} has no content")
+    _add_labels(call, keys)
+    keys.close()
+    if call.reasoning:
+        turn.add_text(call.reasoning, weight, is_reasoning=True)
+    if "tool_call_id" in call.labels and len(call.calls) == 1:
+        call.calls = [{"id": call.labels.pop("tool_call_id"), **call.calls[0]}]
+    turn.calls += [calls.weighed(added, weight) for added in call.calls]
+    turn.labels = call.labels | turn.labels
+    return turn
 
 
-def _add_parts(message: Message, parts: list[Any], name: str) -> None:
-    for item in parts:
-        if not (isinstance(item, Mapping) and "type" in item):
-            raise RowError(f"the content of {name} is a list, but {brief(item, 40)} is not a part with a type")
-        part = cells.by_key(item)
-        kind = column_key(part.get("type"))
-        value = next((part[key] for key in ("text", "value", "content", kind) if key in part), None)
-        if any(word in kind for word in MEDIA):
-            raise RowError(f"{name} has a part of type {kind!r}; tunerhub trains on text only")
-        if kind in ("text", "input_text", "output_text", "refusal") and value is not None:
-            message["content"] += cells.text(value, name)
-        elif kind in _REASONING and value is not None:
-            message["reasoning_content"] = message.get("reasoning_content", "") + cells.text(value, name)
-        elif kind in ("tool_call", "tool_use"):
-            message.setdefault("tool_calls", []).append(_call(part if value is None else value, name))
-        else:
-            raise RowError(f"{name} has a part of type {kind!r}; expected text, reasoning or tool_call, with a value")
-
-
-def _add_answer_fields(message: Message, given: dict[str, Any], name: str) -> None:
-    if reasoning := next((given[key] for key in _REASONING if given.get(key)), None):
-        message["reasoning_content"] = cells.text(reasoning, f"the reasoning of {name}")
+def _add_answer_keys(turn: _Turn, keys: Keys, text_weight: int) -> None:
+    if given := keys.take(*(key for key in _REASONING if keys.left.get(key) is not True)):
+        reasoning = cells.text(given, f"the reasoning of {keys.what}")
+        if turn.reasoning and turn.reasoning != reasoning:
+            raise RowError(f"{keys.what} has reasoning in its content, and other reasoning beside it. Remove either")
+        if not turn.reasoning:
+            turn.add_text(reasoning, text_weight, is_reasoning=True)
+    if turn.reasoning:
+        keys.set_aside("reasoning_details", "thinking_blocks")  # Routers' signed copies of it.
     for key in ("tool_calls", "function_call"):
-        if calls := [_call(call, name) for call in cells.items(given.get(key), f"the tool call of {name}")]:
-            message.setdefault("tool_calls", []).extend(calls)
-    weight = next((given[key] for key in ("weight", "loss", "loss_weight", "train") if key in given), 1)
-    if weight not in (0, 1, "0", "1"):
-        raise RowError(f"{name} has the weight {weight!r}; expected 0 or 1")
-    if not int(weight):
-        message["weight"] = 0
+        turn.calls += calls.read_calls(keys.take(key), keys.what)
+    if column_key(keys.left.get("finish_reason", keys.left.get("stop_reason"))) in _CUT_OFF and text_weight:
+        account().has_cut_answer = True
+    keys.set_aside("finish_reason", "stop_reason")
 
 
-def _call(value: Any, name: str) -> dict[str, Any]:
-    call = cells.structure(value, f"the tool call of {name}")
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not (isinstance(function, Mapping) and function.get("name")):
-        raise RowError(f"the tool call of {name} has no name: {brief(value, 60)}")
-    given = next((function[key] for key in ("arguments", "parameters", "input") if key in function), None)
-    arguments = cells.structure(given, f"the `arguments` of {name}") or {}
-    with_id = {"id": str(call["id"])} if call.get("id") else {}
-    return {**with_id, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+def _add_labels(turn: _Turn, keys: Keys) -> None:
+    is_result = turn.role == "tool"
+    found = {
+        "name": keys.take("name", *(("tool_name",) if is_result else ())),
+        "tool_call_id": keys.take("tool_call_id", "tool_use_id", "call_id"),
+    }
+    turn.labels = {key: str(value) for key, value in found.items() if not is_empty(value)}
+    if is_result:
+        keys.set_aside("is_error", "status")  # A result has no loss, and its text says what went wrong.
+        others = [value[0] if isinstance(value, list) and len(value) == 1 else value for value in keys.left.values()]
+        turn.clues = [clue for clue in (found["name"], *others) if isinstance(clue, str)]
+
+
+def _is_parts(content: list[Any]) -> bool:
+    """A tool's result may also be a list of records, which is written as JSON."""
+    if not all(isinstance(item, Mapping) for item in content):
+        return False
+    return all(map(_is_part_of_result, content))
+
+
+def _is_part_of_result(item: Mapping[str, Any]) -> bool:
+    kind = snake_case(str(item.get("type")))
+    if _is_media(kind):
+        return not item.keys().isdisjoint((kind, "source", "data"))
+    return kind in ("text", "tool_result") or any(snake_case(key) in providers.RESULTS for key in item)
+
+
+def _is_media(kind: str) -> bool:
+    return any(word in kind for word in MEDIA)
+
+
+def _add_parts(turn: _Turn, parts: list[Any], weight: int) -> list[_Turn]:
+    """Returns the tools' results among them."""
+    results = []
+    for number, item in enumerate(parts, 1):
+        what = f"part {number} of {turn.what}"
+        part = Keys(item if isinstance(item, Mapping) else {}, what)
+        providers.translate_part(part)
+        if (kind := part.take("type")) is None:
+            raise RowError(f"the content of {turn.what} is a list, but {brief(item, 40)} is not a part with a type")
+        kind = snake_case(str(kind))
+        if kind == "tool_result" and turn.role in ("user", "tool"):
+            results += _turns("tool", part)
+        elif kind == providers.UNREADABLE:
+            continue
+        else:
+            _add_part(turn, kind, part, weight)
+    return results
+
+
+def _add_part(turn: _Turn, kind: str, part: Keys, text_weight: int) -> None:
+    is_answer = turn.role == "assistant"
+    if _is_media(kind):
+        raise RowError(f"{turn.what} has a part of type {kind!r}; tunerhub trains on text only")
+    weight, value = part.weight(is_answer), part.take("text", "value", "content", kind)
+    if kind in ("tool_call", "tool_use") and is_answer:
+        turn.calls.append(calls.weighed(calls.read_call(value or part.left, turn.what), weight))
+        if not value:
+            return
+    elif value is not None and (kind in _TEXT or (kind in _REASONING and is_answer)):
+        turn.add_text(cells.text(value, turn.what), weight * text_weight, is_reasoning=kind in _REASONING)
+    else:
+        expected = "text, reasoning or tool_call" if is_answer else "text or tool_result"
+        raise RowError(f"{turn.what} has a part of type {kind!r}; expected {expected}, with a value")
+    part.close()
+
+
+def _with_results_in_order(turns: list[_Turn]) -> list[_Turn]:
+    ordered: list[_Turn] = []
+    waiting: list[Call] = []
+    for role, group in groupby(turns, lambda turn: turn.role):
+        run = list(group)
+        if role == "tool":
+            results = [calls.Result(turn.what, turn.labels.get("tool_call_id"), turn.clues) for turn in run]
+            run, waiting = [run[index] for index in calls.order_of(results, waiting)], waiting[len(run) :]
+        else:
+            waiting = [call for turn in run for call in turn.calls] or waiting
+        ordered += run
+    return ordered

@@ -33,14 +33,21 @@ def recognise(row: cells.Columns, source: str | None, target: str | None, other:
     shapes.refuse_media(row)
     target = target or next((key for key in CHOSEN if key in row), None)
     if not (other := other or next((key for key in REJECTED if key in row), None)):
+        if empty := sorted(row.nulls & set(REJECTED)):
+            raise RowError(f"{empty[0]} has no value. Fill it in, or remove the row")
         raise RowError(f"the row has no rejected answer among the columns {', '.join(row)}. {_ASK}")
     rejected, used = _answer(other, row, "rejected_txt"), [*shapes.columns_in(target), *shapes.columns_in(other)]
+    if target is None and (empty := sorted(row.nulls & set(CHOSEN))):
+        raise RowError(f"{empty[0]} has no value. Fill it in, or remove the row")
     if target is None:  # As ms-swift has it: an ordinary row, and another last answer.
         shape = shapes.recognise(row, source, None)
-        messages = shapes.joined(_without_answer(shape.conversation.messages), rejected, other)
+        messages = shapes.joined(_up_to_last_question(shape.conversation.messages), rejected, other)
         sides = shape.conversation, Conversation(messages, shape.conversation.tools)
         return Pair(*_from_the_fork(*sides), f"preference pairs ({shape.name})", [*shape.used, *used])
     chosen, context = _answer(target, row, "tgt_txt"), _context(row, source, used)
+    for answer, column in ((chosen, target), (rejected, other)):
+        if shapes.is_messages(answer):
+            shapes.read_answer(answer, column)  # From here on, both are read under one name.
     is_transcript = isinstance(chosen, str) and chosen.lstrip().startswith("Human:")
     if (source or _has_prompt(context)) and not is_transcript:
         rows, name = [context | {"chosen": one} for one in (chosen, rejected)], None
@@ -89,13 +96,25 @@ def _without_answer(messages: list[Message]) -> list[Message]:
     return asked
 
 
+def _up_to_last_question(messages: list[Message]) -> list[Message]:
+    """ms-swift's rejected response stands for all that follows, with any calls and their results."""
+    asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    return messages[: asked[-1] + 1] if asked else _without_answer(messages)
+
+
 def _from_the_fork(*sides: Conversation) -> tuple[Conversation, Conversation]:
     """Only the answers from where the sides part have loss."""
     turns = [[{key: value for key, value in one.items() if key != "weight"} for one in side.messages] for side in sides]
     same = takewhile(lambda pair: pair[0] == pair[1], zip(*(side[:-1] for side in turns), strict=False))
     fork = len(list(same))
-    if not all(turns) or any(side[fork]["role"] != "assistant" for side in turns):
-        raise RowError(f"chosen and rejected must part at an answer, but differ or end at message {fork + 1}")
+    if not all(turns):
+        raise RowError("a side of the pair has no messages")
+    for name, side in zip(("chosen", "rejected"), turns, strict=True):
+        if (role := side[fork]["role"]) != "assistant":
+            raise RowError(
+                f"chosen and rejected must part at an answer, but differ or end at message {fork + 1}, "
+                f"whose role in {name} is {role}"
+            )
     context = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in turns[0][:fork]]
     first, second = (Conversation(context + side.messages[fork:], side.tools) for side in sides)
     return first, second

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from tunerhub import registry
 from tunerhub.config.schema import DatasetOptions, Settings
-from tunerhub.data import mixing, sources, store
+from tunerhub.data import mixing, sides, sources, store
 from tunerhub.data.examples import Examples
-from tunerhub.data.tally import Tally
+from tunerhub.data.tally import LOSSES, Tally
 from tunerhub.errors import UserError
 from tunerhub.preprocessors.base import Preprocessor, PreprocessorPlugin
 from tunerhub.preprocessors.encoding import Encoder
@@ -37,15 +37,21 @@ class Data:
 
 
 def build_encoder(
-    settings: Settings, tokenizer: "PreTrainedTokenizerBase", model_config: Any, model_limit: int | None
+    settings: Settings,
+    tokenizer: "PreTrainedTokenizerBase",
+    model_config: Any,
+    model_limit: int | None,
+    base_stop_ids: Sequence[int] = (),
 ) -> Encoder:
     """The preprocessor and its plugins, which may change the tokenizer."""
     preprocessor: Preprocessor = settings.preprocessor.build()
     plugins = {name: choice.build() for name, choice in preprocessor.options.plugins.items()}
     preprocessor.model_config, own = model_config, len(tokenizer)
+    preprocessor.base_stop_ids = base_stop_ids
     for plugin in plugins.values():
         plugin.edit_tokenizer(tokenizer)
     preprocessor.reserved = sum(plugin.adds_tokens for plugin in plugins.values())
+    preprocessor.named_tokens = {token for plugin in plugins.values() for token in plugin.named_tokens}
     length = preprocessor.options.sequence_length
     preprocessor.prepare(
         tokenizer, (model_limit or UNLIMITED) if length == "auto" else length, range(own, len(tokenizer))
@@ -54,9 +60,13 @@ def build_encoder(
 
 
 def prepare(
-    settings: Settings, encoder: Encoder, train_rows: Iterable[Any] | None = None, val_rows: Iterable[Any] | None = None
+    settings: Settings,
+    encoder: Encoder,
+    train_rows: Iterable[Any] | None = None,
+    val_rows: Iterable[Any] | None = None,
+    validated_on: str | None = None,
 ) -> Data:
-    """Rows given in Python take the place of the config's sources."""
+    """Rows given in Python take the place of the config's sources. `validated_on` is as in `Encoded.divide`."""
     options, preprocessor = settings.dataset, encoder.preprocessor
     if options.val_size and (options.val or val_rows is not None):
         raise UserError("dataset.val and dataset.val_size are both set. Give validation data, or hold some out.")
@@ -68,54 +78,45 @@ def prepare(
             f"the model is an encoder-decoder, but preprocessor.type = {settings.preprocessor.name!r} gives its "
             "encoder nothing to read. Use seq2seq."
         )
-    val = _encode(opened["val"], "val", options, encoder, tally) if opened["val"] else None
-    if options.val_size:
-        train, val = mixing.hold_out(train, options.val_size)
-    elif val is not None:
-        val = mixing.weigh(val, [one.source.weight for one in opened["val"]])
-    for index, source in enumerate(one.source for one in opened["train"]):
-        if source.val_size:
-            train, held = mixing.hold_out(train, source.val_size, f"the val_size of {source.name}", index)
-            val = held if val is None else val + held
-    train = mixing.weigh(train, [one.source.weight for one in opened["train"]])
+    val = _weighed_val(opened["val"], options, encoder, tally) if opened["val"] else None
+    encoded = sides.Encoded(train, val, [each.source for each in opened["train"]], options)
+    train, val = encoded.divide(tally, validated_on)
     preprocessor.finish(tally)
     return Data(preprocessor, encoder.plugins, train, val, tally)
 
 
 def validation(settings: Settings, encoder: Encoder) -> tuple[Examples, Tally]:
     """The examples of `dataset.val` alone."""
-    opened, tally = _open(settings, "val", None, encoder), Tally()
-    examples = _encode(opened, "val", settings.dataset, encoder, tally)
-    return mixing.weigh(examples, [one.source.weight for one in opened]), tally
+    tally = Tally()
+    return _weighed_val(_open(settings, "val", None, encoder), settings.dataset, encoder, tally), tally
+
+
+def _weighed_val(opened: Sequence[sources.Opened], options: DatasetOptions, encoder: Encoder, tally: Tally) -> Examples:
+    return mixing.weigh(_encode(opened, "val", options, encoder, tally), [each.source.weight for each in opened])
 
 
 def check_dropped(tally: Tally, side: str, most: float) -> None:
-    dropped = tally.of("dropped")
-    lost = sum(finding.rows for finding in dropped)
-    if lost > most * tally.rows:
-        reasons = "; ".join(f"{one.rows} {one.message} (first: {one.first})" for one in dropped)
+    if tally.lost > most * tally.rows:
+        reasons = "; ".join(f"{found.rows} {found.message} (first: {found.first})" for found in tally.of(*LOSSES))
+        fate = "dropped or incomplete" if tally.of("incomplete") else "dropped"
         raise UserError(
-            f"dataset.{side}: {lost} of {tally.rows} rows would be dropped, more than dataset.max_dropped = {most:g} "
-            f"allows: {reasons}. Mend the rows or preprocessor.sequence_length, or raise dataset.max_dropped."
+            f"dataset.{side}: {tally.lost} of {tally.rows} rows would be {fate}, more than dataset.max_dropped = "
+            f"{most:g} allows: {reasons}. Mend the rows or preprocessor.sequence_length, or raise dataset.max_dropped."
         )
 
 
 def _open(settings: Settings, side: str, rows: Iterable[Any] | None, encoder: Encoder) -> list[sources.Opened]:
     options, columns = settings.dataset, encoder.preprocessor.columns()
     if rows is not None:
-        opened = [sources.from_memory(rows, f"{side}_dataset")]
-    else:
-        opened = [sources.open_source(entry, side, columns, settings.hub) for entry in getattr(options, side)]
-    for one in opened if options.limit else ():
-        one.source.limit = min(filter(None, (one.source.limit, options.limit)))
-    return opened
+        return [sources.from_memory(rows, f"{side}_dataset", options.limit)]
+    return [sources.open_source(entry, side, columns, settings.hub, options.limit) for entry in getattr(options, side)]
 
 
 def _encode(
     opened: Sequence[sources.Opened], side: str, options: DatasetOptions, encoder: Encoder, total: Tally
 ) -> Examples:
     key = _cache_key(opened, side, encoder)
-    examples, tally = store.load(key, options.cache_dir, lambda writer: encoder.write(opened, writer))
+    examples, tally = store.load(key, options, lambda writer: encoder.write(opened, writer))
     check_dropped(tally, side, options.max_dropped)
     if not len(examples):
         raise UserError(f"dataset.{side}: no row gave an example with a token to train on.")

@@ -7,7 +7,7 @@ from tunerhub.component import Mark
 from tunerhub.data.examples import IGNORE, Example
 from tunerhub.data.packing import common_prefix
 from tunerhub.errors import RowError
-from tunerhub.preprocessors import cells, pairs, shapes
+from tunerhub.preprocessors import pairs, shapes
 from tunerhub.preprocessors.auto import Auto
 from tunerhub.preprocessors.chat import Chat
 from tunerhub.preprocessors.messages import Conversation
@@ -25,10 +25,14 @@ class Preference(Auto):
     def columns(self) -> frozenset[str]:
         return super().columns().union(pairs.CHOSEN, pairs.REJECTED, shapes.columns_in(self.options.rejected_txt))
 
+    def kind_of(self, row: dict[str, Any]) -> str | None:
+        return None
+
     def encode(self, row: dict[str, Any]) -> list[Example]:
-        columns, options = cells.by_key(row), self.options
+        options = self.options
+        columns = shapes.read_row(row, options.src_txt, options.tgt_txt, options.rejected_txt)
         chosen, rejected, name, used = pairs.recognise(columns, options.src_txt, options.tgt_txt, options.rejected_txt)
-        self.report_shape(name, columns, used)
+        self.account_for(name, columns, used, "a pair")
         if isinstance(chosen, Conversation) and isinstance(rejected, Conversation):
             return [Example.pair(self._side(chosen), self._side(rejected))]
         return [self._texts(str(chosen), str(rejected))]
@@ -44,10 +48,9 @@ class Preference(Auto):
         if not os.path.commonprefix(texts).strip():  # noqa: RUF071 (these are not paths)
             raise RowError("the row has no prompt, and its sides don't start alike. Name one in preprocessor.src_txt")
         if not self._has_fallback:
-            self.report("warning", "the pair has no prompt column, so it is plain text without the chat template")
-        for text in texts:
-            self.audit_text(text)
-        sides = [Example(self._document(text)) for text in texts]
+            self.report("note", "the pair has no prompt column, so it is plain text without the chat template")
+        literal = any(map(self._is_literal, texts))
+        sides = [Example(self._document(text, literal)) for text in texts]
         shared = common_prefix(*(side.input_ids[:-1] for side in sides))
         for side in sides:
             side.labels[:shared] = IGNORE

@@ -26,12 +26,16 @@ def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     return bisect_left(range(min(len(first), len(second))), True, key=lambda at: first[: at + 1] != second[: at + 1])
 
 
-def _on_date(source: str, date: datetime.date) -> str:
+def on_date(source: str, date: datetime.date) -> str:
     """A template that reads the clock would give other tokens tomorrow, so a macro of the same name answers it."""
     if "strftime_now" not in source:
         return source
     filters = "".join(f" | replace('%{code}', {date.strftime(f'%{code}')!r})" for code in _DIRECTIVES)
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}{{ '' }}" + source
+
+
+class TemplateError(RowError):
+    """The chat template refuses a conversation, or leaves out some of it."""
 
 
 class Habits(NamedTuple):
@@ -41,15 +45,15 @@ class Habits(NamedTuple):
     """What follows that when the answer is the last message."""
     lead: str
     """What comes between the generation prompt and an answer's text."""
-    header_length: int
-    """How many characters the generation prompt adds."""
 
 
 class Renderer:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", arguments: dict[str, Any], date: datetime.date) -> None:
-        self.tokenizer, self.arguments = tokenizer, arguments
+    """Renders with the template that the tokenizer has when this is made."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", date: datetime.date) -> None:
+        self.tokenizer = tokenizer
         with_and_without: list[Any] = [None, [{}]]
-        self.sources = [_on_date(tokenizer.get_chat_template(tools=tools), date) for tools in with_and_without]
+        self.sources = [on_date(tokenizer.get_chat_template(tools=tools), date) for tools in with_and_without]
         added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
         self.control = re.compile("|".join(map(re.escape, added)) or "(?!)")
 
@@ -61,10 +65,9 @@ class Renderer:
                 chat_template=self.sources[bool(tools)],
                 add_generation_prompt=prompt,
                 tokenize=False,
-                **self.arguments,
             )
         except Exception as error:
-            raise RowError(f"the chat template refuses the conversation ({cause(error)})") from error
+            raise TemplateError(f"the chat template refuses the conversation ({cause(error)})") from error
 
     def shows(self, text: str, messages: list[Message], tools: list[Any] | None = None) -> bool:
         """Whether the template accepts a conversation, and writes the text somewhere."""
@@ -79,7 +82,7 @@ class Renderer:
     @cached_property
     def habits(self) -> Habits:
         try:
-            asked, prompt = self.render([QUESTION]), self.render([QUESTION], prompt=True)
+            prompt = self.render([QUESTION], prompt=True)
             head, found, tail = self.render([QUESTION, MARKED_ANSWER]).partition(MARK)
             longer = self.render([QUESTION, MARKED_ANSWER, {"role": "user", "content": OTHER_MARK}], prompt=True)
         except RowError as error:
@@ -88,13 +91,13 @@ class Renderer:
             raise UserError("preprocessor.chat_template: the template does not write the assistant's messages.")
         terminator = self._terminator(tail, between=longer.partition(MARK)[2].partition(OTHER_MARK)[0])
         lead = head[len(prompt) :] if head.startswith(prompt) else ""
-        return Habits(terminator, tail[len(terminator) :], lead, len(prompt) - shared_length(asked, prompt))
+        return Habits(terminator, tail[len(terminator) :], lead)
 
     def _terminator(self, tail: str, between: str) -> str:
         """What ends both a last answer and an earlier one; failing that, the first thing after a last one."""
         tokens = list(self.control.finditer(tail[: shared_length(tail, between)]))
         if tokens:
-            return tail[: next((one for one in tokens if one.group() == self.tokenizer.eos_token), tokens[0]).end()]
+            return tail[: next((end for end in tokens if end.group() == self.tokenizer.eos_token), tokens[0]).end()]
         word = re.match(r"\s*\S+", tail)
         token = self.control.search(tail)
         if word and token and token.start() < word.end():

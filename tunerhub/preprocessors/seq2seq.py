@@ -8,11 +8,12 @@ from pydantic import Field
 
 from tunerhub.component import Mark
 from tunerhub.data.examples import IGNORE, Example
-from tunerhub.errors import RowError, UserError, some
+from tunerhub.errors import RowError, UserError
 from tunerhub.preprocessors import cells, shapes
 from tunerhub.preprocessors.adapting import reasoning_as_text
 from tunerhub.preprocessors.base import Limit, Preprocessor
 from tunerhub.preprocessors.labelling import end_id
+from tunerhub.preprocessors.long_text import refuse_long
 from tunerhub.preprocessors.messages import Message
 from tunerhub.preprocessors.tokenized import integers
 
@@ -85,12 +86,12 @@ class Seq2Seq(Preprocessor):
         return next((limit for limit in limits if limit.found > limit.most), None)
 
     def encode(self, row: dict[str, Any]) -> list[Example]:
-        columns = cells.by_key(row)
+        columns = shapes.read_row(row, self.options.src_txt, self.options.tgt_txt)
         if "input_ids" in columns and not (self.options.src_txt or self.options.tgt_txt):
             return [self._tokenized(columns)]
         shape = shapes.recognise(columns, self.options.src_txt, self.options.tgt_txt)
-        unused = [column for column in columns if column not in shape.used]
-        self.report("shape", shape.name + (f" (not used: {some(unused, 5)})" if unused else ""))
+        self.account_for(shape.name, columns, shape.used, "a conversation")
+        refuse_long(shape.conversation.messages)
         messages = [reasoning_as_text(message) for message in shape.conversation.messages]
         if shape.conversation.tools or any("tool_calls" in message for message in messages):
             raise RowError("the row uses tools, which a source and a target have no place for")
@@ -100,9 +101,15 @@ class Seq2Seq(Preprocessor):
         if self.tokenizer.chat_template and not (self.options.source_prefix or self.options.source_suffix):
             self.report("note", "the chat template is not used; its markers may go in source_prefix and source_suffix")
         for message in messages:
-            self.audit_text(message["content"])
+            self._audit(message)
         self.stop_ids.add(end_id(self.tokenizer))
         return [self._pair(messages[:at], messages[at]["content"]) for at in answers if messages[at].get("weight", 1)]
+
+    def _audit(self, message: Message) -> None:
+        """Other special tokens than those that frame a text are an encoder-decoder's own, such as T5's sentinels."""
+        self._control_tokens.refuse_framing(message["content"].removesuffix(self.tokenizer.eos_token or ""))
+        if message["role"] != "system" and not message["content"].strip():
+            self.report("incomplete", "a target is empty" if message["role"] == "assistant" else "a source is empty")
 
     @property
     def converses(self) -> bool:
@@ -114,7 +121,7 @@ class Seq2Seq(Preprocessor):
         text = prefix.text + self._source_text(messages)
         body, room = self._ids(text + suffix.text), self.length - len(prefix.ids) - len(suffix.ids)
         if len(body) > room and self.options.overflow == "cut":
-            self.report("warning", f"the source is cut to {self.length} tokens")
+            self.report("incomplete", f"the source is cut to {self.length} tokens")
             tail = self._ids(suffix.text)
             body = self._ids(text)[: room - len(tail)] + tail
         if not (ids := [*prefix.ids, *body, *suffix.ids]):
@@ -132,15 +139,13 @@ class Seq2Seq(Preprocessor):
         )
 
     def _pair(self, context: list[Message], answer: str) -> Example:
-        if not answer.strip():
-            self.report("warning", "a target is empty")
         target = self.tokenizer(text_target=answer, add_special_tokens=False, verbose=False)["input_ids"]
         closing = [] if target[-len(self._closing) :] == self._closing else self._closing
         return self._example(self.prompt_ids(context), [*self._opening, *target, *closing])
 
     def _tokenized(self, columns: cells.Columns) -> Example:
         shapes.refuse_media(columns)
-        self.report("shape", "pre-tokenized")
+        self.account_for("pre-tokenized", columns, ("input_ids", "labels", "attention_mask"), "token ids")
         if "labels" not in columns:
             raise RowError("the row has `input_ids` for the encoder, but no `labels` for the decoder")
         source, target = integers(columns, "input_ids"), integers(columns, "labels")
@@ -152,14 +157,14 @@ class Seq2Seq(Preprocessor):
         if not ids or not all(0 <= one < len(self.tokenizer) for one in ids + labels):
             raise RowError(f"`input_ids` and `labels` must hold ids from 0 to {len(self.tokenizer) - 1}")
         if len(ids) > self.length and self.options.overflow == "cut":
-            self.report("warning", f"the source is cut to {self.length} tokens")
+            self.report("incomplete", f"the source is cut to {self.length} tokens")
             ids = ids[: self.length]
         return self._example(ids, labels)
 
     def _example(self, source: list[int], target: list[int]) -> Example:
         room = self.target_length + 1 - len(self.decoder_start)  # The last target is predicted, and never read.
         if len(target) > room and self.options.overflow == "cut":
-            self.report("warning", f"the target is cut to {self.target_length} tokens, so it has no end token")
+            self.report("incomplete", f"the target is cut to {self.target_length} tokens, so it has no end token")
             target = target[:room]
         given = [*source, *self.decoder_start]
         return Example(given + target, [IGNORE] * len(given) + target, source=len(source))

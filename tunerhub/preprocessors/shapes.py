@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 from tunerhub.data.rows import column_key, is_message
 from tunerhub.errors import RowError, suggest
-from tunerhub.preprocessors import cells
-from tunerhub.preprocessors.messages import MEDIA, Conversation, Message, exchange, read_messages, read_tools
+from tunerhub.preprocessors import cells, providers
+from tunerhub.preprocessors.calls import read_tools
+from tunerhub.preprocessors.keys import MEDIA
+from tunerhub.preprocessors.messages import Conversation, Message, exchange, read_messages, read_text
 
 MESSAGES = ("messages", "conversations", "conversation")
 PROMPTS = ("instruction", "query", "prompt", "question", "problem", "src_txt", "user", "human")
@@ -19,7 +21,7 @@ TOOLS = ("tools", "functions")
 TEXTS = ("text", "content", "response")
 KNOWN = frozenset(
     (*MESSAGES, *PROMPTS, *CONTEXTS, *ANSWERS, *SYSTEMS, *TOOLS, *TEXTS, "history", "chosen", "input_ids", "labels")
-)
+).union(providers.COLUMNS)
 
 _NAMES = {("instruction", "output"): "Alpaca", ("instruction", "response"): "Dolly"}
 _ASK = (
@@ -35,6 +37,11 @@ class Shape(NamedTuple):
     conversation: Conversation
     name: str
     used: Collection[str]
+
+
+def read_row(row: Mapping[str, Any], *named: str | None) -> cells.Columns:
+    """A provider's row is translated, unless the user has `named` columns as they are in the file."""
+    return cells.by_key(row) if any(named) else providers.translate(cells.by_key(row))
 
 
 def is_text(row: cells.Columns) -> bool:
@@ -65,7 +72,7 @@ def recognise(row: cells.Columns, source: str | None, target: str | None) -> Sha
         messages, name, used = _dialogue(row["chosen"], "chosen"), _pairs("whole conversations"), ["chosen"]
     else:
         messages, name, used = _from_columns(row, source, target)
-    system = next((cells.text(row[key], key) for key in SYSTEMS if key in row and key not in used), "")
+    system = next((read_text(row[key], key) for key in SYSTEMS if key in row and key not in used), "")
     if system.strip() and not any(message["role"] == "system" for message in messages[:1]):
         messages.insert(0, {"role": "system", "content": system})
     elif system.strip() and messages[0]["content"] != system:
@@ -103,6 +110,8 @@ def _look_up(path: str, row: cells.Columns, node: str) -> Any:
     if column_key(path) in row:
         return row[column_key(path)]
     column = re.split(r"[.\[]", path)[0]
+    if column_key(column) in row.nulls:
+        raise RowError(f"{column} has no value. Fill it in, or remove the row")
     if column_key(column) not in row:
         raise RowError(f"preprocessor.{node} names {column!r}, which the row lacks. {suggest(column, row)}".rstrip("."))
     value = row[column_key(column)]
@@ -122,10 +131,10 @@ def _from_columns(row: cells.Columns, source: str | None, target: str | None) ->
     if "instruction" in prompts and "output" in answers and "question" not in prompts:
         prompts, answers = ["instruction"], ["output"]
     if (not source and len(prompts) != 1) or (not target and len(answers) != 1):
-        empty = f" ({', '.join(sorted(row.nulls))}: no value)" if row.nulls else ""
-        raise RowError(
-            f"can't tell the prompt and the answer from the columns {', '.join(row) or '(none)'}{empty}. {_ASK}"
-        )
+        lacking = {*(() if source or prompts else (*PROMPTS, *MESSAGES)), *(() if target or answers else ANSWERS)}
+        if empty := sorted(row.nulls & lacking):
+            raise RowError(f"{empty[0]} has no value. Fill it in, or remove the row")
+        raise RowError(f"can't tell the prompt and the answer from the columns {', '.join(row) or '(none)'}. {_ASK}")
     question = fill(source, row, "src_txt") if source else row[prompts[0]]
     answer = fill(target, row, "tgt_txt") if target else row[answers[0]]
     source_name, target_name = source or prompts[0], target or answers[0]
@@ -164,7 +173,7 @@ def _history(row: cells.Columns) -> list[Message]:
 def is_messages(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
     keys = set(map(column_key, first)) if isinstance(first, Mapping) else set()
-    return keys >= {"from", "value"} or ("role" in keys and bool(keys & {"content", "tool_calls"}))
+    return keys >= {"from", "value"} or ("role" in keys and bool(keys & {"content", "tool_calls", "parts", "refusal"}))
 
 
 def _questions(value: Any, what: str) -> list[Message]:
@@ -173,10 +182,17 @@ def _questions(value: Any, what: str) -> list[Message]:
     return _as_context(read_messages(value, what))
 
 
+def read_answer(value: Any, what: str) -> list[Message]:
+    messages = read_messages(value, what)
+    if not any(message["role"] == "assistant" for message in messages):
+        raise RowError(f"{what} must hold an answer, but has only the role {messages[-1]['role']}")
+    return messages
+
+
 def joined(prompt: list[Message], answer: Any, what: str) -> list[Message]:
     if not is_messages(answer):
         return [*prompt, {"role": "assistant", "content": _one_text(answer, what)}]
-    messages = read_messages(answer, what)
+    messages = read_answer(answer, what)
     question = prompt[-1]["content"].strip()
     asked = [at for at, turn in enumerate(messages) if turn["role"] == "user" and turn["content"].strip() == question]
     if messages[0]["role"] not in ("system", "user") or not (asked or prompt[-1]["role"] == "user"):

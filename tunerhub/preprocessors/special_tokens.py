@@ -13,6 +13,7 @@ from tunerhub.component import Mark, MaybePath
 from tunerhub.errors import UserError, some
 from tunerhub.preprocessors import embeddings
 from tunerhub.preprocessors.base import PreprocessorPlugin
+from tunerhub.preprocessors.control import USER_TOKENS
 from tunerhub.textfile import read_text
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class SpecialTokens(PreprocessorPlugin):
         """The start token, likewise."""
         unk_token: Annotated[Token | None, Mark.VERBATIM] = None
         """The token for unknown text, likewise."""
-        missing: list[Role] = Field(default=["pad_token", "eos_token"])
+        missing: list[Role] = Field(default=["eos_token"])
         """Which of those four are added, as [PAD], </s>, <s> and <unk>, if the tokenizer has none."""
         train: Annotated[list[Token], Mark.VERBATIM] = Field(default_factory=list)
         """Tokens that the model already has, whose rows train too."""
@@ -54,7 +55,10 @@ class SpecialTokens(PreprocessorPlugin):
     options: Options
 
     def edit_tokenizer(self, tokenizer: "PreTrainedTokenizerBase") -> None:
-        special, words, roles = _expand(self.options.add), _expand(self.options.words), self._roles(tokenizer)
+        special, words, roles = expand(self.options.add), expand(self.options.words), self._roles(tokenizer)
+        self.named_tokens = [*special, *words, *self.options.train]
+        if own := {*special, *self.options.train, *tokenizer.init_kwargs.get(USER_TOKENS, ())}:
+            tokenizer.init_kwargs[USER_TOKENS] = sorted(own)
         known = tokenizer.get_vocab()
         self._known = len(tokenizer)
         new = [token for token in dict.fromkeys([*special, *words, *roles.values()]) if token not in known]
@@ -99,7 +103,8 @@ class SpecialTokens(PreprocessorPlugin):
         return roles
 
 
-def _expand(entries: list[str]) -> list[str]:
+def expand(entries: list[str]) -> list[str]:
+    """The tokens of an option, with those in the files that it names."""
     tokens: list[str] = []
     for entry in entries:
         tokens += _read(Path(entry).expanduser()) if entry.endswith(_FILES.suffixes) else [entry]

@@ -27,7 +27,7 @@ class Tokenized(Preprocessor):
         shapes.refuse_media(columns)
         if "input_ids" not in columns:
             raise RowError(f"none of the columns {', '.join(columns)} is `input_ids`")
-        self.report("shape", "pre-tokenized")
+        self.account_for("pre-tokenized", columns, Tokenized.columns(self), "token ids")
         ids = integers(columns, "input_ids")
         labels = integers(columns, "labels", len(ids)) if "labels" in columns else ids.copy()
         for mask in columns.keys() & set(_MASKS):
@@ -44,7 +44,7 @@ class Tokenized(Preprocessor):
             if len(wrong := tokens[(tokens < 0) | (tokens >= self._size)]):
                 raise RowError(f"{name} holds {wrong[0]}, but the tokenizer's ids are 0 to {self._size - 1}")
         if len(trained) and trained[-1] not in self._control:
-            self.report("warning", "the last trained token is not an end token")
+            self.report("note", "the last trained token is not an end token")
         return [Example(ids, labels)]
 
     @cached_property

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from tunerhub import disk
+from tunerhub import owned
 from tunerhub.console import printable
 from tunerhub.report import charts
 from tunerhub.report.record import Ranking, Record
@@ -39,7 +39,7 @@ def write(path: Path, ranking: Ranking) -> None:
         lengths=lengths and charts.histogram(lengths),
         colour=charts.colour,
     )
-    disk.write_text(path, page)
+    owned.write_text(path, page, "<!-- {} -->")
 
 
 def title(key: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tunerhub.config.layers import DEFAULT
 from tunerhub.config.tree import flattened
+from tunerhub.data.sides import ALSO_TRAINED
 from tunerhub.errors import UserError, suggest
 from tunerhub.loop.folder import RunFolder
 from tunerhub.models.source import ADAPTER_CONFIG
@@ -17,6 +18,9 @@ from tunerhub.textfile import read_json_object
 # What differs between any two runs, and decides nothing.
 _INCIDENTAL = ("train.work_dir", "preprocessor.date", "dataset.cache_dir")
 _TARGETS = "tuner.target_modules"
+# What a trainer's options, such as DPO's beta, rescale, and what to rank such runs by instead.
+_SCALED = ("eval_loss", "eval_reward_margin")
+_UNSCALED = ("eval_reward_accuracy", "eval_preference_accuracy", "eval_perplexity", "eval_token_accuracy")
 
 
 class Change(NamedTuple):
@@ -28,10 +32,13 @@ class Change(NamedTuple):
     step: int
     last: float
     higher_is_better: bool
+    is_held_out: bool
+    """Whether both are of the same rows, which were not trained on. A training loss is of another batch each step."""
 
     @property
     def verdict(self) -> str:
-        return "" if self.first_step == self.step else verdict(self.first, self.last, self.higher_is_better)
+        compares = self.is_held_out and self.first_step != self.step
+        return verdict(self.first, self.last, self.higher_is_better) if compares else ""
 
 
 def verdict(before: float, after: float, higher_is_better: bool) -> str:
@@ -83,7 +90,8 @@ class Record:
         if not (points := [point for point in self.series(key) if saved is None or point[0] <= saved]):
             return None
         higher = self.summary.get("higher_is_better", {}).get(key.removeprefix("eval_"), key != "loss")
-        return Change(key, *points[0], *points[-1], higher)
+        is_held_out = key.startswith("eval_") and ALSO_TRAINED not in str(self.summary.get("audit", {}).get("findings"))
+        return Change(key, *points[0], *points[-1], higher, is_held_out)
 
     def changes(self) -> list[Change]:
         """Of the validation metrics, and then of the training loss."""
@@ -94,12 +102,13 @@ class Record:
 @dataclass(frozen=True)
 class Ranking:
     key: str
-    """The column of metrics.jsonl that decides."""
+    """The column of metrics.jsonl that is shown."""
     runs: list[Record]
-    """The best first. Those that lack the number come last."""
+    """The best first, and those that lack the number last. With a `caution` they stay as they were named."""
     differing: list[str]
     """The nodes that aren't the same in all."""
     caution: str | None
+    """Why the numbers don't compare."""
 
 
 def read_all(paths: Sequence[Path]) -> list[Record]:
@@ -115,26 +124,45 @@ def rank(runs: list[Record], metric: str | None = None) -> Ranking:
     if metric and key not in known:
         names = [name.removeprefix("eval_") for name in known]
         raise UserError(f"--metric {metric!r} was not measured in these runs. {suggest(metric, names)}")
+    if not metric and _why_not_comparable(runs, key):
+        shared = [other for other in _UNSCALED if all(run.change(other) for run in runs)]
+        key = next((other for other in shared if not _why_not_comparable(runs, other)), key)
 
     def badness(run: Record) -> tuple[bool, float]:
         change = run.change(key)
         return (True, 0) if change is None else (False, -change.last if change.higher_is_better else change.last)
 
-    def varies(values: Sequence[object]) -> bool:
-        return len({json.dumps(value, default=str) for value in values}) > 1
+    caution = _why_not_comparable(runs, key)
+    return Ranking(key, runs if caution else sorted(runs, key=badness), _differing(runs), caution)
 
+
+def _differing(runs: list[Record]) -> list[str]:
     nodes = dict.fromkeys(node for run in runs for node in run.settings if node not in _INCIDENTAL)
-    differing = [node for node in nodes if varies([run.settings.get(node) for run in runs])]
-    if _TARGETS in differing and not varies([run.adapted_layers() for run in runs]):
+    differing = [node for node in nodes if _varies([run.settings.get(node) for run in runs])]
+    if _TARGETS in differing and not _varies([run.adapted_layers() for run in runs]):
         differing.remove(_TARGETS)
+    return differing
+
+
+def _why_not_comparable(runs: list[Record], key: str) -> str | None:
     measured = [run for run in runs if run.change(key)]
-    cautions = {
-        "No run has validation data, so they are ranked by the training loss of one step.": key == "loss",
-        "The runs were validated on different examples, so their numbers don't compare.": varies(
-            [run.summary.get("audit", {}).get("val_fingerprint") for run in measured]
-        ),
-        "The runs' losses are of different trainers, so they don't compare.": key.endswith("loss")
-        and varies([str(run.settings.get("trainer.type")).replace("auto", "sft") for run in measured]),
-    }
-    caution = next((text for text, holds in cautions.items() if holds and len(runs) > 1), None)
-    return Ranking(key, sorted(runs, key=badness), differing, caution)
+    if len(measured) < 2:
+        return None
+    if key == "loss":
+        return "No run has validation data, and training losses are of different batches, so they are not ranked."
+    if _varies([run.summary.get("audit", {}).get("val_fingerprint") for run in measured]):
+        return "The runs were validated on different examples, so they are not ranked."
+    leaky = [run.name for run in measured if (change := run.change(key)) and not change.is_held_out]
+    if 0 < len(leaky) < len(measured):
+        return f"{leaky[0]} was validated on rows that it trained on, and others were not, so they are not ranked."
+    trainers = _varies([str(run.settings.get("trainer.type")).replace("auto", "sft") for run in measured])
+    if trainers and key in (*_SCALED, "eval_reward_accuracy"):
+        return f"The runs' {key} is of different trainers, so they are not ranked by it."
+    options = [node for node in _differing(measured) if node.startswith("trainer.") and node != "trainer.type"]
+    if options and key in _SCALED:
+        return f"The runs differ in {options[0]}, which changes what {key} measures, so they are not ranked by it."
+    return None
+
+
+def _varies(values: Sequence[object]) -> bool:
+    return len({json.dumps(value, default=str) for value in values}) > 1

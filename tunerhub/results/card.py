@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
@@ -19,20 +19,76 @@ _SETTINGS = {
 }
 
 
+@dataclass(frozen=True)
+class Sample:
+    """Code that opens an export and asks it something, as in training."""
+
+    model_class: str | None
+    """The class whose `from_pretrained` opens the export; None where only tunerhub can."""
+    prompt: str
+    uses_template: bool
+    is_spelt_out: bool = False
+    """The prompt holds its special tokens already."""
+    decoder_start: Sequence[int] = ()
+    quantization: dict[str, Any] | None = None
+    needs_own_code: bool = False
+
+    def text(self, name: str) -> str:
+        imports, opening = self._with_stock() if self.model_class else self._with_tunerhub()
+        lines = [*imports, "", f"name = {json.dumps(name, ensure_ascii=False)}", *opening, *self._asking()]
+        return "\n".join(lines)
+
+    @property
+    def _is_for_peft(self) -> bool:
+        return "Peft" in (self.model_class or "")
+
+    def _with_tunerhub(self) -> tuple[list[str], list[str]]:
+        trust = ', cfg={"model.trust_remote_code": True}' if self.needs_own_code else ""
+        return ["import tunerhub"], [f"model, tokenizer = tunerhub.load_model(name{trust})"]
+
+    def _with_stock(self) -> tuple[list[str], list[str]]:
+        imports, opening = [], ["tokenizer = AutoTokenizer.from_pretrained(name)"]
+        names, arguments = ["AutoTokenizer"], "name"
+        if self.quantization:
+            names.append("BitsAndBytesConfig")
+            options = ", ".join(f"{key}={value!r}" for key, value in self.quantization.items())
+            opening.append(f"bits = BitsAndBytesConfig({options})")
+            arguments += ", quantization_config=bits"
+        opening.append(f"model = {self.model_class}.from_pretrained({arguments})")
+        if self._is_for_peft:
+            imports.append(f"from peft import {self.model_class}")
+        names.append("GenerationConfig" if self._is_for_peft else str(self.model_class))
+        return [*imports, f"from transformers import {', '.join(sorted(names))}"], opening
+
+    def _asking(self) -> list[str]:
+        if self.uses_template:
+            encode = 'tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True'
+        else:
+            encode = "tokenizer(prompt, add_special_tokens=False" if self.is_spelt_out else "tokenizer(prompt"
+        arguments = "**inputs, max_new_tokens=64"
+        if len(self.decoder_start) > 1:
+            arguments += f', decoder_input_ids=inputs["input_ids"].new_tensor([{list(self.decoder_start)}])'
+        if self._is_for_peft:
+            arguments += ", generation_config=GenerationConfig.from_pretrained(name)"
+        given = len(self.decoder_start) or 'inputs["input_ids"].shape[1]'
+        return [
+            f"prompt = {json.dumps(self.prompt, ensure_ascii=False)}",
+            f'inputs = {encode}, return_tensors="pt").to(model.device)',
+            f"output = model.generate({arguments})",
+            f"print(tokenizer.decode(output[0, {given} :], skip_special_tokens=True))",
+        ]
+
+
 @dataclass
 class Card:
     name: str
     base: str
     base_is_on_hub: bool
-    model_class: str
-    """The class whose `from_pretrained` opens the export."""
     is_adapter: bool
-    is_encoder_decoder: bool
-    uses_template: bool
+    sample: Sample
     check: str
     remarks: list[str] = field(default_factory=list)
     """What a user must do or know to get the trained behaviour."""
-    quantization: dict[str, Any] | None = None
     config: dict[str, Any] = field(default_factory=dict)
     summary: dict[str, Any] = field(default_factory=dict)
     step: int | None = None
@@ -44,41 +100,20 @@ class Card:
             base_model=self.base if self.base_is_on_hub else None,
             library_name="peft" if self.is_adapter else "transformers",
             pipeline_tag="text-generation",
-            tags=["tunerhub", *["lora"] * self.is_adapter],
+            tags=["tunerhub", "lora"] if self.is_adapter else ["tunerhub"],
         )
         parts = [
             f"---\n{about.to_yaml()}\n---",
             f"# {code(self.name)}",
             f"{kind} {code(_public(self.base))}, exported by tunerhub. The base model's licence applies.",
             "## Use",
-            _block(self._usage(), "python"),
             *self.remarks,
+            _block(self.sample.text(self.name), "python"),
             *self._training(),
             "## Check",
             self.check,
         ]
         return "\n\n".join(parts) + "\n"
-
-    def _usage(self) -> str:
-        names = ["AutoTokenizer", *["BitsAndBytesConfig"] * bool(self.quantization)]
-        names += ["GenerationConfig"] if self.is_adapter else [self.model_class]
-        options = ", ".join(f"{key}={value!r}" for key, value in (self.quantization or {}).items())
-        asked = '[{"role": "user", "content": "Hello!"}], add_generation_prompt=True'
-        encode = f"tokenizer.apply_chat_template({asked}" if self.uses_template else 'tokenizer("Hello!"'
-        own = ", generation_config=GenerationConfig.from_pretrained(name)" * self.is_adapter
-        new = "0" if self.is_encoder_decoder else '0, inputs["input_ids"].shape[1] :'
-        lines = [
-            *[f"from peft import {self.model_class}"] * self.is_adapter,
-            f"from transformers import {', '.join(sorted(names))}\n",
-            f"name = {json.dumps(self.name, ensure_ascii=False)}",
-            *[f"bits = BitsAndBytesConfig({options})"] * bool(options),
-            "tokenizer = AutoTokenizer.from_pretrained(name)",
-            f"model = {self.model_class}.from_pretrained(name{', quantization_config=bits' * bool(options)})",
-            f'inputs = {encode}, return_tensors="pt").to(model.device)',
-            f"output = model.generate(**inputs, max_new_tokens=64{own})",
-            f"print(tokenizer.decode(output[{new}], skip_special_tokens=True))",
-        ]
-        return "\n".join(lines)
 
     def _training(self) -> list[str]:
         if not self.config:

@@ -45,8 +45,8 @@ class Probe:
         return Behaviour(self.logits(model), prompting.expected_ids(self.preprocessor), set(generate.stop_ids(model)))
 
     def of_files(self, folder: Path, model: Any) -> Behaviour:
-        tokenizer, template = AutoTokenizer.from_pretrained(folder), prompting.uses_template(self.preprocessor)
-        prompts = [prompting.stock_ids(tokenizer, messages, template) for messages in prompting.PROBES]
+        tokenizer = prompting.saved_tokenizer(folder, self.preprocessor)
+        prompts = [prompting.stock_ids(tokenizer, messages, self.preprocessor) for messages in prompting.PROBES]
         if hasattr(model, "peft_config"):  # peft leaves that to the user, and the card says so.
             model.get_base_model().generation_config = GenerationConfig.from_pretrained(folder)
         return Behaviour(self.logits(model.eval()), prompts, set(generate.stop_ids(model)))

@@ -6,11 +6,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
 from tunerhub.errors import UserError
 from tunerhub.models.family import length_limit
 from tunerhub.preprocessors.base import Preprocessor
 from tunerhub.preprocessors.messages import Message
+
+# All that is taken from a model's generation config. None of it changes which token is chosen.
+_MODELS_OWN = (
+    *("bos_token_id", "eos_token_id", "decoder_start_token_id"),
+    *("use_cache", "cache_implementation", "cache_config", "transformers_version", "_from_model_config"),
+)
 
 
 class Prompt(NamedTuple):
@@ -27,12 +34,14 @@ class Prompt(NamedTuple):
 class Decoding:
     max_new_tokens: int
     temperature: float = 0.0
-    """0 is greedy, whatever the model's own generation config says."""
+    """0 is greedy."""
     top_p: float = 1.0
 
     def arguments(self) -> dict[str, Any]:
+        """Unsets the penalties, bans, stop strings and all else that `generate` would take from the model's config."""
+        unset = {key: None for key in GenerationConfig().to_dict() if key not in _MODELS_OWN}
         sampling = {"temperature": self.temperature, "top_p": self.top_p, "top_k": 0} if self.temperature else {}
-        return {"do_sample": bool(sampling), "num_beams": 1, "num_return_sequences": 1, **sampling}
+        return unset | {"do_sample": bool(sampling), "num_beams": 1, "num_return_sequences": 1, **sampling}
 
 
 class Reply(NamedTuple):
@@ -67,13 +76,10 @@ def continuations(
     inputs = {"input_ids": ids, "attention_mask": mask}
     if prompts[0].decoder:
         inputs["decoder_input_ids"] = torch.tensor([prompt.decoder for prompt in prompts])
+    most = min(room(model, tokenizer, prompt, decoding.max_new_tokens) for prompt in prompts)
+    options = decoding.arguments() | {"max_new_tokens": most, "pad_token_id": pad, "return_dict_in_generate": False}
     output = model.generate(
-        **{name: tensor.to(model.device) for name, tensor in inputs.items()},
-        **decoding.arguments(),
-        max_new_tokens=min(room(model, tokenizer, prompt, decoding.max_new_tokens) for prompt in prompts),
-        pad_token_id=pad,
-        return_dict_in_generate=False,
-        streamer=streamer,
+        **{name: tensor.to(model.device) for name, tensor in inputs.items()}, **options, streamer=streamer
     )
     rows = output[:, len(prompts[0].decoder) or width :].tolist()
     return [row[: next((at + 1 for at, one in enumerate(row) if one in stops), None)] for row in rows]

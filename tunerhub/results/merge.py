@@ -11,11 +11,16 @@ from transformers.pytorch_utils import Conv1D
 from tunerhub.errors import UserError, cause
 
 
-def merged(tuned: Any, adapt: Callable[[Any], Any], dtype: torch.dtype) -> Any:
-    """The plain model that a peft model comes to, which is used up. `adapt` puts the adapter on a base again."""
-    if getattr(tuned, "is_quantized", False):
-        # Rounding the update back to 4 or 8 bits would erase it, so merge into dequantised weights.
-        tuned = adapt(_dequantised(tuned.unload(), max(dtype, tuned.dtype, key=lambda one: one.itemsize)))
+def mergeable(tuned: Any, adapt: Callable[[Any], Any], dtype: torch.dtype) -> Any:
+    """The peft model on a base that is not quantised. `adapt` puts the adapter on a base again."""
+    if not getattr(tuned, "is_quantized", False):
+        return tuned
+    # Rounding the update back to 4 or 8 bits would erase it, so merge into dequantised weights.
+    return adapt(_dequantised(tuned.unload(), max(dtype, tuned.dtype, key=lambda each: each.itemsize))).eval()
+
+
+def merged(tuned: Any) -> Any:
+    """The plain model that a peft model comes to, which is used up."""
     base = tuned.get_base_model()
     claimed = getattr(base.config, "tie_word_embeddings", False)
     groups = _untie(base)

@@ -1,35 +1,34 @@
 """Writing a trained model with all that it needs to behave elsewhere as it did here."""
 
 import json
-from collections.abc import Collection
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import GenerationConfig, PreTrainedTokenizerBase
-
-from tunerhub import disk
+from tunerhub import owned
 from tunerhub.component import Mark
 from tunerhub.config.schema import Settings
-from tunerhub.errors import UserError
 from tunerhub.hub import PROCESSOR_FILES
 from tunerhub.models.source import ADAPTER_CONFIG, ADAPTER_RECORD, BUNDLE, ModelSource
-from tunerhub.textfile import read_json_object
+from tunerhub.preprocessors.base import Preprocessor
+from tunerhub.results import prompting, stopping
 from tunerhub.tuners.base import Tuner
 
 RECORD_FORMAT = 1
-_GENERATION = "generation_config.json"
 
 
 @dataclass
 class ModelWriter:
     model: Any
-    tokenizer: PreTrainedTokenizerBase
+    preprocessor: Preprocessor
     tuner: Tuner
     settings: Settings
     description: dict[str, Any]
     """What the base's bundle says of the task and the pipeline."""
     source: ModelSource
+    plugin: str | None = None
+    """The package without which the result can't be opened."""
 
     def __post_init__(self) -> None:
         # Read now, since what a run started from may be gone by the time that it saves.
@@ -38,12 +37,13 @@ class ModelWriter:
         self._processor_files = {name: path.read_bytes() for name, path in found.items() if path}
 
     def save(self, path: Path) -> None:
-        with disk.new_folder(path) as folder:
+        with owned.replacing(path, stays=is_bystander) as folder:
             self.write(folder)
 
     def write(self, folder: Path) -> None:
         self.tuner.save(self.model, folder)
         self._companions(folder)
+        prompting.check_saved(folder, self.preprocessor)
 
     def describe(self, folder: Path) -> None:
         """Everything but the weights."""
@@ -51,8 +51,8 @@ class ModelWriter:
         self._companions(folder)
 
     def _companions(self, folder: Path) -> None:
-        self.tokenizer.save_pretrained(folder)
-        self.model.generation_config.to_json_file(folder / _GENERATION)
+        self.preprocessor.tokenizer.save_pretrained(folder)
+        self.model.generation_config.to_json_file(folder / stopping.GENERATION)
         for name, content in self._processor_files.items():
             (folder / name).write_bytes(content)
         options = self.settings.preprocessor.options
@@ -61,38 +61,35 @@ class ModelWriter:
         task = "text2text-generation" if self.model.config.is_encoder_decoder else "text-generation"
         defaults = {"framework": "pytorch", "task": task, "pipeline": {"type": task}}
         _write_json(folder / BUNDLE, defaults | self.description | {"preprocessor": preprocessing})
-        if (folder / ADAPTER_CONFIG).exists():
-            bits = getattr(self.tuner.options, "bits", None)
-            record = {
-                "format": RECORD_FORMAT,
-                "base": self._base_identity,
-                "base_on_hub": self.source.base_on_hub(),
-                "bits": bits,
-                "config_overrides": self.settings.model.config_overrides,
-            }
-            _write_json(folder / ADAPTER_RECORD, record)
+        if record := self._record(is_adapter=(folder / ADAPTER_CONFIG).exists()):
+            _write_json(folder / ADAPTER_RECORD, {"format": RECORD_FORMAT} | record)
+
+    def _record(self, is_adapter: bool) -> dict[str, Any]:
+        source_text = getattr(self.settings.preprocessor.options, "src_txt", None)
+        noted = {
+            "plugin": self.plugin,
+            "prompt_format": as_format(source_text),
+            stopping.RECORDED: list(self.preprocessor.base_stop_ids),
+        }
+        record: dict[str, Any] = {key: value for key, value in noted.items() if value}
+        if is_adapter:
+            record["base"] = self._base_identity
+            record["base_on_hub"] = self.source.base_on_hub()
+            record["bits"] = getattr(self.tuner.options, "bits", None)
+            record["config_overrides"] = self.settings.model.config_overrides
+        return record
 
 
-def set_stop_tokens(
-    model: Any, tokenizer: PreTrainedTokenizerBase, trained: Collection[int], source: ModelSource
-) -> list[int]:
-    """Make the model stop on the tokens that end its trained turns. Returns those that it didn't stop on before."""
-    if source.adapter and (path := source.adapter.folder / _GENERATION).is_file():
-        try:
-            model.generation_config = GenerationConfig.from_dict(read_json_object(path))
-        except ValueError as error:
-            raise UserError(f"{path} is not a valid generation config: {error}") from error
-    config = model.generation_config
-    own = [config.eos_token_id] if isinstance(config.eos_token_id, int) else list(config.eos_token_id or ())
-    new = sorted({*trained, tokenizer.eos_token_id} - {None, *own})
-    if new:
-        config.eos_token_id = own + new
-    for role in ("pad_token_id", "bos_token_id"):
-        if getattr(tokenizer, role) is not None:
-            setattr(config, role, getattr(tokenizer, role))
-    # With this flag set, transformers may rebuild the config from config.json when it generates.
-    config._from_model_config = False
-    return [index for index in new if index in trained]
+def as_format(source_text: object) -> str | None:
+    """`src_txt`, if it adds words to the columns or joins several. Whoever asks the model must write them too."""
+    if not isinstance(source_text, str) or re.fullmatch(r"[^{}]*|\{[^{}]*\}", source_text):
+        return None
+    return source_text
+
+
+def is_bystander(name: str) -> bool:
+    """Whether a user's file can lie beside a newer model without being loaded as a part of it."""
+    return name.startswith(".") or Path(name).suffix not in (".json", ".jinja", ".safetensors", ".bin", ".model")
 
 
 def _write_json(path: Path, value: object) -> None:

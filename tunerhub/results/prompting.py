@@ -1,34 +1,36 @@
-"""Making a saved chat template write the prompts of training by itself, where tunerhub is not installed."""
+"""Whether a saved tokenizer writes the prompts of training by itself, where tunerhub is not installed."""
 
-import json
-from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from tunerhub.preprocessors.base import Preprocessor
-from tunerhub.preprocessors.messages import Message
+from transformers import AutoTokenizer
 
-_QUESTION: Message = {"role": "user", "content": "What is 17 × 23? Réponds en français, 谢谢。"}
-PROBES: list[list[Message]] = [
-    [_QUESTION],
-    [_QUESTION, {"role": "assistant", "content": "C'est 391."}, {"role": "user", "content": "Why?"}],
-]
-# For a template that has no system role.
-_FOLD = (
-    "{% set messages = [{'role': 'user', 'content': messages[0]['content'] + '\\n\\n' + messages[1]['content']}]"
-    " + messages[2:] %}"
-)
+from tunerhub.errors import RunError, cause
+from tunerhub.preprocessors import samples
+from tunerhub.preprocessors.base import Preprocessor
+from tunerhub.preprocessors.chat import Chat
+from tunerhub.preprocessors.messages import Conversation, Message
+from tunerhub.preprocessors.renderer import on_date
+
+PROBES: list[list[Message]] = [samples.KINDS[kind].messages for kind in ("one question", "earlier turns")]
 
 
 def uses_template(preprocessor: Preprocessor) -> bool:
     return preprocessor.converses and not preprocessor.decoder_start
 
 
-def stock_ids(tokenizer: Any, messages: list[Message], template: bool) -> list[int] | None:
+def saved_tokenizer(folder: Path, preprocessor: Preprocessor) -> Any:
+    """By transformers' own choice of class, unless that would need a plugin's code or the model's."""
+    own = type(preprocessor.tokenizer)
+    return (AutoTokenizer if own.__module__.startswith("transformers.") else own).from_pretrained(folder)
+
+
+def stock_ids(tokenizer: Any, messages: list[Message], preprocessor: Preprocessor) -> list[int] | None:
     """What transformers makes of a conversation with no further arguments; None if the template refuses it."""
-    if not template:
+    if not uses_template(preprocessor):
         return tokenizer(messages[-1]["content"])["input_ids"]
     try:
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        return _prompt_ids(tokenizer, Conversation(messages), preprocessor)
     except Exception:
         return None
 
@@ -36,40 +38,28 @@ def stock_ids(tokenizer: Any, messages: list[Message], template: bool) -> list[i
 def expected_ids(preprocessor: Preprocessor) -> list[list[int] | None]:
     if uses_template(preprocessor):
         return [preprocessor.prompt_ids(messages) for messages in PROBES]
-    return [stock_ids(preprocessor.tokenizer, messages, False) for messages in PROBES]
+    return [stock_ids(preprocessor.tokenizer, messages, preprocessor) for messages in PROBES]
 
 
-def build_in_defaults(preprocessor: Preprocessor) -> None:
-    """Put `preprocessor.system` and `template_kwargs` into the tokenizer's template, as defaults."""
-    tokenizer, wanted = preprocessor.tokenizer, expected_ids(preprocessor)
-    own = tokenizer.chat_template
-    named = isinstance(own, dict)
-    text = "".join(own.values()) if named else own
-    for opening in _openings(preprocessor.options, text) if uses_template(preprocessor) else ():
-        tokenizer.chat_template = {name: opening + one for name, one in own.items()} if named else opening + own
-        if [stock_ids(tokenizer, messages, True) for messages in PROBES] == wanted:
-            return
-    tokenizer.chat_template = own
+def check_saved(folder: Path, preprocessor: Preprocessor) -> None:
+    """Made-up rows of each kind that the run met go through the saved template."""
+    if not (isinstance(preprocessor, Chat) and uses_template(preprocessor)):
+        return
+    tokenizer = saved_tokenizer(folder, preprocessor)
+    for kind, expected in preprocessor.sample_prompts().items():
+        sample, problem = samples.KINDS[kind], "writes another prompt than training did"
+        try:
+            written = _prompt_ids(tokenizer, sample, preprocessor)
+        except Exception as error:
+            written, problem = None, f"fails ({cause(error)})"
+        if written != expected:
+            raise RunError(f"for a row with {kind}, the saved tokenizer {problem}, so the model was not written.")
 
 
-def _openings(options: Any, template: str) -> Iterator[str]:
-    assignments = (
-        f"{{% if {name} is not defined %}}{{% set {name} = {_literal(value)} %}}{{% endif %}}"
-        for name, value in getattr(options, "template_kwargs", {}).items()
-        if name.isidentifier()
-    )
-    variables, ways = "".join(one for one in assignments if one not in template), [""]
-    if (system := getattr(options, "system", None)) is not None:
-        own_turn = f"[{{'role': 'system', 'content': {_literal(system)}}}] + messages"
-        default = f"{{% if messages[0]['role'] != 'system' %}}{{% set messages = {own_turn} %}}{{% endif %}}"
-        ways += [default, default + _FOLD]
-    # Without the empty text, Jinja would strip a line break that the template starts with.
-    return (variables + way + "{{ '' }}" * bool(variables + way) for way in ways)
-
-
-def _literal(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_literal, value)) + "]"
-    return "none" if value is None else json.dumps(value, ensure_ascii=False, default=str)
+def _prompt_ids(tokenizer: Any, asked: Conversation, preprocessor: Preprocessor) -> list[int]:
+    tools = asked.tools or None
+    template = tokenizer.get_chat_template(tools=tools)
+    if isinstance(preprocessor, Chat):
+        template = on_date(template, preprocessor.date)  # The date is not saved.
+    encoded = tokenizer.apply_chat_template(asked.messages, tools, chat_template=template, add_generation_prompt=True)
+    return encoded["input_ids"]

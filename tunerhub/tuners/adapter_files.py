@@ -21,6 +21,7 @@ from tunerhub.textfile import read_json_object
 WEIGHTS = "adapter_model.safetensors"
 _ROWS = ".token_adapter.trainable_tokens_delta"
 _PREFIX = "base_model.model."
+_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 def read_config(folder: Path) -> LoraConfig:
@@ -68,6 +69,26 @@ def translate_config(config: LoraConfig, layout: Layout, tensors: dict[str, Tens
             setattr(config, option, {new: value for name, value in by_name.items() for new in layout.names(name)})
 
 
+def fit_embeddings(tensors: dict[str, Tensor], config: LoraConfig, model: PreTrainedModel, folder: Path) -> None:
+    """Bring the whole embeddings that peft saves after a resize to this model's size, which holds every token."""
+    both, whole = {model.get_input_embeddings(), model.get_output_embeddings()}, tuple(config.modules_to_save or ())
+    layers = {name: module for name, module in model.named_modules() if module in both}
+    is_untied = embeddings.is_tied(model) and any(name.endswith(whole) for name in layers)
+    for name, layer in layers.items():
+        stem, own = f"{_PREFIX}{name}", layer.weight.detach()
+        tensors.pop(f"{stem}.original_module.weight", None)  # What the trained copy has replaced.
+        if (trained := tensors.pop(f"{stem}.modules_to_save.weight", None)) is not None:
+            tensors[f"{stem}.weight"] = trained
+        for key in tensors.keys() & {f"{stem}.weight", f"{stem}.base_layer.weight"}:
+            # Its tokenizer shows that rows past the model's are padding, to a multiple of 64 or so.
+            saved = tensors[key][: len(own) if (folder / "tokenizer_config.json").is_file() else None]
+            fits = saved.shape[1:] == own.shape[1:]
+            tensors[key] = torch.cat([saved, own[len(saved) :].to(saved)]) if fits else saved
+        # A tied head whose embedding was replaced goes on with the old matrix, to which the resize added rows.
+        if is_untied and not name.endswith(whole) and f"{stem}.weight" in tensors and not config.ensure_weight_tying:
+            config.modules_to_save = [*whole, name]
+
+
 def take_rows(
     tensors: dict[str, Tensor], config: LoraConfig | None, model: PreTrainedModel
 ) -> dict[str, dict[int, Tensor]]:
@@ -106,6 +127,8 @@ def embedding_layers(model: PreTrainedModel) -> dict[str, Any]:
 def load(model: Any, tensors: dict[str, Tensor], rows: dict[str, dict[int, Tensor]], path: Path) -> None:
     """Copy an adapter into a new peft model, which may have more trainable rows."""
     expected = get_peft_model_state_dict(model, save_embedding_layers=False)
+    if any(_ONE_EXPERT.search(key) for key in tensors.keys() - expected.keys()):
+        tensors = _with_fused_experts(model, tensors)
     for key in [key for key in expected if key.endswith(_ROWS)]:
         layer = key.removeprefix(_PREFIX).removesuffix(_ROWS)
         kept, ids = rows.get(layer, {}), _for_layer(model.peft_config["default"].trainable_token_indices, layer)
@@ -124,6 +147,13 @@ def load(model: Any, tensors: dict[str, Tensor], rows: dict[str, dict[int, Tenso
     # peft renames keys by transformers' rules for old checkpoints, which for some models misses the layer.
     if missed := set_peft_model_state_dict(model, tensors).unexpected_keys:
         raise UserError(f"peft could not load {some(missed, 2)} of the adapter {path} into this architecture.")
+
+
+def _with_fused_experts(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers 4 had layers for each expert. peft converts them as it loads, too late for keys to be checked."""
+    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
+
+    return convert_peft_adapter_state_dict_for_transformers(model, model.peft_config["default"], tensors)
 
 
 def _saved_name(key: str) -> str:

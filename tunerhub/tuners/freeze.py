@@ -43,8 +43,12 @@ class Freeze(Full):
         frozen, tables = self._matching(model, "frozen"), {layer.weight for layer in embeddings.layers(model)}
         if set(token_ids) - {model.generation_config.pad_token_id}:
             if tables & frozen:
-                console.warn("tuner.frozen holds the embeddings, so the added tokens don't train.")
-            elif tables - chosen:
+                raise UserError(
+                    "tuner.frozen holds the embeddings, but the data has tokens that are new to the model, or ends "
+                    "answers with one that it doesn't stop on. Take the embeddings out of tuner.frozen, or do "
+                    "without those tokens."
+                )
+            if tables - chosen:
                 console.note("the embeddings train too, for the sake of the added tokens.")
             chosen |= tables
         trained = (chosen & everything) - frozen

@@ -61,8 +61,9 @@ class Lora(Tuner):
         whole = targets.whole_modules(model, self.options.modules_to_save, self.layout)
         config = self._continued(stored, model, whole) if stored else self._new(model, whole)
         tensors = self.layout.convert(adapter_files.read_weights(start)) if start else {}
-        if stored:
+        if start and stored:
             adapter_files.translate_config(config, self.layout, tensors)
+            adapter_files.fit_embeddings(tensors, config, model, start)
         rows = adapter_files.take_rows(tensors, config if stored else None, model) if start else {}
         ids = sorted({*token_ids, *(index for layer in rows.values() for index in layer)})
         config.trainable_token_indices = _trainable_rows(model, ids, config)
@@ -159,7 +160,7 @@ def _trainable_rows(model: PreTrainedModel, ids: list[int], config: LoraConfig) 
     if clash := next((target for target in adapted if targets.matching(names, target)), None):
         raise UserError(
             f"tuner.target_modules names {clash!r}, but peft can't both adapt that layer and train added tokens in "
-            "it. Leave it out, or add no tokens (preprocessor.plugins.special_tokens.missing=[] adds no padding)."
+            "it. Name it in tuner.modules_to_save instead, or leave it out."
         )
     if len(layers) > 1 and embeddings.only_claims_a_tie(model):
         # peft believes the config, and gives the head the embedding's rows unless the two lists differ.

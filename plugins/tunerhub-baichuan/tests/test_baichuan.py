@@ -23,8 +23,10 @@ def test_ids_are_the_publishers(miniature, name):
     assert [tokenizer.decode(one["ids"]) for one in texts[:6]] == [one["decoded"] for one in texts[:6]]
     for role in ("bos", "eos", "pad", "unk"):
         assert getattr(tokenizer, f"{role}_token_id") == tiny.expected["special_ids"][role]
-    shown = tiny.preview([{"text": one["text"]} for one in texts[:7]])
-    assert [ids for ids, _ in shown] == [[*one["ids"], 2] for one in texts[:7]]
+    shown = tiny.preview([{"text": one["text"]} for one in texts[:6]])
+    assert [ids for ids, _ in shown] == [[*one["ids"], 2] for one in texts[:6]]
+    [(ids, _)] = tiny.preview([{"text": texts[6]["text"]}])
+    assert ids.index(2) == len(ids) - 1  # The </s> inside the document stays text.
 
 
 @pytest.mark.parametrize("key", ["chat", "chat_with_system"])

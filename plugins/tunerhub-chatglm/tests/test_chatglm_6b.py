@@ -26,8 +26,10 @@ def test_ids_are_the_publishers(tiny):
     tokenizer, texts = tiny.load()[1], tiny.expected["texts"]
     assert [tokenizer.encode(one["text"]) for one in texts] == [one["ids_with_special_tokens"] for one in texts]
     assert [tokenizer.decode(one["ids"], skip_special_tokens=True) for one in texts] == [t["decoded"] for t in texts]
-    shown = tiny.preview([{"text": one["text"]} for one in texts[:7]])
-    assert [ids for ids, _ in shown] == [[GMASK, SOP, *one["ids"], EOP] for one in texts[:7]]
+    shown = tiny.preview([{"text": one["text"]} for one in texts[:6]])
+    assert [ids for ids, _ in shown] == [[GMASK, SOP, *one["ids"], EOP] for one in texts[:6]]
+    with pytest.raises(tunerhub.UserError, match="the text holds <eop>"):
+        tiny.preview([{"text": texts[6]["text"]}])
 
 
 @pytest.mark.parametrize("preprocessor", ["chat", "text"])

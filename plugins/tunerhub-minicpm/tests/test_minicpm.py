@@ -27,8 +27,10 @@ def test_ids_are_the_publishers(tiny):
     tokenizer, texts = tiny.load()[1], tiny.expected["texts"]
     assert [tokenizer.encode(one["text"]) for one in texts] == [one["ids_with_special_tokens"] for one in texts]
     assert [tokenizer.decode(one["ids"]) for one in texts] == [one["decoded"] for one in texts]
-    shown = tiny.preview([{"text": one["text"]} for one in texts[:7]])
-    assert [ids for ids, _ in shown] == [[*one["ids_with_special_tokens"], 2] for one in texts[:7]]
+    shown = tiny.preview([{"text": one["text"]} for one in texts[:6]])
+    assert [ids for ids, _ in shown] == [[*one["ids_with_special_tokens"], 2] for one in texts[:6]]
+    [(ids, _)] = tiny.preview([{"text": texts[6]["text"]}])
+    assert ids.index(2) == len(ids) - 1  # The </s> inside the document stays text.
 
 
 @pytest.mark.parametrize("own_template", [True, False])

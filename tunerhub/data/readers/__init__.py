@@ -6,9 +6,9 @@ from pathlib import Path
 
 from tunerhub.data.readers import columnar, delimited, json_rows, plain_text, workbook
 from tunerhub.data.readers.request import Request
-from tunerhub.data.rows import Row
+from tunerhub.data.rows import MAX_ROW_CHARACTERS, Row
 from tunerhub.errors import UserError
-from tunerhub.textfile import detect_encoding, open_bytes, open_text, reading
+from tunerhub.textfile import COMPRESSED_SUFFIXES, detect_encoding, open_bytes, open_text, reading
 
 PROSE = (".txt", ".text", ".md", ".rst")
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".feather", *PROSE)
@@ -17,11 +17,25 @@ _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*(\{\s*["}]|\[\s*\{|\]\s*$|"[^\n]*"
 
 
 def suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """The extension, under that of any compression."""
+    name = Path(path.name.lower())
+    return Path(name.stem).suffix if name.suffix in COMPRESSED_SUFFIXES else name.suffix
 
 
 def read(request: Request) -> Iterator[Row]:
-    with reading(request.path), open_bytes(request.path) as file:
+    try:
+        with reading(request.path):
+            yield from _read(request)
+    except MemoryError:
+        # Arrow unpacks a batch whole, and tells its size only afterwards.
+        raise UserError(
+            f"{request.label} unpacks to more than fits in memory. Is a row longer than the limit of "
+            f"{MAX_ROW_CHARACTERS:,} characters?"
+        ) from None
+
+
+def _read(request: Request) -> Iterator[Row]:
+    with open_bytes(request.path) as file:
         start = file.read(8)
     if start.startswith(b"PAR1") and not start[4:].isalnum():
         return columnar.read_parquet(request)
@@ -37,8 +51,7 @@ def read(request: Request) -> Iterator[Row]:
 def _read_text_file(request: Request) -> Iterator[Row]:
     encoding = request.source.encoding or detect_encoding(request.path)
     if not request.source.encoding and not encoding.startswith("utf"):
-        advice = f"If its text looks wrong, name its encoding, as in {{name: {request.label}, encoding: cp1250}}"
-        request.report("warning", f"{request.label} is not UTF-8, and was read as {encoding}. {advice}")
+        request.report("note", f"{request.label} is not UTF-8, and was read as {encoding}")
     with open_text(request.path, encoding) as file:
         start = file.read(1 << 16).lstrip("\ufeff")
     if start[:1024].count("\x00") > 32:

@@ -1,18 +1,33 @@
 """Parquet and Arrow files."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import IO, Any
 
 from tunerhub.data.readers.request import Request
-from tunerhub.data.rows import Row
+from tunerhub.data.rows import MAX_ROW_BYTES, Number, Place, Row, too_long
 from tunerhub.errors import UserError, cause
-from tunerhub.textfile import open_bytes
+from tunerhub.textfile import open_bytes, unique_keys
+
+_MOST_BYTES = 2 * MAX_ROW_BYTES  # A token id may take eight bytes.
 
 
 def read_parquet(request: Request) -> Iterator[Row]:
     import pyarrow.parquet  # Slow to import, and most runs don't need it.
 
-    return _rows(request, lambda file: pyarrow.parquet.ParquetFile(file).iter_batches(1024))
+    def batches(file: IO[bytes]) -> Iterator[Any]:
+        reader, first = pyarrow.parquet.ParquetFile(file), 1
+        for index in range(reader.num_row_groups):
+            group = reader.metadata.row_group(index)
+            # Parquet states its unpacked sizes, so a group whose average row is too long need not be unpacked.
+            values = sum(group.column(column).num_values for column in range(group.num_columns))
+            if group.num_rows and max(group.total_byte_size, 4 * values) > group.num_rows * _MOST_BYTES:
+                raise too_long(request.place(first, "row"))
+            yield from reader.iter_batches(256, row_groups=[index])
+            first += group.num_rows
+
+    return _rows(request, batches)
 
 
 def read_arrow(request: Request) -> Iterator[Row]:
@@ -43,13 +58,50 @@ def _without_filler(value: Any) -> Any:
     return value
 
 
+def _small_parts(batch: Any) -> Iterator[Any]:
+    """Slices of a batch that are either small or one row."""
+    if batch.nbytes <= _MOST_BYTES or len(batch) <= 1:
+        yield batch
+    else:
+        yield from _small_parts(batch.slice(0, len(batch) // 2))
+        yield from _small_parts(batch.slice(len(batch) // 2))
+
+
+def _decoded(value: Any, kind: Any) -> Any:
+    """`datasets` stores values of mixed types, such as tool calls' arguments, as text of Arrow's JSON type."""
+    if value is None:
+        return None
+    if getattr(kind, "extension_name", "") == "arrow.json":
+        return json.loads(value, parse_float=Number, object_pairs_hook=unique_keys)
+    if isinstance(value, dict):
+        return {key: _decoded(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_decoded(item, kind.value_type) for item in value]
+    return value
+
+
+def _row(record: dict[str, Any], with_json: dict[str, Any], place: Place) -> Row:
+    try:
+        decoded = {column: _decoded(record[column], kind) for column, kind in with_json.items()}
+    except (ValueError, RecursionError) as error:
+        return Row(place, {}, f"a value of the JSON type can't be read ({error})")
+    return Row(place, plain_row(record) | decoded)
+
+
 def _rows(request: Request, batches: Callable[[IO[bytes]], Iterable[Any]]) -> Iterator[Row]:
     import pyarrow
 
     try:
         with open_bytes(request.path) as file:
-            records = (record for batch in batches(file) for record in batch.to_pylist())
-            for number, record in enumerate(records, 1):
-                yield Row(request.place(number, "row"), plain_row(record))
+            number = 1
+            for part in chain.from_iterable(map(_small_parts, batches(file))):
+                if part.nbytes > _MOST_BYTES:
+                    raise too_long(request.place(number, "row"))
+                with_json = {field.name: field.type for field in part.schema if "arrow.json" in str(field.type)}
+                for record in part.to_pylist():
+                    yield _row(record, with_json, request.place(number, "row"))
+                    number += 1
+    except MemoryError:
+        raise
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{request.label} is damaged or cut short ({cause(error)}).") from error

@@ -59,22 +59,29 @@ def _records(
 ) -> Iterator[table.Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with open_text(request.path, encoding, newline) as file:
+        line, size = 1, 0
+
+        def lines() -> Iterator[str]:
+            nonlocal size
+            while text := file.readline(MAX_ROW_CHARACTERS + 1):
+                size += len(text)
+                if size > MAX_ROW_CHARACTERS:
+                    raise too_long(request.place(line))
+                yield text
+
         reader = csv.reader(
-            file,
+            lines(),
             delimiter=delimiter,
             quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
             skipinitialspace=spaced,
             strict=True,
         )
-        line = 1
         try:
             for cells in reader:
                 if cells != ["\x1a"]:
                     yield request.place(line), cells
-                line = reader.line_num + 1
+                line, size = reader.line_num + 1, 0
         except csv.Error as error:
-            if "field limit" in str(error):
-                raise too_long(request.place(line)) from None
             raise UserError(
                 f"{request.place(line)}: a quoted cell is not closed properly ({error}). "
                 'Inside a quoted cell, write a quote as "".'

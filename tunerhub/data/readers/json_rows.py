@@ -10,13 +10,16 @@ from tunerhub.data.readers.json_wrappers import unwrap
 from tunerhub.data.readers.request import Request
 from tunerhub.data.rows import MAX_ROW_CHARACTERS, Number, Place, Row, as_row, is_message, too_deep, too_long
 from tunerhub.errors import UserError
-from tunerhub.textfile import open_text
+from tunerhub.textfile import MAX_EXPANSION, RepeatedKeyError, most_characters, open_text, unique_keys
 
 MAX_WRAPPER_CHARACTERS = 1 << 30
 _BLOCK = 1 << 20
 # Joining files leaves byte order marks between rows, and DOS tools end a file with Ctrl-Z.
 _CONTENT = re.compile(r"[^\s,\ufeff\x1a]")
-_DECODER = json.JSONDecoder(parse_float=Number, parse_constant=lambda name: None, strict=False)
+_DECODER = json.JSONDecoder(
+    parse_float=Number, parse_constant=lambda name: None, strict=False, object_pairs_hook=unique_keys
+)
+_FORGIVING = json.JSONDecoder(strict=False)
 
 
 class _Malformed(Exception):
@@ -38,8 +41,9 @@ class _Stream:
         self.line += self.text.count("\n", self.at, to)
         self.at = to
 
-    def grow(self) -> bool:
-        more = self.file.read(max(_BLOCK, len(self.text) - self.at))
+    def grow(self, limit: int = MAX_ROW_CHARACTERS) -> bool:
+        held = len(self.text) - self.at
+        more = self.file.read(max(_BLOCK, min(held, limit - held)))
         self.text, self.at = self.text[self.at :] + more, 0
         return bool(more)
 
@@ -53,19 +57,31 @@ class _Stream:
         return match.group()
 
     def value(self, limit: int) -> Any:
+        """The next value. One with a key twice is passed before it is refused, so the rows after it can be read."""
+        try:
+            return self._decode(_DECODER, limit)
+        except RepeatedKeyError:
+            self._decode(_FORGIVING, limit)
+            raise
+
+    def _decode(self, decoder: json.JSONDecoder, limit: int) -> Any:
         while True:
             try:
-                value, end = _DECODER.raw_decode(self.text, self.at)
+                value, end = decoder.raw_decode(self.text, self.at)
             except json.JSONDecodeError as error:
                 lines = self.text.count("\n", self.at, error.pos)
                 cut_short = error.msg.startswith("Unterminated") or len(self.text) - error.pos < 16
+                if cut_short and len(self.text) - error.pos > MAX_ROW_CHARACTERS:
+                    raise too_long(self.request.place(self.line + lines)) from None
                 if cut_short and len(self.text) - self.at > limit:
-                    raise too_long(self.place) from None
-                if not (cut_short and self.grow()):
+                    raise (too_long if limit == MAX_ROW_CHARACTERS else _too_large)(self.place) from None
+                if not (cut_short and self.grow(limit)):
                     where = f"line {self.line + lines}" if lines else f"column {error.colno}"
                     raise _Malformed(f"not valid JSON ({error.msg.removesuffix(' at')}, at {where})") from None
             except RecursionError:
                 raise too_deep(self.place) from None
+            except RepeatedKeyError:
+                raise
             except ValueError as error:
                 raise _Malformed(f"not valid JSON ({error})") from None
             else:
@@ -80,12 +96,23 @@ class _Stream:
         indent = self.at - self.text.rfind("\n", 0, self.at) - 1
         pretty = re.match(r"[\[{][ \t]*\n", self.text[self.at : self.at + 80])
         boundary = re.compile(rf"\n[ \t]{{0,{indent}}}(?=[\[{{])" if pretty else r"\n")
+        place, passed = self.place, 0
         while not (match := boundary.search(self.text, self.at)):
+            passed += len(self.text) - self.at
+            if passed > MAX_ROW_CHARACTERS:
+                raise too_long(place)
             self.advance(max(self.at, len(self.text) - indent - 1))
             if not self.grow():
                 self.advance(len(self.text))
                 return
         self.advance(match.end())
+
+
+def _too_large(place: Place) -> UserError:
+    return UserError(
+        f"{too_long(place)} An object that holds the rows may have {MAX_WRAPPER_CHARACTERS:,}, and at most "
+        f"{MAX_EXPANSION} times the size of a compressed file. Unpack the file, or write one row a line."
+    )
 
 
 def read(request: Request, encoding: str) -> Iterator[Row]:
@@ -104,20 +131,24 @@ def _starts_with_conversation(request: Request, encoding: str) -> bool:
         if stream.peek() != "[":
             return False
         stream.advance(stream.at + 1)
-        with suppress(_Malformed):
+        with suppress(_Malformed, RepeatedKeyError):
             return bool(stream.peek()) and is_message(stream.value(MAX_ROW_CHARACTERS))
     return False
 
 
 def _top_value(stream: _Stream, first: bool) -> Iterator[Row]:
     place, request = stream.place, stream.request
+    limit = min(MAX_WRAPPER_CHARACTERS, most_characters(request.path)) if first else MAX_ROW_CHARACTERS
     try:
-        value = stream.value(MAX_WRAPPER_CHARACTERS if first else MAX_ROW_CHARACTERS)
+        value = stream.value(limit)
         if isinstance(value, str) and not stream.at_line_end():
             raise _Malformed("not valid JSON (this is only a part of a row)")
     except _Malformed as problem:
         yield Row(place, {}, str(problem))
         stream.skip_row()
+        return
+    except RepeatedKeyError as problem:
+        yield Row(place, {}, str(problem))
         return
     inner = unwrap(value, request) if first and not stream.peek() else None
     if inner is None:
@@ -136,6 +167,8 @@ def _array(stream: _Stream) -> Iterator[Row]:
             raise UserError(f"{stream.place}: the file ends before its array does. Was it cut short?")
         try:
             yield as_row(stream.value(MAX_ROW_CHARACTERS), place)
+        except RepeatedKeyError as problem:
+            yield Row(place, {}, str(problem))
         except _Malformed as problem:
             # Inside an array there is no telling where the next row starts, so this can't be skipped.
             raise UserError(f"{place}: {problem}.") from None

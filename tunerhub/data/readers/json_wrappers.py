@@ -2,37 +2,74 @@
 
 from typing import Any
 
-from tunerhub.data.readers.request import Request, choose_split
+from tunerhub.data.readers.request import SPLIT_NAMES, Request, choose_split
 from tunerhub.data.rows import column_key, is_message
 
+_SPEAKERS = {"role", "from", "speaker"}
 _PARTS_OF_A_ROW = {"tools", "functions", "history"}
 _SHARED_BY_ROWS = {"system", "system_prompt", "tools", "functions"}
 
 
 def unwrap(value: Any, request: Request) -> list[Any] | None:
-    """The rows inside, or None if the object is itself a row."""
+    """The rows inside, or None if the object is itself a row, as it is unless something shows the opposite."""
     if not isinstance(value, dict) or not value:
         return None
-    if (rows := _from_data_frame(value, request)) is not None:
+    split = request.source.split
+    if split and isinstance(value.get(split), list):
+        lists = {split: value[split]}
+    elif (rows := _from_data_frame(value, request)) is not None:
         return rows
-    shared = {key: item for key, item in value.items() if column_key(key) in _SHARED_BY_ROWS}
-    found = _lists_of_rows(value)
-    own = [key for key in value.keys() - shared.keys() - found.keys() if column_key(key) in request.columns]
-    usable = {key: rows for key, rows in found.items() if _is_full_row(rows[0], request)}
-    if len(own) > 1 or (own and (not usable or isinstance(value[own[0]], list))):
+    else:
+        lists = _candidates(value, request)
+    if not lists:
         return None
-    usable = usable or {key: rows for key, rows in found.items() if _has_columns(rows[0], request)} or found
-    if not usable:
-        usable = {key: item for key, item in value.items() if isinstance(item, list) and item and len(value) == 1}
-    rows = usable[choose_split(usable, request.source, request.side)] if usable else None
-    return rows and [shared | row if isinstance(row, dict) else row for row in rows]
+    # What stands beside the rows and could be a part of each, such as an instruction, belongs to them all.
+    shared = {
+        key: item
+        for key, item in value.items()
+        if column_key(key) in _SHARED_BY_ROWS or (column_key(key) in request.columns and isinstance(item, str))
+    }
+    rows = lists[choose_split(lists, request.source, request.side)]
+    return [shared | row if isinstance(row, dict) else row for row in rows]
+
+
+def _candidates(value: dict[str, Any], request: Request) -> dict[str, list[Any]]:
+    """The lists that may be the rows, going by their names or else by their columns."""
+    found = _lists_of_rows(value)
+    beside = value.keys() - found.keys()
+    own = [key for key in beside if column_key(key) in request.columns - _SHARED_BY_ROWS]
+    full = {key: rows for key, rows in found.items() if _is_full_row(rows[0], request)}
+    if len(own) > 1 or (own and (not full or isinstance(value[own[0]], list))):
+        return {}
+    named = {key: rows for key, rows in found.items() if _names_rows(key)}
+    if not found and all(_names_rows(key) and isinstance(item, list) and item for key, item in value.items()):
+        return {} if any(_is_turn(item[0]) for item in value.values()) else value
+    if not named and request.is_json_lines:
+        return {}
+    known = {key: rows for key, rows in found.items() if _has_columns(rows[0], request)}
+    if full or named:
+        return full or known or named
+    # One known column says little: the parts of a message have a `text` too.
+    has_turns = any(isinstance(item, list) and item and _is_turn(item[0]) for item in value.values())
+    return known if len(known) == len(found) and not has_turns else {}
+
+
+def _names_rows(key: str) -> bool:
+    return column_key(key).rpartition(".")[2] in ("data", *SPLIT_NAMES["train"], *SPLIT_NAMES["val"])
+
+
+def _is_turn(value: Any) -> bool:
+    """A speaker and little else, whatever the provider calls the text."""
+    if not isinstance(value, dict):
+        return False
+    return is_message(value) or (len(value) == 2 and not _SPEAKERS.isdisjoint(map(column_key, value)))
 
 
 def _lists_of_rows(value: dict[str, Any]) -> dict[str, list[Any]]:
     """By key, or by the path of keys where one object holds several."""
     found = {key: item for key, item in value.items() if _is_rows(item) and column_key(key) not in _PARTS_OF_A_ROW}
     for key, item in value.items():
-        inner = _lists_of_rows(item) if isinstance(item, dict) else {}
+        inner = _lists_of_rows(item) if isinstance(item, dict) and not _is_turn(item) else {}
         found |= {key if len(inner) == 1 else f"{key}.{name}": rows for name, rows in inner.items()}
     return found
 
@@ -41,7 +78,7 @@ def _is_rows(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else None
     if isinstance(first, list):
         return bool(first) and is_message(first[0])
-    return isinstance(first, dict) and not is_message(first) and "human" not in map(column_key, first)
+    return isinstance(first, dict) and not _is_turn(first) and "human" not in map(column_key, first)
 
 
 def _has_columns(value: Any, request: Request) -> bool:
@@ -63,7 +100,10 @@ def _from_data_frame(value: dict[str, Any], request: Request) -> list[Any] | Non
         return [dict(zip(map(str, header), row, strict=False)) for row in cells]
     parts = list(value.values())
     if not _has_columns(value, request):
-        by_index = all(_has_columns(part, request) and not _lists_of_rows(part) for part in parts)
+        if not all(_has_columns(part, request) and not _lists_of_rows(part) and not _is_turn(part) for part in parts):
+            return None
+        # Two objects with a `text` each may as well be a row's question and answer.
+        by_index = len(parts) > 2 or all(key.isdigit() or _is_full_row(part, request) for key, part in value.items())
         return parts if by_index else None
     if all(
         isinstance(part, dict) and part.keys() == parts[0].keys() and not _has_columns(part, request) for part in parts

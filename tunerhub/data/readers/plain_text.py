@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from tunerhub.data.readers.request import Request
-from tunerhub.data.rows import Row
-from tunerhub.textfile import open_text
+from tunerhub.data.rows import Row, too_long
+from tunerhub.textfile import most_characters, open_text
 
 # A tokenizer needs about a hundred bytes for each character, so a longer file is read as several documents.
 DOCUMENT_CHARACTERS = 2_000_000
@@ -12,9 +12,12 @@ DOCUMENT_CHARACTERS = 2_000_000
 
 def read(request: Request, encoding: str) -> Iterator[Row]:
     with open_text(request.path, encoding) as file:
-        line, text = 1, ""
+        line, text, unbroken, limit = 1, "", 0, most_characters(request.path)
         while text := text + file.read(DOCUMENT_CHARACTERS - len(text)):
             end = len(text) if len(text) < DOCUMENT_CHARACTERS else _last_break(text)
+            unbroken = 0 if "\n" in text else unbroken + end
+            if unbroken > limit:
+                raise too_long(request.place(line))
             if text[:end].strip():
                 yield Row(request.place(line), {"text": text[:end]}, divisible=True)
             line, text = line + text.count("\n", 0, end), text[end:]

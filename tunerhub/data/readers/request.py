@@ -1,5 +1,6 @@
 """What a reader is told."""
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,10 @@ class Request:
     report: Callable[[Level, str], None]
     """Tells the user of a choice made in reading. It is cached with the examples, so every start shows it."""
 
+    @property
+    def is_json_lines(self) -> bool:
+        return not {".jsonl", ".ndjson"}.isdisjoint(Path(self.path.name.lower()).suffixes)
+
     def place(self, number: int, unit: str = "line") -> Place:
         return Place(f"{self.label}, {unit}", number)
 
@@ -43,7 +48,9 @@ def choose_split(splits: Collection[str], source: Source, side: str) -> str:
     ):
         return chosen
     if len(splits) == 1 and not source.split:
-        return next(iter(splits))
+        [only] = splits
+        if side != "train" or set(re.split(r"[\W_]", only.lower())).isdisjoint(SPLIT_NAMES["val"]):
+            return only
     raise UserError(
         f"{source.name} has no split {wanted[0]!r}, but has {', '.join(splits)}. "
         f"Name one, as in {{name: {source.name}, split: {next(iter(splits), 'NAME')}}}."

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, repeat
 
 from tunerhub.data.readers.request import Request
-from tunerhub.data.rows import Place, Row, column_key
+from tunerhub.data.rows import Place, Row, column_key, from_table
 from tunerhub.errors import UserError, brief
 
 HEADER_SEARCH = 50
@@ -42,6 +42,8 @@ def rows(records: Iterable[Record], request: Request, pad: bool = False) -> Iter
     if twice := next((key for key in keys if key in columns and keys.count(key) > 1), None):
         raise UserError(f"{place}: two columns are named {twice!r}. Rename one.")
     width = max(index for index, key in enumerate(keys) if key) + 1
+    names = [name.strip() if column_key(name) else f"Unnamed: {index}" for index, name in enumerate(header)]
+    unnamed = {name for name, key in zip(names, keys, strict=True) if not key}
     for place, cells in chain(first[at + 1 :], filled):
         if _filled(cells[width:]):
             problem = f"the row has more cells than the header's {width}. A cell with a delimiter in it needs quotes"
@@ -49,13 +51,9 @@ def rows(records: Iterable[Record], request: Request, pad: bool = False) -> Iter
         elif not pad and (lacking := next((key for key in keys[len(cells) :] if key in columns), None)):
             yield Row(place, {}, f"the row ends before its {lacking!r} cell")
         elif width == 1 or list(cells) != list(header):  # Joining files repeats the header.
-            named = {
-                name.strip(): cell
-                for name, key, cell in zip(header, keys, chain(cells, repeat("")), strict=False)
-                if key
-            }
-            if _filled(list(named.values())):
-                yield Row(place, named)
+            named = {name: from_table(cell) for name, cell in zip(names, chain(cells, repeat("")), strict=False)}
+            if any(cell.strip() for key, cell in zip(keys, cells, strict=False) if key):
+                yield Row(place, {name: cell for name, cell in named.items() if cell or name not in unnamed})
 
 
 def _filled(cells: Sequence[str]) -> int:

@@ -8,16 +8,19 @@ import zlib
 from collections.abc import Iterator
 from decimal import ROUND_HALF_UP, Context, Decimal
 from itertools import islice
-from typing import Any
+from typing import IO, Any
 
 from tunerhub.data.readers import table
 from tunerhub.data.readers.request import SPLIT_NAMES, Request, choose_split
-from tunerhub.data.rows import Row, column_key
+from tunerhub.data.rows import MAX_ROW_BYTES, Row, check_stretches, column_key
 from tunerhub.errors import UserError, cause, suggest
 from tunerhub.textfile import open_bytes
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, SyntaxError)  # XML parsers raise kinds of SyntaxError.
 _PLAIN_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
+_ROW_OR_TEXT_END = re.compile(rb"[/:](row|si)>")
+_NEVER_READ = re.compile(r"xl/(media/|embeddings/|pivotCache/|calcChain|.*\.(bin|data)$)")
+MAX_SHARED_BYTES = 1 << 30
 _ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f]|005[Ff])_")
 
 
@@ -33,9 +36,12 @@ def read(request: Request) -> Iterator[Row]:
 
     with open_bytes(request.path) as file:
         try:
+            _check_sizes(file, request)
             with warnings.catch_warnings(action="ignore"):
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
                 formulas = openpyxl.load_workbook(file, read_only=True)
+        except UserError:
+            raise
         except (*_DAMAGE, KeyError, ValueError, OSError) as error:
             raise UserError(
                 f"{request.label} is a zip archive but not a readable workbook ({cause(error)}). Unpack an archive."
@@ -45,6 +51,21 @@ def read(request: Request) -> Iterator[Row]:
             yield from table.rows(_calculated(_records(sheet, request), formulas[sheet.title]), request, pad=True)
         except _DAMAGE as error:
             raise UserError(f"{request.label} is damaged ({cause(error)}).") from error
+
+
+def _check_sizes(file: IO[bytes], request: Request) -> None:
+    """openpyxl holds a row whole, and all the texts that cells share, before we see any of them."""
+    with zipfile.ZipFile(file) as archive:
+        for part in archive.infolist():
+            if part.file_size <= MAX_ROW_BYTES or _NEVER_READ.match(part.filename):
+                continue
+            with archive.open(part) as content:
+                check_stretches(content, _ROW_OR_TEXT_END, f"{request.label}, {part.filename}")
+            if part.file_size > MAX_SHARED_BYTES and "worksheets/" not in part.filename:
+                raise UserError(
+                    f"{request.label}: {part.filename} unpacks to more than the limit of {MAX_SHARED_BYTES:,} bytes. "
+                    "Save the sheet as CSV."
+                )
 
 
 def _calculated(records: Iterator[table.Record], formulas: Any) -> Iterator[table.Record]:

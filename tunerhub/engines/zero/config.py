@@ -34,7 +34,22 @@ _FIXED = {
     "zero_force_ds_cpu_optimizer": False,
     f"{ZERO}.compute_grad_norm": True,
 }
-_REFUSED = ("tensor_parallel", "sequence_parallel_size", "expert_parallel", "pipeline", "amp", "hybrid_engine")
+# The values at which a parameter of DeepSpeed's optimizers and schedules does what ours do.
+_NEUTRAL = {
+    **dict.fromkeys(("amsgrad", "nesterov", "maximize", "dampening", "warmup_min_lr", "warmup_min_ratio"), (0,)),
+    **dict.fromkeys(("bias_correction", "adam_w_mode", "adamw_mode"), (True,)),
+    **dict.fromkeys(("torch_adam", "fused", "foreach", "set_grad_none"), (True, False)),
+    "warmup_type": ("linear",),
+    "last_batch_iteration": (-1,),
+}
+# The blocks that are read, or that only watch or speed up the training. Any other must be switched off.
+_TAKEN = {
+    *(ZERO, "optimizer", "scheduler", "fp16", "bf16", "gradient_clipping", "train_batch_size", *_BATCH),
+    *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "timers", "flops_profiler"),
+    *("comms_logger", "tensorboard", "wandb", "comet", "csv_monitor", "activation_checkpointing", "checkpoint", "aio"),
+    *(key.partition(".")[0] for key in _FIXED),
+}
+_INEXACT_ZERO = ("zero_quantized", "zenflow", "reflow")
 
 
 class ZeroConfig:
@@ -58,13 +73,34 @@ class ZeroConfig:
         ):
             if not isinstance(self.get(key), Mapping | None):
                 raise UserError(f"{self.name}: {key} must be an object, but is {self.get(key)!r}.")
-        for key in _REFUSED:
-            block = self.get(key)
-            if block.get("enabled", True) and block if isinstance(block, Mapping) else block not in (None, 1):
-                raise UserError(f"{self.name}: {key} can't be used; tunerhub takes only ZeRO from DeepSpeed.")
+        self._refuse_other_updates()
         for key in ("offload_optimizer", "offload_param"):
             if (device := self.get(f"{ZERO}.{key}.device")) not in (None, "none", "cpu"):
                 raise UserError(f"{self.name}: {ZERO}.{key}.device = {device!r} can't be used; cpu can.")
+
+    def _refuse_other_updates(self) -> None:
+        others = [key for key in self.stored if key not in _TAKEN and not key.startswith(("_", "#", "comment"))]
+        for key in others:
+            block = self.get(key)
+            is_off = block is False or block is None or (block == 1 and key.endswith("_size"))
+            if block.get("enabled", True) and block if isinstance(block, Mapping) else not is_off:
+                raise UserError(f"{self.name}: {key} can't be used; tunerhub takes only ZeRO from DeepSpeed.")
+        for key, value in (self.get(ZERO) or {}).items():
+            if key.startswith(_INEXACT_ZERO) and value not in (None, False, "auto"):
+                raise UserError(f"{self.name}: {ZERO}.{key} can't be used, since it changes the update. Remove it.")
+        for block in ("optimizer.params", "scheduler.params"):
+            for name in self.get(block) or ():
+                key = f"{block}.{name}"
+                if key not in _NODES and (value := self.get(key)) not in (None, *_NEUTRAL.get(name, ())):
+                    raise UserError(
+                        f"{self.name}: {key} = {value!r} can't be honoured. Remove it, and describe the update in "
+                        "train.optimizer, train.lr_scheduler and train.max_steps."
+                    )
+        if self.get(_BATCH[1]) not in (None, 1) and not (self.get(_BATCH[0]) or self.get("train_batch_size")):
+            raise UserError(
+                f"{self.name}: {_BATCH[1]} alone doesn't say how many examples an update has. "
+                "Remove it, and set train.batch_size."
+            )
 
     def get(self, key: str) -> Any:
         """A value that the file itself settles, else None."""
@@ -96,15 +132,8 @@ class ZeroConfig:
             yield "bf16.enabled", "model.dtype", "fp32"
 
     def overruled(self, dtype: str) -> list[str]:
-        """The keys that are neither obeyed nor turned into settings."""
+        """The keys on precision that are not obeyed, since the config or the engine decides that."""
         keys = [key for key, value in _FIXED.items() if self.get(key) not in (None, value) and "zero_" not in key[:5]]
-        for block in ("optimizer.params", "scheduler.params"):
-            inside = [f"{block}.{key}" for key in self.get(block) or ()]
-            keys += [key for key in inside if key not in _NODES and self.get(key) not in (None, 0, "linear", True)]
-        if self.get("optimizer.params.adam_w_mode") is False:
-            keys.append("optimizer.params.adam_w_mode")
-        if self.get(_BATCH[1]) not in (None, 1) and not (self.get(_BATCH[0]) or self.get("train_batch_size")):
-            keys.append(_BATCH[1])
         if self.get(f"{dtype}.enabled") is False:
             keys.append(f"{dtype}.enabled")
         if dtype == "fp16" and self.get("fp16.loss_scale"):

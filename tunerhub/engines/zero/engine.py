@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tunerhub.config.schema import Settings
 from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine, Stepped, Value
-from tunerhub.engines.zero import experts, partitioning, state
+from tunerhub.engines.zero import experts, idle, partitioning, state
 from tunerhub.engines.zero.config import ZeroConfig
 from tunerhub.engines.zero.library import deepspeed, started
 from tunerhub.errors import UserError, cause
@@ -73,6 +73,11 @@ class Zero(Engine):
         partitioning.make_embeddings_whole(model)
         return model
 
+    @contextmanager
+    def running_as_loaded(self, model: nn.Module) -> Iterator[None]:
+        with super().running_as_loaded(model), partitioning.gathering_each_layer(model):
+            yield
+
     def tuning(self) -> AbstractContextManager[object]:
         return partitioning.gathering_for_dora()
 
@@ -102,6 +107,7 @@ class Zero(Engine):
         if self.partitioned:
             partitioning.hold_borrowed_weights(root, model)
             partitioning.refuse_hollow_copies(model)
+        self._idle = idle.IdleWeights(self.zero, self.trained)
         self.peak_rates = [group["lr"] for group in self.zero.optimizer.param_groups]
 
     def bytes_to_come(self) -> int:
@@ -124,7 +130,8 @@ class Zero(Engine):
     def step(self, factor: float) -> Stepped:
         for group, peak in zip(self.zero.optimizer.param_groups, self.peak_rates, strict=True):
             group["lr"] = peak * factor
-        self.engine.step()
+        with self._idle.held_still():
+            self.engine.step()
         if not self.engine.was_step_applied():
             return Stepped(self.peak_rates[0] * factor, math.nan)
         self.count_update()
@@ -137,10 +144,7 @@ class Zero(Engine):
         return value.float() if "bf16" in self._final and value.is_floating_point() else value
 
     def assign(self, tensor: Tensor, value: Tensor) -> None:
-        with deepspeed.zero.GatheredParameters([tensor], modifier_rank=0, enabled=hasattr(tensor, "ds_id")):
-            tensor.data.copy_(value)
-        if tensor.requires_grad:
-            state.assign(tensor, value)
+        state.overwrite(tensor, value)
 
     def optimizer_state(self) -> Iterator[tuple[str, Any]]:
         yield from super().optimizer_state()

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from tunerhub.engines.zero.library import deepspeed
+from tunerhub.models import parts
 
 
 def keep_in_step(model: nn.Module, stage: int) -> None:
-    for block in [module for module in model.modules() if "experts" in dict(module.named_children())]:
+    for block in parts.expert_blocks(model):
         trained: list[Tensor] = [one for one in block.parameters() if one.requires_grad]
         if stage == 3:
             deepspeed.utils.set_z3_leaf_module(block, True)  # Its weights are gathered and reduced together.

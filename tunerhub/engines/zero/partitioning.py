@@ -1,7 +1,7 @@
 """What ZeRO-3 needs of a model: to be cut up as it loads, and to know who reads which weight."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -74,3 +74,21 @@ def refuse_hollow_copies(model: Any) -> None:
     model.register_state_dict_pre_hook(check)
     if hasattr(model, "get_base_model"):
         model.get_base_model().register_state_dict_pre_hook(check)
+
+
+@contextmanager
+def gathering_each_layer(model: nn.Module) -> Iterator[None]:
+    """Lets a partitioned model run before DeepSpeed's engine has it. A layer's weights are whole while it runs."""
+    layers = {layer for stack in model.modules() if isinstance(stack, nn.ModuleList) for layer in stack}
+    held: list[ExitStack] = []
+
+    def gather(module: nn.Module, inputs: object) -> None:
+        absent = [weight for weight in module.parameters(recurse=module in layers) if not weight.numel()]
+        held.append(ExitStack())
+        held[-1].enter_context(deepspeed.zero.GatheredParameters(absent, enabled=bool(absent)))
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(gather))
+            hooks.enter_context(module.register_forward_hook(lambda *_: held.pop().close()))
+        yield

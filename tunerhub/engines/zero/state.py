@@ -30,6 +30,14 @@ def assign(parameter: Tensor, value: Tensor, key: str | None = None) -> None:
         tools.safe_set_local_fp32_param(parameter, own)
 
 
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    """Set a weight as the model reads it, and its master copy if it has one."""
+    with deepspeed.zero.GatheredParameters([tensor], modifier_rank=0, enabled=hasattr(tensor, "ds_id")):
+        tensor.data.copy_(value)
+    if tensor.requires_grad:
+        assign(tensor, value)
+
+
 def check_addresses(trained: Mapping[str, nn.Parameter], config: str) -> None:
     """Some layouts confuse DeepSpeed's own map of the partitions. Training then works, and what is saved is garbage."""
     for name, parameter in trained.items():

@@ -1,0 +1,80 @@
+"""Starting the head's row of an end token that the model all but never gives.
+
+At a rate that suits the other weights, such a row takes hundreds of steps to reach where it is predicted, and a shorter
+run's model would never stop. With all else fixed, its likelihood is a logistic regression on the head's inputs.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tunerhub.data.examples import IGNORE, Example, Examples
+
+_EXAMPLES, _MOST_TOKENS = 32, 512
+_LIKELY_ENOUGH = math.log(0.1)
+_RIDGE = 0.01
+# An answer may start in so many ways that even a small chance of ending there could be the likeliest token.
+_MARGIN_AT_START = 5.0
+
+
+class _Positions(NamedTuple):
+    """The positions that have loss."""
+
+    states: Tensor
+    """How the token's logit changes with its row."""
+    log_odds: Tensor
+    is_target: Tensor
+
+
+def fit_rows(model: Any, data: Examples, ids: Iterable[int]) -> list[int]:
+    """Returns the tokens whose rows it changed. They go in turn, since a tied row is also the next one's input."""
+    chosen = np.argsort(data.records["length"] > _MOST_TOKENS, kind="stable")[:_EXAMPLES]
+    examples, fitted = [example.sides[0] for example in data.select(chosen)], []
+    for index in ids:
+        if any(example.input_ids[0] == index for example in examples):
+            continue  # It also opens each text, and all that follows depends on that row.
+        found = _Positions(*map(torch.cat, zip(*(_positions(model, each, index) for each in examples), strict=True)))
+        if functional.logsigmoid(found.log_odds[found.is_target]).mean() < _LIKELY_ENOUGH:
+            rows = model.get_output_embeddings().weight.data
+            rows[index] += _likeliest_change(found).to(rows)
+            fitted.append(index)
+    return fitted
+
+
+@torch.no_grad()
+def _positions(model: Any, example: Example, index: int) -> _Positions:
+    ids, labels = (torch.tensor(array[-_MOST_TOKENS:]).long() for array in (example.input_ids, example.labels))
+    seen: list[Tensor] = []
+    with model.get_output_embeddings().register_forward_hook(lambda _, given, made: seen.extend((given[0], made))):
+        output = model(input_ids=ids[None].to(model.device), use_cache=False)
+    places = torch.nonzero(labels[1:] != IGNORE).flatten()
+    states, unscaled, logits = (tensor[0, places].float() for tensor in (*seen, output.logits))
+    states *= logits.norm() / unscaled.norm()  # Some models scale the head's output.
+    own = logits[:, index].clone()
+    logits[:, index] = -math.inf
+    is_target, is_start = labels[places + 1] == index, labels[places] == IGNORE
+    log_odds = (own - logits.logsumexp(1)).cpu() + _MARGIN_AT_START * (is_start & ~is_target)
+    return _Positions(states.cpu(), log_odds, is_target)
+
+
+def _likeliest_change(found: _Positions) -> Tensor:
+    size = found.states.norm(dim=1).mean()
+    states, change = found.states / size, torch.zeros(found.states.shape[1], requires_grad=True)
+    optimizer = torch.optim.LBFGS([change], max_iter=200, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        log_odds, targets = found.log_odds + states @ change, found.is_target.float()
+        value = functional.binary_cross_entropy_with_logits(log_odds, targets, reduction="sum")
+        value += _RIDGE * change.square().sum()
+        value.backward()
+        return value
+
+    with torch.autocast("cpu", enabled=False):
+        optimizer.step(loss)
+    return change.detach() / size

@@ -1,0 +1,159 @@
+"""Accounting for a row's columns: each is used, has a reason not to be, or is asked about."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, Literal
+
+from tunerhub.data.rows import ROLES
+from tunerhub.errors import RowError, brief, nearest, some
+from tunerhub.preprocessors import keys, shapes
+from tunerhub.preprocessors.cells import Columns
+
+Kind = Literal["a document", "a conversation", "a pair", "token ids"]
+
+METADATA, COPY, OTHER_ANSWER, NOT_NAMED = "metadata", "a copy", "for another trainer", "not named"
+
+# As with the keys of messages, a name is judged by its last word, and its value must suit that.
+_JUDGEMENTS = {"label", "labels", "weight", "loss", "mask", "reward", "correct", "accepted", "preference", "winner"}
+_SCORES = {"score", "scores", "rating", "reward", "margin", "perplexity", "ppl", "prob", "probability", "confidence"}
+_SIZES = {"size", "len", "length", "count", "fraction", "frac", "ratio", "bytes", "chars", "words", "lines", "tokens"}
+_POSITIONS = {"id", "index", "no", "number", "num", "row", "line", "page", "offset", "year", "shard", "part", "chunk"}
+_ORIGINS = {
+    *("url", "uri", "link", "path", "file", "filename", "repo", "domain", "site", "dump", "snapshot", "crawl"),
+    *("dataset", "subset", "split", "origin", "license", "licenses", "licence", "ext", "script", "generator"),
+    *("sha", "hexsha", "checksum", "doi"),
+}
+_GROUPS = {"category", "subcategory", "task", "tag", "tags", "type", "difficulty", "level"}
+_OF_THE_TASK = {"target", "tgt", "output", "answer"}  # `target_language` says what to write.
+_VERDICTS = {"bad", "wrong", "incorrect", "rejected", "negative", "failed", "fail", "invalid", "unsafe"}
+_SETTINGS = {"parallel_tool_calls", "skip_prompt_formatting"}
+_RENDERINGS = {"text", "prompt", "formatted", "content"}
+_ANSWERS = {"chosen", "chosen_response", "rejected", "rejected_response", "rejected_messages"}
+_ROW_NUMBER = re.compile(r"|unnamed:_?\d+|__index_level_\d+__")
+_ADDRESS_OR_HASH = re.compile(r"[a-z][a-z\d]+://\S+|<urn:\S+>|(\w+:)?[\da-f]{32,128}")
+
+
+def account(row: Columns, used: Collection[str], kind: Kind, are_named: bool) -> str:
+    """What the audit says of the unused columns. With `are_named`, the user has said which columns hold the text."""
+    reasons: dict[str | None, list[str]] = {}
+    for column, value in row.items():
+        if column in used or keys.is_empty(value):
+            continue
+        reason = _reason(column, value, row, used, kind)
+        if reason is None and are_named and (kind == "a document" or not _is_judgement(column, value)):
+            reason = NOT_NAMED
+        reasons.setdefault(reason, []).append(column)
+    if unexplained := reasons.get(None):
+        raise RowError(_question(unexplained, row, kind))
+    return "; ".join(f"{reason}, not used: {some(columns, 8)}" for reason, columns in sorted(reasons.items()))
+
+
+def _reason(column: str, value: Any, row: Columns, used: Collection[str], kind: Kind) -> str | None:
+    is_half_of_a_task = column == "source" and "target" in used
+    if _is_metadata(column, value, kind) and not (is_half_of_a_task or (kind == "a conversation" and _is_bad(value))):
+        return METADATA
+    if kind == "a document" and column == "title" and any(_is_metadata(*other, kind) for other in row.items()):
+        return METADATA  # Alone beside the text, it may be what to predict.
+    if kind == "a conversation" and column in _ANSWERS:
+        return OTHER_ANSWER
+    if kind == "a pair" and column in (*shapes.ANSWERS, *shapes.REASONING):
+        return OTHER_ANSWER
+    if kind == "token ids":
+        return COPY if _follows_from_ids(column, value) else None
+    return COPY if _is_copy(column, value, {text for name in used for text in _texts(row.get(name))}) else None
+
+
+def _is_metadata(column: str, value: Any, kind: Kind) -> bool:
+    name, value = keys.snake_case(column).rstrip("."), _as_number(value.tolist() if hasattr(value, "tolist") else value)
+    words = [word for word in name.split("_") if kind != "a pair" or word not in ("chosen", "rejected")] or [name]
+    if words[-1] == "name" and len(words) > 1:
+        words.pop()  # `repo_name` is a repo, and `task_name` a task.
+    if isinstance(value, bool):
+        return name in _SETTINGS
+    if isinstance(value, str) and words[0] in _OF_THE_TASK and words[-1] != "id":
+        return False
+    if isinstance(value, int | float):
+        # A score beside an answer may mark it as bad. Beside a document or a pair, it was a filter's.
+        is_score = kind in ("a document", "a pair") and not _SCORES.isdisjoint(words)
+        is_size = words[-1] in _SIZES or words[-1] in _POSITIONS or words[0] in ("n", "num")
+        if is_score or _ROW_NUMBER.fullmatch(name) or (is_size and _JUDGEMENTS.isdisjoint(words)):
+            return True
+    if isinstance(value, str) and _ADDRESS_OR_HASH.fullmatch(value) and words[-1] not in ("label", "target"):
+        return True
+    # A category beside a lone text is what a classifier would learn.
+    is_tag = words[-1] in _ORIGINS or (words[-1] in _GROUPS and kind != "a document")
+    if is_tag and _JUDGEMENTS.isdisjoint(words) and not isinstance(value, Mapping):
+        return all(keys.is_name(str(item)) for item in (value if isinstance(value, list) else [value]))
+    if kind == "a document" and words[-1] in ("scores", "signals", "attributes", "stats"):
+        return isinstance(value, Mapping | list) or str(value).startswith(("{", "["))
+    return keys.is_metadata("_".join(words), value)
+
+
+def _as_number(value: Any) -> Any:
+    """A table has numbers and truth values as text."""
+    if isinstance(value, str) and len(value) < 40:
+        with suppress(ValueError):
+            return value.lower() == "true" if value.lower() in ("true", "false") else float(value)
+    return value
+
+
+def _is_bad(value: Any) -> bool:
+    """Whether a tag, or a flag in a record of metadata, marks the row's answer as one not to learn."""
+    if isinstance(value, Mapping):
+        flags = (_as_number(item) for key, item in value.items() if _is_judgement(str(key), item))
+        return not all(flags) or any(map(_is_bad, value.values()))
+    return isinstance(value, str) and value.strip().lower() in _VERDICTS
+
+
+def _is_judgement(column: str, value: Any) -> bool:
+    words = keys.snake_case(column).split("_")
+    return isinstance(_as_number(value), int | float) and not _JUDGEMENTS.isdisjoint(words)
+
+
+def _is_copy(column: str, value: Any, used: Collection[str]) -> bool:
+    """Whether it repeats a part of what is used, or is all of that in a prompt format."""
+    if not (own := list(_texts(value))):
+        return False
+    if column in shapes.KNOWN and all(any(text in whole for whole in used) for text in own):
+        return True
+    is_rendering = keys.snake_case(column).split("_")[-1] in _RENDERINGS and len(used) > 1
+    return all(text in used for text in own) or (is_rendering and all(text in "".join(own) for text in used))
+
+
+def _follows_from_ids(column: str, value: Any) -> bool:
+    """The text that the ids were made from, and what tokenizers return beside them."""
+    if column == "position_ids":
+        return list(value) == list(range(len(value)))
+    if column == "token_type_ids":
+        return not any(value)
+    return column in ("special_tokens_mask", "offset_mapping") or (column in shapes.KNOWN and any(_texts(value)))
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str) and value.strip():
+        yield value.strip()
+    elif isinstance(value, Mapping):
+        yield from (text for key, item in value.items() if item not in list(ROLES) for text in _texts(item))
+    elif isinstance(value, list | tuple):
+        yield from (text for item in value for text in _texts(item))
+
+
+def _question(columns: list[str], row: Columns, kind: Kind) -> str:
+    column, *others = sorted(columns, key=lambda name: name != "label")
+    value = row[column]
+    found = f"the column {column!r} = {brief(value, 40)}"
+    way_out = f"add {', '.join(columns)} to preprocessor.ignore"
+    if kind == "a conversation" and column == "label" and _as_number(value) in (0, 1):
+        return (
+            f"{found} marks the answer as good or bad, as for KTO, which tunerhub can't train yet. "
+            f"Keep only the rows with good answers, and {way_out}"
+        )
+    known = None if column in shapes.KNOWN else nearest(column, (shapes.KNOWN | _ANSWERS) - {*row, "labels"})
+    found += f", nor for {some(others, 8)}" if others else ""
+    misspelt = f" Did you mean {known!r}?" if known else ""
+    return (
+        f"the row is read as {kind}, which has no use for {found}.{misspelt} If that is a part of the prompt or the "
+        "answer, name their columns in preprocessor.src_txt and preprocessor.tgt_txt, as in '{title}: {body}'. "
+        f"If it says which rows are good, keep only those. To train without it, {way_out}"
+    )

@@ -1,0 +1,119 @@
+"""The tokens that frame turns and documents, which a row's own text must not turn into."""
+
+import json
+import re
+from collections.abc import Collection, Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from tokenizers import Tokenizer
+
+from tunerhub.data.rows import ROLES
+from tunerhub.errors import RowError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+USER_TOKENS = "tunerhub_user_tokens"
+"""The key in tokenizer_config.json of the special tokens that an earlier run was asked for."""
+
+_BRACKETED = re.compile(r"<.+>|\[.+\]")
+_TAG = re.compile(r"</?(\w+)>")
+_AS_IT_IS = (
+    "Remove it, or if the rows are already in the chat template, train on them as they are: preprocessor.type=text, "
+    "with the prompt's column in preprocessor.src_txt and the answer's in preprocessor.tgt_txt"
+)
+
+
+class ControlTokens:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", added: Collection[int], named: Collection[str]) -> None:
+        """`added` are the ids that are new in this run, and `named` the tokens that the user asked for by name."""
+        self.tokenizer = tokenizer
+        tokens = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+        texts = {token.content for token in tokens.values()}
+        roles = texts & {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token}
+        tags = {text for text in texts if _is_tag(text, texts)}
+        written = _sample_chat(tokenizer)
+        # Some tokenizers, such as DeepSeek's, don't flag their turn markers as special.
+        markers = {text for text in texts - tags if _BRACKETED.fullmatch(text) and text in written}
+        special = {token.content for index, token in tokens.items() if token.special and index not in added}
+        self.framing = markers | roles
+        """What starts or ends a turn or a text."""
+        self.unasked = (self.framing | (special - tags)) - {*named, *tokenizer.init_kwargs.get(USER_TOKENS, ())}
+        """Those and the other special tokens, unless the user named them."""
+        self._framing, self._unasked = _any_of(self.framing), _any_of(self.unasked)
+
+    def cache_key(self) -> object:
+        return sorted(self.framing), sorted(self.unasked)
+
+    def refuse_framing(self, text: str) -> None:
+        if found := self._framing.search(text):
+            raise RowError(f"the text holds {found.group()}, which would start or end a turn there. {_AS_IT_IS}")
+
+    def refuse(self, text: str) -> None:
+        self.refuse_framing(text)
+        if token := self.first_in(text):
+            raise RowError(
+                f"the text holds {token}, which would become one of the model's special tokens. Remove it, or if "
+                "that is meant, name it in preprocessor.plugins.special_tokens.add"
+            )
+
+    def first_in(self, text: str) -> str | None:
+        found = self._unasked.search(text)
+        return found.group() if found else None
+
+    def opens(self, text: str) -> bool:
+        """Whether a text starts with a control token, as one that was written for this tokenizer does."""
+        found = self._unasked.match(text.lstrip()) or self._framing.match(text.lstrip())
+        ending = None if self.tokenizer.eos_token == self.tokenizer.bos_token else self.tokenizer.eos_token
+        return found is not None and found.group() != ending
+
+    def spell(self, text: str) -> list[int]:
+        """The ids of a text in which the control tokens are ordinary characters."""
+        if self.tokenizer.is_fast:
+            ids = self._speller.encode(text, add_special_tokens=False).ids
+        else:
+            ids = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        control = set(self.tokenizer.convert_tokens_to_ids(sorted(self.unasked))) - {self.tokenizer.unk_token_id}
+        # A slow tokenizer can only spell out all of its added tokens, and any may have one as a piece of its own.
+        others = () if self.tokenizer.is_fast else self.tokenizer.get_added_vocab().keys() - self.unasked
+        if control.intersection(ids) or any(token in text for token in others if token.strip()):
+            self.refuse(text)
+        return ids
+
+    @cached_property
+    def _speller(self) -> Tokenizer:
+        """A copy of the tokenizer whose special tokens are just the control tokens, and which spells those out."""
+        described = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        for token in described["added_tokens"]:
+            token["special"] = token["content"] in self.unasked
+        speller = Tokenizer.from_str(json.dumps(described | {"truncation": None, "padding": None}))
+        speller.encode_special_tokens = True
+        return speller
+
+
+def _is_tag(text: str, tokens: Collection[str]) -> bool:
+    """A pair such as <think> and </think> marks a part of a message, unless it is named for a speaker."""
+    found = _TAG.fullmatch(text)
+    if found is None or ROLES.get(found[1].lower()) in ("system", "user", "assistant"):
+        return False
+    return f"<{found[1]}>" in tokens and f"</{found[1]}>" in tokens
+
+
+def _sample_chat(tokenizer: "PreTrainedTokenizerBase") -> str:
+    """What the chat template writes around the turns of each role that it takes."""
+    if not tokenizer.chat_template:
+        return ""
+    written = []
+    for roles in ("user assistant user", "system user assistant", "user assistant tool"):
+        messages = [{"role": role, "content": "0"} for role in roles.split()]
+        try:
+            written.append(tokenizer.apply_chat_template(messages, tokenize=False))
+        except Exception:  # A template may raise anything for a role that it doesn't take.
+            continue
+    return "".join(written)
+
+
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(tokens, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

@@ -1,0 +1,87 @@
+"""Jinja that stands in front of a chat template, and rewrites what the template would refuse or leave out.
+
+Training renders with it and the result is saved with it, so a prompt has one source, with or without tunerhub.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from importlib import resources
+from typing import Any
+
+Template = str | dict[str, str]
+"""A tokenizer may have several templates, by name."""
+Prelude = dict[str, str]
+"""The Jinja of each step, under its name."""
+
+_ORDER = (
+    *("variable", "default_system", "reasoning_as_text", "call_ids", "arguments_as_text"),
+    *("calls_as_text", "tools_as_text", "system_as_user"),
+)
+# transformers drops the line break after a comment, so the template starts as it would alone.
+_END = "{#- End of tunerhub's prelude. #}\n"
+_HEADING = re.compile(rf"^\{{#- tunerhub: ((?:{'|'.join(_ORDER)})(?: \w+)?) #\}}\n", re.MULTILINE)
+
+
+def step(name: str) -> str:
+    return resources.files(__name__).joinpath(f"{name}.jinja").read_text("utf-8")
+
+
+def call_ids(length: int | None) -> str:
+    """The step that makes up an id for each call that has none, or none of this length."""
+    return f"{{%- set call_id_length = {_literal(length)} %}}\n{step('call_ids')}"
+
+
+def default_system(text: str) -> str:
+    return (
+        "{%- if messages[0]['role'] != 'system' %}\n"
+        f"    {{%- set messages = [{{'role': 'system', 'content': {_literal(text)}}}] + messages %}}\n"
+        "{%- endif %}\n"
+    )
+
+
+def variables(values: Mapping[str, Any]) -> Prelude:
+    """A caller's own value wins, except for a token's name, to which transformers always gives one."""
+    steps = {}
+    for name in filter(str.isidentifier, values):
+        assignment = f"{{%- set {name} = {_literal(values[name])} %}}"
+        default = f"{{%- if {name} is not defined %}}{assignment}{{%- endif %}}"
+        steps[f"variable {name}"] = (assignment if name.endswith("_token") else default) + "\n"
+    return steps
+
+
+def join(prelude: Prelude, template: Template) -> Template:
+    if not prelude:
+        return template
+    names = sorted(prelude, key=lambda name: (_ORDER.index(name.split()[0]), name))
+    text = "".join(f"{{#- tunerhub: {name} #}}\n{prelude[name]}" for name in names) + _END
+    if isinstance(template, str):
+        return text + template
+    # transformers picks `tool_use` whenever tools are given, but the prelude then hands it none.
+    unused = {"tool_use"} if "tools_as_text" in prelude and "default" in template else set()
+    return {name: text + source for name, source in template.items() if name not in unused}
+
+
+def split(template: Template) -> tuple[Prelude, Template]:
+    """The opposite of `join`, so that a result that is tuned again has each step once."""
+    if isinstance(template, str):
+        return _split(template)
+    parts = {name: _split(source) for name, source in template.items()}
+    prelude = {name: text for steps, _ in parts.values() for name, text in steps.items()}
+    return prelude, {name: source for name, (_, source) in parts.items()}
+
+
+def _split(source: str) -> tuple[Prelude, str]:
+    text, found, rest = source.partition(_END)
+    if not (found and _HEADING.match(text)):
+        return {}, source
+    _, *pieces = _HEADING.split(text)
+    return dict(zip(pieces[::2], pieces[1::2], strict=True)), rest
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_literal, value)) + "]"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False, default=str)

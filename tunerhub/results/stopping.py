@@ -1,0 +1,64 @@
+"""Making a result stop where its trained answers end."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig, PreTrainedTokenizerBase
+
+from tunerhub.errors import UserError
+from tunerhub.models.source import ModelSource
+from tunerhub.textfile import read_json_object
+
+GENERATION = "generation_config.json"
+RECORDED = "base_stop_ids"
+
+
+def base_stop_ids(source: ModelSource, tokenizer: PreTrainedTokenizerBase, loaded: Any = None) -> list[int]:
+    """The base's own end tokens. peft opens an adapter with the base's generation config, so it stops on no others."""
+    if source.adapter and (recorded := recorded_stop_ids(source)):
+        return recorded
+    if loaded is not None:
+        own = loaded.generation_config.eos_token_id
+    elif (path := source.base.folder / GENERATION).is_file():
+        own = read_json_object(path).get("eos_token_id")
+    else:
+        own = source.config.get("eos_token_id")
+    return list(dict.fromkeys([*_listed(own), *_listed(tokenizer.eos_token_id)]))
+
+
+def recorded_stop_ids(source: ModelSource) -> list[int]:
+    """What `base_stop_ids` was when a result was trained."""
+    return _listed(source.record().get(RECORDED))
+
+
+def set_stop_tokens(
+    model: Any, tokenizer: PreTrainedTokenizerBase, trained: Collection[int], source: ModelSource
+) -> list[int]:
+    """Make the model stop on the tokens that end its trained turns. Returns those that it didn't stop on before."""
+    if source.adapter and (path := source.adapter.folder / GENERATION).is_file():
+        model.generation_config = _read(path)
+    config, end = model.generation_config, tokenizer.eos_token_id
+    own = _listed(config.eos_token_id)
+    new = sorted({*trained, end} - {None, *own})
+    if new:
+        config.eos_token_id = sorted(own + new, key=lambda index: index != end)
+    if end is not None and end not in _listed(getattr(model.config, "eos_token_id", end)):
+        model.config.eos_token_id = end
+    for role in ("pad_token_id", "bos_token_id"):
+        if getattr(tokenizer, role) is not None:
+            setattr(config, role, getattr(tokenizer, role))
+    # With this flag set, transformers may rebuild the config from config.json when it generates.
+    config._from_model_config = False
+    return [index for index in new if index in trained]
+
+
+def _read(path: Path) -> GenerationConfig:
+    try:
+        return GenerationConfig.from_dict(read_json_object(path))
+    except ValueError as error:
+        raise UserError(f"{path} is not a valid generation config: {error}") from error
+
+
+def _listed(ids: Any) -> list[int]:
+    return [index for index in (ids if isinstance(ids, list | tuple) else [ids]) if isinstance(index, int)]
