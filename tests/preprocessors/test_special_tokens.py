@@ -243,3 +243,15 @@ def test_a_new_stop_token_is_learnt_and_becomes_the_tokenizers_and_the_configs_o
         assert AutoTokenizer.from_pretrained(result).eos_token_id == end
         assert GenerationConfig.from_pretrained(result).eos_token_id[0] == end
     assert load(merged).config.eos_token_id == end
+
+
+def test_an_adapter_starts_sure_that_the_bases_end_token_follows_the_new_one_and_nothing_else():
+    folder, tokenizer = base_model(None)
+    model = built(folder, {}).model
+    for row in ROWS:
+        prompt = tokenizer.apply_chat_template(row["messages"][:1], add_generation_prompt=True)["input_ids"]
+        answer = tokenizer.encode(row["messages"][1]["content"] + "<|im_end|>", add_special_tokens=False)
+        logits = model(input_ids=torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 :]
+        chances = logits.softmax(1)[:, tokenizer.eos_token_id]
+        assert chances[-1] > 0.9
+        assert chances[:-1].max() < 0.01

@@ -5,7 +5,7 @@ run's model would never stop. With all else fixed, its likelihood is a logistic 
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +18,7 @@ from tunerhub.data.examples import IGNORE, Example, Examples
 _EXAMPLES, _MOST_TOKENS = 32, 512
 _LIKELY_ENOUGH = math.log(0.1)
 _RIDGE = 0.01
-# An answer may start in so many ways that even a small chance of ending there could be the likeliest token.
-_MARGIN_AT_START = 5.0
+_MARGIN = 5.0  # In logits.
 
 
 class _Positions(NamedTuple):
@@ -29,9 +28,11 @@ class _Positions(NamedTuple):
     """How the token's logit changes with its row."""
     log_odds: Tensor
     is_target: Tensor
+    previous: Tensor
+    """The label before the position."""
 
 
-def fit_rows(model: Any, data: Examples, ids: Iterable[int]) -> list[int]:
+def fit_rows(model: Any, data: Examples, ids: Sequence[int]) -> list[int]:
     """Returns the tokens whose rows it changed. They go in turn, since a tied row is also the next one's input."""
     chosen = np.argsort(data.records["length"] > _MOST_TOKENS, kind="stable")[:_EXAMPLES]
     examples, fitted = [example.sides[0] for example in data.select(chosen)], []
@@ -39,6 +40,7 @@ def fit_rows(model: Any, data: Examples, ids: Iterable[int]) -> list[int]:
         if any(example.input_ids[0] == index for example in examples):
             continue  # It also opens each text, and all that follows depends on that row.
         found = _Positions(*map(torch.cat, zip(*(_positions(model, each, index) for each in examples), strict=True)))
+        found = _with_margins(found, ids)
         if functional.logsigmoid(found.log_odds[found.is_target]).mean() < _LIKELY_ENOUGH:
             rows = model.get_output_embeddings().weight.data
             rows[index] += _likeliest_change(found).to(rows)
@@ -57,9 +59,20 @@ def _positions(model: Any, example: Example, index: int) -> _Positions:
     states *= logits.norm() / unscaled.norm()  # Some models scale the head's output.
     own = logits[:, index].clone()
     logits[:, index] = -math.inf
-    is_target, is_start = labels[places + 1] == index, labels[places] == IGNORE
-    log_odds = (own - logits.logsumexp(1)).cpu() + _MARGIN_AT_START * (is_start & ~is_target)
-    return _Positions(states.cpu(), log_odds, is_target)
+    log_odds = own - logits.logsumexp(1)
+    return _Positions(states.cpu(), log_odds.cpu(), labels[places + 1] == index, labels[places])
+
+
+def _with_margins(found: _Positions, end_ids: Sequence[int]) -> _Positions:
+    """Makes the fit win by a margin where a rule decides the outcome, so that it holds on texts unlike the examples.
+
+    No answer ends at its start, and the base's end token comes after the new one and nowhere else.
+    """
+    is_start, is_after_end = found.previous == IGNORE, torch.isin(found.previous, torch.tensor(end_ids))
+    only_comes_after_end = is_after_end[found.is_target].all()
+    is_decided = (is_start & ~found.is_target) | is_after_end | only_comes_after_end
+    handicap = torch.where(found.is_target, -_MARGIN, _MARGIN)
+    return found._replace(log_odds=found.log_odds + handicap * is_decided)
 
 
 def _likeliest_change(found: _Positions) -> Tensor:
