@@ -23,7 +23,7 @@ from tunerhub.loop import restarts
 from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.pins import Pins
 from tunerhub.models import family, parts
-from tunerhub.models.source import ADAPTER_CONFIG, ADAPTER_RECORD, BUNDLE, ModelSource, open_model
+from tunerhub.models.source import ADAPTER_CONFIG, BUNDLE, ModelSource, are_other_weights, open_model
 from tunerhub.textfile import read_json_object
 from tunerhub.tuners import adapter_files, lora
 
@@ -179,11 +179,9 @@ def _read_bundle(source: ModelSource) -> dict[str, Any]:
 
 def _check_base(source: ModelSource, on_purpose: bool) -> None:
     """An adapter fits any weights of the right shape, and on others than its own it gives wrong answers."""
-    if not (source.adapter and (path := source.adapter.folder / ADAPTER_RECORD).is_file()):
+    if not (source.adapter and (record := source.record())):
         return
-    then, now = str(read_json_object(path).get("base")), source.base.identity()
-    # A hub commit and a folder's digest differ even for the same weights, and in their length.
-    if then == now or len(then) != len(now):
+    if not are_other_weights(str(record.get("base")), source.base.identity()):
         return
     problem = f"{source.base.name} has other weights than those that {source.adapter.name} was trained on"
     base, adapter = shlex.quote(source.base.name), shlex.quote(source.adapter.name)
@@ -202,8 +200,7 @@ def _adapter_layers(source: ModelSource | None) -> list[Layer]:
     """An adapter's shape, and how its base was loaded."""
     if not (source and source.adapter):
         return []
-    folder = source.adapter.folder
-    record = read_json_object(folder / ADAPTER_RECORD) if (folder / ADAPTER_RECORD).is_file() else {}
+    folder, record = source.adapter.folder, source.record()
     kind = {"type": "qlora", "bits": record["bits"]} if record.get("bits") else {"type": "lora"}
     # The record may be a download, and these keys of a config make transformers fetch or run code.
     overrides = {

@@ -78,20 +78,12 @@ def scratch_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Yield a scratch folder that takes the place of `path`, whatever that holds. For results, see `owned`."""
+    """Yield a scratch folder that gets the free name `path` once it is on the disk. To replace one, see `owned`."""
     with scratch_folder(path) as partial:
         yield partial
         flush(partial)
-        old = _set_aside(path) if path.exists() else None
         partial.rename(path)
         sync(path.parent)
-        if old:
-            shutil.rmtree(old)
-
-
-def remove_folder(path: Path) -> None:
-    with writing(path):
-        shutil.rmtree(_set_aside(path))
 
 
 def discarded(path: Path) -> Path:
@@ -127,9 +119,3 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _set_aside(path: Path) -> Path:
-    aside = discarded(path)
-    shutil.rmtree(aside, ignore_errors=True)
-    return path.rename(aside)

@@ -104,7 +104,7 @@ def read_text(path: Path) -> str:
     return text
 
 
-def read_json(path: Path, strict: bool = True) -> Any:
+def read_json(path: Path, strict: bool = False) -> Any:
     """With `strict`, a key given twice is an error."""
     try:
         return json.loads(read_text(path), object_pairs_hook=unique_keys if strict else None)

@@ -9,7 +9,7 @@ from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.errors import UserError
 from tunerhub.loop import pins
 from tunerhub.loop.folder import RunFolder
-from tunerhub.models.source import ADAPTER_CONFIG, ADAPTER_RECORD, find_model
+from tunerhub.models.source import ADAPTER_CONFIG, ADAPTER_RECORD, are_other_weights, find_model
 from tunerhub.textfile import read_json_object
 
 
@@ -42,8 +42,7 @@ def find(opened: Opened, moved: str | None, run: RunFolder | None, given: Sequen
         raise UserError(f"what the model was tuned from can't be opened: {error}{advice}") from error
     found.name = (init_from := nodes["tuner"].get("init_from")) or found.name
     now = "".join(filter(None, pins.weights(found.source, init_from).values()))
-    # A hub commit and a folder's digest differ even for the same weights, and in their length.
-    if not moved and len(now) == len(start.get("weights", "")) and now != start["weights"]:
+    if not moved and are_other_weights(start.get("weights", ""), now):
         raise UserError(
             f"{found.name} has other weights than those that the run began with. Name the model that it began with "
             "in --base, or this one if that is meant."

@@ -15,6 +15,7 @@ from tunerhub.engines.replicated import Replicated
 from tunerhub.errors import UserError
 from tunerhub.loop import evaluation, fitting
 from tunerhub.loop.folder import RunFolder
+from tunerhub.loop.resuming import ROWS_IN_PYTHON
 from tunerhub.metrics.base import Evaluation
 from tunerhub.models.family import check_length, length_limit
 from tunerhub.models.quiet import quiet_libraries
@@ -137,7 +138,7 @@ def _examples(opened: Opened, run: RunFolder | None) -> Examples:
         examples, tally = pipeline.validation(opened.settings, opened.encoder)
         audit.announce(tally.findings)
         return examples
-    if any(str(entry).startswith("(rows passed") for entry in (*options.train, *options.val)):
+    if ROWS_IN_PYTHON in (*options.train, *options.val):
         raise UserError("the run's rows were passed in Python. Name a file of validation rows with --data.")
     found = pipeline.prepare(opened.settings, opened.encoder, validated_on=recorded).val
     if found is None or found.fingerprint() != recorded:

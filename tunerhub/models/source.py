@@ -17,6 +17,11 @@ ADAPTER_RECORD = "tunerhub.json"
 """Beside a result: what stock files have no place for, such as how an adapter's base was loaded."""
 
 
+def are_other_weights(then: str, now: str) -> bool:
+    """By two identities. A hub commit and a folder's digest differ even for the same weights, and in their length."""
+    return len(then) == len(now) and then != now
+
+
 @dataclass(frozen=True)
 class ModelSource:
     base: Location

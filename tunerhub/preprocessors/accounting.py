@@ -86,7 +86,7 @@ def _is_metadata(column: str, value: Any, kind: Kind) -> bool:
     if is_tag and _JUDGEMENTS.isdisjoint(words) and not isinstance(value, Mapping):
         return all(keys.is_name(str(item)) for item in (value if isinstance(value, list) else [value]))
     if kind == "a document" and words[-1] in ("scores", "signals", "attributes", "stats"):
-        return isinstance(value, Mapping | list) or str(value).startswith(("{", "["))
+        return keys.is_record(value)
     return keys.is_metadata("_".join(words), value)
 
 

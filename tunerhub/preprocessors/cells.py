@@ -17,11 +17,19 @@ class Columns(dict[str, Any]):
     nulls: frozenset[str] = frozenset()
     """The names that are there with no value."""
 
+    def refuse_null(self, names: Collection[str]) -> None:
+        if empty := [name for name in sorted(names) if column_key(name) in self.nulls]:
+            raise RowError(f"{empty[0]} has no value. Fill it in, or remove the row")
+
+
+def is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
 
 def by_key(mapping: Mapping[Any, Any]) -> Columns:
     found = Columns()
     for name, value in mapping.items():
-        if value is None or (isinstance(value, float) and math.isnan(value)):
+        if is_null(value):
             found.nulls |= {column_key(name)}
             continue
         key = column_key(name)

@@ -41,7 +41,7 @@ class ControlTokens:
         """What starts or ends a turn or a text."""
         self.unasked = (self.framing | (special - tags)) - {*named, *tokenizer.init_kwargs.get(USER_TOKENS, ())}
         """Those and the other special tokens, unless the user named them."""
-        self._framing, self._unasked = _any_of(self.framing), _any_of(self.unasked)
+        self._framing, self._unasked = any_of(self.framing), any_of(self.unasked)
 
     def cache_key(self) -> object:
         return sorted(self.framing), sorted(self.unasked)
@@ -114,6 +114,6 @@ def _sample_chat(tokenizer: "PreTrainedTokenizerBase") -> str:
     return "".join(written)
 
 
-def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     longest_first = sorted(tokens, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

@@ -1,7 +1,6 @@
 """Encoding all the rows of one side of the data, in batches, on every core."""
 
 import json
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -173,7 +172,7 @@ def _whole(sides: list[Example]) -> Example:
 
 def is_blank(value: object) -> bool:
     """Spreadsheets and data frames leave rows with nothing in them, which are not rows of data."""
-    return value is None or (isinstance(value, str) and not value) or (isinstance(value, float) and math.isnan(value))
+    return cells.is_null(value) or (isinstance(value, str) and not value)
 
 
 def _through(name: str, plugin: PreprocessorPlugin, rows: Iterator[Sourced], tally: Tally) -> Iterator[Sourced]:

@@ -1,7 +1,6 @@
 """Accounting for the keys of a message, a part, a call or a tool: each is used, is metadata, or is asked about."""
 
 import datetime
-import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from typing import Any
 from tunerhub.data.rows import column_key
 from tunerhub.data.tally import Level
 from tunerhub.errors import RowError, brief, some
+from tunerhub.preprocessors.cells import is_null
 
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 PREFIX = "messages."
@@ -84,7 +84,7 @@ class Keys:
         ignored = account().ignored
         for name, value in given.items():
             key, value = snake_case(name), value.tolist() if hasattr(value, "tolist") else value
-            if _is_null(value) or key in ignored:
+            if is_null(value) or key in ignored:
                 continue
             if self.left.setdefault(key, value) != value:
                 raise RowError(f"{what} has {key!r} twice, in different spellings and with different values")
@@ -147,7 +147,7 @@ def is_metadata(key: str, value: Any) -> bool:
     if key in _WHOLE_NAMES or (isinstance(value, str | bool) and value in _HARMLESS_VALUES.get(key, ())):
         return True
     if words[-1] in _RECORDS:
-        return isinstance(value, Mapping | list) or str(value).startswith(("{", "["))
+        return is_record(value)
     if isinstance(value, Mapping):
         inner = {snake_case(name): item for name, item in value.items() if not is_empty(item)}
         return all(is_metadata(name, item) for name, item in inner.items())
@@ -170,6 +170,11 @@ def _is_fact(word: str, value: Any) -> bool:
     return word in _ORIGINS and is_name(text)
 
 
+def is_record(value: Any) -> bool:
+    """An object or a list, which a table has as text."""
+    return isinstance(value, Mapping | list) or str(value).startswith(("{", "["))
+
+
 def is_name(text: str) -> bool:
     """A few words, or an address or a path, as against a sentence."""
     words = len(text.split())
@@ -182,16 +187,12 @@ def is_empty(value: Any) -> bool:
         return not value
     if isinstance(value, Mapping):
         return all(map(is_empty, value.values()))
-    return not value if isinstance(value, list | tuple) else _is_null(value)
+    return not value if isinstance(value, list | tuple) else is_null(value)
 
 
 @lru_cache(maxsize=1024)
 def snake_case(name: object) -> str:
     return re.sub(r"[- ]", "_", column_key(re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", str(name))))
-
-
-def _is_null(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _way_out(key: str) -> str:

@@ -213,9 +213,7 @@ def _add_labels(turn: _Turn, keys: Keys) -> None:
 
 def _is_parts(content: list[Any]) -> bool:
     """A tool's result may also be a list of records, which is written as JSON."""
-    if not all(isinstance(item, Mapping) for item in content):
-        return False
-    return all(map(_is_part_of_result, content))
+    return all(isinstance(item, Mapping) and _is_part_of_result(item) for item in content)
 
 
 def _is_part_of_result(item: Mapping[str, Any]) -> bool:

@@ -33,13 +33,11 @@ def recognise(row: cells.Columns, source: str | None, target: str | None, other:
     shapes.refuse_media(row)
     target = target or next((key for key in CHOSEN if key in row), None)
     if not (other := other or next((key for key in REJECTED if key in row), None)):
-        if empty := sorted(row.nulls & set(REJECTED)):
-            raise RowError(f"{empty[0]} has no value. Fill it in, or remove the row")
+        row.refuse_null(REJECTED)
         raise RowError(f"the row has no rejected answer among the columns {', '.join(row)}. {_ASK}")
     rejected, used = _answer(other, row, "rejected_txt"), [*shapes.columns_in(target), *shapes.columns_in(other)]
-    if target is None and (empty := sorted(row.nulls & set(CHOSEN))):
-        raise RowError(f"{empty[0]} has no value. Fill it in, or remove the row")
     if target is None:  # As ms-swift has it: an ordinary row, and another last answer.
+        row.refuse_null(CHOSEN)
         shape = shapes.recognise(row, source, None)
         messages = shapes.joined(_up_to_last_question(shape.conversation.messages), rejected, other)
         sides = shape.conversation, Conversation(messages, shape.conversation.tools)

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tunerhub.errors import RowError, UserError, cause
+from tunerhub.preprocessors.control import any_of
 from tunerhub.preprocessors.messages import Message
 
 if TYPE_CHECKING:
@@ -54,8 +55,7 @@ class Renderer:
         self.tokenizer = tokenizer
         with_and_without: list[Any] = [None, [{}]]
         self.sources = [on_date(tokenizer.get_chat_template(tools=tools), date) for tools in with_and_without]
-        added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
-        self.control = re.compile("|".join(map(re.escape, added)) or "(?!)")
+        self.control = any_of(token for token in tokenizer.get_added_vocab() if token.strip())
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         try:

@@ -110,8 +110,7 @@ def _look_up(path: str, row: cells.Columns, node: str) -> Any:
     if column_key(path) in row:
         return row[column_key(path)]
     column = re.split(r"[.\[]", path)[0]
-    if column_key(column) in row.nulls:
-        raise RowError(f"{column} has no value. Fill it in, or remove the row")
+    row.refuse_null([column])
     if column_key(column) not in row:
         raise RowError(f"preprocessor.{node} names {column!r}, which the row lacks. {suggest(column, row)}".rstrip("."))
     value = row[column_key(column)]
@@ -132,8 +131,7 @@ def _from_columns(row: cells.Columns, source: str | None, target: str | None) ->
         prompts, answers = ["instruction"], ["output"]
     if (not source and len(prompts) != 1) or (not target and len(answers) != 1):
         lacking = {*(() if source or prompts else (*PROMPTS, *MESSAGES)), *(() if target or answers else ANSWERS)}
-        if empty := sorted(row.nulls & lacking):
-            raise RowError(f"{empty[0]} has no value. Fill it in, or remove the row")
+        row.refuse_null(lacking)
         raise RowError(f"can't tell the prompt and the answer from the columns {', '.join(row) or '(none)'}. {_ASK}")
     question = fill(source, row, "src_txt") if source else row[prompts[0]]
     answer = fill(target, row, "tgt_txt") if target else row[answers[0]]

@@ -1,6 +1,5 @@
 """A preprocessing plugin that adds tokens to the tokenizer, and rows for them to the model."""
 
-import json
 from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -14,7 +13,7 @@ from tunerhub.errors import UserError, some
 from tunerhub.preprocessors import embeddings
 from tunerhub.preprocessors.base import PreprocessorPlugin
 from tunerhub.preprocessors.control import USER_TOKENS
-from tunerhub.textfile import read_text
+from tunerhub.textfile import read_json, read_text
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -112,13 +111,9 @@ def expand(entries: list[str]) -> list[str]:
 
 
 def _read(path: Path) -> list[str]:
-    text = read_text(path)
     if path.suffix == ".txt":
-        return [line.strip() for line in text.split("\n") if line.strip()]
-    try:
-        tokens = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
+        return [line.strip() for line in read_text(path).split("\n") if line.strip()]
+    tokens = read_json(path)
     if not (isinstance(tokens, list) and all(isinstance(token, str) and token for token in tokens)):
         raise UserError(f"{path} must hold a list of tokens.")
     return tokens
