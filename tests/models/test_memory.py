@@ -8,6 +8,7 @@ from support import PLAIN_SGD, chat, load, summary, textbook, train, weight_gap
 from transformers import AutoTokenizer
 
 import tunerhub
+from tunerhub.compat.transformers import is_checkpointing
 from tunerhub.config.schema import TrainOptions
 from tunerhub.data import packing
 from tunerhub.data.examples import Example
@@ -86,7 +87,7 @@ def short_of_memory(llama, tokens, unless_recomputing=False):
 
     def check(module, arguments):
         calls.append(model.training)
-        spared = unless_recomputing and model.is_activation_checkpointing
+        spared = unless_recomputing and is_checkpointing(model)
         if model.training and sum(calls) > 1 and arguments[0].shape[1] > tokens and not spared:
             raise torch.OutOfMemoryError("CUDA out of memory")
 

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 
 from tunerhub import console
+from tunerhub.compat.transformers import is_checkpointing
 from tunerhub.config.schema import TrainOptions
 from tunerhub.data import packing, spreading
 from tunerhub.data.examples import Example
@@ -71,7 +72,7 @@ def divide(engine: Engine, examples: Sequence[Example]) -> Work:
     route = scorer.route
     if len(share) < 2 or not (route.packed and route.lean and route.head) or scorer.router_loss:
         return Work([own])
-    if scorer.model.is_activation_checkpointing:  # A layer's second run would find neither its trunk nor its lane.
+    if is_checkpointing(scorer.model):  # A layer's second run would find neither its trunk nor its lane.
         return Work([own])
     widths = [1, route.lanes] if route.lanes > 1 and lanes.are_safe(engine) else [1]
     trunks = [None, trunk] if (trunk := packing.trunk_of(share)) else [None]
@@ -120,11 +121,11 @@ def make_room(engine: Engine, options: TrainOptions, failed: Work) -> None:
     if alone and divisible and max(divisible) > size // 2:
         scorer.budget = scorer.budget._replace(most=max(divisible)).halved()
         console.warn(f"out of memory; making the same update again, in passes of up to {scorer.budget.most:,} tokens.")
-    elif alone and may_recompute and not model.is_activation_checkpointing:
+    elif alone and may_recompute and not is_checkpointing(model):
         memory.set_recomputation(model, True)
         console.warn("out of memory; making the same update again, with gradient checkpointing from now on.")
     else:
         ways = "train.micro_batch_tokens" if len(largest.examples) > 1 else "preprocessor.sequence_length"
-        more = "" if model.is_activation_checkpointing else ", or set train.gradient_checkpointing=true"
+        more = "" if is_checkpointing(model) else ", or set train.gradient_checkpointing=true"
         raise RunError(f"the device ran out of memory in a pass of up to {size:,} tokens. Lower {ways}{more}.")
     engine.objective.zero_grad()

@@ -4,6 +4,8 @@ import ctypes
 import mmap
 import os
 import platform
+import resource
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,6 +25,11 @@ _HUGE_PAGE, _HUGE_HEAP = 2 << 20, 3 << 29
 def free_bytes() -> int:
     """A container or a Slurm job may be allowed far less than the machine has."""
     return min([psutil.virtual_memory().available, *_below_limits()])
+
+
+def peak_bytes() -> int:
+    """The most that this process has had resident."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _below_limits() -> Iterator[int]:

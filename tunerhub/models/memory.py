@@ -1,13 +1,12 @@
 """What `micro_batch_tokens: auto` and `gradient_checkpointing: auto` come to, and how much memory was used."""
 
 import os
-import resource
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from tunerhub.compat.transformers import disable_checkpointing, enable_checkpointing, is_checkpointing
 from tunerhub.config.schema import TrainOptions
 from tunerhub.data.packing import Budget
 from tunerhub.distributed import ranks
@@ -113,9 +112,9 @@ def set_recomputation(model: Any, wanted: bool) -> None:
     if wanted and not model.supports_gradient_checkpointing:
         raise UserError(f"train.gradient_checkpointing is on, but a {model.config.model_type} model can't do that.")
     if wanted:
-        model.activation_checkpointing_enable({"use_reentrant": False})
-    elif model.is_activation_checkpointing:
-        model.activation_checkpointing_disable()
+        enable_checkpointing(model)
+    elif is_checkpointing(model):
+        disable_checkpointing(model)
 
 
 def free_bytes(model: Any, device: torch.device) -> int:
@@ -132,4 +131,4 @@ def peak(device: torch.device) -> int:
     """The accelerator's, where it keeps count; else the process's resident memory."""
     if ask := getattr(torch.get_device_module(device), "max_memory_allocated", None):
         return ask(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return host.peak_bytes()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
+from numpy.typing import NDArray
 
 from tunerhub.distributed import ranks
 from tunerhub.errors import UserError, cause
@@ -48,6 +49,15 @@ def _of_this_rank(name: str) -> torch.device:
         raise UserError(f"this node has {count} devices, too few for its processes. Lower --nproc-per-node.")
     torch.accelerator.set_device_index(index)
     return torch.device(device.type, index)
+
+
+def sent(values: NDArray[Any] | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Values from the host, on a device. A blocking copy would wait for all that the device has yet to do."""
+    return torch.as_tensor(values).to(device, non_blocking=True)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError)
 
 
 def whole_shape(tensor: torch.Tensor) -> torch.Size:

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from tunerhub.compat.transformers import is_checkpointing
 from tunerhub.data import packing
 from tunerhub.data.examples import Example
 from tunerhub.data.packing import Batch, Index
 from tunerhub.models import activations, adapters, attention, products
 from tunerhub.models.head import Head, intercepted, pick
+from tunerhub.models.placement import sent
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Scorer(nn.Module):
                 stack.enter_context(adapters.added_in_place(modules))
             if self.route.lean and products.are_faster():
                 stack.enter_context(products.through_openblas(modules))
-            if self.route.lean and training and not self.model.is_activation_checkpointing:
+            if self.route.lean and training and not is_checkpointing(self.model):
                 self._remakes = True
                 stack.callback(setattr, self, "_remakes", False)
                 stack.enter_context(activations.watched(modules))
@@ -99,10 +101,10 @@ class Scorer(nn.Module):
         # Examples that share a prefix also share the targets inside it.
         pairs, spread = np.unique(np.stack([batch.predictors, batch.targets]), axis=1, return_inverse=True)
         states, output = self.states(batch)
-        predictors, targets = _sent(pairs, states.device)
+        predictors, targets = sent(pairs, states.device)
         chosen = states.index_select(0, predictors)
         rows = self.route.head.scores(chosen, targets) if self.route.head else pick(chosen.float(), targets)
-        return rows.index_select(0, _sent(spread.ravel(), rows.device)), output
+        return rows.index_select(0, sent(spread.ravel(), rows.device)), output
 
     def states(self, batch: Batch) -> tuple[Tensor, Any]:
         """For each position of the batch, the head's input if the route has a head, else the logits."""
@@ -118,7 +120,7 @@ class Scorer(nn.Module):
 
     def call(self, batch: Batch) -> Any:
         device = next(self.model.get_input_embeddings().parameters()).device
-        inputs = {name: _sent(array, device) for name, array in _inputs(batch).items()}
+        inputs = {name: sent(array, device) for name, array in _inputs(batch).items()}
         options = {"use_cache": False, **({"output_router_logits": True} if self.router_loss else {})}
         with (
             attention.laid_out(batch.segments) if batch.segments else nullcontext(),
@@ -136,10 +138,6 @@ def _set_training(root: nn.Module, modules: Sequence[nn.Module], training: bool)
     else:
         for module in modules:
             vars(module)["training"] = training
-
-
-def _sent(array: Index, device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)  # A blocking copy would wait for the device.
 
 
 def _inputs(batch: Batch) -> dict[str, Index]:
