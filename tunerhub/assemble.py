@@ -14,6 +14,7 @@ from tunerhub.configure import Configured
 from tunerhub.data.sampler import Sampler
 from tunerhub.distributed import agreement, joining, ranks
 from tunerhub.engines.base import Engine
+from tunerhub.engines.footprint import placed
 from tunerhub.engines.replicated import Replicated
 from tunerhub.errors import UserError, some
 from tunerhub.loop import evaluation, fitting, pins, restarts, resuming, summary
@@ -25,6 +26,7 @@ from tunerhub.models.family import check_length, length_limit, needed_plugin
 from tunerhub.models.placement import Placement, whole_shape
 from tunerhub.models.scorer import Route, Scorer
 from tunerhub.models.source import ModelSource
+from tunerhub.optim.optimizers import Optimizer
 from tunerhub.optim.schedules import Schedule, Timeline
 from tunerhub.pairing import check_pairing
 from tunerhub.preprocessors import audit, embeddings, pipeline
@@ -114,7 +116,8 @@ def load(plan: Plan) -> Run:
     settings, engine, data = plan.configured.settings, plan.engine, plan.data
     audit.announce(audit.findings(data))
     tuner: Tuner = settings.tuner.build()
-    model = _tuned_model(plan, tuner)
+    optimizer: Optimizer = settings.train.optimizer.build()
+    model = _tuned_model(plan, tuner, placed(Placement(engine.device, engine.dtype), tuner, optimizer))
     weights = tuner.state(model)
     if not any(weight.requires_grad for weight in weights.values()):
         raise UserError(f"tuner.type = {settings.tuner.name!r} left no weight to train.")
@@ -125,15 +128,16 @@ def load(plan: Plan) -> Run:
     both = [data.train, *([data.val] if data.val else [])]
     check_length(model, length_limit(plan.model_config, data.preprocessor.tokenizer), max(one.longest for one in both))
     objective = Objective(Scorer(model, Route(), bool(trainer.options.router_loss)), trainer).eval()
-    engine.prepare(objective, tuner, settings.train.optimizer.build(), settings.train.max_grad_norm)
-    passes = fitting.for_training(engine, settings.train, both)
+    engine.prepare(objective, tuner, optimizer, settings.train.max_grad_norm)
+    passes = fitting.for_training(engine, optimizer, settings.train, both)
 
     trained = sum(whole_shape(weight).numel() for weight in weights.values() if weight.requires_grad)
     held_out = f", {len(data.val):,} for validation" if data.val else ""
     console.say(f"plan: {len(data.train):,} examples{held_out}; {plan.pins.total_steps:,} steps")
     console.say(
         f"{settings.tuner.name}: {trained:,} weights train, on {engine.device} in "
-        f"{str(engine.dtype).removeprefix('torch.')}; {objective.scorer.route}, {passes}"
+        f"{str(engine.dtype).removeprefix('torch.')}; {objective.scorer.route}, {passes} "
+        f"({passes.free / 1e9:.1f} GB free)"
         + (f"; {engine.name} on {ranks.size()} ranks" if ranks.size() > 1 else f"; {engine.name}" * engine.lockstep)
     )
     writer = _writer(plan, model, tuner)
@@ -160,13 +164,12 @@ def _folder(work_dir: str | None, resume: bool) -> RunFolder:
     return folder
 
 
-def _tuned_model(plan: Plan, tuner: Tuner) -> Any:
+def _tuned_model(plan: Plan, tuner: Tuner, placement: Placement) -> Any:
     configured, data, tokenizer = plan.configured, plan.data, plan.data.preprocessor.tokenizer
     source, model = configured.source, plan.objects.model
     assert source is not None
     torch.manual_seed(configured.settings.train.seed)
     if model is None:
-        placement = tuner.place(Placement(plan.engine.device, plan.engine.dtype))
         load_at = partial(configured.family.load_model, source, plan.model_config)
         model = plan.engine.load_model(load_at, placement, plan.model_config)
     elif not (getattr(model, "is_quantized", False) or hasattr(model, "hf_device_map")):

@@ -42,6 +42,11 @@ def warn(message: str) -> None:
     _labelled("warning", "yellow", message)
 
 
+def warn_on_any_rank(message: str) -> None:
+    """For what rank 0, which says all else, knows nothing of."""
+    _labelled("warning", "yellow", message, errors)
+
+
 def error(message: str) -> None:
     _labelled("error", "bold red", message, errors)
 

@@ -66,6 +66,7 @@ BUILT_IN = {
         "adamw": "optim.optimizers:AdamW",
         "sgd": "optim.optimizers:Sgd",
         "adafactor": "optim.optimizers:Adafactor",
+        "adamw_bf16": "optim.rounding:AdamWBf16",
         "adamw_8bit": "optim.eight_bit:AdamW8bit",
         "paged_adamw_8bit": "optim.eight_bit:PagedAdamW8bit",
         "torch": "optim.by_name:TorchOptimizer",

@@ -62,12 +62,15 @@ def train(arguments: Namespace) -> None:
             stdout.print(Text.assemble((f"{label}: ".rjust(15), "bold"), printable(" ".join(text.split()))))
 
 
-def config(arguments: Namespace) -> None:
-    # A plugin may print when it is imported.
+def planned_ranks(arguments: Namespace) -> int | None:
+    """How many ranks the launch flags would start, where they are numbers."""
     counts = [arguments.nproc_per_node or "1", arguments.nnodes or "1"]
-    planned = (
-        {"WORLD_SIZE": str(math.prod(map(int, counts)))} if arguments.launch and all(map(str.isdecimal, counts)) else {}
-    )
+    return math.prod(map(int, counts)) if arguments.launch and all(map(str.isdecimal, counts)) else None
+
+
+def config(arguments: Namespace) -> None:
+    planned = {"WORLD_SIZE": str(count)} if (count := planned_ranks(arguments)) else {}
+    # A plugin may print when it is imported.
     with redirect_stdout(sys.stderr), quiet_libraries(), mock.patch.dict(os.environ, planned):
         given = or_implied(layers_from(arguments), arguments.resume, must_be_whole=False)
         root = configure(given, arguments.resume, must_find=False).root

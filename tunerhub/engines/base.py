@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tunerhub.config.schema import Settings
 from tunerhub.data.packing import Batch
 from tunerhub.distributed import ranks
+from tunerhub.engines.footprint import Sharding
 from tunerhub.errors import UserError, some
 from tunerhub.models import placement
 from tunerhub.models.placement import Placement
@@ -40,7 +41,8 @@ class Engine(ABC):
     holds_masters = False
     """Whether the true weights are the engine's, and the model's own only parts or rounded copies of them."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, sharding: Sharding | None = None) -> None:
+        self.sharding = sharding or Sharding(ranks.size())
         if settings.model.device_map and ranks.size() > 1:
             raise UserError(f"model.device_map is for one process, but there are {ranks.size()}. Set it to null.")
         self.device = placement.choose_device(settings.train.device)
@@ -82,10 +84,6 @@ class Engine(ABC):
             built.add_param_group({"params": parameters, "lr": rate * multiple})
         return built
 
-    def bytes_to_come(self) -> int:
-        """What the first update will allocate on this rank's device, for gradients and the optimizer's state."""
-        return 0
-
     def call(self, work: Callable[[], Value]) -> Value:
         """Run anything that uses the model."""
         with placement.autocast(self.device, self.dtype):
@@ -100,7 +98,7 @@ class Engine(ABC):
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:
-        """Add to the gradients, in fp32."""
+        """Add to the gradients."""
 
     @abstractmethod
     def step(self, factor: float) -> Stepped:
@@ -134,7 +132,11 @@ class Engine(ABC):
             if (stored := saved[name]).shape != (shape := placement.whole_shape(tensor)):
                 raise UserError(f"{name} is {tuple(stored.shape)} in the checkpoint, but {tuple(shape)} now.")
             self.assign(tensor, stored)
-        self.objective.zero_grad()  # An update may have been abandoned half way.
+        self.forget_gradients()  # An update may have been abandoned half way.
+
+    def forget_gradients(self) -> None:
+        for parameter in self.trained.values():
+            parameter.grad = None
 
     def assign(self, tensor: Tensor, value: Tensor) -> None:
         tensor.copy_(value)

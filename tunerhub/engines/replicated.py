@@ -10,12 +10,14 @@ from torch import Tensor, distributed, nn
 
 from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine, Stepped
+from tunerhub.engines.footprint import trained_as
 from tunerhub.models import parts
 from tunerhub.optim.optimizers import Optimizer
 from tunerhub.trainers.base import Objective
 from tunerhub.tuners.base import Tuner
 
 BUCKET_VALUES = 1 << 23
+_FUSABLE = (torch.optim.AdamW, torch.optim.Adam)
 
 
 class Replicated(Engine):
@@ -31,7 +33,7 @@ class Replicated(Engine):
     def prepare(self, objective: Objective, tuner: Tuner, optimizer: Optimizer, max_grad_norm: float | None) -> None:
         super().prepare(objective, tuner, optimizer, max_grad_norm)
         for parameter in self.trained.values():
-            parameter.data = parameter.data.float()  # Most updates are smaller than a 16-bit weight's last digit.
+            parameter.data = parameter.data.to(trained_as(parameter.dtype, optimizer, self.dtype))
             parameter.grad = None
             if ranks.size() > 1:
                 distributed.broadcast(parameter.data, 0, ranks.group_for(self.device))
@@ -39,11 +41,9 @@ class Replicated(Engine):
         # An expert that got no token has a gradient of zero, as it has under ZeRO and where experts share a tensor.
         blocks = parts.expert_blocks(objective.scorer.model)
         self._experts = [weight for block in blocks for weight in block.parameters() if weight.requires_grad]
-        self.state_bytes = optimizer.state_bytes
+        # torch's fused optimizers take GradScaler's `found_inf`, and leave out an update without asking the host.
+        self._skips_on_device = type(self.optimizer) in _FUSABLE and bool(self.optimizer.defaults["fused"])
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
-
-    def bytes_to_come(self) -> int:
-        return sum(one.numel() for one in self.trained.values()) * (4 + self.state_bytes)
 
     def backward(self, loss: Tensor) -> None:
         (loss * self.loss_scale).backward()
@@ -54,18 +54,20 @@ class Replicated(Engine):
         if ranks.size() > 1:
             self._sum_gradients()
         gradients = [parameter.grad for parameter in self.trained.values() if parameter.grad is not None]
-        if self.loss_scale != 1:
-            for gradient in gradients:
-                gradient /= self.loss_scale
-        norm = nn.utils.get_total_norm(gradients)
-        if math.isfinite(size := float(norm)):
+        if self.loss_scale != 1 and gradients:
+            torch._foreach_div_(gradients, self.loss_scale)
+        norm = _norm(gradients)
+        for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
+            group["lr"] = peak * factor
+        if self._skips_on_device:
+            self.optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
+        if self._skips_on_device or norm.isfinite():
             if self.max_grad_norm is not None:
                 nn.utils.clip_grads_with_norm_(self.trained.values(), self.max_grad_norm, norm)
-            for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
-                group["lr"] = peak * factor
             self.optimizer.step()
+        self.forget_gradients()
+        if math.isfinite(size := float(norm)):  # Only here does the host wait, with the whole update queued.
             self.count_update()
-        self.objective.zero_grad()
         return Stepped(self.peak_rates[0] * factor, size)
 
     def optimizer_state(self) -> Iterator[tuple[str, Any]]:
@@ -89,17 +91,23 @@ class Replicated(Engine):
     def _sum_gradients(self) -> None:
         """A weight that no rank used keeps no gradient, as in one process."""
         parameters, group = list(self.trained.values()), ranks.group_for(self.device)
-        used = torch.tensor([one.grad is not None for one in parameters], dtype=torch.int32, device=self.device)
-        distributed.all_reduce(used, group=group)
+        unused = {at for at, one in enumerate(parameters) if one.grad is None}
+        unused = unused.intersection(*ranks.gather(unused))  # Between the hosts, so that none waits for its device.
         buckets: list[list[Tensor]] = []
         size = BUCKET_VALUES
-        for parameter in [one for one, count in zip(parameters, used.tolist(), strict=True) if count]:
+        for parameter in [one for at, one in enumerate(parameters) if at not in unused]:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.contiguous()
             if (size := size + parameter.numel()) > BUCKET_VALUES:
                 buckets, size = [*buckets, []], parameter.numel()
             buckets[-1].append(parameter.grad.view(-1))
         for bucket in buckets:
-            flat = torch.cat(bucket) if len(bucket) > 1 else bucket[0]
+            flat = (torch.cat(bucket) if len(bucket) > 1 else bucket[0]).float()
             distributed.all_reduce(flat, group=group)
             for gradient, summed in zip(bucket, flat.split([len(one) for one in bucket]), strict=True):
                 gradient.copy_(summed)
+
+
+def _norm(gradients: list[Tensor]) -> Tensor:
+    """In fp32. torch would round the norm of each bf16 gradient to three digits."""
+    in_fp32 = [one if one.itemsize == 4 else torch.linalg.vector_norm(one, dtype=torch.float32) for one in gradients]
+    return nn.utils.get_total_norm(in_fp32)

@@ -5,7 +5,9 @@ from typing import Annotated, Any, Literal
 from tunerhub import console
 from tunerhub.component import MaybePath
 from tunerhub.config.schema import Settings
+from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
+from tunerhub.engines.footprint import Sharding
 from tunerhub.engines.zero.config import ZeroConfig
 from tunerhub.errors import UserError, some
 from tunerhub.loop.hook import Hook
@@ -26,16 +28,26 @@ class DeepSpeed(Hook):
 
     options: Options
 
-    def engine(self, settings: Settings) -> Engine | None:
-        options, config = self.options, ZeroConfig(self.options.config)
-        offload = {"offload_optimizer": options.offload_optimizer, "offload_param": options.offload_param}
+    def sharding(self, settings: Settings, ranks: int) -> Sharding | None:
+        options, optimizer = self.options, settings.train.optimizer
         for key, least in (("offload_optimizer", 1), ("offload_param", 3)):
-            if offload[key] and options.stage < least:
+            if getattr(options, key) and options.stage < least:
                 raise UserError(f"train.hooks.deepspeed.{key} needs stage {least}, but the stage is {options.stage}.")
+        if options.stage == 0:
+            return None
+        if not optimizer.build().elementwise:
+            raise UserError(
+                f"train.optimizer.type = {optimizer.name!r} looks at whole tensors or blocks of them, which ZeRO cuts "
+                "up, so its updates would differ. Use adamw or sgd, or remove train.hooks.deepspeed."
+            )
+        return Sharding(ranks, options.stage, options.offload_optimizer, options.offload_param)
+
+    def engine(self, settings: Settings) -> Engine | None:
+        config, sharding = ZeroConfig(self.options.config), self.sharding(settings, ranks.size())
         if keys := config.overruled(settings.model.dtype):
             console.warn(f"{config.name}: not used, because tunerhub's own config decides that: {some(keys, 8)}.")
-        if options.stage == 0:
+        if sharding is None:
             return None
         from tunerhub.engines.zero.engine import Zero  # `tunerhub config` works without DeepSpeed.
 
-        return Zero(settings, config, options.stage, offload)
+        return Zero(settings, config, sharding)

@@ -87,7 +87,7 @@ def _batches(scorer: Scorer, preprocessor: Preprocessor, asked: dict[int, Questi
         if (room := generate.room(model, preprocessor.tokenizer, prompt, new)) < 1:
             continue
         kind = (room, len(prompt.decoder), None if may_pad else len(prompt.ids))
-        rows = min(_MOST_ROWS, _TOKENS_PER_BUDGET * scorer.budget.most // (len(prompt.ids) + room))
+        rows = min(_MOST_ROWS, _TOKENS_PER_BUDGET * scorer.agreed_budget.most // (len(prompt.ids) + room))
         if kind != last or len(batches[-1]) >= rows or scorer.route.alone:
             batches.append([])
         batches[-1].append(number)

@@ -11,6 +11,7 @@ from tunerhub.config.schema import Settings
 from tunerhub.config.spans import EPOCHS, in_steps
 from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
+from tunerhub.engines.footprint import Sharding
 from tunerhub.preprocessors.pipeline import Data
 
 if TYPE_CHECKING:
@@ -32,6 +33,10 @@ class Hook(Component):
 
     def engine(self, settings: Settings) -> Engine | None:
         """An engine to use in place of the default one. Asked before the model is loaded."""
+        return None
+
+    def sharding(self, settings: Settings, ranks: int) -> Sharding | None:
+        """What that engine would spread over this many ranks. `tunerhub plan` asks this, and builds no engine."""
         return None
 
     def check(self, settings: Settings, data: Data) -> None:

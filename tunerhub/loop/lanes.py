@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tunerhub.engines.base import Engine
 
@@ -23,11 +23,10 @@ MOST_TRAINED = 2**26
 _STATELESS = ("tunerhub.", "torch.", "transformers.", "peft.", "bitsandbytes.")
 
 
-def offered(engine: Engine) -> int:
+def offered(model: nn.Module, device: torch.device) -> int:
     threads = torch.get_num_threads()
-    trained = sum(one.numel() for one in engine.objective.parameters() if one.requires_grad)
-    suits = engine.device.type == "cpu" and not engine.lockstep and threads <= MOST_LANES and trained <= MOST_TRAINED
-    return threads if suits else 1
+    trained = sum(one.numel() for one in model.parameters() if one.requires_grad)
+    return threads if device.type == "cpu" and threads <= MOST_LANES and trained <= MOST_TRAINED else 1
 
 
 def are_safe(engine: Engine) -> bool:

@@ -15,11 +15,12 @@ from tunerhub.engines.base import Stepped
 from tunerhub.errors import RunError, some
 from tunerhub.loop import saving
 from tunerhub.loop.folder import finite
-from tunerhub.loop.passes import Pass, Work, divide, make_room, perform
+from tunerhub.loop.passes import Pass, Work, divide, perform
+from tunerhub.loop.retrying import make_room
 from tunerhub.loop.run import Run
 from tunerhub.loop.signals import Signals
 from tunerhub.loop.state import Update
-from tunerhub.models import host, memory
+from tunerhub.models import host, memory, placement
 
 
 def train(run: Run, signals: Signals) -> None:
@@ -36,12 +37,15 @@ def train(run: Run, signals: Signals) -> None:
         raise signals.exception()
 
 
-def _gradients(run: Run, step: int, examples: Sequence[Example], work: Work) -> list[dict[str, Tensor]]:
+def _gradients(
+    run: Run, step: int, examples: Sequence[Example], work: Work, begun: list[Pass]
+) -> list[dict[str, Tensor]]:
     """Each pass's share of the loss, and of whatever else the trainer measures."""
-    engine, seed = run.engine, partial(_seed, run.settings.train.seed, step, ranks.rank())
+    engine, seed = run.engine, partial(_seed, run.engine.device, run.settings.train.seed, step, ranks.rank())
     total = run.objective.trainer.count(examples)  # Of the whole update, on all ranks.
 
     def make(one: Pass) -> dict[str, Tensor]:
+        begun.append(one)
         seed(one.number)
         with engine.accumulating(last=one.last):
             output = engine.forward(one.batch)
@@ -57,16 +61,19 @@ def _gradients(run: Run, step: int, examples: Sequence[Example], work: Work) -> 
 def _update(run: Run, step: int, examples: Sequence[Example]) -> tuple[dict[str, float], Stepped, int]:
     """The loss and other measures, what the engine did, and how many tokens this rank computed."""
     while True:
-        work = divide(run.engine, examples)
+        work, begun = divide(run.engine, examples), list[Pass]()
         try:
-            shares = _gradients(run, step, examples, work)
+            shares = _gradients(run, step, examples, work, begun)
             break
-        except torch.OutOfMemoryError:
-            pass  # Only outside this block does the error let go of the failed pass's tensors.
-        make_room(run.engine, run.settings.train, work)
-    stepped = run.engine.step(run.schedule.factor(step))
+        except RuntimeError as error:
+            if not placement.is_out_of_memory(error):
+                raise
+        # Only outside that block does the error let go of the failed pass's tensors.
+        make_room(run.engine, run.settings.train, work, begun[-1] if begun else None)
     names = dict.fromkeys(name for share in shares for name in share)
-    parts = ranks.gather({name: float(sum(share.get(name, 0.0) for share in shares)) for name in names})
+    sums = {name: sum(share.get(name, 0.0) for share in shares) for name in names}
+    stepped = run.engine.step(run.schedule.factor(step))
+    parts = ranks.gather({name: float(value) for name, value in sums.items()})
     means = {name: sum(part.get(name, 0.0) for part in parts) for name in max(parts, key=len)}
     return means, stepped, work.tokens
 
@@ -112,11 +119,14 @@ def _tell_hooks(run: Run) -> None:
         run.agree()
 
 
-def _seed(*parts: int) -> None:
+def _seed(device: torch.device, *parts: int) -> None:
     """Dropout depends on these alone, so a checkpoint needs no random state."""
-    # torch.manual_seed would also keep the seed, with a formatted traceback, for each accelerator that is absent.
-    seed = torch.manual_seed if torch.accelerator.is_available() else torch.default_generator.manual_seed
-    seed(int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little"))
+    # torch.manual_seed would also keep the seed, with a formatted traceback, for each kind of device that is absent.
+    seed = int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little")
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        getattr(module, "manual_seed_all", module.manual_seed)(seed)
 
 
 def _remember_metrics(run: Run, update: Update) -> None:

@@ -8,17 +8,13 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-from tunerhub import console
-from tunerhub.compat.transformers import is_checkpointing
-from tunerhub.config.schema import TrainOptions
 from tunerhub.data import packing, spreading
 from tunerhub.data.examples import Example
 from tunerhub.data.packing import PASS_TOKENS, Batch
 from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
-from tunerhub.errors import RunError
 from tunerhub.loop import lanes
-from tunerhub.models import memory
+from tunerhub.models.scorer import Scorer
 from tunerhub.models.trunk import Trunk
 
 Value = TypeVar("Value")
@@ -35,6 +31,7 @@ class Pass(NamedTuple):
     counts: bool
     """False for a filler, which only keeps this rank in step with the others."""
     last: bool
+    recomputes: bool
     backward: Callable[[Tensor], None]
 
 
@@ -43,6 +40,8 @@ class Work(NamedTuple):
     trunk: Batch | None = None
     fillers: int = 0
     """How many of the last passes are fillers."""
+    recomputed: frozenset[int] = frozenset()
+    """The numbers of the passes that use gradient checkpointing."""
 
     @property
     def tokens(self) -> int:
@@ -64,27 +63,43 @@ class Work(NamedTuple):
 
 def divide(engine: Engine, examples: Sequence[Example]) -> Work:
     scorer = engine.objective.scorer
-    share = spreading.shares(examples, ranks.size(), scorer.route.packed, scorer.budget.most)[ranks.rank()]
+    share = shares(scorer, examples, ranks.size())[ranks.rank()]
+    if not engine.lockstep:
+        return arrange(scorer, share, scorer.route.lanes if scorer.route.lanes > 1 and lanes.are_safe(engine) else 1)
+    # A pass that is run twice asks for its weights twice, so all ranks recompute the same passes.
     own = scorer.micro_batches(share)
-    if engine.lockstep:
-        lacking = max(ranks.gather(len(own))) - len(own)
-        return Work([own + scorer.micro_batches([min(examples, key=len)]) * lacking], fillers=lacking)
-    route = scorer.route
+    counts, recomputed = zip(*ranks.gather((len(own), too_large(scorer, own))), strict=True)
+    lacking = max(counts) - len(own)
+    fillers = scorer.micro_batches([min(examples, key=len)]) * lacking
+    return Work([own + fillers], None, lacking, frozenset().union(*recomputed))
+
+
+def shares(scorer: Scorer, examples: Sequence[Example], count: int) -> list[list[Example]]:
+    return spreading.shares(examples, count, scorer.route.packed, scorer.agreed_budget.most)
+
+
+def arrange(scorer: Scorer, share: Sequence[Example], width: int) -> Work:
+    """The cheapest way for one rank to compute its share, in up to `width` lanes."""
+    own, route = scorer.micro_batches(share), scorer.route
+    if recomputed := too_large(scorer, own):  # A layer's second run would find neither its trunk nor its lane.
+        return Work([own], recomputed=recomputed)
     if len(share) < 2 or not (route.packed and route.lean and route.head) or scorer.router_loss:
         return Work([own])
-    if is_checkpointing(scorer.model):  # A layer's second run would find neither its trunk nor its lane.
-        return Work([own])
-    widths = [1, route.lanes] if route.lanes > 1 and lanes.are_safe(engine) else [1]
     trunks = [None, trunk] if (trunk := packing.trunk_of(share)) else [None]
-    ways = (_cut(share, scorer.budget, trunk, width) for width in widths for trunk in trunks if trunk or width > 1)
-    return min([Work([own]), *filter(None, ways)], key=lambda work: work.cost(scorer.budget.usual))
+    ways = (_cut(share, scorer.budget, trunk, each) for each in {1, width} for trunk in trunks if trunk or each > 1)
+    allowed = [work for work in ways if work and work.held <= scorer.recompute_above]
+    return min([Work([own]), *allowed], key=lambda work: work.cost(scorer.budget.usual))
+
+
+def too_large(scorer: Scorer, batches: Sequence[Batch]) -> frozenset[int]:
+    return frozenset(number for number, batch in enumerate(batches) if batch.size > scorer.recompute_above)
 
 
 def _cut(examples: Sequence[Example], budget: packing.Budget, trunk: Batch | None, width: int) -> Work | None:
     """None if the lanes together would hold more than a pass may."""
     size = trunk.size if trunk else 0
-    shares = spreading.shares(examples, width, True, budget.most)
-    work = Work([packing.packed(share, budget.beside(size, width), size) for share in shares], trunk)
+    parts = spreading.shares(examples, width, True, budget.most)
+    work = Work([packing.packed(part, budget.beside(size, width), size) for part in parts], trunk)
     return work if width == 1 or work.held <= budget.most else None
 
 
@@ -93,14 +108,23 @@ def perform(engine: Engine, work: Work, training: bool, make: Callable[[Pass], V
     scorer, numbers, total = engine.objective.scorer, count(), sum(map(len, work.lanes))
     numbered = [[(next(numbers), batch) for batch in lane] for lane in work.lanes]
     with scorer.mode(training):
+        if work.trunk or len(numbered) > 1:
+            scorer.set_recomputing(False)
         trunk = Trunk(partial(engine.call, partial(scorer.states, work.trunk))) if work.trunk else None
-        leaves = [*(one for one in scorer.parameters() if one.requires_grad), *(trunk.leaves if trunk else ())]
-        sums = [lanes.Gradients(leaves, engine.loss_scale) for _ in numbered] if len(numbered) > 1 else []
+        sums: list[lanes.Gradients] = []
+        if len(numbered) > 1:
+            leaves = [*(one for one in scorer.parameters() if one.requires_grad), *(trunk.leaves if trunk else ())]
+            sums = [lanes.Gradients(leaves, engine.loss_scale) for _ in numbered]
 
         def one(lane: int, item: tuple[int, Batch]) -> Value:
             (number, batch), backward = item, sums[lane].backward if sums else engine.backward
+            recomputes = number in work.recomputed
+            if training:
+                scorer.set_recomputing(recomputes)
             with trunk.in_front() if trunk else nullcontext():
-                return make(Pass(batch, number, number < total - work.fillers, number == total - 1, backward))
+                return make(
+                    Pass(batch, number, number < total - work.fillers, number == total - 1, recomputes, backward)
+                )
 
         values = lanes.side_by_side(numbered, one) if sums else [one(0, item) for item in numbered[0]]
         for gradients in sums:
@@ -108,24 +132,3 @@ def perform(engine: Engine, work: Work, training: bool, make: Callable[[Pass], V
         if trunk:
             trunk.backward()
     return values
-
-
-def make_room(engine: Engine, options: TrainOptions, failed: Work) -> None:
-    """After the device ran out of memory: forget the update's gradients, and make its next try a smaller one."""
-    scorer, model = engine.objective.scorer, engine.objective.scorer.model
-    held, batches = failed.trunk.size if failed.trunk else 0, [batch for lane in failed.lanes for batch in lane]
-    largest = max(batches, key=lambda batch: batch.size)
-    size, divisible = held + largest.size, [held + batch.size for batch in batches if len(batch.examples) > 1]
-    may_recompute = options.gradient_checkpointing == "auto" and model.supports_gradient_checkpointing
-    alone = ranks.size() == 1 and not engine.lockstep  # Other ranks, or ZeRO's own buffers, can't be turned back.
-    if alone and divisible and max(divisible) > size // 2:
-        scorer.budget = scorer.budget._replace(most=max(divisible)).halved()
-        console.warn(f"out of memory; making the same update again, in passes of up to {scorer.budget.most:,} tokens.")
-    elif alone and may_recompute and not is_checkpointing(model):
-        memory.set_recomputation(model, True)
-        console.warn("out of memory; making the same update again, with gradient checkpointing from now on.")
-    else:
-        ways = "train.micro_batch_tokens" if len(largest.examples) > 1 else "preprocessor.sequence_length"
-        more = "" if is_checkpointing(model) else ", or set train.gradient_checkpointing=true"
-        raise RunError(f"the device ran out of memory in a pass of up to {size:,} tokens. Lower {ways}{more}.")
-    engine.objective.zero_grad()

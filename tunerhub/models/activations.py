@@ -79,6 +79,8 @@ def _watch(module: nn.Module, stack: ExitStack) -> None:
 
 
 def _note_output(module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], output: Any) -> None:
+    if not are_remade():
+        return
     # An input that needs no gradient isn't kept, and holding it would save nothing.
     simple = len(arguments) == 1 and not options and isinstance(output, Tensor) and arguments[0].requires_grad
     # A norm keeps an fp32 copy of a narrower input, so holding that input would only replace one tensor with another.

@@ -1,49 +1,55 @@
 """What `micro_batch_tokens: auto` and `gradient_checkpointing: auto` come to, and how much memory was used."""
 
+import math
 import os
+from bisect import bisect_left
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 
-from tunerhub.compat.transformers import disable_checkpointing, enable_checkpointing, is_checkpointing
 from tunerhub.config.schema import TrainOptions
+from tunerhub.data.examples import Examples
 from tunerhub.data.packing import Budget
 from tunerhub.distributed import ranks
 from tunerhub.errors import UserError
-from tunerhub.models import head, host
-from tunerhub.models.scorer import Route
-from tunerhub.preprocessors import embeddings
+from tunerhub.models import host
+from tunerhub.models.needs import Needs
 
 # Larger passes than the first are no faster, and are made only to keep a shared prefix together.
 CPU_BUDGET, ACCELERATOR_BUDGET = Budget(usual=640, most=2048), Budget(usual=8192, most=16384)
-# The share of the free memory that a pass may plan on. A host that runs out kills without warning.
+# The share of the free memory that a pass's tokens may plan on. A host that runs out kills without warning.
 CPU_SHARE, ACCELERATOR_SHARE = 0.25, 0.7
 # With less room than this many tokens, recomputing in larger passes is the faster way.
 FEWEST_TOKENS = 256
 
 
-@dataclass(frozen=True)
-class Needs:
-    """An estimate of what a pass takes, in bytes."""
+class Lengths(NamedTuple):
+    """In tokens that must go through the model at once."""
 
-    fixed: int
-    per_token: int
-    per_token_recomputing: int
+    typical: int
+    """Half of all tokens are in examples of at most this length."""
+    largest: int
 
-    def of(self, tokens: int, recompute: bool) -> int:
-        return self.fixed + tokens * (self.per_token_recomputing if recompute else self.per_token)
+    @classmethod
+    def of(cls, train: Examples, *others: Examples) -> Self:
+        lengths = np.sort(train.records["length"]).astype(np.int64)
+        typical = int(lengths[np.searchsorted(lengths.cumsum(), lengths.sum() / 2)])
+        return cls(min(typical, train.largest), max(one.largest for one in (train, *others)))
 
 
 @dataclass(frozen=True)
 class Plan:
     budget: Budget
-    recompute: bool
+    recompute_above: float
+    """A pass of more tokens than this uses gradient checkpointing. 0 is every pass, and infinity none."""
     free: int
 
     def __str__(self) -> str:
-        how = ", with gradient checkpointing" if self.recompute else ""
-        return f"up to {self.budget.most:,} tokens a pass{how} ({self.free / 1e9:.1f} GB free)"
+        where = f" in passes of over {self.recompute_above:,}" if self.recompute_above else ""
+        how = f", with gradient checkpointing{where}" if self.recompute_above < math.inf else ""
+        return f"up to {self.budget.most:,} tokens a pass{how}"
 
 
 def largest_budget(options: TrainOptions, device_type: str) -> Budget:
@@ -52,51 +58,39 @@ def largest_budget(options: TrainOptions, device_type: str) -> Budget:
     return CPU_BUDGET if device_type == "cpu" else ACCELERATOR_BUDGET
 
 
-def estimate(model: Any, route: Route, dtype: torch.dtype, device: torch.device, longest: int) -> Needs:
-    """For a gated transformer. tests/models/test_large.py holds it to what traced 7B and 70B models keep."""
-    config = model.config.get_text_config()
-    hidden, layers = getattr(config, "hidden_size", 0), getattr(config, "num_hidden_layers", 0)
-    layers *= 2 if model.config.is_encoder_decoder else 1
-    inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
-    inner = inner if isinstance(inner, int) else 4 * hidden
-    experts = getattr(config, "num_experts_per_tok", None)
-    inner *= experts if isinstance(experts, int) else 1
-    # Norms keep their inputs in fp32, whatever the precision.
-    whole = (8 * hidden + 4 * inner) * dtype.itemsize + 2 * hidden * 4
-    kept = whole - (2 * inner + hidden) * dtype.itemsize if route.lean and not experts else whole
-    spelt_out = getattr(config, "attn_logit_softcapping", None) or (
-        not route.packed and config._attn_implementation == "eager"
-    )
-    scores = getattr(config, "num_attention_heads", 0) * longest * 8 if spelt_out else 0
-    logits = embeddings.size(model) * 4 * 3
-    working = 2 * (whole + scores) + (0 if route.head else logits)
-    fixed = head.chunk_logits(device) * 4 * 4 if route.head else 0
-    return Needs(fixed, layers * (kept + scores) + working, layers * hidden * dtype.itemsize + working)
-
-
-def plan(options: TrainOptions, needs: Needs, free: int, longest: int, device_type: str, can_recompute: bool) -> Plan:
+def plan(
+    options: TrainOptions, needs: Needs, free: int, lengths: Lengths, device_type: str, can_recompute: bool
+) -> Plan:
     """`free` is what is left beside the weights, their gradients and the optimizer's state."""
-    room = free * (CPU_SHARE if device_type == "cpu" else ACCELERATOR_SHARE)
+    if options.gradient_checkpointing is True and not can_recompute:
+        raise UserError("train.gradient_checkpointing is on, but this model can't do that.")
+    share = CPU_SHARE if device_type == "cpu" else ACCELERATOR_SHARE
     budget, automatic = largest_budget(options, device_type), options.micro_batch_tokens == "auto"
-    least = max(longest, min(FEWEST_TOKENS if automatic else budget.most, options.batch_size * longest))
-    recompute = options.gradient_checkpointing
-    if recompute == "auto":
-        recompute = can_recompute and needs.of(least, recompute=False) - needs.fixed > room
+
+    def fits(tokens: int, recompute: bool) -> bool:
+        fixed = needs.of(0, recompute)
+        return needs.of(tokens, recompute) - fixed <= (free - fixed) * share
+
+    may_choose = options.gradient_checkpointing == "auto" and can_recompute
+    usual = max(lengths.typical, min(FEWEST_TOKENS, budget.most, options.batch_size * lengths.largest))
+    always = options.gradient_checkpointing is True or (may_choose and not fits(usual, recompute=False))
     # Halving, so that a little more or less free memory seldom changes how a resumed run cuts its updates.
-    while automatic and budget.most > FEWEST_TOKENS and needs.of(budget.most, recompute) - needs.fixed > room:
+    while automatic and budget.most > FEWEST_TOKENS and not fits(budget.most, always):
         budget = budget.halved()
-    return Plan(budget, recompute, free)
+    largest = max(lengths.largest, min(budget.most, options.batch_size * lengths.largest))
+    if always or not may_choose or fits(largest, recompute=False):
+        return Plan(budget, 0 if always else math.inf, free)
+    return Plan(budget, bisect_left(range(1, largest), True, key=lambda tokens: not fits(tokens, False)), free)
 
 
-def check_fits(chosen: Plan, needs: Needs, options: TrainOptions, longest: int, state: int) -> None:
-    """The estimate may be a third too high, and a run that could fit is not refused."""
-    tokens = max(
-        longest, min(chosen.budget.most, options.batch_size * longest) if options.micro_batch_tokens != "auto" else 0
-    )
-    if (needed := needs.of(tokens, chosen.recompute)) * 0.66 <= chosen.free:
+def check_fits(chosen: Plan, needs: Needs, options: TrainOptions, largest: int, state: int) -> None:
+    """For an unusual architecture the estimate may be a third too high, and a run that could fit is not refused."""
+    asked = min(chosen.budget.most, options.batch_size * largest) if options.micro_batch_tokens != "auto" else 0
+    tokens = max(largest, asked)
+    if (needed := needs.of(tokens, tokens > chosen.recompute_above)) * 0.66 <= chosen.free:
         return
     ways = [
-        *(["lower train.micro_batch_tokens"] if tokens > longest else ["lower preprocessor.sequence_length"]),
+        *(["lower train.micro_batch_tokens"] if tokens > largest else ["lower preprocessor.sequence_length"]),
         *(["set train.gradient_checkpointing=auto"] if options.gradient_checkpointing is False else []),
         "use tuner.type=lora or qlora" if state > needed else "use tuner.type=qlora",
         "spread the model with train.hooks.deepspeed",
@@ -104,17 +98,8 @@ def check_fits(chosen: Plan, needs: Needs, options: TrainOptions, longest: int, 
     raise UserError(
         f"this run doesn't fit: {(chosen.free + state) / 1e9:.1f} GB are free beside the weights, but gradients and "
         f"optimizer take about {state / 1e9:.1f} GB, and a pass of {tokens:,} tokens {needed / 1e9:.1f} GB. "
-        f"To make it fit, {', or '.join(ways)}."
+        f"To make it fit, {', or '.join(ways)}. `tunerhub plan`, with the same arguments, finds settings that do."
     )
-
-
-def set_recomputation(model: Any, wanted: bool) -> None:
-    if wanted and not model.supports_gradient_checkpointing:
-        raise UserError(f"train.gradient_checkpointing is on, but a {model.config.model_type} model can't do that.")
-    if wanted:
-        enable_checkpointing(model)
-    elif is_checkpointing(model):
-        disable_checkpointing(model)
 
 
 def free_bytes(model: Any, device: torch.device) -> int:

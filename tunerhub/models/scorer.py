@@ -1,5 +1,6 @@
 """Per-token log-probabilities of a micro-batch, on the packed path or the plain one."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tunerhub.compat.transformers import is_checkpointing
+from tunerhub.compat.transformers import disable_checkpointing, enable_checkpointing, is_checkpointing
 from tunerhub.data import packing
 from tunerhub.data.examples import Example
 from tunerhub.data.packing import Batch, Index
@@ -64,7 +65,12 @@ class Scorer(nn.Module):
         self.model: Any = model
         self.route, self.router_loss = route, router_loss
         self.budget = packing.Budget(1, 1)
-        self._remakes = False
+        """This rank's. It is lowered if the device runs out of memory."""
+        self.agreed_budget = self.budget
+        """The same on all ranks, for whatever they must plan alike."""
+        self.recompute_above: float = math.inf
+        """A training pass of more tokens than this uses gradient checkpointing."""
+        self._recomputing, self._watched = is_checkpointing(model), False
 
     def micro_batches(self, examples: Sequence[Example]) -> list[Batch]:
         if self.route.packed:
@@ -83,11 +89,20 @@ class Scorer(nn.Module):
                 stack.enter_context(adapters.added_in_place(modules))
             if self.route.lean and products.are_faster():
                 stack.enter_context(products.through_openblas(modules))
-            if self.route.lean and training and not is_checkpointing(self.model):
-                self._remakes = True
-                stack.callback(setattr, self, "_remakes", False)
+            if self.route.lean and training and self.recompute_above:
+                self._watched = True
+                stack.callback(setattr, self, "_watched", False)
                 stack.enter_context(activations.watched(modules))
             yield
+
+    def set_recomputing(self, wanted: bool) -> None:
+        """Turn gradient checkpointing on or off, between passes."""
+        if wanted and not self._recomputing:
+            enable_checkpointing(self.model)
+        elif self._recomputing and not wanted:
+            disable_checkpointing(self.model)
+            self.model.disable_input_require_grads()  # transformers would leave that hook, and add one more each time.
+        self._recomputing = wanted
 
     def forward(self, batch: Batch) -> Scores:
         apart = self.route.alone and len(batch.input_ids) > 1  # Even a pair's sides may not be padded to match.
@@ -124,9 +139,16 @@ class Scorer(nn.Module):
         options = {"use_cache": False, **({"output_router_logits": True} if self.router_loss else {})}
         with (
             attention.laid_out(batch.segments) if batch.segments else nullcontext(),
-            activations.remade_when_cheap() if self._remakes else nullcontext(),
+            activations.remade_when_cheap() if self._watched and not self._recomputing else nullcontext(),
+            _without_cached_casts(device) if self._recomputing else nullcontext(),
         ):
             return self.model(**inputs, **options)
+
+
+def _without_cached_casts(device: torch.device) -> torch.autocast:
+    """Or autocast would hold a rounded copy of every trained weight, which gradient checkpointing has no use for."""
+    kind = device.type
+    return torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cache_enabled=False)
 
 
 def _set_training(root: nn.Module, modules: Sequence[nn.Module], training: bool) -> None:

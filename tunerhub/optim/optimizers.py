@@ -20,6 +20,8 @@ class Optimizer(Component):
     """True promises that each weight's update depends on that weight alone, so that ZeRO may cut tensors anywhere."""
     state_bytes: ClassVar[int] = 0
     """The least that its state takes for each weight, for planning memory."""
+    updates_bf16: ClassVar[bool] = False
+    """True promises to keep updates that are smaller than a bf16 weight's last digit, so that it need not be fp32."""
 
     class Options(Component.Options):
         lr: Annotated[Literal["auto"] | PositiveFloat, Mark.IN_BUNDLE] = "auto"

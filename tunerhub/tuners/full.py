@@ -15,7 +15,7 @@ from tunerhub.tuners.base import Tuner
 
 
 class Full(Tuner):
-    """Train the whole language model. Its weights are kept and saved in fp32, whatever `model.dtype` is."""
+    """Train the whole language model. Its weights are kept and saved in fp32, unless the optimizer is adamw_bf16."""
 
     def place(self, placement: Placement) -> Placement:
         return replace(placement, dtype=torch.float32, trains_base=True)

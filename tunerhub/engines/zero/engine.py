@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from tunerhub.config.schema import Settings
 from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine, Stepped, Value
+from tunerhub.engines.footprint import Sharding
 from tunerhub.engines.zero import experts, idle, partitioning, state
 from tunerhub.engines.zero.config import ZeroConfig
 from tunerhub.engines.zero.library import deepspeed, started
@@ -39,23 +40,18 @@ class Zero(Engine):
     libraries = ("deepspeed",)
     lockstep = holds_masters = True
 
-    def __init__(self, settings: Settings, config: ZeroConfig, stage: int, offload: Mapping[str, bool]) -> None:
-        super().__init__(settings)
-        self.config, self.stage, self.offload = config, stage, offload
-        self.name, self.partitioned = f"ZeRO-{stage}", stage == 3
-        optimizer = settings.train.optimizer
-        if not optimizer.build().elementwise:
-            raise UserError(
-                f"train.optimizer.type = {optimizer.name!r} looks at whole tensors or blocks of them, which ZeRO cuts "
-                "up, so its updates would differ. Use adamw or sgd, or remove train.hooks.deepspeed."
-            )
+    def __init__(self, settings: Settings, config: ZeroConfig, sharding: Sharding) -> None:
+        super().__init__(settings, sharding)
+        self.config, self.stage = config, sharding.stage
+        self.offload = {"offload_optimizer": sharding.offload_optimizer, "offload_param": sharding.offload_param}
+        self.name, self.partitioned = f"ZeRO-{self.stage}", self.stage == 3
         if settings.model.device_map:
             raise UserError("model.device_map and train.hooks.deepspeed both place the weights. Set one to null.")
         if (theirs := deepspeed.accelerator.get_accelerator().device_name()) != self.device.type:
             raise UserError(f"train.device is {self.device}, but DeepSpeed uses {theirs}. DS_ACCELERATOR chooses that.")
         with started():
             try:
-                deepspeed.DeepSpeedConfig(config.complete(stage, offload, hidden=64))
+                deepspeed.DeepSpeedConfig(config.complete(self.stage, self.offload, hidden=64))
             except (ValidationError, ValueError, AssertionError, TypeError, deepspeed.DeepSpeedConfigError) as error:
                 reason = " ".join(str(error).split("\n")[1:3]) if isinstance(error, ValidationError) else cause(error)
                 raise UserError(
@@ -85,8 +81,8 @@ class Zero(Engine):
         super().prepare(objective, tuner, optimizer, max_grad_norm)
         model, root, trained = objective.scorer.model, _Root(objective), list(self.trained.values())
         count = sum(placement.whole_shape(one).numel() for one in trained)
-        self._final = self._completed(model.config, self._stored_as(model), count)
-        self._state_bytes = count * (optimizer.state_bytes + (0 if self.partitioned else 4))
+        stored_as = torch.bfloat16 if self.sharding.rounds_weights(model, self.dtype) else torch.float32
+        self._final = self._completed(model.config, stored_as, count)
         self._final["gradient_clipping"] = max_grad_norm or 0.0
         exact: dict[Tensor, Tensor] = {}
         for parameter in trained:
@@ -109,9 +105,6 @@ class Zero(Engine):
             partitioning.refuse_hollow_copies(model)
         self._idle = idle.IdleWeights(self.zero, self.trained)
         self.peak_rates = [group["lr"] for group in self.zero.optimizer.param_groups]
-
-    def bytes_to_come(self) -> int:
-        return 0 if self.offload["offload_optimizer"] else self._state_bytes // ranks.size()
 
     def call(self, work: Callable[[], Value]) -> Value:
         # DeepSpeed turns off an autocast that surrounds it. Models ask transformers whether they must stay in step.
@@ -156,12 +149,6 @@ class Zero(Engine):
 
     def close(self) -> None:
         self.engine.destroy()
-
-    def _stored_as(self, model: nn.Module) -> torch.dtype:
-        """DeepSpeed's 16-bit modes round every weight, adapters too, so they serve only where the base trains."""
-        if self.dtype != torch.bfloat16 or hasattr(model, "peft_config"):
-            return torch.float32
-        return torch.bfloat16
 
     def _completed(self, model_config: Any, dtype: torch.dtype, trained: float = math.inf) -> dict[str, Any]:
         hidden = getattr(model_config.get_text_config(), "hidden_size", None) or 1024

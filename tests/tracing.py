@@ -1,0 +1,128 @@
+"""Large models on fake tensors, which have shapes and dtypes but no memory, and counting what a step holds."""
+
+import dataclasses
+import weakref
+from unittest import mock
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers import AutoModelForCausalLM
+
+from tunerhub.compat.transformers import enable_checkpointing
+from tunerhub.models import head
+from tunerhub.models.scorer import Route, Scorer
+from tunerhub.trainers.base import Objective
+from tunerhub.trainers.sft import Sft
+
+_LLAMA_3 = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192}
+EIGHT = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
+SEVENTY = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
+SIZES = {"8B": EIGHT | _LLAMA_3, "70B": SEVENTY | _LLAMA_3}
+
+
+class Watch(TorchDispatchMode):
+    """Notes every tensor that is made, and how many bytes are alive in all the tensors that it has seen."""
+
+    def __init__(self):
+        super().__init__()
+        self.made, self.alive, self.peak, self._sizes = set(), 0, 0, {}
+
+    def see(self, tensors):
+        for storage in (one.untyped_storage() for one in tensors if isinstance(one, torch.Tensor)):
+            if id(storage) not in self._sizes:
+                self._sizes[id(storage)] = storage.nbytes()
+                self.alive += storage.nbytes()
+                weakref.finalize(storage, self._forget, id(storage))
+        self.peak = max(self.peak, self.alive)
+
+    def _forget(self, key):
+        self.alive -= self._sizes.pop(key)
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        self.see(tree_leaves(arguments))
+        result = function(*arguments, **options or {})
+        tensors = [one for one in tree_leaves(result) if isinstance(one, torch.Tensor)]
+        self.made |= {(tuple(one.shape), one.dtype) for one in tensors if id(one.untyped_storage()) not in self._sizes}
+        self.see(tensors)
+        return result
+
+
+@dataclasses.dataclass
+class Trace:
+    made: set
+    """The shape and dtype of each tensor that the passes made."""
+    held: int
+    """The bytes of the weights, their gradients and AdamW's two averages."""
+    peak: int
+
+
+def trace(config, batch, tuner="lora", lean=True, recompute=False, **lora):
+    """A pass in bf16 in the middle of a run, with a GPU's chunks. Reading a value on the host would raise."""
+    with torch.device("meta"):
+        base = AutoModelForCausalLM.from_config(config, dtype=torch.float32 if tuner == "full" else torch.bfloat16)
+        model = base if tuner == "full" else get_peft_model(base, LoraConfig(r=16, target_modules="all-linear", **lora))
+    if tuner == "qlora":
+        _warm_bitsandbytes()
+    chunks = mock.patch.dict(head.CHUNK_LOGITS, cpu=head.ACCELERATOR_CHUNK_LOGITS)
+    with FakeTensorMode(allow_non_fake_inputs=True), chunks:
+        _make_fake(model)
+        scales = _quantise(model) if tuner == "qlora" else []
+        trained = [one for one in model.parameters() if one.requires_grad]
+        for one in trained:
+            one.grad = torch.zeros_like(one)
+        averages = [torch.zeros_like(one) for one in trained for _ in range(2)]
+        watch = Watch()
+        watch.see([*model.parameters(), *scales, *(one.grad for one in trained), *averages])
+        held = watch.alive
+        route = Route(packed=True, head=head.Head(base.lm_head, config.vocab_size), lean=lean)
+        objective = Objective(Scorer(model, route), Sft())
+        if recompute:
+            enable_checkpointing(model)
+        with objective.scorer.mode(training=True), watch:
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = objective(batch).loss
+            loss.backward()
+    return Trace(watch.made, held, watch.peak)
+
+
+def _make_fake(model):
+    fakes = {}
+    for module in model.modules():
+        for name, one in list(module.named_parameters(recurse=False)):
+            dtype = torch.float32 if one.requires_grad else one.dtype
+            fake = torch.nn.Parameter(torch.empty(one.shape, dtype=dtype), one.requires_grad)
+            setattr(module, name, fakes.setdefault(one, fake))
+        for name, one in list(module.named_buffers(recurse=False)):
+            setattr(module, name, torch.empty(one.shape, dtype=one.dtype))
+
+
+class Linear4bit(torch.nn.Module):
+    """bitsandbytes' own storage and product. Its layer's class of parameter can't wrap a fake tensor."""
+
+    def __init__(self, weight):
+        from bitsandbytes.functional import quantize_4bit
+
+        super().__init__()
+        packed, self.state = quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
+        self.weight, self.bias = torch.nn.Parameter(packed, False), None
+
+    def forward(self, hidden):
+        from bitsandbytes.autograd._functions import MatMul4Bit
+
+        return MatMul4Bit.apply(hidden, self.weight, None, None, self.state)
+
+
+def _quantise(model):
+    """Returns the tensors of scales."""
+    layers = [module for module in model.modules() if hasattr(module, "lora_A")]
+    for layer in layers:
+        layer.base_layer = Linear4bit(layer.base_layer.weight)
+    return [scale for one in layers for scale in (one.base_layer.state.absmax, one.base_layer.state.state2.absmax)]
+
+
+def _warm_bitsandbytes():
+    """It makes its tables of levels once, from values."""
+    Linear4bit(torch.randn(64, 64))

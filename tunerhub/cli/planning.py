@@ -1,0 +1,99 @@
+"""`tunerhub plan`."""
+
+import json
+import shlex
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+
+import psutil
+import torch
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from tunerhub import console
+from tunerhub.cli.output import columns, stdout
+from tunerhub.cli.training import layers_from, planned_ranks
+from tunerhub.commands.advice import Advice, Nodes, advise
+from tunerhub.commands.forecast import Forecast, Hardware, forecast
+from tunerhub.config.merge import merge
+from tunerhub.configure import or_implied
+from tunerhub.errors import UserError
+from tunerhub.models import host, placement
+from tunerhub.models.quiet import quiet_libraries
+
+# What the driver, its libraries' workspaces and loaded kernels take of a GPU, outside torch's own count.
+DRIVER_BYTES = 700_000_000
+
+
+def plan(arguments: Namespace) -> None:
+    with redirect_stdout(sys.stderr), quiet_libraries():  # A plugin may print.
+        given = or_implied(layers_from(arguments), arguments.resume)
+        hardware = _hardware(arguments, merge(given, forgiving=True).root.get("train.device"))
+        found = forecast(given, hardware, arguments.resume)
+
+        def with_nodes(nodes: Nodes) -> Forecast:
+            typed = Namespace(**vars(arguments) | {"cfg": [*(arguments.cfg or ()), *nodes]})
+            return forecast(or_implied(layers_from(typed), arguments.resume), hardware, arguments.resume)
+
+        advice = [] if found.fits else advise(found, with_nodes)
+    if arguments.json:
+        nodes = [" ".join(one.nodes) for one in advice]
+        print(json.dumps({"fits": found.fits, "bytes": _bytes(found), "steps": found.steps, "advice": nodes}, indent=2))
+    else:
+        _show(found, advice)
+
+
+def _hardware(arguments: Namespace, named: str) -> Hardware:
+    launched = planned_ranks(arguments)
+    if arguments.gpus and launched not in (None, arguments.gpus):
+        raise UserError(f"--gpus is {arguments.gpus}, but the launch flags start {launched} ranks. Leave one out.")
+    count = arguments.gpus or launched or 1
+    if arguments.gpu_memory:
+        return Hardware(torch.device("cuda"), _size(arguments.gpu_memory) - DRIVER_BYTES, count)
+    device = placement.choose_device(named)
+    if known := placement.device_memory(device):
+        return Hardware(device, known[0], count)
+    if arguments.gpus or device.type != "cpu":
+        raise UserError("there is no GPU here to ask for its memory. Give that with --gpu-memory, such as 24GB.")
+    console.note("this is a plan for this machine's CPU. For a GPU, add --gpu-memory, such as 24GB.")
+    process = psutil.Process().memory_info().rss
+    return Hardware(device, (host.free_bytes() + process) // count, count, process)
+
+
+def _size(text: str) -> int:
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(text.upper()))
+    except ValidationError:
+        size = 0
+    if size <= DRIVER_BYTES or not text.replace(" ", "").upper().rstrip("KMGTIB").replace(".", "", 1).isdecimal():
+        raise UserError(f"--gpu-memory {text!r} is not the size of a GPU. Write it as 24GB, 22.5GiB or 23028MiB.")
+    return size
+
+
+def _bytes(found: Forecast) -> dict[str, int]:
+    held = {part: getattr(found.held, part) for part in ("weights", "gradients", "optimizer")}
+    return held | {"activations": found.activations, "total": found.total}
+
+
+def _show(found: Forecast, advice: list[Advice]) -> None:
+    hardware, settings = found.hardware, found.settings
+    kind = "rank" if hardware.device.type == "cpu" else "GPU"
+    where = f"each of {hardware.count} {kind}s" if hardware.count > 1 else "the CPU" if kind == "rank" else "the GPU"
+    verdict = "fits" if found.fits else "does not fit"
+    stdout.print(f"{verdict}: about {_gb(found.total)} of the {_gb(hardware.memory)} usable on {where}", style="bold")
+    notes = {"activations": f"with {_gb(hardware.process)} for Python and the libraries" if hardware.process else ""}
+    parts = [(f"  {part}", _gb(size).rjust(9), notes.get(part, "")) for part, size in _bytes(found).items()]
+    columns(parts[:-1], ("cyan", "", "dim"))
+    precision = str(found.dtype).removeprefix("torch.")
+    stdout.print(f"{found.steps:,} steps of {settings.tuner.name} in {precision}; {found.passes}")
+    if not found.fits and found.total <= hardware.memory:
+        stdout.print("that leaves too little room for the estimate's error")
+    if advice:
+        stdout.print("it fits with any one of these, added at the end:")
+        columns([(f"  --cfg {shlex.join(one.nodes)}", _gb(one.forecast.total)) for one in advice], ("", "dim"), 100)
+    elif not found.fits:
+        stdout.print("no settings were found with which it fits. It needs more memory, or a smaller model.")
+
+
+def _gb(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB"

@@ -1,0 +1,104 @@
+"""What one rank's device holds from update to update: weights, gradients and the optimizer's state."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tunerhub.models import quantised
+from tunerhub.models.placement import Placement, whole_shape
+from tunerhub.optim.optimizers import Optimizer
+from tunerhub.tuners.base import Tuner
+
+_FP32 = 4
+# DeepSpeed's default for stage3_max_live_parameters.
+_MOST_GATHERED = 10**9
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """What an engine spreads over the ranks, in ZeRO's terms."""
+
+    ranks: int = 1
+    stage: int = 0
+    offload_optimizer: bool = False
+    offload_param: bool = False
+
+    def rounds_weights(self, model: nn.Module, dtype: torch.dtype) -> bool:
+        """DeepSpeed's 16-bit modes round every weight, adapters too, so they serve only where the base trains."""
+        return self.stage > 0 and dtype == torch.bfloat16 and not hasattr(model, "peft_config")
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    to_come: int
+    """How much of all that is allocated only once training starts."""
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer
+
+
+def trained_as(stored: torch.dtype, optimizer: Optimizer, computed: torch.dtype) -> torch.dtype:
+    """Most updates are smaller than a 16-bit weight's last digit, so for most optimizers a trained weight is fp32."""
+    return stored if optimizer.updates_bf16 and stored == computed == torch.bfloat16 else torch.float32
+
+
+def placed(where: Placement, tuner: Tuner, optimizer: Optimizer) -> Placement:
+    """How the base is loaded. `where` has the precision of the computation."""
+    wanted = tuner.place(where)
+    stays_narrow = wanted.trains_base and trained_as(where.dtype, optimizer, where.dtype) != torch.float32
+    return replace(wanted, dtype=where.dtype) if stays_narrow else wanted
+
+
+def footprint(model: Any, optimizer: Optimizer, sharding: Sharding, dtype: torch.dtype) -> Footprint:
+    """For a model whose weights have the precision that they train in, whether or not they are partitioned yet."""
+    packed, whole = _stored(model)
+    trained = [one for one in model.parameters() if one.requires_grad]
+    count, in_own_precision = sum(whole_shape(one).numel() for one in trained), sum(map(_size, trained))
+    state, stage, share = count * optimizer.state_bytes, sharding.stage, 1 / sharding.ranks
+    if not stage:
+        return Footprint(packed + whole, in_own_precision, state, in_own_precision + state)
+
+    rounded = sharding.rounds_weights(model, dtype)
+    on_device = 0 if sharding.offload_optimizer else share
+    own_part = count * _FP32 * on_device  # Of the master weights, and of the summed gradients.
+    masters = own_part if rounded or stage < 3 else 0  # Stage 3 updates fp32 weights in place.
+    weights, gathered = float(packed + whole), 0
+    if stage == 3:
+        weights *= 0 if sharding.offload_param else share
+        # bitsandbytes holds on to each layer that it has multiplied by, until the backward pass.
+        gathered = packed + _gathered(model, whole)
+        gradients, at_start = own_part, own_part
+    elif stage == 2:
+        gradients, at_start = own_part, 0
+    elif rounded:  # Every rank has a pass's whole gradients, and their whole sums in fp32.
+        gradients, at_start = in_own_precision + count * _FP32, count * _FP32
+    else:
+        gradients, at_start = in_own_precision + own_part, 0
+    to_come = gathered + gradients - at_start + state * on_device
+    return Footprint(int(weights + gathered), int(gradients), int(masters + state * on_device), int(to_come))
+
+
+def _stored(model: nn.Module) -> tuple[int, int]:
+    """The bytes of the quantised layers, and of all other weights."""
+    layers = {module: bits for module in model.modules() if (bits := quantised.bits_of(module))}
+    packed = sum(quantised.weights_in(layer) * quantised.bytes_a_weight(bits) for layer, bits in layers.items())
+    others = set(model.parameters()) - {layer.get_parameter("weight") for layer in layers}
+    return int(packed), sum(map(_size, others))
+
+
+def _gathered(model: Any, whole: int) -> int:
+    """The head is whole throughout a pass, and the layers that ZeRO-3 expects to use again soon stay so."""
+    matrix = next(model.get_input_embeddings().parameters())
+    return min(whole, _size(matrix) + _MOST_GATHERED * matrix.itemsize)
+
+
+def _size(tensor: Tensor) -> int:
+    return whole_shape(tensor).numel() * tensor.itemsize

@@ -1,0 +1,26 @@
+"""Telling quantised layers from others, and what they store, without importing bitsandbytes."""
+
+from torch import nn
+
+_BITS = {"Linear4bit": 4, "Linear8bitLt": 8}
+_SKETCHED = "sketched_bits"
+
+
+def bits_of(module: nn.Module) -> int | None:
+    return _BITS.get(type(module).__name__) or vars(module).get(_SKETCHED)
+
+
+def sketch(layer: nn.Module, bits: int) -> None:
+    """Let a layer without weights stand for a quantised one."""
+    setattr(layer, _SKETCHED, bits)
+
+
+def bytes_a_weight(bits: int) -> float:
+    """NF4 has a byte of scale for 64 weights, and four more for 256 of those. int8's one scale a row is negligible."""
+    return 1 / 2 + 1 / 64 + 4 / 64 / 256 if bits == 4 else bits / 8
+
+
+def weights_in(layer: nn.Module) -> int:
+    """Two 4-bit weights share a byte, so the tensor's own size doesn't tell."""
+    sides = vars(layer)
+    return sides["in_features"] * sides["out_features"] if "in_features" in sides else sides["nx"] * sides["nf"]
