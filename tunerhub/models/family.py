@@ -16,11 +16,11 @@ from transformers import (
 from tunerhub import console, registry
 from tunerhub.component import Component
 from tunerhub.config.schema import ModelOptions
-from tunerhub.errors import UserError, cause, some, suggest
+from tunerhub.errors import RunError, UserError, cause, some, suggest
 from tunerhub.hub import Location
 from tunerhub.models import packages, parts
 from tunerhub.models.layout import Layout
-from tunerhub.models.placement import Placement
+from tunerhub.models.placement import Placement, is_out_of_memory
 from tunerhub.models.source import ModelSource
 from tunerhub.preprocessors import embeddings
 from tunerhub.textfile import read_json_object
@@ -155,6 +155,11 @@ def loading(what: str, name: str) -> Iterator[None]:
     except (UserError, MemoryError):
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise RunError(
+                f"the {what} of {name} don't fit the device ({cause(error)}). Use tuner.type=qlora to train, "
+                "spread the model with model.device_map, or set train.device=cpu."
+            ) from error
         if isinstance(error, RuntimeError) and "memory" in str(error):
             raise
         needs_code = "trust_remote_code" in str(error)

@@ -16,6 +16,7 @@ from tunerhub.distributed import ranks
 from tunerhub.errors import UserError, cause
 from tunerhub.models import head
 from tunerhub.models.attention import Unsupported
+from tunerhub.models.placement import is_out_of_memory
 from tunerhub.models.scorer import Route, Scorer
 from tunerhub.preprocessors import embeddings
 
@@ -64,9 +65,9 @@ def draws_lots(model: Any, data: Examples, route: Route) -> bool:
 def _or_plain(part: str, mode: str) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         reason = str(error) if isinstance(error, Unsupported) else f"it failed there ({cause(error)})"
         if mode == "on":
             raise UserError(f"train.packing is on, but the model can't use {part}: {reason}.") from error

@@ -12,6 +12,7 @@ from torch.nn.functional import logsigmoid, relu
 
 from tunerhub import console
 from tunerhub.data.examples import Example
+from tunerhub.models.placement import sent
 from tunerhub.models.scorer import Scores
 from tunerhub.trainers.base import Score, Trainer
 from tunerhub.tuners.base import Tuner
@@ -89,7 +90,7 @@ class Dpo(Preferring):
     def margins(self, scores: Scores) -> Tensor:
         reference = torch.tensor([self.reference[pair.digest()] for pair in scores.examples]).T
         now = _totals(scores, self.options.per_token)
-        chosen, rejected = now - reference.to(now.device, non_blocking=True)
+        chosen, rejected = now - sent(reference, now.device)
         return self.options.beta * (chosen - rejected)
 
     def loss(self, scores: Scores) -> Tensor:
