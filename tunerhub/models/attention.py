@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,10 +16,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.masking_utils import sliding_window_causal_mask_function
 
 from tunerhub.data.packing import Segment
-from tunerhub.models import activations, varlen
+from tunerhub.models import activations, sdpa, varlen
 from tunerhub.models.calls import Call, Calls
+from tunerhub.models.placement import sent
 
 NAME = "tunerhub_packed"
 MOST_COPIES = 3.5
@@ -40,6 +43,8 @@ class Reach:
 
     def __init__(self, segments: Sequence[Segment], rule: Callable[..., Tensor], window: int | None) -> None:
         self.rule, self.window = rule, window
+        self.slides = window is not None and _is_same(rule, sliding_window_causal_mask_function(window))
+        """Whether the rule is a sliding window and no more. The size of a chunk comes as `window` too."""
         self.longest = max(len(segment.path) for segment in segments)
         self.calls = cache(partial(Calls, segments))
         self._biases: dict[tuple[Any, ...], Tensor] = {}
@@ -50,11 +55,21 @@ class Reach:
     def bias(self, call: Call, like: Tensor) -> Tensor:
         """The additive mask of a call. All layers share it."""
         if (key := (call, like.dtype, like.device)) not in self._biases:
-            keys, kin = (torch.from_numpy(one).to(like.device, non_blocking=True) for one in call.ancestry())
+            keys, kin = (sent(one, like.device) for one in call.ancestry())
             queries, zero = keys[-call.own :, None], keys.new_zeros(())
             allowed = keys <= queries if self.is_causal(call.longest) else self.rule(zero, zero, queries, keys[None])
             self._biases[key] = like.new_zeros(kin.shape).masked_fill_(~(allowed & kin), -torch.inf)
         return self._biases[key]
+
+
+def _is_same(first: object, second: object) -> bool:
+    """Whether two rules are the same code around the same numbers. To try them out would wait for the device."""
+    if isinstance(first, FunctionType) and isinstance(second, FunctionType):
+        held = (tuple(cell.cell_contents for cell in one.__closure__ or ()) for one in (first, second))
+        return first.__code__ is second.__code__ and _is_same(*held)
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return len(first) == len(second) and all(map(_is_same, first, second))
+    return isinstance(first, int) and first == second
 
 
 @contextmanager
@@ -119,15 +134,16 @@ def _attend(
         raise Unsupported(f"its attention takes {extra[0]}")
     query, key, value = query.transpose(1, 2), *(_read.get()(one.transpose(1, 2)) for one in (key, value))
     ordinary = softcap is None and s_aux is None
-    suits = ordinary and not dropout and reach.is_causal(reach.longest)
-    at_once = suits and varlen.is_offered(query, value) and varlen.is_sound(query, key, value)
+    suits = ordinary and not dropout and (reach.slides or reach.is_causal(reach.longest))
+    at_once = suits and varlen.is_offered(query, value) and varlen.is_sound(query, key, value, reach.slides)
     calls = reach.calls(merged=not at_once)
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys, values, outputs = activations.cheap(calls.contexts, key), activations.cheap(calls.contexts, value), []
         if at_once:
-            longest = max(calls.owns), reach.longest
-            return varlen.attend(query[0], keys[0], values[0], calls.offsets(query.device), longest, scaling)[None]
+            starts, longest = calls.offsets(query.device), (max(calls.owns), reach.longest)
+            window = reach.window if reach.slides else None
+            return varlen.attend(query[0], keys[0], values[0], starts, longest, scaling, window)[None]
         parts = query.split(calls.owns, 1), keys.split(calls.totals, 1), values.split(calls.totals, 1)
         for call, *own in zip(calls.each, *parts, strict=True):
             q, k, v = (part.transpose(1, 2) for part in own)
@@ -140,7 +156,7 @@ def _attend(
 
     # Each call has its own copy of the prefix's keys and values. Many copies are better made twice than kept.
     kept = torch.is_grad_enabled() and not (ordinary and query.is_cpu and activations.are_remade())
-    if kept and sum(calls.totals) > MOST_COPIES * sum(calls.owns):
+    if kept and sum(calls.totals) > MOST_COPIES * sum(calls.owns) and sdpa.can_recompute(query, dropout):
         return checkpoint(attend, query, key, value, use_reentrant=False, preserve_rng_state=bool(dropout)), None
     return attend(query, key, value), None
 
@@ -152,12 +168,7 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, reach: Reach, call: Call, dropout: f
     bias = None if square else reach.bias(call, v)
     if square and shared:
         q = functional.pad(q, (0, 0, shared, 0))
-    # Of CUDA's memory-saving kernels, only flash attention takes grouped heads: no mask, and no fp32.
-    if q.device.type != "cpu" and (bias is not None or v.dtype == torch.float32):
-        k, v = _ungrouped(k, q), _ungrouped(v, q)
-    output = functional.scaled_dot_product_attention(
-        q, k, v, bias, dropout_p=dropout, is_causal=square, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-    )
+    output = sdpa.attend(q, k, v, bias, dropout, square, scale, enable_gqa=q.shape[1] != k.shape[1])
     return output[:, :, shared:] if square and shared else output
 
 
@@ -173,19 +184,14 @@ def _spelt_out(
 ) -> Tensor:
     """Soft-capped scores and attention sinks, which PyTorch's fused kernels can't express."""
     own, total = q.shape[2], k.shape[2]
-    scores = q @ _ungrouped(k, q).transpose(2, 3) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = q @ sdpa.ungrouped(k, q).transpose(2, 3) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
     scores = scores + bias.to(scores.dtype)
     if sinks is not None:
         scores = torch.cat([scores, sinks.to(scores.dtype).view(1, -1, 1, 1).expand(-1, -1, own, -1)], dim=-1)
     weights = scores.softmax(-1, dtype=torch.float32)[..., :total].to(v.dtype)
-    return functional.dropout(weights, dropout) @ _ungrouped(v, q)
-
-
-def _ungrouped(states: Tensor, q: Tensor) -> Tensor:
-    groups = q.shape[1] // states.shape[1]
-    return states.repeat_interleave(groups, dim=1) if groups > 1 else states
+    return functional.dropout(weights, dropout) @ sdpa.ungrouped(v, q)
 
 
 AttentionInterface.register(NAME, _attend)

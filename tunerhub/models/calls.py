@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from tunerhub.data.packing import Index, Segment
 from tunerhub.models import varlen
+from tunerhub.models.placement import sent
 
 # Short segments share a call, up to half as many tokens as their prefix has, but at least and at most these.
 FEWEST_QUERIES, MOST_QUERIES = 80, 384
@@ -43,9 +43,9 @@ class Calls:
             groups[-1].append(segment)
         self.each = [Call(group) for group in groups]
         owns, totals = [call.own for call in self.each], [len(call.keys) for call in self.each]
-        keys = torch.from_numpy(np.concatenate([call.keys for call in self.each]))
+        keys = np.concatenate([call.keys for call in self.each])
         self.owns, self.totals = owns, totals
-        self._keys_on = cache(lambda device: keys.to(device, non_blocking=True))
+        self._keys_on = cache(lambda device: sent(keys, device))
         self.offsets = cache(lambda device: (varlen.offsets(owns, device), varlen.offsets(totals, device)))
 
     def contexts(self, states: Tensor) -> Tensor:

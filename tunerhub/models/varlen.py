@@ -2,71 +2,99 @@
 
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention.varlen import varlen_attn
 
 from tunerhub import console
+from tunerhub.compat import pytorch
+from tunerhub.models.placement import is_out_of_memory, sent
+
+# The check's segments: one alone, one behind a prefix, and one that spans several of the kernel's blocks.
+_OWNS, _TOTALS = [5, 3, 140], [5, 9, 400]
+# So narrow that one key more or less shows.
+_WINDOW = 4
 
 _verdicts: dict[tuple[object, ...], bool] = {}
 
 
 def is_offered(query: Tensor, value: Tensor) -> bool:
-    width = query.shape[-1]
-    fits = value.dtype in (torch.bfloat16, torch.float16) and width == value.shape[-1] <= 256 and width % 8 == 0
-    return query.is_cuda and fits and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    """Tensors are batch by tokens by heads by width. PyTorch knows which cards and precisions it has kernels for."""
+    if not (query.is_cuda and query.shape[-1] == value.shape[-1] and query.shape[-1] % 8 == 0):
+        return False
+    states = value.transpose(1, 2)
+    return can_use_flash_attention(SDPAParams(states, states, states, None, 0.0, True, False))
 
 
 def offsets(lengths: list[int], device: torch.device) -> Tensor:
-    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
+    return sent(np.array([0, *accumulate(lengths)], np.int32), device)
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, starts: tuple[Tensor, Tensor], longest: tuple[int, int], scale: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: tuple[Tensor, Tensor],
+    longest: tuple[int, int],
+    scale: float | None,
+    window: int | None,
 ) -> Tensor:
-    """Tensors are tokens by heads by width. The causal mask of a segment ends at its last query and last key."""
-    q, k = q.to(v.dtype), k.to(v.dtype)
-    grouped = q.shape[1] != k.shape[1]
-    output = varlen_attn(q, k, v, *starts, *longest, scale=scale, window_size=(-1, 0), enable_gqa=grouped)
+    """Tensors are tokens by heads by width. The causal mask of a segment ends at its last query and last key.
+
+    A sliding `window` counts the query's own token, as in transformers. The kernel counts only those before it.
+    """
+    q, k, reach = q.to(v.dtype), k.to(v.dtype), (-1 if window is None else window - 1, 0)
+    output = varlen_attn(q, k, v, *starts, *longest, scale=scale, window_size=reach, **pytorch.GROUPED_HEADS)
     assert isinstance(output, Tensor)
     return output
 
 
-def is_sound(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """Once for each shape of heads, the kernel's output and gradients are compared with the textbook's."""
-    shapes = (query.shape[-2], key.shape[-2], query.shape[-1], value.dtype, query.device)
-    if shapes not in _verdicts:
+def is_sound(query: Tensor, key: Tensor, value: Tensor, slides: bool = False) -> bool:
+    """Once for each kind of layer, the kernel's output and gradients are compared with the textbook's."""
+    kind = (query.shape[-2], key.shape[-2], query.shape[-1], value.dtype, query.device, _WINDOW if slides else None)
+    if kind not in _verdicts:
         try:
-            _verdicts[shapes] = _agrees(*shapes)
-        except (RuntimeError, ValueError, NotImplementedError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
+            _verdicts[kind] = _agrees(*kind)
+        except (RuntimeError, TypeError, ValueError) as error:
+            if is_out_of_memory(error):
                 raise
-            _verdicts[shapes] = False
-        if not _verdicts[shapes]:
-            console.note("flash attention for variable lengths failed its check, so each example gets a call.")
-    return _verdicts[shapes]
+            _verdicts[kind] = False
+        if not _verdicts[kind]:
+            what = "flash attention for variable lengths" + " with a window" * slides
+            console.note(f"{what} failed its check, so each example gets a call.")
+    return _verdicts[kind]
 
 
-def _agrees(heads: int, groups: int, width: int, dtype: torch.dtype, device: torch.device) -> bool:
-    owns, totals, random = [5, 3], [5, 9], torch.Generator().manual_seed(0)
-    # Whoever called may be saving tensors in a way of their own, or recomputing, and must see none of these.
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-        sizes = ((sum(owns), heads), (sum(totals), groups), (sum(totals), groups))
-        inputs = [torch.randn(*size, width, generator=random).to(device, dtype).requires_grad_() for size in sizes]
-        starts = offsets(owns, device), offsets(totals, device)
-        outputs = [attend(inputs[0], inputs[1], inputs[2], starts, (5, 9), None), _textbook(inputs, owns, totals)]
-        found, expected = ([one, *torch.autograd.grad(one.float().square().sum(), inputs)] for one in outputs)
-    pairs = zip(found, expected, strict=True)
-    return all((first.float() - second.float()).norm() < 0.05 * second.float().norm() for first, second in pairs)
-
-
-def _textbook(inputs: list[Tensor], owns: list[int], totals: list[int]) -> Tensor:
-    outputs = []
-    for q, k, v in zip(
-        *(one.float().split(sizes) for one, sizes in zip(inputs, (owns, totals, totals), strict=True)), strict=True
+def _agrees(heads: int, groups: int, width: int, dtype: torch.dtype, device: torch.device, window: int | None) -> bool:
+    random, scale = torch.Generator().manual_seed(0), 1.5 * width**-0.5  # Not the scale that the kernel would assume.
+    sizes = ((sum(_OWNS), heads), (sum(_TOTALS), groups), (sum(_TOTALS), groups))
+    with (
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        # Whoever called may be saving tensors in a way of their own, or recomputing, and must see none of these.
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
     ):
-        k, v = (one.repeat_interleave(q.shape[1] // one.shape[1], 1) for one in (k, v))
-        later = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).triu(len(k) - len(q) + 1)
-        scores = torch.einsum("qhd,khd->hqk", q, k).masked_fill(later, -torch.inf) * q.shape[-1] ** -0.5
+        q, k, v = (torch.randn(*size, width, generator=random).to(device, dtype).requires_grad_() for size in sizes)
+        starts, longest = (offsets(_OWNS, device), offsets(_TOTALS, device)), (max(_OWNS), max(_TOTALS))
+        outputs = attend(q, k, v, starts, longest, scale, window), _textbook(q, k, v, scale, window)
+        found, expected = ([one, *torch.autograd.grad(one.float().square().sum(), (q, k, v))] for one in outputs)
+    # Segment by segment, or the long one would drown a fault in the others.
+    return all(
+        (first - second).norm() < 0.05 * second.norm()
+        for ours, theirs, lengths in zip(found, expected, (_OWNS, _OWNS, _TOTALS, _TOTALS), strict=True)
+        for first, second in zip(ours.float().split(lengths), theirs.float().split(lengths), strict=True)
+    )
+
+
+def _textbook(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    key, value = (one.float().repeat_interleave(query.shape[1] // one.shape[1], 1) for one in (key, value))
+    outputs = []
+    for q, k, v in zip(query.float().split(_OWNS), key.split(_TOTALS), value.split(_TOTALS), strict=True):
+        positions = torch.arange(len(k), device=q.device)
+        behind = positions[-len(q) :, None] - positions
+        hidden = (behind < 0) | (behind >= (window or len(k)))
+        scores = torch.einsum("qhd,khd->hqk", q, k).masked_fill(hidden, -torch.inf) * scale
         outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
     return torch.cat(outputs)
