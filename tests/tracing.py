@@ -1,7 +1,9 @@
 """Large models on fake tensors, which have shapes and dtypes but no memory, and counting what a step holds."""
 
 import dataclasses
+import json
 import weakref
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -9,11 +11,15 @@ from peft import LoraConfig, get_peft_model
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from tunerhub.compat.transformers import enable_checkpointing
+from tunerhub.commands.forecast import Hardware, forecast
+from tunerhub.config.layers import from_python
+from tunerhub.data import packing
+from tunerhub.data.examples import Example
 from tunerhub.models import head
 from tunerhub.models.scorer import Route, Scorer
+from tunerhub.testing import tiny_tokenizer
 from tunerhub.trainers.base import Objective
 from tunerhub.trainers.sft import Sft
 
@@ -21,6 +27,15 @@ _LLAMA_3 = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embedd
 EIGHT = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
 SEVENTY = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
 SIZES = {"8B": EIGHT | _LLAMA_3, "70B": SEVENTY | _LLAMA_3}
+# By name: tunerhub's nodes, and the same for `trace`.
+KINDS = {
+    "LoRA": ({}, {}),
+    "QLoRA": ({"tuner.type": "qlora"}, {"tuner": "qlora"}),
+    "dropout": ({"tuner.dropout": 0.1}, {"lora_dropout": 0.1}),
+    "DoRA": ({"tuner.dora": True}, {"use_dora": True}),
+    "DoRA, dropout": ({"tuner.dora": True, "tuner.dropout": 0.1}, {"use_dora": True, "lora_dropout": 0.1}),
+    "full": ({"tuner.type": "full"}, {"tuner": "full"}),
+}
 
 
 class Watch(TorchDispatchMode):
@@ -59,15 +74,16 @@ class Trace:
     peak: int
 
 
-def trace(config, batch, tuner="lora", lean=True, recompute=False, **lora):
-    """A pass in bf16 in the middle of a run, with a GPU's chunks. Reading a value on the host would raise."""
+def trace(config, batch, tuner="lora", lean=True, recompute=False, chunk_logits=head.ACCELERATOR_CHUNK_LOGITS, **lora):
+    """A pass in bf16 in the middle of a run, with a GPU's chunks and dropout. Reading a value on the host would raise."""
     with torch.device("meta"):
         base = AutoModelForCausalLM.from_config(config, dtype=torch.float32 if tuner == "full" else torch.bfloat16)
         model = base if tuner == "full" else get_peft_model(base, LoraConfig(r=16, target_modules="all-linear", **lora))
     if tuner == "qlora":
         _warm_bitsandbytes()
-    chunks = mock.patch.dict(head.CHUNK_LOGITS, cpu=head.ACCELERATOR_CHUNK_LOGITS)
-    with FakeTensorMode(allow_non_fake_inputs=True), chunks:
+    chunks = mock.patch.dict(head.CHUNK_LOGITS, cpu=chunk_logits)
+    masks = mock.patch("torch.nn.functional.dropout", _dropout_as_on_cuda)
+    with FakeTensorMode(allow_non_fake_inputs=True), chunks, masks:
         _make_fake(model)
         scales = _quantise(model) if tuner == "qlora" else []
         trained = [one for one in model.parameters() if one.requires_grad]
@@ -79,13 +95,40 @@ def trace(config, batch, tuner="lora", lean=True, recompute=False, **lora):
         held = watch.alive
         route = Route(packed=True, head=head.Head(base.lm_head, config.vocab_size), lean=lean)
         objective = Objective(Scorer(model, route), Sft())
-        if recompute:
-            enable_checkpointing(model)
+        objective.scorer.set_recomputing(recompute)
         with objective.scorer.mode(training=True), watch:
             with torch.autocast("cpu", torch.bfloat16):
                 loss = objective(batch).loss
             loss.backward()
     return Trace(watch.made, held, watch.peak)
+
+
+def without_weights(folder, model_type="llama", **config):
+    """A model's folder as it is before any weights are downloaded."""
+    tokenizer = tiny_tokenizer()
+    ids = {key: getattr(tokenizer, key) for key in ("eos_token_id", "pad_token_id", "bos_token_id")}
+    AutoConfig.for_model(model_type, **ids | config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return Path(folder)
+
+
+def planned_and_traced(folder, kind, tokens, recompute, model_type="llama", **config):
+    """The forecast for one pass of four rows behind a short prefix, and the trace of that pass."""
+    model, (nodes, options) = without_weights(folder, model_type, **config), KINDS[kind]
+    rows = [[*range(3, 35), *[50 + at] * (tokens // 4 - 8)] for at in range(4)]
+    (model / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
+    nodes = nodes | {
+        "model.name": str(model),
+        "dataset": {"train": str(model / "rows.jsonl"), "cache_dir": str(model / "cache")},
+        "train": {"batch_size": 4, "micro_batch_tokens": tokens, "gradient_checkpointing": recompute},
+    }
+    planned = forecast([from_python("cfg", nodes)], Hardware(torch.device("cuda"), 10**13))
+    batch = packing.tree([Example(row) for row in rows])
+    return planned, trace(AutoConfig.from_pretrained(model), batch, recompute=recompute, **options)
+
+
+def _dropout_as_on_cuda(values, share=0.5, training=True, inplace=False):
+    return torch.native_dropout(values, share, True)[0] if training and share else values
 
 
 def _make_fake(model):

@@ -14,11 +14,13 @@ from pathlib import Path
 if __name__ == "__main__":
     gc.disable()  # The libraries import faster. Each case starts with a collection.
 
+import torch
 from transformers import AutoModelForCausalLM
 
 import tunerhub
 from tunerhub import registry
 from tunerhub.distributed.watchdog import Watchdog
+from tunerhub.engines.footprint import footprint
 
 
 class Mishap(tunerhub.Hook):
@@ -68,6 +70,48 @@ class Spare(registry.resolve("tuners", "lora")):
         tuned = super().apply(model, token_ids, source)
         model.model.layers[-1].mlp.forward = lambda hidden: hidden
         return tuned
+
+
+class ShortOfMemory(tunerhub.Hook):
+    """Rank 1 runs out late in each pass of over 30 tokens that keeps its activations."""
+
+    def before_train(self, run):
+        def check(module, arguments):
+            if module.training and arguments[0].shape[1] > 30 and not run.model.model.layers[0].gradient_checkpointing:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+
+        if not run.is_main:
+            run.model.model.norm.register_forward_pre_hook(check)
+
+
+class RecomputingSome(tunerhub.Hook):
+    """Notes for each pass whether it recomputes."""
+
+    def before_train(self, run):
+        run.objective.scorer.recompute_above, layer = 60, run.model.model.layers[0]
+        run.model.model.norm.register_forward_pre_hook(
+            lambda *_: layer.training and print(f"recomputes: {layer.gradient_checkpointing}", file=sys.stderr) or None
+        )
+
+
+class Weighing(tunerhub.Hook):
+    """Notes the bytes of all tensors at the start and after each backward pass, beside what was planned."""
+
+    def before_train(self, run):
+        engine, backward = run.engine, run.engine.backward
+        planned = footprint(run.model, run.settings.train.optimizer.build(), engine.sharding, engine.dtype)
+        self.found = {"planned": vars(planned), "bytes": [self.alive()]}
+        engine.backward = lambda loss: (backward(loss), self.found["bytes"].append(self.alive()))
+
+    def after_last_step(self, run):
+        self.found["sum"] = sum(float(one.double().sum()) for one in run.model.parameters())
+        (run.work_dir / f"weighed.{os.environ['RANK']}").write_text(json.dumps(self.found))
+
+    def alive(self):
+        gc.collect()
+        tensors = [one for one in gc.get_objects() if issubclass(type(one), torch.Tensor) and not one.is_meta]
+        tensors += [one.grad for one in tensors if one.is_leaf and one.grad is not None]
+        return sum({(held := one.untyped_storage()).data_ptr(): held.nbytes() for one in tensors}.values())
 
 
 class SavingByHand(tunerhub.Hook):

@@ -104,6 +104,11 @@ SAME = {
     "listed-experts-3": ("switch_transformers", {"tuner.target_modules": ["q", "wi"]}, zero(3)),
     "unrouted-experts-2": ("switch_transformers", FULL | ADAMW, zero(2)),
     **{f"idle-{stage}": ("llama", ADAMW | {"tuner.type": f"{ON_RANKS}:Spare"}, zero(stage)) for stage in range(4)},
+    "short-of-memory": ("llama", FULL, {"train.hooks.short.type": f"{ON_RANKS}:ShortOfMemory"}),
+    **{
+        f"some-recomputed-{stage}": ("llama", FULL, zero(stage) | {"train.hooks.a.type": f"{ON_RANKS}:RecomputingSome"})
+        for stage in (0, 3)
+    },
     "new-end-token": ("other-end", FEW, zero(3)),
     "encoder-decoder": ("t5", FULL | ANSWERS, zero(3)),
     "frozen-tower": ("gemma3", FULL, zero(3)),
@@ -143,6 +148,13 @@ SUMMED = {
     "2-offload": zero(2, offload_optimizer=True),
     "3": zero(3, offload_optimizer=True),
 }
+BF16 = {"model.dtype": "bf16"}
+WEIGHED = {
+    **{f"weighed-{stage}": FULL | zero(stage) for stage in range(4)},
+    **{f"weighed-{stage}-bf16": FULL | BF16 | zero(stage) for stage in (1, 2, 3)},
+    "weighed-rounding": FULL | BF16 | {"train.optimizer.type": "adamw_bf16"},
+    "weighed-qlora-3": QLORA | {"tuner.rank": 1, "tuner.target_modules": ["q_proj"]} | zero(3),
+}
 BY_HAND = {"train.hooks.a.type": f"{ON_RANKS}:SavingByHand"}
 REFUSED = {
     "adafactor": ({"cfg": zero(2) | {"train.optimizer.type": "adafactor"}}, "'adafactor' looks at whole tensors"),
@@ -171,6 +183,7 @@ def make_models():
     tiny_model("llama")
     tiny_model("other-end", tokenizer=tiny_tokenizer(["<|im_start|>", "<|im_end|>"], "</s>"))
     tiny_model("odd", hidden_size=33, num_attention_heads=3, num_key_value_heads=3)
+    tiny_model("wide", hidden_size=128, intermediate_size=2048)
     tiny_model("tied", tie_word_embeddings=True)
     tiny_model("mixtral", "mixtral", num_local_experts=4)
     tiny_model("t5", "t5", dropout_rate=0.0)
@@ -212,6 +225,10 @@ def all_cases():
     }
     for name, engine in SUMMED.items():
         cases[f"sum-{name}"] = case(f"sum-{name}", "small", MANY_PASSES, engine, data="same.jsonl", val_data=None)
+    for name, nodes in WEIGHED.items():
+        small = {"train.max_steps": 2, "train.micro_batch_tokens": 1, "train.optimizer": {"type": "adamw"}}
+        hook = {"train.hooks.a.type": f"{ON_RANKS}:Weighing", "preprocessor.plugins.special_tokens.add": []}
+        cases[name] = case(name, "wide", small, hook, nodes, data="same.jsonl", val_data=None)
     for name, (given, _) in REFUSED.items():
         cases[name] = {"model": "llama", "data": "rows.jsonl", "work_dir": name} | given
     return cases
@@ -377,3 +394,33 @@ def test_what_a_hook_asks_on_one_rank_holds_on_all():
 def test_all_ranks_end_with_the_reason(name):
     assert all(REFUSED[name][1] in outcome for outcome in outcomes(name)), outcomes(name)
     assert not Path(name, "model").exists()
+
+
+def test_a_rank_that_runs_out_of_memory_tries_again_alone():
+    assert "out of memory on rank 1; making the same update again" in said("short-of-memory", 1)
+    assert "out of memory" not in said("short-of-memory", 0)
+
+
+def test_only_under_zero_do_ranks_recompute_the_same_passes():
+    ddp, zero_3 = (
+        [re.findall(r"recomputes: (\w+)", said(f"some-recomputed-{stage}", rank)) for rank in (0, 1)]
+        for stage in (0, 3)
+    )
+    assert ddp[0] != ddp[1] and zero_3[0] == zero_3[1] and set(zero_3[0]) == {"True", "False"}
+
+
+def weighed(name, rank=0):
+    return json.loads(Path(name, f"weighed.{rank}").read_text())
+
+
+@pytest.mark.parametrize("name", WEIGHED)
+def test_a_rank_holds_what_was_planned(name):
+    planned, (start, *later) = weighed(name)["planned"], weighed(name)["bytes"]
+    total = planned["weights"] + planned["gradients"] + planned["optimizer"]
+    assert start == pytest.approx(total - planned["to_come"], rel=0.1)
+    # The plan also has what exists only within a pass or the optimizer's step.
+    assert 0.65 * total < max(later) < 1.05 * total
+
+
+def test_ranks_round_their_updates_alike():
+    assert weighed("weighed-rounding", 0)["sum"] == weighed("weighed-rounding", 1)["sum"]

@@ -1,7 +1,10 @@
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import PLAIN_SGD, chat, load, metrics, summary, textbook, train
+from support import PLAIN_SGD, chat, load, metrics, summary, textbook, train, weight_gap
 
 import tunerhub
 from tunerhub.engines import base
@@ -86,3 +89,17 @@ def test_one_value_that_is_not_finite_is_found_wherever_it_is(dtype, bad):
     for at in (0, 7, 50_000, 100_002):
         with pytest.raises(tunerhub.RunError, match="weight is no longer finite"):
             shards.check_finite("weight", largest.index_fill(0, torch.tensor(at), bad).to(dtype))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_fused_optimizer_leaves_out_an_overflowed_update_as_any_other(llama, chats, monkeypatch, fused):
+    """It is stepped before the host has seen the norm, and must change neither a weight nor its count of steps."""
+    cfg = {"model.dtype": "fp16", "train.optimizer": {"fused": fused, "lr": 1e-3, "eps": 1e-4}, "train.batch_size": 4}
+    monkeypatch.setattr(base, "FIRST_LOSS_SCALE", 2.0**24)
+    overflowed = train(llama, chats, cfg, work_dir="overflowed")
+    state = json.loads(Path("overflowed/checkpoints/step-000003/state.json").read_text())
+    scale = state["optimizer"]["loss_scale"][0]
+    monkeypatch.setattr(base, "FIRST_LOSS_SCALE", scale)
+    assert scale < 2.0**24 and weight_gap(load(overflowed.model_dir), load(train(llama, chats, cfg).model_dir)) < 1e-5
+    counts = load_file("overflowed/checkpoints/step-000003/optimizer-00001.safetensors")
+    assert {int(count) for name, count in counts.items() if name.endswith("/step")} == {3}

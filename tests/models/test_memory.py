@@ -1,5 +1,6 @@
 """Choosing the size of a pass from the free memory, and recovering when a device runs out."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -12,29 +13,48 @@ from tunerhub.compat.transformers import is_checkpointing
 from tunerhub.config.schema import TrainOptions
 from tunerhub.data import packing
 from tunerhub.data.examples import Example
-from tunerhub.models import host, memory
+from tunerhub.models import host, memory, needs
+from tunerhub.models.needs import Cost, Needs
 
-MEGABYTE_A_TOKEN = memory.Needs(fixed=0, per_token=10**6, per_token_recomputing=10**5)
+MEGABYTE_A_TOKEN = Needs(kept=Cost(per_token=10**6), kept_recomputing=Cost(per_token=10**5))
+NEVER, ALWAYS = math.inf, 0
 
 
 @pytest.mark.parametrize(
-    ("gigabytes", "longest", "options", "expected"),
+    ("gigabytes", "lengths", "options", "expected"),
     [
-        (80, 500, {}, (16384, False)),
-        (4, 500, {}, (2048, False)),
-        (4, 3000, {}, (16384, True)),
-        (0.2, 100, {}, (1024, True)),
-        (0.2, 100, {"batch_size": 1}, (256, False)),
-        (4, 500, {"micro_batch_tokens": 4096}, (4096, True)),
-        (4, 100, {"micro_batch_tokens": 4096}, (4096, False)),
-        (4, 500, {"gradient_checkpointing": True}, (16384, True)),
+        (80, (500, 500), {}, (16384, NEVER)),
+        (4, (500, 500), {}, (2048, NEVER)),
+        (4, (3000, 3000), {}, (16384, ALWAYS)),
+        (4, (500, 3000), {}, (2048, 2800)),
+        (4, (500, 3000), {"gradient_checkpointing": False}, (2048, NEVER)),
+        (0.2, (100, 100), {}, (1024, ALWAYS)),
+        (0.2, (100, 100), {"batch_size": 1}, (256, NEVER)),
+        (4, (500, 500), {"micro_batch_tokens": 4096}, (4096, 2800)),
+        (4, (100, 100), {"micro_batch_tokens": 4096}, (4096, NEVER)),
+        (4, (500, 500), {"gradient_checkpointing": True}, (16384, ALWAYS)),
     ],
 )
-def test_activations_are_recomputed_only_when_they_do_not_fit(gigabytes, longest, options, expected):
-    chosen = memory.plan(
-        TrainOptions.model_construct(**options), MEGABYTE_A_TOKEN, int(gigabytes * 1e9), longest, "cuda", True
+def test_activations_are_recomputed_only_when_they_do_not_fit(gigabytes, lengths, options, expected):
+    options, free = TrainOptions.model_construct(**options), int(gigabytes * 1e9)
+    chosen = memory.plan(options, MEGABYTE_A_TOKEN, free, memory.Lengths(*lengths), "cuda", True)
+    assert (chosen.budget.most, chosen.recompute_above) == expected
+
+
+@pytest.mark.parametrize("tuner", ["lora", "full"])
+def test_one_long_row_recomputes_its_own_pass_alone(llama, chats, monkeypatch, capsys, tuner):
+    monkeypatch.setattr(needs, "estimate", lambda *_: MEGABYTE_A_TOKEN)
+    monkeypatch.setattr(memory, "free_bytes", lambda *_: 300 * 10**6 / memory.CPU_SHARE)
+    rows, model, passes = [*chats[:3], chat("a", "ça " * 100), *chats[3:]], load(llama), []
+    model.model.norm.register_forward_pre_hook(
+        lambda norm, given: passes.append((given[0].shape[1], is_checkpointing(model))) if norm.training else None
     )
-    assert (chosen.budget.most, chosen.recompute) == expected
+    cfg = PLAIN_SGD | {"tuner": tuner, "train.max_epochs": 2}
+    result = tunerhub.train(model=model, tokenizer=str(llama), data=rows, cfg=cfg)
+    assert "with gradient checkpointing in passes of over 299" in capsys.readouterr().err
+    assert [size > 300 for size, recomputes in passes if recomputes] == [True, True] and len(passes) > 6
+    assert not model.get_input_embeddings()._forward_hooks
+    assert weight_gap(load(result.model_dir), textbook(llama, rows, epochs=2, lora=tuner == "lora")[0]) < 1e-5
 
 
 @pytest.mark.parametrize(
