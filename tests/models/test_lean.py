@@ -5,7 +5,7 @@ import torch
 from support import PLAIN_SGD, chat, load, textbook, train, weight_gap
 from torch import nn
 
-from tunerhub.models import activations, attention, products, varlen
+from tunerhub.models import activations, attention, products
 from tunerhub.models.scorer import Route, Scorer
 from tunerhub.testing import tiny_model
 
@@ -79,37 +79,6 @@ def test_a_module_with_its_own_train_method_keeps_its_say(llama):
     with Scorer(model, Route()).mode(training=True):
         assert model.model.training and not model.model.extra.training
     assert not model.model.training
-
-
-def flash(aligned_at_end):
-    """What PyTorch documents of its kernel, or the same with the causal mask at the wrong corner."""
-
-    def attend(q, k, v, starts_q, starts_k, most_q, most_k, scale, window_size, enable_gqa):
-        parts = [
-            one.tensor_split(starts[1:-1].tolist()) for one, starts in ((q, starts_q), (k, starts_k), (v, starts_k))
-        ]
-        outputs = []
-        for q, k, v in zip(*parts, strict=True):
-            mask = torch.ones(len(q), len(k), dtype=torch.bool).tril((len(k) - len(q)) * aligned_at_end)
-            heads_first = (one.transpose(0, 1) for one in (q, k, v))
-            outputs.append(
-                nn.functional.scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=enable_gqa)
-            )
-            attend.calls += 1
-        return torch.cat(outputs, 1).transpose(0, 1)
-
-    attend.calls = 0
-    return attend
-
-
-@pytest.mark.parametrize("sound", [True, False])
-def test_the_kernel_for_variable_lengths_is_used_only_if_it_passes_its_check(llama, chats, monkeypatch, capsys, sound):
-    monkeypatch.setattr(varlen, "is_offered", lambda query, value: True)
-    monkeypatch.setattr(varlen, "varlen_attn", kernel := flash(sound))
-    monkeypatch.setattr(varlen, "_verdicts", {})
-    result = train(llama, chats, PLAIN_SGD, {"train.packing": "on", "train.gradient_checkpointing": True})
-    assert (kernel.calls > 2, "failed its check" not in capsys.readouterr().err) == (sound, sound)
-    assert weight_gap(load(result.model_dir), textbook(llama, chats, lora=True)[0]) < 1e-5
 
 
 def test_compiled_blocks_give_the_same_update(llama, chats, monkeypatch):

@@ -14,7 +14,7 @@ from tunerhub.compat.transformers import is_checkpointing
 from tunerhub.data import packing
 from tunerhub.data.examples import Example
 from tunerhub.data.packing import Batch, Index
-from tunerhub.models import activations, adapters, attention, products
+from tunerhub.models import activations, adapters, attention, int8, products, sdpa
 from tunerhub.models.head import Head, intercepted, pick
 from tunerhub.models.placement import sent
 
@@ -77,6 +77,8 @@ class Scorer(nn.Module):
         with ExitStack() as stack:
             _set_training(self, modules := list(self.modules()), training)
             stack.callback(_set_training, self, modules, False)
+            stack.enter_context(sdpa.steered())
+            stack.enter_context(int8.keeping_no_inputs(modules))
             if self.route.packed:
                 stack.enter_context(attention.installed(self.model))
             if self.route.lean:

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from tunerhub.errors import UserError
+from tunerhub.models import sdpa
 from tunerhub.models.family import length_limit
 from tunerhub.preprocessors.base import Preprocessor
 from tunerhub.preprocessors.messages import Message
@@ -62,6 +63,7 @@ def room(model: Any, tokenizer: Any, prompt: Prompt, wanted: int) -> int:
 
 
 @torch.no_grad()
+@sdpa.steered()
 def continuations(
     model: Any, tokenizer: Any, prompts: Sequence[Prompt], decoding: Decoding, streamer: Any = None
 ) -> list[list[int]]:
