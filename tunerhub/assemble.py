@@ -20,9 +20,9 @@ from tunerhub.loop import evaluation, fitting, pins, restarts, resuming, summary
 from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.hook import Hook
 from tunerhub.loop.run import Run
-from tunerhub.models import end_tokens
+from tunerhub.models import end_tokens, overflow
 from tunerhub.models.family import check_length, length_limit, needed_plugin
-from tunerhub.models.placement import Placement, whole_shape
+from tunerhub.models.placement import Placement, choose_dtype, whole_shape
 from tunerhub.models.scorer import Route, Scorer
 from tunerhub.models.source import ModelSource
 from tunerhub.optim.schedules import Schedule, Timeline
@@ -99,6 +99,8 @@ def plan(configured: Configured, objects: Objects, resume: bool) -> Plan:
     validated_on = checkpoint.manifest.pins.contents.get("dataset.val") if checkpoint else None
     with resuming.explaining(folder, checkpoint, configured.root):
         model_config, data = encode(configured, objects, validated_on)
+    if getattr(objects.model, "dtype", None) != torch.float16:  # Such an object computes in fp16 whatever is chosen.
+        engine.compute_in(choose_dtype(settings.model.dtype, engine.device, model_config.to_dict()))
     _check_hooks(hooks, settings, data)
     sampler = Sampler.of(options, len(data.train))
     pinned = _pins(configured, data, options.max_steps or options.max_epochs * sampler.steps_per_epoch)
@@ -114,7 +116,9 @@ def load(plan: Plan) -> Run:
     settings, engine, data = plan.configured.settings, plan.engine, plan.data
     audit.announce(audit.findings(data))
     tuner: Tuner = settings.tuner.build()
-    model = _tuned_model(plan, tuner)
+    load_in, sample = partial(_tuned_model, plan, tuner), data.train[0].input_ids.tolist()
+    may_widen = settings.model.dtype == "auto" and plan.objects.model is None
+    model = overflow.loaded_without(load_in, engine.dtype, sample, engine.running_as_loaded, may_widen)
     weights = tuner.state(model)
     if not any(weight.requires_grad for weight in weights.values()):
         raise UserError(f"tuner.type = {settings.tuner.name!r} left no weight to train.")
@@ -160,7 +164,8 @@ def _folder(work_dir: str | None, resume: bool) -> RunFolder:
     return folder
 
 
-def _tuned_model(plan: Plan, tuner: Tuner) -> Any:
+def _tuned_model(plan: Plan, tuner: Tuner, dtype: torch.dtype) -> Any:
+    plan.engine.compute_in(dtype)
     configured, data, tokenizer = plan.configured, plan.data, plan.data.preprocessor.tokenizer
     source, model = configured.source, plan.objects.model
     assert source is not None

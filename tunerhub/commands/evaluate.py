@@ -149,6 +149,7 @@ def _examples(opened: Opened, run: RunFolder | None) -> Examples:
 
 def _engine(one: Opened, tuned: Opened, examples: Examples, trainer: Trainer) -> Replicated:
     model, options, engine = one.load(tuned.tokenizer), tuned.settings.train, Replicated(one.settings)
+    engine.compute_in(one.dtype)
     check_length(model, length_limit(one.config, one.tokenizer), examples.longest)
     if one is not tuned:  # The baseline may end an answer as the data does, or as it always has.
         stops = {*generate.stop_ids(model), *tuned.encoder.preprocessor.stop_ids}

@@ -4,8 +4,10 @@ import gc
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
+
+import torch
 
 from tunerhub import registry
 from tunerhub.config.layers import Layer, Trust, from_python
@@ -14,8 +16,9 @@ from tunerhub.configure import configure
 from tunerhub.data.tally import Tally
 from tunerhub.errors import UserError
 from tunerhub.loop.folder import RunFolder
+from tunerhub.models import overflow
 from tunerhub.models.family import length_limit
-from tunerhub.models.placement import Placement, choose_device, choose_dtype
+from tunerhub.models.placement import Placement, autocast, choose_device, choose_dtype
 from tunerhub.models.quiet import quiet_libraries
 from tunerhub.preprocessors import embeddings, pipeline
 from tunerhub.preprocessors.base import Preprocessor
@@ -44,7 +47,7 @@ class Opened:
         )
         self.config, self.tokenizer = self.family.load_config(self.source), self.family.load_tokenizer(self.source)
         self.device = choose_device(self.settings.train.device)
-        self.dtype = choose_dtype(self.settings.model.dtype, self.device)
+        self.dtype = choose_dtype(self.settings.model.dtype, self.device, self.source.config)
         self.tuner: Tuner = self.settings.tuner.build()
         self.has_adapter = bool(self.source.adapter or getattr(self.tuner.options, "init_from", None))
 
@@ -68,7 +71,17 @@ class Opened:
         return self.encoder.preprocessor
 
     def load(self, tokenizer: Any = None) -> Any:
-        """The model in eval mode, with rows for all of this or another tokenizer's tokens."""
+        """The model in eval mode, with rows for all of this or another tokenizer's tokens. `dtype` may widen."""
+        return overflow.loaded_without(
+            partial(self._load_in, tokenizer),
+            self.dtype,
+            self.tokenizer(overflow.SAMPLE)["input_ids"],
+            lambda model: autocast(self.device, self.dtype),
+            may_widen=self.settings.model.dtype == "auto",
+        )
+
+    def _load_in(self, tokenizer: Any, dtype: torch.dtype) -> Any:
+        self.dtype = dtype
         gc.collect()  # A model that was used before holds its memory until its cycles are found.
         placement, size = Placement(self.device, self.dtype), len(tokenizer or self.tokenizer)
         placement = self.tuner.place(placement) if self.tuner.continues_adapters else placement

@@ -44,7 +44,11 @@ class Engine(ABC):
         if settings.model.device_map and ranks.size() > 1:
             raise UserError(f"model.device_map is for one process, but there are {ranks.size()}. Set it to null.")
         self.device = placement.choose_device(settings.train.device)
-        self.dtype = placement.choose_dtype(settings.model.dtype, self.device)
+        self.compute_in(placement.choose_dtype(settings.model.dtype, self.device, {}))
+
+    def compute_in(self, dtype: torch.dtype) -> None:
+        """Called again before the model loads, which may need more than the device's usual precision."""
+        self.dtype = dtype
         """The precision of the computation."""
         # fp16 has too few small numbers for gradients, so they are computed at a multiple of their size.
         self.loss_scale = FIRST_LOSS_SCALE if self.dtype == torch.float16 else 1.0
