@@ -90,7 +90,9 @@ class RecomputingSome(tunerhub.Hook):
     def before_train(self, run):
         run.objective.scorer.recompute_above, layer = 60, run.model.model.layers[0]
         run.model.model.norm.register_forward_pre_hook(
-            lambda *_: layer.training and print(f"recomputes: {layer.gradient_checkpointing}", file=sys.stderr) or None
+            lambda *_: (
+                (layer.training and print(f"recomputes: {layer.gradient_checkpointing}", file=sys.stderr)) or None
+            )
         )
 
 

@@ -1,11 +1,13 @@
 """Choosing the size of a pass from the free memory, and recovering when a device runs out."""
 
 import math
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from support import PLAIN_SGD, chat, load, summary, textbook, train, weight_gap
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoTokenizer
 
 import tunerhub
@@ -13,7 +15,7 @@ from tunerhub.compat.transformers import is_checkpointing
 from tunerhub.config.schema import TrainOptions
 from tunerhub.data import packing
 from tunerhub.data.examples import Example
-from tunerhub.models import host, memory, needs
+from tunerhub.models import host, memory, needs, recomputing
 from tunerhub.models.needs import Cost, Needs
 
 MEGABYTE_A_TOKEN = Needs(kept=Cost(per_token=10**6), kept_recomputing=Cost(per_token=10**5))
@@ -145,3 +147,15 @@ def test_passes_are_even_and_cut_between_prefixes_and_grow_to_keep_a_long_one():
     assert sizes(two_families, 280, 280) == [150, 150]
     one_family = [[1] * 200 + [at] * 51 for at in range(2, 18)]
     assert (sizes(one_family, 768, 768), sizes(one_family, 768, 2048)) == ([600, 600], [1000])
+
+
+def test_a_recomputed_layer_drops_the_same_values_where_torch_would_not_see_to_it():
+    def gradient(run):
+        torch.manual_seed(0)
+        values = torch.ones(64, requires_grad=True)
+        run(lambda one: torch.nn.functional.dropout(one).square(), values).sum().backward()
+        return values.grad.tolist(), torch.rand(()).item()
+
+    forgetful = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+    mended = partial(forgetful, context_fn=partial(recomputing.same_random_numbers, torch))
+    assert gradient(mended) == gradient(lambda layer, values: layer(values)) != gradient(forgetful)

@@ -12,8 +12,8 @@ def is_checkpointing(model: Any) -> bool:
     return getattr(model, f"is_{_CHECKPOINTING}_checkpointing")
 
 
-def enable_checkpointing(model: Any) -> None:
-    getattr(model, f"{_CHECKPOINTING}_checkpointing_enable")({"use_reentrant": False})
+def enable_checkpointing(model: Any, options: dict[str, Any]) -> None:
+    getattr(model, f"{_CHECKPOINTING}_checkpointing_enable")(options)
 
 
 def disable_checkpointing(model: Any) -> None:

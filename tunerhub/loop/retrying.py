@@ -1,5 +1,7 @@
 """Making an update's next try a smaller one, after the device ran out of memory."""
 
+import torch
+
 from tunerhub import console
 from tunerhub.config.schema import TrainOptions
 from tunerhub.distributed import ranks
@@ -28,3 +30,5 @@ def make_room(engine: Engine, options: TrainOptions, work: Work, failed: Pass | 
     where = f" on rank {ranks.rank()}" if ranks.size() > 1 else ""
     console.warn_on_any_rank(f"out of memory{where}; making the same update again, {how}.")
     engine.forget_gradients()
+    if engine.device.type != "cpu":
+        torch.get_device_module(engine.device).empty_cache()  # cuBLAS allocates outside torch's cache.

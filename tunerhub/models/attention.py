@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 from transformers.masking_utils import sliding_window_causal_mask_function
 
 from tunerhub.data.packing import Segment
@@ -72,20 +72,37 @@ def _is_same(first: object, second: object) -> bool:
     return isinstance(first, int) and first == second
 
 
-@contextmanager
-def installed(model: PreTrainedModel) -> Iterator[None]:
-    """Use packed attention within the block, which must include the backward pass."""
-    config = model.config
-    # transformers has a public setter for this attribute, but no getter.
-    subs = {key: sub._attn_implementation for key in config.sub_configs if (sub := getattr(config, key, None))}
-    before = {"": config._attn_implementation, **subs}
-    try:
-        model.set_attn_implementation(NAME)
-        if config.get_text_config()._attn_implementation != NAME:
-            raise Unsupported("it does not use transformers' attention interface")
-        yield
-    finally:
-        model.set_attn_implementation(before)
+class Switch:
+    """Puts packed attention in a model's place of its own, and takes it out again."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._configs: list[PreTrainedConfig] | None = None
+        """Those that transformers' setter changed. It walks all the modules, which is too slow for every step."""
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """The block must include the backward pass. transformers has no public getter, or setter for one config."""
+        before = [(config, config._attn_implementation) for config in self._configs or _configs_in(self._model)]
+        try:
+            if self._configs is None:
+                self._model.set_attn_implementation(NAME)
+                if self._model.config.get_text_config()._attn_implementation != NAME:
+                    raise Unsupported("it does not use transformers' attention interface")
+                self._configs = [config for config, _ in before if config._attn_implementation == NAME]
+            for config in self._configs:
+                config._attn_implementation_internal = NAME
+            yield
+        finally:
+            for config, own in before:
+                config._attn_implementation_internal = own
+
+
+def _configs_in(model: Any) -> list[PreTrainedConfig]:
+    found = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
+    for config in found:
+        found += [inner for key in config.sub_configs if (inner := getattr(config, key, None)) is not None]
+    return found
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from tunerhub.data.examples import Examples
 from tunerhub.data.packing import Budget
 from tunerhub.distributed import ranks
 from tunerhub.errors import UserError
-from tunerhub.models import host
+from tunerhub.models import host, placement
 from tunerhub.models.needs import Needs
 
 # Larger passes than the first are no faster, and are made only to keep a shared prefix together.
@@ -104,9 +104,9 @@ def check_fits(chosen: Plan, needs: Needs, options: TrainOptions, largest: int, 
 
 def free_bytes(model: Any, device: torch.device) -> int:
     """The least that any rank has. A model that is spread over devices has the room of them all."""
-    if ask := getattr(module := torch.get_device_module(device), "mem_get_info", None):
-        devices = {one.device for one in model.parameters() if one.device.type == device.type} or {device}
-        free = sum(ask(one)[0] + module.memory_reserved(one) - module.memory_allocated(one) for one in devices)
+    devices = {one.device for one in model.parameters() if one.device.type == device.type} or {device}
+    if known := list(filter(None, map(placement.device_memory, devices))):
+        free = sum(own for own, _ in known)
     else:
         free = host.free_bytes() // (int(os.environ.get("LOCAL_WORLD_SIZE") or 1) if ranks.size() > 1 else 1)
     return min(ranks.gather(free))

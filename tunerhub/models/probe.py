@@ -38,7 +38,7 @@ def choose_route(model: Any, data: Examples, mode: str, dtype: torch.dtype, long
         with _or_plain("packed attention", mode):
             if model.config.is_encoder_decoder:
                 raise Unsupported("it is an encoder-decoder")
-            _check_config(config, longest, budget)
+            check_config(config, longest, budget)
             packed = replace(route, packed=True)
             probe.check_agreement(packed, packing.tree(probe.examples))
             probe.check_isolation(packed)
@@ -74,7 +74,7 @@ def _or_plain(part: str, mode: str) -> Iterator[None]:
         console.note(f"taking the plain path in place of {part}, which the model can't use: {reason}.")
 
 
-def _check_config(config: Any, longest: int, budget: int) -> None:
+def check_config(config: Any, longest: int, budget: int) -> None:
     """What only shows in long rows, which a short probe can't see."""
     if other := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
         raise Unsupported(f"it has {min(other)} layers")

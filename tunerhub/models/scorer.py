@@ -11,13 +11,16 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tunerhub.compat.transformers import disable_checkpointing, enable_checkpointing, is_checkpointing
+from tunerhub.compat.transformers import is_checkpointing
 from tunerhub.data import packing
 from tunerhub.data.examples import Example
 from tunerhub.data.packing import Batch, Index
-from tunerhub.models import activations, adapters, attention, products
+from tunerhub.models import activations, adapters, attention, int8, products, recomputing, sdpa
 from tunerhub.models.head import Head, intercepted, pick
 from tunerhub.models.placement import sent
+
+# Most of an adapted model's modules are of these types, which nothing here changes.
+_PLAIN = {nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.Identity, nn.Dropout, nn.Linear}
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class Scorer(nn.Module):
         """The same on all ranks, for whatever they must plan alike."""
         self.recompute_above: float = math.inf
         """A training pass of more tokens than this uses gradient checkpointing."""
+        self._attention = attention.Switch(model)
         self._recomputing, self._watched = is_checkpointing(model), False
 
     def micro_batches(self, examples: Sequence[Example]) -> list[Batch]:
@@ -81,27 +85,27 @@ class Scorer(nn.Module):
     def mode(self, training: bool) -> Iterator[None]:
         """Forward and backward passes go inside. Outside, the model is an ordinary one in eval mode."""
         with ExitStack() as stack:
-            _set_training(self, modules := list(self.modules()), training)
+            _set_training(self, modules := _modules_in(self), training)
+            layers = [module for module in modules if type(module) not in _PLAIN]
             stack.callback(_set_training, self, modules, False)
+            stack.enter_context(sdpa.steered())
+            stack.enter_context(int8.keeping_no_inputs(layers))
             if self.route.packed:
-                stack.enter_context(attention.installed(self.model))
+                stack.enter_context(self._attention.installed())
             if self.route.lean:
-                stack.enter_context(adapters.added_in_place(modules))
+                stack.enter_context(adapters.added_in_place(layers))
             if self.route.lean and products.are_faster():
                 stack.enter_context(products.through_openblas(modules))
             if self.route.lean and training and self.recompute_above:
                 self._watched = True
                 stack.callback(setattr, self, "_watched", False)
-                stack.enter_context(activations.watched(modules))
+                stack.enter_context(activations.watched(layers))
             yield
 
     def set_recomputing(self, wanted: bool) -> None:
         """Turn gradient checkpointing on or off, between passes."""
-        if wanted and not self._recomputing:
-            enable_checkpointing(self.model)
-        elif self._recomputing and not wanted:
-            disable_checkpointing(self.model)
-            self.model.disable_input_require_grads()  # transformers would leave that hook, and add one more each time.
+        if wanted != self._recomputing:
+            (recomputing.turn_on if wanted else recomputing.turn_off)(self.model)
         self._recomputing = wanted
 
     def forward(self, batch: Batch) -> Scores:
@@ -140,21 +144,26 @@ class Scorer(nn.Module):
         with (
             attention.laid_out(batch.segments) if batch.segments else nullcontext(),
             activations.remade_when_cheap() if self._watched and not self._recomputing else nullcontext(),
-            _without_cached_casts(device) if self._recomputing else nullcontext(),
+            recomputing.without_cached_casts(device) if self._recomputing else nullcontext(),
         ):
             return self.model(**inputs, **options)
 
 
-def _without_cached_casts(device: torch.device) -> torch.autocast:
-    """Or autocast would hold a rounded copy of every trained weight, which gradient checkpointing has no use for."""
-    kind = device.type
-    return torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cache_enabled=False)
+def _modules_in(root: nn.Module) -> list[nn.Module]:
+    """`root.modules()` also builds each one's name, which takes several times as long while the device waits."""
+    found = [root]
+    for module in found:
+        if module._modules:
+            found += [child for child in module._modules.values() if child is not None]
+    return list(dict.fromkeys(found))
 
 
 def _set_training(root: nn.Module, modules: Sequence[nn.Module], training: bool) -> None:
     """`root.train` takes as long as a small pass, so it is called only where a module has its own."""
-    if {type(module).train for module in modules} - {nn.Module.train, PreTrainedModel.train} or any(
-        getattr(module, "use_kernels", False) for module in modules if isinstance(module, PreTrainedModel)
+    kinds = set(map(type, modules))
+    models = {kind for kind in kinds if issubclass(kind, PreTrainedModel)}
+    if {kind.train for kind in kinds} - {nn.Module.train, PreTrainedModel.train} or any(
+        getattr(module, "use_kernels", False) for module in modules if type(module) in models
     ):
         root.train(training)
     else:
