@@ -75,7 +75,7 @@ class Trace:
 
 
 def trace(config, batch, tuner="lora", lean=True, recompute=False, chunk_logits=head.ACCELERATOR_CHUNK_LOGITS, **lora):
-    """A pass in bf16 in the middle of a run, with a GPU's chunks and dropout. Reading a value on the host would raise."""
+    """A pass in bf16 within a run, with a GPU's chunks and dropout. Reading a value on the host would raise."""
     with torch.device("meta"):
         base = AutoModelForCausalLM.from_config(config, dtype=torch.float32 if tuner == "full" else torch.bfloat16)
         model = base if tuner == "full" else get_peft_model(base, LoraConfig(r=16, target_modules="all-linear", **lora))

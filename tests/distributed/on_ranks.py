@@ -88,12 +88,12 @@ class RecomputingSome(tunerhub.Hook):
     """Notes for each pass whether it recomputes."""
 
     def before_train(self, run):
-        run.objective.scorer.recompute_above, layer = 60, run.model.model.layers[0]
-        run.model.model.norm.register_forward_pre_hook(
-            lambda *_: (
-                (layer.training and print(f"recomputes: {layer.gradient_checkpointing}", file=sys.stderr)) or None
-            )
-        )
+        def note(norm, arguments):
+            if norm.training:
+                print(f"recomputes: {run.model.model.layers[0].gradient_checkpointing}", file=sys.stderr)
+
+        run.objective.scorer.recompute_above = 60
+        run.model.model.norm.register_forward_pre_hook(note)
 
 
 class Weighing(tunerhub.Hook):

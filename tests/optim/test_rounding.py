@@ -36,8 +36,8 @@ def test_updates_far_below_a_weights_last_digit_are_kept_on_average(monkeypatch)
     monkeypatch.setattr(rounding, "_noise", rounding._noise.__wrapped__)
     (moved, squares), (expected, expected_squares) = after(400, torch.bfloat16, ours), after(400, torch.float32, stock)
     assert not after(400, torch.bfloat16, stock)[0].any()
-    assert moved.mean(1) == pytest.approx(expected.mean(1), rel=0.1)
-    assert squares.mean() == pytest.approx(expected_squares.mean(), rel=0.01)
+    assert moved.mean(1).tolist() == pytest.approx(expected.mean(1).tolist(), rel=0.1)
+    assert float(squares.mean()) == pytest.approx(float(expected_squares.mean()), rel=0.01)
 
 
 def test_fp32_weights_get_adamws_update():

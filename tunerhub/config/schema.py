@@ -79,7 +79,7 @@ class ModelOptions(BaseOptions):
     tokenizer: Annotated[str | None, MaybePath()] = None
     """Another tokenizer than the model's own."""
     dtype: Annotated[Literal["auto", "fp32", "bf16", "fp16"], BeforeValidator(_dtype), IN_BUNDLE] = "auto"
-    """The precision of the computation. auto is fp32 on a CPU; on an accelerator bf16 where supported, else fp16."""
+    """The precision of the computation. auto is fp32 on a CPU; elsewhere bf16, else fp16 unless the model overflows."""
     attn_implementation: Annotated[str, ON_RESUME] = "auto"
     """transformers' attention back end, for the plain path and generation. The packed path brings its own."""
     use_kernels: bool = False
@@ -166,7 +166,7 @@ class TrainOptions(BaseOptions):
     seed: Annotated[int, Field(ge=0, lt=2**32), IN_BUNDLE] = 42
     """Decides the adapter's first weights, the order of the rows, and dropout."""
     device: Annotated[str, ON_RESUME] = "auto"
-    """A torch device, such as cpu or cuda:1. auto is the one that accelerate picks."""
+    """A torch device, such as cpu or cuda:1. auto is the accelerator, if any; one that torch can't use is an error."""
     max_epochs: Annotated[PositiveInt, IN_BUNDLE, ON_RESUME] = 1
     """Passes over the data."""
     max_steps: Annotated[PositiveInt | None, IN_BUNDLE, ON_RESUME] = None
@@ -184,7 +184,7 @@ class TrainOptions(BaseOptions):
     packing: Annotated[Literal["auto", "on", "off"], BeforeValidator(_switch), ON_RESUME] = "auto"
     """off is the plain padded path; on makes a fall-back to it an error."""
     gradient_checkpointing: Annotated[Literal["auto"] | bool, IN_BUNDLE, ON_RESUME] = "auto"
-    """Recompute activations to save memory. auto does so only when they would not fit."""
+    """Recompute activations to save memory. auto does so only in passes where they would not fit."""
     compile: Annotated[bool, ON_RESUME] = False
     """Run the MLPs and norms through torch.compile, which takes a while at the start."""
     max_grad_norm: Annotated[PositiveFloat | None, IN_BUNDLE] = 1.0

@@ -47,6 +47,8 @@ class Needs:
     working: Cost = Cost()
     """What one layer's backward pass takes on top of that."""
     working_recomputing: Cost = Cost()
+    in_one_call: Cost = Cost()
+    """More of the same, for one example's attention at a time."""
     scoring: Cost = Cost()
     """What the head takes on top of it, before the layers' backward pass, apart from the logits."""
     logits: Cost = Cost()
@@ -59,7 +61,8 @@ class Needs:
         keys = min(tokens, self.longest) if keys is None else keys
         kept, working = (self.kept_recomputing, self.working_recomputing) if recompute else (self.kept, self.working)
         scoring = self.scoring.of(tokens, keys) + self.logits.per_token * min(tokens, self.chunk)
-        return int(kept.of(tokens, keys) + max(working.of(tokens, keys), scoring))
+        backward = working.of(tokens, keys) + self.in_one_call.of(min(tokens, self.longest), keys)
+        return int(kept.of(tokens, keys) + max(backward, scoring))
 
 
 @dataclass(frozen=True)
@@ -106,13 +109,15 @@ def estimate(model: Any, route: Route, dtype: torch.dtype, device: torch.device,
     inputs, remade = _linear_inputs(widths, size, stream, shared=not own.per_token)
     layer += inputs
     remade = remade if route.lean and not widths.experts else Cost()
-    backward = _backward(modules, adapters, widths, route, size) + Cost(per_pair=layer.per_pair)
+    backward, scores = _backward(modules, adapters, widths, route, size), Cost(per_pair=layer.per_pair)
+    backward += Cost() if route.packed else scores
     layers = widths.layers - _frozen_layers(model)
     return Needs(
         kept=(layer + remade * -1) * layers,
         kept_recomputing=Cost(per_token=layers * widths.hidden * stream),
         working=backward + remade * 0.5,
         working_recomputing=backward + layer,
+        in_one_call=scores if route.packed else Cost(),
         scoring=_scoring(model, widths, size),
         # The head's output, its copy in fp32, and the log-probabilities; or all that and their gradients.
         logits=Cost(per_token=embeddings.size(model) * (size % _FP32 + (2 if route.head else 4) * _FP32)),

@@ -11,7 +11,7 @@ from tunerhub.compat.transformers import disable_checkpointing, enable_checkpoin
 
 
 def turn_on(model: Any) -> None:
-    # torch repeats a layer's random numbers on CUDA and the CPU. On MPS, dropout would drop other values the second time.
+    # torch repeats a layer's random numbers on CUDA and the CPU. On MPS, dropout would differ in the second run.
     on_mps = {"context_fn": partial(same_random_numbers, torch.mps)} if model.device.type == "mps" else {}
     enable_checkpointing(model, {"use_reentrant": False, **on_mps})
 

@@ -94,7 +94,7 @@ class Scorer(nn.Module):
                 stack.enter_context(self._attention.installed())
             if self.route.lean:
                 stack.enter_context(adapters.added_in_place(layers))
-            if self.route.lean and products.are_faster():
+            if self.route.lean and products.are_faster() and self.model.device.type == "cpu":
                 stack.enter_context(products.through_openblas(modules))
             if self.route.lean and training and self.recompute_above:
                 self._watched = True

@@ -11,6 +11,7 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 from tunerhub import console
 from tunerhub.component import Mark
 from tunerhub.errors import UserError
+from tunerhub.models import quantised
 from tunerhub.models.placement import Placement
 from tunerhub.models.source import ModelSource
 from tunerhub.tuners.lora import Lora
@@ -51,14 +52,13 @@ class QLora(Lora):
         return super().apply(model, token_ids, source)
 
     def _quantised_share(self, model: PreTrainedModel) -> float:
-        kind = bitsandbytes.nn.Linear4bit if self.options.bits == 4 else bitsandbytes.nn.Linear8bitLt
-        quantised = other = 0
+        packed = other = 0
         for module in model.modules():
-            if isinstance(module, kind):
-                quantised += module.in_features * module.out_features
+            if quantised.bits_of(module) == self.options.bits:
+                packed += quantised.weights_in(module)
             elif not isinstance(module, nn.Embedding) and module is not model.get_output_embeddings():
                 other += sum(parameter.numel() for parameter in module.parameters(recurse=False))
-        return quantised / max(1, quantised + other)
+        return packed / max(1, packed + other)
 
 
 def protect_four_bits(model: nn.Module) -> None:
