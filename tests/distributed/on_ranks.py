@@ -159,8 +159,10 @@ def run_case(case, rank):
 if __name__ == "__main__":
     from tunerhub.distributed import agreement
     from tunerhub.models import head
+    from tunerhub.optim import rounding
 
     head.CHUNK_LOGITS["cpu"] = 2000  # So that ranks use the head different numbers of times.
+    rounding._BLOCK = 1 << 14  # Its table of noise would outweigh a tiny model.
     agreement.SEEN_WITHIN = 0.2
     own = int(os.environ["RANK"])
     for name, case in json.loads(Path(sys.argv[1]).read_text()).items():
