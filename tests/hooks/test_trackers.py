@@ -1,8 +1,10 @@
 """The real libraries, writing to the disk and reading back."""
 
 import json
+import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support import metrics, train
@@ -19,6 +21,12 @@ class CrashOnce(tunerhub.Hook):
         if run.step == 3 and not Path("crashed").exists():
             Path("crashed").touch()
             raise tunerhub.RunError("on purpose")
+
+
+class StopOnce(tunerhub.Hook):
+    def after_step(self, run):
+        if run.step == 2:
+            signal.raise_signal(signal.SIGTERM)
 
 
 def crash_and_resume(llama, chats, hook):
@@ -51,8 +59,9 @@ def wandb_records(path):
             pieces = b""
 
 
-@pytest.mark.slow
-def test_wandb_gets_the_numbers_and_the_config_in_one_run(llama, chats, monkeypatch, tmp_path):
+@pytest.fixture
+def offline_records(monkeypatch, tmp_path):
+    """Gives a function that reads all that wandb has kept, start by start."""
     import wandb
 
     for name, value in {
@@ -62,21 +71,65 @@ def test_wandb_gets_the_numbers_and_the_config_in_one_run(llama, chats, monkeypa
         "DATA_DIR": tmp_path,
     }.items():
         monkeypatch.setenv(f"WANDB_{name}", str(value))
-    try:
-        crash_and_resume(llama, chats, {"train.hooks.wandb": {"project": "p", "mode": "offline"}})
-    finally:
+
+    def read():
         wandb.teardown()
-    records = [one for path in sorted(Path("run/wandb").glob("offline-*/*.wandb")) for one in wandb_records(path)]
+        files = sorted(Path("run/wandb").glob("offline-*/*.wandb"), key=lambda path: path.stat().st_mtime_ns)
+        return [one for path in files for one in wandb_records(path)]
+
+    yield read
+    wandb.teardown()
+
+
+def exit_codes(records):
+    return [one.exit.exit_code for one in records if one.HasField("exit")]
+
+
+def assert_each_step_once(rows):
+    for tag, key in (("train/loss", "loss"), ("eval/loss", "eval_loss")):
+        expected = [(row["step"], row[key]) for row in metrics(key=key)]
+        assert [(row["step"], row[tag]) for row in rows if tag in row] == expected
+
+
+@pytest.mark.slow
+def test_wandb_gets_each_step_once_and_the_config_in_one_run(llama, chats, offline_records):
+    crash_and_resume(llama, chats, {"train.hooks.wandb": {"project": "p", "mode": "offline"}})
+    records = offline_records()
     runs = [one.run for one in records if one.HasField("run")]
     assert len({run.run_id for run in runs}) == 1 and runs[0].project == "p"
     assert json.loads(next(one.value_json for one in runs[0].config.update if one.key == "tuner"))["rank"] == 16
     rows = [
         {item.key or item.nested_key[0]: json.loads(item.value_json) for item in one.history.item} for one in records
     ]
-    for tag, key in (("train/loss", "loss"), ("eval/loss", "eval_loss")):
-        assert {row["step"]: row[tag] for row in rows if tag in row} == {
-            row["step"]: row[key] for row in metrics(key=key)
-        }
+    assert_each_step_once(rows)
+    assert exit_codes(records) == [1, 0]
+
+
+@pytest.mark.slow
+def test_wandb_takes_its_id_from_the_variable_and_a_stop_is_no_failure(llama, chats, offline_records, monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "chosen")
+    tunerhub.register("hooks", "stop")(StopOnce)
+    with pytest.raises(SystemExit):
+        train(llama, chats, STEPS, {"train.hooks.wandb.mode": "offline", "train.hooks.stop": {}})
+    records = offline_records()
+    assert {one.run.run_id for one in records if one.HasField("run")} == {"chosen"}
+    assert exit_codes(records) == [0]
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_wandb_online_gets_again_only_what_never_reached_its_server(llama, chats, monkeypatch, lost):
+    import wandb
+
+    rows = []
+
+    def init(**options):
+        del rows[len(rows) - lost :]
+        calls = {"log": rows.append, "define_metric": lambda *_, **__: None, "finish": lambda exit_code: None}
+        return SimpleNamespace(resumed=bool(rows), summary=rows[-1] if rows else {}, **calls)
+
+    monkeypatch.setattr(wandb, "init", init)
+    crash_and_resume(llama, chats, {"train.hooks.wandb": {}})
+    assert_each_step_once(rows)
 
 
 @pytest.mark.parametrize("method", ["__init__", "add_scalar", "close"])

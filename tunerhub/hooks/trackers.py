@@ -1,10 +1,12 @@
 """Sending a run's numbers to TensorBoard or Weights & Biases."""
 
 import importlib.util
+import json
 import math
 import os
 import uuid
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -18,6 +20,7 @@ from tunerhub.errors import UserError, cause
 from tunerhub.loop.hook import Clock, Hook, Interval
 from tunerhub.loop.run import Run
 from tunerhub.preprocessors.pipeline import Data
+from tunerhub.textfile import read_json_object
 
 
 class Tracker(Hook):
@@ -36,7 +39,7 @@ class Tracker(Hook):
     def open(self, run: Run) -> None:
         raise NotImplementedError
 
-    def send(self, step: int, numbers: Mapping[str, float]) -> None:
+    def send(self, step: int, group: str, numbers: Mapping[str, float]) -> None:
         raise NotImplementedError
 
     def close(self, run: Run) -> None:
@@ -66,7 +69,7 @@ class Tracker(Hook):
 
     def _send(self, step: int, group: str, row: Mapping[str, float]) -> None:
         numbers = {f"{group}/{name}": value for name, value in row.items() if math.isfinite(value)}
-        self._try(lambda: self.send(step, numbers))
+        self._try(lambda: self.send(step, group, numbers))
 
     def _try(self, work: Callable[[], None]) -> None:
         try:
@@ -97,7 +100,7 @@ class TensorBoard(Tracker):
         lines = yaml_text.dump(run.config.as_dict(secrets=False)).splitlines()
         self.writer.add_text("config", "\n".join(f"    {line}" for line in lines), run.step)
 
-    def send(self, step: int, numbers: Mapping[str, float]) -> None:
+    def send(self, step: int, group: str, numbers: Mapping[str, float]) -> None:
         for name, value in numbers.items():
             self.writer.add_scalar(name, value, step)
 
@@ -126,7 +129,7 @@ class WeightsAndBiases(Tracker):
     id: str | None = None
 
     def before_train(self, run: Run) -> None:
-        self.id = self.id or uuid.uuid4().hex[:12]
+        self.id = os.environ.get("WANDB_RUN_ID") or self.id or uuid.uuid4().hex[:12]
         super().before_train(run)
 
     def open(self, run: Run) -> None:
@@ -147,14 +150,31 @@ class WeightsAndBiases(Tracker):
             allow_val_change=True,
             settings=wandb.Settings(console="off", quiet=True, login_timeout=30),
         )
-        # wandb drops a row whose own step goes back, as after a crash, so ours is an axis of its own.
+        # wandb's own step counts rows, and a step may have two.
         self.run.define_metric("*", step_metric="step")
+        self.record = run.work_dir / "wandb" / "sent.json"
+        self.record.parent.mkdir(exist_ok=True)
+        self.sent = self._sent_before()
+        if (last := self.sent.get("train", 0)) > run.step:
+            console.note(f"wandb has the steps up to {last} from an earlier start, so they are not sent again.")
 
-    def send(self, step: int, numbers: Mapping[str, float]) -> None:
-        self.run.log({"step": step, **numbers})
+    def _sent_before(self) -> dict[str, int]:
+        """Each group's last step. wandb can't forget what came after a checkpoint, and offline it can't be asked."""
+        sent: dict[str, int] = {}
+        with suppress(UserError):
+            sent = read_json_object(self.record).get(str(self.id), {})
+        if self.run.resumed:  # The last rows before a kill may not have reached the server.
+            return {group: min(step, self.run.summary.get("step", -1)) for group, step in sent.items()}
+        return sent
+
+    def send(self, step: int, group: str, numbers: Mapping[str, float]) -> None:
+        if step > self.sent.get(group, -1):
+            self.run.log({"step": step, **numbers})
+            self.sent[group] = step
+            self.record.write_bytes(json.dumps({self.id: self.sent}).encode())  # Not worth a wait for the disk.
 
     def close(self, run: Run) -> None:
-        self.run.finish(exit_code=0 if run.status == "finished" else 1)
+        self.run.finish(exit_code=1 if run.status == "failed" else 0)
 
     def state_dict(self) -> dict[str, Any]:
         return {"id": self.id}
