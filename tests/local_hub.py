@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import PurePosixPath
 from urllib.parse import unquote, urlsplit
@@ -15,8 +16,14 @@ API = re.compile(r"/api/\w+/(?P<repo>me/\w+)(?:/(?P<call>revision|tree|paths-inf
 class Hub(ThreadingHTTPServer):
     def __init__(self, cache):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.commits, self.url = {}, f"http://127.0.0.1:{self.server_port}"
-        self.cache = cache
+        self.cache, self.url = cache, f"http://127.0.0.1:{self.server_port}"
+        self.reset()
+
+    def reset(self):
+        self.commits = {}
+        # Files by name that can't be had: refused here, refused by Xet's storage, or sent on to https for a proxy.
+        self.forbidden, self.on_xet, self.on_https = set(), set(), set()
+        shutil.rmtree(self.cache, ignore_errors=True)
 
     def environment(self):
         """For a process whose clients are to use this hub, and no other."""
@@ -39,6 +46,11 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if path.startswith("/xet"):
+            access = {"Cas-Url": f"{self.server.url}/xet", "Access-Token": "any", "Token-Expiration": 2**32}
+            headers = {f"X-Xet-{name}": value for name, value in access.items()}
+            body = {"casUrl": access["Cas-Url"], "accessToken": "any", "exp": 2**32}
+            return self.answer(200 if path == "/xet-token" else 403, json.dumps(body).encode(), headers)
         match = FILE.fullmatch(path) or API.fullmatch(path)
         if match and match.re is FILE and match["repo"] == "me/gated":
             return self.answer(401, b"{}", {"X-Error-Code": "GatedRepo"})
@@ -50,7 +62,12 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(404, b"{}", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         tags = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
         if match.re is FILE:
-            return self.answer(200, files[match["path"]], {"X-Repo-Commit": commit, "ETag": tags[match["path"]]})
+            headers = {"X-Repo-Commit": commit, "ETag": tags[match["path"]]}
+            if match["path"] in self.server.on_https and self.command == "GET":
+                return self.answer(302, b"", {"Location": self.server.url.replace("http:", "https:") + self.path})
+            if match["path"] in self.server.on_xet:
+                headers |= {"X-Xet-Hash": "1" * 64, "X-Xet-Refresh-Route": f"{self.server.url}/xet-token"}
+            return self.answer(403 if match["path"] in self.server.forbidden else 200, files[match["path"]], headers)
         listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": tags[name]} for name in files]
         listing += [{"type": "directory", "path": name, "oid": commit} for name in sorted(folders)]
         if match["call"] == "tree":
@@ -70,3 +87,8 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(body)
+
+
+class RefusingProxy(Handler):
+    def do_CONNECT(self):
+        self.answer(407, b"", {})

@@ -16,7 +16,8 @@ class Uploads(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.private, self.blobs, self.requests, self.full = {}, {}, {}, [], False
-        self.refuses_deletions = False
+        self.refuses_deletions, self.write_check = False, 200
+        self.account = {"name": "me", "orgs": [], "auth": {"accessToken": {"role": "write"}}}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -34,6 +35,8 @@ class Handler(BaseHTTPRequestHandler):
             status, body = 401, {"error": "bad token"}
         if self.server.full and "/commit/" in path:
             status, body = 403, {"error": "no room"}
+        if path.endswith("/auth-check/write"):
+            status, body = self.server.write_check, {}
         body = json.dumps(body).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
@@ -98,7 +101,7 @@ def data(value):
 
 
 ROUTES = {
-    "/api/whoami-v2": lambda handler: {"name": "me"},
+    "/api/whoami-v2": lambda handler: handler.server.account,
     "/api/validate-yaml": lambda handler: {},
     "/api/repos/create": Handler.create,
     f"/api/models/{REPO}": Handler.about,

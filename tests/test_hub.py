@@ -1,7 +1,6 @@
 """Hub ids, through the real clients and a server on this machine."""
 
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -21,8 +20,7 @@ COMMAND = (
 
 @pytest.fixture
 def hub(warm_hub, warm):
-    warm_hub.commits.clear()
-    shutil.rmtree(warm_hub.cache, ignore_errors=True)
+    warm_hub.reset()
     warm_hub.python = warm
     return warm_hub
 
@@ -128,6 +126,14 @@ def test_a_hub_set_gives_the_rows_that_its_files_and_its_card_describe(hub, llam
     push_set(hub, files)
     found = previewed(tunerhub(hub, "preview", "--json", "--model", llama, "--data", "me/set"))
     assert found == pairs(prepared(llama, [chat("en", "A"), chat("fr", "A")]).train)
+
+
+def test_a_streamed_set_whose_later_file_fails_is_one_message(hub, llama):
+    files = {"a.csv": "Q,A\n", "b.csv": "R,A\n"}
+    push_set(hub, files | {"README.md": card("[a.csv, b.csv]", "column_names: [prompt, completion]")})
+    hub.forbidden.add("b.csv")
+    done = tunerhub(hub, "preview", "--model", llama, "--cfg", "dataset.train=[{name: me/set, limit: 2}]")
+    assert done.returncode == 2 and "the hub did not supply it" in done.stderr, done.stderr
 
 
 def test_a_lone_test_split_is_not_trained_on_unasked(hub, llama):

@@ -9,6 +9,7 @@ from local_uploads import TOKEN, Uploads
 from support import train
 
 import tunerhub
+from tunerhub.hub import upload
 
 HUBS = pytest.mark.parametrize("prefix", ["", "modelscope://"])
 
@@ -67,6 +68,43 @@ def test_a_bad_login_is_found_first_and_a_failed_upload_keeps_the_export(cli, hu
     monkeypatch.setenv("MODELSCOPE_API_TOKEN" if prefix else "HF_TOKEN", TOKEN)
     status, _, err = cli(*command)
     assert status == 1 and "the export is whole in a" in err and Path("a/README.md").exists()
+
+
+def fine_grained(kind, name, permission):
+    scope = {"entity": {"type": kind, "name": name}, "permissions": ["repo.content.read", permission]}
+    return {"auth": {"accessToken": {"role": "fineGrained", "fineGrained": {"global": [], "scoped": [scope]}}}}
+
+
+def test_a_token_that_can_not_write_is_refused_before_any_work(cli, hub):
+    usual = hub.account
+    for account, reason in [
+        ({"auth": {"accessToken": {"role": "read"}}}, "read-only"),
+        (fine_grained("user", "me", "discussion.write"), "no write access"),
+        (fine_grained("model", "me/other", "repo.write"), "no write access"),
+        ({"name": "you"}, "can't make a repository under me"),
+        ({"name": "you", "orgs": [{"name": "me", "roleInOrg": "read"}]}, "can't make a repository under me"),
+    ]:
+        hub.account = usual | account
+        status, _, err = cli("export", "run", "--to", "a", "--push", "me/model")
+        assert (status, reason in err, Path("a").exists(), hub.files) == (2, True, False, {}), err
+    hub.account, hub.write_check, hub.files["me/model"], hub.private["me/model"] = usual, 403, {}, True
+    status, _, err = cli("export", "run", "--to", "a", "--push", "me/model")
+    assert (status, "does not let this token write" in err, Path("a").exists()) == (2, True, False), err
+
+
+def test_a_token_that_may_write_passes_and_so_does_one_that_the_hub_says_nothing_of(hub):
+    usual, destination = hub.account, upload.destination("me/model", "huggingface", False, False)
+    for account in [
+        fine_grained("user", "Me", "repo.write"),
+        fine_grained("org", "me", "repo.contribute.write"),
+        fine_grained("model", "me/model", "repo.write"),
+        {"name": "you", "orgs": [{"name": "me", "roleInOrg": "contributor"}]},
+        {"auth": None},
+    ]:
+        hub.account = usual | account
+        assert destination.check() is False
+    hub.write_check, hub.files["me/model"], hub.private["me/model"] = 404, {}, True
+    assert destination.check() is True
 
 
 @pytest.mark.slow

@@ -1,11 +1,12 @@
 """Finding a model's files: in a local folder, on Hugging Face's hub, or on ModelScope's."""
 
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from tunerhub.errors import UserError
 from tunerhub.hub import location, modelscope_model
-from tunerhub.hub.location import PROCESSOR_FILES, Location, identity, weight_files
+from tunerhub.hub.location import Location, identity, weight_files
 from tunerhub.hub.names import HUGGING_FACE, MODELSCOPE, split_prefix
+from tunerhub.hub.partial_cache import PROCESSOR_FILES
 
 __all__ = ["PROCESSOR_FILES", "Location", "identity", "locate", "weight_files"]
 
@@ -20,7 +21,7 @@ def locate(name: str, revision: str | None, node: str, hub: str = HUGGING_FACE) 
             return Location(str(path.resolve()), path.resolve())
         if path.exists():
             raise UserError(f"{subject} is a file; name the folder that holds it.")
-        if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        if name.startswith((".", "/", "~")) or name.count("/") > 1 or "\\" in name or PureWindowsPath(name).drive:
             raise UserError(f"{subject}: there is no such folder, and it is not a hub id (owner/name).")
     find = modelscope_model.find if (chosen or hub) == MODELSCOPE else location.on_hugging_face
     return find(repo, revision, subject)

@@ -9,12 +9,14 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from tunerhub.errors import UserError, cause
+from tunerhub.errors import UserError
+from tunerhub.hub import partial_cache
+from tunerhub.hub.failures import explained
 from tunerhub.hub.names import HUGGING_FACE
+from tunerhub.hub.partial_cache import PROCESSOR_FILES
 from tunerhub.textfile import reading
 
 # Enough to tell what a repository is and how to configure it. An adapter is small, so it comes whole.
-PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"]
 DESCRIBING_FILES = [
     *("config.json", "configuration.json", "generation_config.json", "tokenizer_config.json"),
     *("adapter_config.json", "tunerhub.json", "chat_template.json"),
@@ -79,13 +81,17 @@ def identity(path: Path) -> str:
 
 
 def on_hugging_face(name: str, revision: str | None, subject: str) -> Location:
-    folder = _snapshot(name, revision, [*DESCRIBING_FILES, "adapter_model.*"], subject)
+    # transformers takes a template that it fails to fetch for one that doesn't exist.
+    folder = _snapshot(name, revision, [*DESCRIBING_FILES, "chat_template.jinja", "adapter_model.*"], subject)
     return Location(name, folder, commit=folder.name)
 
 
 def _snapshot(name: str, revision: str | None, patterns: list[str], subject: str) -> Path:
     try:
         return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except hub_errors.IncompleteSnapshotError as error:
+        partial_cache.check(name, Path(error.snapshot_path), patterns, subject)
+        return Path(error.snapshot_path)
     except hub_errors.GatedRepoError as error:
         raise UserError(f"{subject} is gated. Accept its terms on the hub, then run `hf auth login`.") from error
     except hub_errors.RevisionNotFoundError as error:
@@ -94,5 +100,5 @@ def _snapshot(name: str, revision: str | None, patterns: list[str], subject: str
         raise UserError(
             f"{subject} is neither a folder nor a model on the hub. If it is private, run `hf auth login`."
         ) from error
-    except (OSError, hub_errors.HfHubHTTPError) as error:
-        raise UserError(f"{subject} is not a folder, and the hub did not supply it ({cause(error)}).") from error
+    except Exception as error:
+        raise UserError(f"{subject} is not a folder, and the hub did not supply it ({explained(error)}).") from error

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
@@ -20,7 +20,8 @@ from urllib.parse import quote
 from filelock import FileLock
 
 from tunerhub import console, disk
-from tunerhub.errors import UserError, cause
+from tunerhub.errors import UserError
+from tunerhub.hub.failures import explained
 
 Kind = Literal["model", "dataset"]
 
@@ -84,7 +85,8 @@ class Repository:
             with quiet():
                 hub.download_file(self.id, self.kind, name, revision=self.revision, local_dir=self.folder, **checks)
         except (client(self.subject).HubError, OSError) as error:
-            raise UserError(f"{self.subject}: {name} could not be fetched from ModelScope ({cause(error)}).") from error
+            reason = explained(error)
+            raise UserError(f"{self.subject}: {name} could not be fetched from ModelScope ({reason}).") from error
 
 
 def open_repository(repo: str, kind: Kind, revision: str | None, subject: str) -> Repository:
@@ -141,7 +143,8 @@ def _list(repo: str, kind: Kind, revision: str, subject: str) -> list[dict[str, 
     except (module.AuthenticationError, module.PermissionDeniedError) as error:
         raise UserError(f"{subject} is private or gated on ModelScope. Get access there, then {LOG_IN}.") from error
     except (module.HubError, OSError) as error:
-        raise _Unreachable(f"{subject} is not local, and ModelScope did not supply it ({cause(error)}).") from error
+        reason = explained(error)
+        raise _Unreachable(f"{subject} is not local, and ModelScope did not supply it ({reason}).") from error
 
 
 def _files(entries: list[dict[str, Any]]) -> dict[str, File]:
@@ -150,7 +153,7 @@ def _files(entries: list[dict[str, Any]]) -> dict[str, File]:
     return {
         path: File(int(entry.get("Size") or 0), entry.get("Sha256") or "")
         for path, entry in sorted(blobs.items())
-        if not {"/", "//", ".."} & set(PurePosixPath(path).parts)
+        if not (Path(path).anchor or ".." in Path(path).parts)
     }
 
 

@@ -6,7 +6,7 @@ from tunerhub.errors import UserError, suggest
 
 HUGGING_FACE, MODELSCOPE = "huggingface", "modelscope"
 
-_PREFIXED = re.compile(r"(\w+)://(.*)", re.DOTALL)
+_PREFIXED = re.compile(r"(\w{2,})://(.*)", re.DOTALL)  # One letter is a drive.
 
 
 def split_prefix(name: str, subject: str) -> tuple[str | None, str]:

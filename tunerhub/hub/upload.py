@@ -5,12 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import RepositoryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
-from tunerhub.errors import RunError, UserError, cause, some
-from tunerhub.hub import modelscope_repo
+from tunerhub.errors import RunError, UserError, some
+from tunerhub.hub import modelscope_repo, tokens
+from tunerhub.hub.failures import explained
 from tunerhub.hub.names import MODELSCOPE, split_prefix
 
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -26,9 +28,11 @@ class Destination(ABC):
     def check(self) -> bool:
         """Whether the repository exists. Refuses one that would show or lose more than the user has asked for."""
         with self._reporting(UserError, "can't be uploaded to"):
-            self._check_login()
-            if (found := self._look()) is None:
-                return False
+            account = self._account()
+            found = self._look()
+            self._check_rights(account, exists=found is not None)
+        if found is None:
+            return False
         private, files = found
         if not (private or self.public):
             raise UserError(f"{self.name} exists and is public. Allow that with --public, or name another repository.")
@@ -60,10 +64,14 @@ class Destination(ABC):
         except UserError:
             raise
         except Exception as error:  # Each client has errors of its own, and lets those of its HTTP library through.
-            raise kind(f"{self.name} {what} ({cause(error)}).") from error
+            raise kind(f"{self.name} {what} ({explained(error)}).") from error
 
     @abstractmethod
-    def _check_login(self) -> None: ...
+    def _account(self) -> Any:
+        """Who is logged in."""
+
+    @abstractmethod
+    def _check_rights(self, account: Any, exists: bool) -> None: ...
 
     @abstractmethod
     def _look(self) -> tuple[bool, set[str]] | None:
@@ -74,10 +82,27 @@ class Destination(ABC):
 
 
 class _HuggingFace(Destination):
-    def _check_login(self) -> None:
+    def _account(self) -> Any:
         if not huggingface_hub.get_token():
             raise UserError(f"uploading to {self.name} needs a login. Run `hf auth login`, or set HF_TOKEN.")
-        huggingface_hub.HfApi().whoami()
+        return huggingface_hub.HfApi().whoami()
+
+    def _check_rights(self, account: Any, exists: bool) -> None:
+        reason = tokens.why_not_writable(account, self.repo, exists)
+        if exists and not reason and self._refuses_writing():
+            reason = "the hub does not let this token write to it"
+        if reason:
+            raise UserError(
+                f"{self.name} can't be uploaded to: {reason}. "
+                "Give a token with write access to `hf auth login`, or set HF_TOKEN to one."
+            )
+
+    def _refuses_writing(self) -> bool:
+        try:
+            huggingface_hub.HfApi().auth_check(self.repo, write=True)
+        except HfHubHTTPError as error:
+            return error.response.status_code in (401, 403)  # A mirror may not know this call.
+        return False
 
     def _look(self) -> tuple[bool, set[str]] | None:
         try:
@@ -95,11 +120,14 @@ class _HuggingFace(Destination):
 
 
 class _ModelScope(Destination):
-    def _check_login(self) -> None:
+    def _account(self) -> Any:
         if not modelscope_repo.client(self.name).HubConfig().token:
             raise UserError(f"uploading to {self.name} needs a login: {modelscope_repo.LOG_IN}.")
         with modelscope_repo.quiet():
-            modelscope_repo.api(self.name).whoami()
+            return modelscope_repo.api(self.name).whoami()
+
+    def _check_rights(self, account: Any, exists: bool) -> None:
+        """ModelScope's client can't ask what a token may do."""
 
     def _look(self) -> tuple[bool, set[str]] | None:
         api, client = modelscope_repo.api(self.name), modelscope_repo.client(self.name)
