@@ -1,16 +1,35 @@
 """Messages for people. They go to stderr, so that stdout holds only results."""
 
+import errno
 import os
 import re
+import shlex
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
 
+def is_broken_pipe(error: OSError) -> bool:
+    """Windows calls a write to a pipe that nobody reads an invalid argument."""
+    on_windows = sys.platform == "win32" and error.errno == errno.EINVAL and error.filename is None
+    return on_windows or isinstance(error, BrokenPipeError)
+
+
 class _Lasting(Console):
+    def print(self, *objects: Any, **options: Any) -> None:
+        try:
+            super().print(*objects, **options)
+        except OSError as error:
+            if not is_broken_pipe(error):
+                raise
+            self.on_broken_pipe()
+
     def on_broken_pipe(self) -> None:
         """Ctrl-C ends a `| tee` too. rich would exit here, before the run had saved."""
         self.quiet = True
@@ -28,6 +47,11 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 def printable(text: str) -> str:
     """Spell out control characters, so that data can't drive the terminal."""
     return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def command_line(*words: str) -> str:
+    """Quoted for the user to paste. Windows' cmd knows no single quotes."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 def say(message: str) -> None:

@@ -1,7 +1,10 @@
 """Writing files and folders so that each appears whole or not at all, even if the process is killed."""
 
+import gc
 import os
 import shutil
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +15,11 @@ from tunerhub.errors import RunError, UserError, cause
 
 _PARTIAL = ".partial-"
 _DISCARDED = ".discarded-"
+_PAUSES = (0, 0.1, 0.2, 0.5, 1, 2)
+
+
+class InUse(RunError):
+    """Windows has refused to move a file that is open or mapped, or a folder that holds one."""
 
 
 @contextmanager
@@ -27,13 +35,29 @@ def writing(path: Path) -> Iterator[None]:
         raise RunError(f"could not write {path}: {reason}. What was saved before is untouched.") from error
 
 
+def move(path: Path, target: Path) -> Path:
+    """Rename a file or a folder. A file takes the place of another."""
+    pauses = iter(_PAUSES)
+    while True:
+        try:
+            return path.replace(target)
+        except PermissionError as error:
+            if sys.platform != "win32":
+                raise
+            if (pause := next(pauses, None)) is None:
+                held = target if target.exists() else path
+                raise InUse(f"{held} is in use or read-only. Close what has it open, and try again.") from error
+        gc.collect()  # A model that is no longer used may still have its files mapped.
+        time.sleep(pause)  # A virus scanner opens each new file for a moment.
+
+
 def write_text(path: Path, text: str) -> None:
     partial = path.with_name(_PARTIAL + path.name)
     try:
         with writing(path):
-            partial.write_text(text, encoding="utf-8")
+            partial.write_text(text, encoding="utf-8", newline="\n")  # As its checksum was worked out.
             sync(partial)
-            partial.replace(path)
+            move(partial, path)
     finally:
         with suppress(OSError):
             partial.unlink()
@@ -59,7 +83,8 @@ def claimed(path: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        file.unlink(missing_ok=True)  # While it is held. filelock notices if it has locked a file that is gone.
+        with suppress(PermissionError):  # Windows refuses, and there filelock deletes it on release.
+            file.unlink(missing_ok=True)  # While it is held. filelock notices if it has locked a file that is gone.
         lock.release()
 
 
@@ -82,7 +107,7 @@ def new_folder(path: Path) -> Iterator[Path]:
     with scratch_folder(path) as partial:
         yield partial
         flush(partial)
-        partial.rename(path)
+        move(partial, path)
         sync(path.parent)
 
 
@@ -114,7 +139,10 @@ def flush(folder: Path) -> None:
 
 
 def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    """Windows can't open a folder, and flushes only a file that is open for writing."""
+    if sys.platform == "win32" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

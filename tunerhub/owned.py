@@ -74,8 +74,8 @@ def replacing(
         check()
         _dispose(path)
         if os.path.lexists(path):
-            path.rename(disk.discarded(path))
-        partial.rename(path)
+            disk.move(path, disk.discarded(path))
+        disk.move(partial, path)
         disk.sync(path.parent)
         _dispose(path, stays)
 
@@ -86,7 +86,7 @@ def remove(folder: Path) -> bool:
         if folder.is_symlink() or foreign(folder):
             return False
         _dispose(folder)
-        folder.rename(disk.discarded(folder))
+        disk.move(folder, disk.discarded(folder))
         _dispose(folder)
     return True
 
@@ -104,7 +104,7 @@ def write_text(path: Path, text: str, comment: str) -> None:
     stamp = comment.format("written by tunerhub, CRC-32 {:08x}") + "\n"
     with disk.writing(path):
         if os.path.lexists(path) and not _is_stamped(path, stamp):
-            kept = path.rename(_kept(path))
+            kept = disk.move(path, _kept(path))
             console.note(f"{path} may have been edited since it was written, so it is kept as {kept}.")
     lines = text.removesuffix("\n") + "\n"
     disk.write_text(path, lines + stamp.format(zlib.crc32(lines.encode())))
@@ -130,11 +130,11 @@ def _dispose(path: Path, stays: Callable[[str], bool] = lambda name: False) -> N
         _delete_own(old, path)
         for entry in list(old.iterdir()):
             if stays(entry.name) and not os.path.lexists(path / entry.name):
-                entry.rename(path / entry.name)
+                disk.move(entry, path / entry.name)
         if not any(old.iterdir()):
             old.rmdir()
             return
-    kept = old.rename(_kept(path))
+    kept = disk.move(old, _kept(path))
     what = some(_names(kept)) or "what it held"
     console.note(f"{path} had files that may be someone's own work. They are kept in {kept}: {what}.")
 
@@ -170,8 +170,9 @@ def _is_plain_file(path: Path) -> bool:
 
 
 def _names(folder: Path) -> list[str]:
-    """Of all files and links, at any depth."""
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    """Of all files and links, at any depth, spelt alike on every system."""
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
 def _read_record(folder: Path) -> dict[str, _Written]:

@@ -70,6 +70,15 @@ def test_a_signal_to_the_launcher_saves_and_other_launchers_go_on(python):
     assert_as_in_one_process()
 
 
+def test_the_launcher_waits_for_a_save_as_long_as_it_is_told_and_not_for_30_s(python):
+    flags = ["--nproc-per-node=2", "--shutdown-timeout=0", "--cfg", mishap(1, 1, 20)]
+    with started([python, *TUNERHUB, *RUN, *flags]) as launcher:
+        wait_for("run/mishap", launcher)
+        launcher.send_signal(signal.SIGTERM)
+        status, _, err = outcome(launcher)
+    assert (status, list(Path("run").glob("checkpoints/step-*"))) == (143, []), err
+
+
 def test_a_mistake_is_said_once_and_a_restart_does_not_take_over_another_run(python):
     tunerhub.train("job.yaml", work_dir="run", cfg={"train.max_epochs": 1})
     status, out, err = completed([python, *TUNERHUB, *RUN, "--nproc_per_node=2", "--max-restarts", 1])

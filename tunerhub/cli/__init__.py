@@ -1,6 +1,7 @@
 """The `tunerhub` command: arguments in, text out, and an exit status."""
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -12,9 +13,13 @@ from tunerhub.cli.allocator import restart_without_cache
 from tunerhub.cli.arguments import parse
 from tunerhub.errors import RunError, Stopped, UserError
 
+_STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGUSR1", "SIGBREAK")]
+_BROKEN_PIPE = 141  # As a shell reports SIGPIPE, which Windows lacks.
+
 
 def command() -> int:
     """What the script and `python -m tunerhub` run."""
+    _choose_encodings()
     if sys.argv[1:2] == ["train"]:
         restart_without_cache()
     return main()
@@ -27,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from tunerhub import console  # --help and --version have exited by now, without waiting for rich.
 
     # Until training starts there is nothing to save, but the exit status and the clean-up should be the same.
-    before = {number: signal.signal(number, _stop) for number in (signal.SIGTERM, signal.SIGUSR1)}
+    before = {number: signal.signal(number, _stop) for number in _STOP_SIGNALS}
     try:
         module, function = arguments.handler.split(":")
         getattr(_imported(f"tunerhub.cli.{module}"), function)(arguments)
@@ -39,13 +44,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except Stopped as stopped:
         return int(stopped.code or 0)
-    except BrokenPipeError:  # As in `tunerhub preview --json | head`.
+    except OSError as error:
+        if not console.is_broken_pipe(error):  # As in `tunerhub preview --json | head`.
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return _BROKEN_PIPE
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
     return 0
+
+
+def _choose_encodings() -> None:
+    """Windows gives pipes and files a code page such as cp1252, which lacks most of what a model may write."""
+    if sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING"):
+        # PowerShell may start what it pipes in with a byte order mark.
+        for stream, encoding in ((sys.stdin, "utf-8-sig"), (sys.stdout, "utf-8"), (sys.stderr, "utf-8")):
+            if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+                stream.reconfigure(encoding=encoding, errors=stream.errors)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def _imported(name: str) -> ModuleType:

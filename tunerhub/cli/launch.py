@@ -10,7 +10,6 @@ import threading
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from unittest import mock
 
 import psutil
 from torch.distributed import DistError, Store, run
@@ -22,12 +21,13 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from tunerhub import console
+from tunerhub.compat import torchrun
 from tunerhub.distributed import joining, launchers
 from tunerhub.errors import RunError, Stopped, UserError, cause
-from tunerhub.loop.signals import STOP_SIGNALS
+from tunerhub.loop.signals import STOP_SIGNALS, is_hangup_under_nohup
 
-# torchrun would kill the ranks 30 s after a signal, and drop SIGUSR1. The user's own flags follow these, and win.
-_DEFAULTS = ["--shutdown-timeout=3600", "--signals-to-handle=SIGTERM,SIGINT,SIGQUIT,SIGUSR1"]
+# torchrun would kill the ranks 30 s after a signal. The user's own flags follow these, and win.
+_DEFAULTS = ["--shutdown-timeout=3600"]
 _DEFAULT_PORT = 29500
 _QUIET_SECONDS = 2
 # A rank that ends with one of these has given its reason, or was told to stop.
@@ -37,8 +37,10 @@ _EXPLAINED = {2, -signal.SIGTERM, *(128 + number for number in STOP_SIGNALS)}
 def launch(arguments: Namespace) -> None:
     if launchers.is_rank():
         raise UserError(f"{arguments.launch[0]} starts a launcher, but one has already started this process.")
-    options = run.parse_args([*_DEFAULTS, *arguments.launch, "--module", "tunerhub", *arguments.for_ranks])
-    options.signals_to_handle += "" if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else ",SIGHUP"  # nohup
+    launchers.check_system()
+    options = torchrun.parse([*_DEFAULTS, *arguments.launch, "--module", "tunerhub", *arguments.for_ranks])
+    passed_on = [number.name for number in STOP_SIGNALS if not is_hangup_under_nohup(number)]
+    options.signals_to_handle = ",".join([*passed_on, "SIGQUIT"])  # torchrun's own list lacks SIGUSR1.
     count, nodes = _counts(options)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, min(cores, psutil.cpu_count(logical=False) or cores) // count)))
@@ -47,8 +49,8 @@ def launch(arguments: Namespace) -> None:
         logging.getLogger(name).setLevel(logging.CRITICAL)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # As torchrun heeds it later, even in the background.
     try:
-        with _all_nodes(options, nodes), mock.patch("torch.distributed.launcher.api.LocalElasticAgent", _Agent):
-            run.run(options)
+        with _all_nodes(options, nodes):
+            torchrun.start(options, _Agent)
     except SignalException as stop:
         raise Stopped(stop.sigval) from None
     except ChildFailedError as error:
@@ -142,8 +144,9 @@ class _Agent(LocalElasticAgent):  # type: ignore[misc]
 
 def _say_death(rank: int, status: int) -> None:
     if status < 0 and status != -signal.SIGTERM:
-        hint = ", as happens to one that is frozen or out of memory" if status == -signal.SIGKILL else ""
-        console.error(f"rank {rank} was ended by {signal.Signals(-status).name}{hint}.")
+        name = signal.Signals(-status).name
+        hint = ", as happens to one that is frozen or out of memory" if name == "SIGKILL" else ""
+        console.error(f"rank {rank} was ended by {name}{hint}.")
     elif status not in _EXPLAINED:
         console.error(f"rank {rank} ended with status {status}.")
 

@@ -1,6 +1,7 @@
 """What the environment says of how this process was started, and of how many others it is to start."""
 
 import os
+import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -66,6 +67,12 @@ def with_variables(flags: Mapping[str, str]) -> dict[str, str]:
     return implied | found
 
 
+def check_system() -> None:
+    """PyTorch for Windows lacks NCCL, and libuv, without which torchrun's store does not open."""
+    if sys.platform == "win32":
+        raise UserError("on Windows, tunerhub trains in one process only. For several, run it under WSL 2.")
+
+
 def check_nodes(least: int, most: int) -> None:
     """Each copy of a command that launches is a node."""
     outer = copies()
@@ -85,6 +92,7 @@ def identity() -> tuple[int, int]:
     if int(size) <= 1:
         _check_nothing_is_asked()
         return 0, 1
+    check_system()
     rank = os.environ.get("RANK") or _implied_rank(size)
     needed = {"MASTER_ADDR": os.environ.get("MASTER_ADDR"), "MASTER_PORT": os.environ.get("MASTER_PORT"), "RANK": rank}
     if lacking := [name for name, value in needed.items() if not value]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from tunerhub import console, owned
+from tunerhub import console, disk, owned
 from tunerhub.engines.base import Engine
 from tunerhub.errors import UserError, cause
 from tunerhub.loop import shards
@@ -94,11 +94,11 @@ class Checkpoints:
             shards.write(folder, "trainer", engine.objective.trainer.state_dict().items())
             checksums.update({path.name: owned.checksum(path) for path in sorted(folder.iterdir())})
             manifest = Manifest(FORMAT, state, pins, hooks, plain, checksums)
-            (folder / MANIFEST).write_text(json.dumps(_AS_JSON.dump_python(manifest), indent=1))
+            (folder / MANIFEST).write_text(json.dumps(_AS_JSON.dump_python(manifest), indent=1), "utf-8")
             describe(folder)
             if (folder / "config.json").exists():
                 index = {"metadata": {}, "weight_map": weight_map}
-                (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+                (folder / "model.safetensors.index.json").write_text(json.dumps(index), "utf-8")
 
     def read(self, step: int, verify: bool = True) -> Checkpoint:
         path = self.path(step)
@@ -133,11 +133,15 @@ class Checkpoints:
         for later in (other for other in self.steps() if other > step):
             name = f"damaged-{self.path(later).name}"
             names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-            self.path(later).rename(owned.free_name(self.folder / name for name in names))
+            disk.move(self.path(later), owned.free_name(self.folder / name for name in names))
 
     def prune(self, keep: int | None, spared: Collection[int]) -> None:
         for step in self.steps()[:-keep] if keep else ():
-            if step in spared or step in self._not_ours or owned.remove(self.path(step)):
+            try:
+                if step in spared or step in self._not_ours or owned.remove(self.path(step)):
+                    continue
+            except disk.InUse:
+                console.note(f"{self.path(step)} is in use, so it is not deleted yet.")
                 continue
             self._not_ours.add(step)
             console.note(f"{self.path(step)} may have been changed since it was written, so it is not deleted.")

@@ -147,7 +147,7 @@ class RunFolder:
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
         if ranks.is_main():
-            with disk.writing(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
+            with disk.writing(self.metrics), self.metrics.open("a", encoding="utf-8", newline="\n") as file:
                 file.write(json.dumps(finite(row)) + "\n")
 
 

@@ -22,9 +22,9 @@ def is_restart(folder: RunFolder | None) -> bool:
     """Whether one of the present launchers has run other processes here before."""
     before: list[list[object]] = []
     with suppress(OSError, ValueError):
-        before = json.loads((folder.path / _FILE).read_text()) if folder else []
-    own = _identity()
-    return any(ranks.gather(are_possible() and own not in before and any(one[0] == own[0] for one in before)))
+        before = json.loads((folder.path / _FILE).read_bytes()) if folder else []
+    own = _identity() if are_possible() else None  # On Windows, a parent that has ended can't be looked up.
+    return any(ranks.gather(own is not None and own not in before and any(one[0] == own[0] for one in before)))
 
 
 def record(folder: RunFolder) -> None:

@@ -1,6 +1,5 @@
 """One start of a run, from taking its folder to leaving a summary there, however it ends."""
 
-import shlex
 import sys
 import time
 from collections.abc import Iterator
@@ -96,7 +95,7 @@ def _train(run: Run, held: signals.Signals) -> None:
     finally:
         run.notify("after_train")
         if run.status != "finished" and (steps := run.folder.checkpoints.steps()):
-            command = shlex.join(["tunerhub", "train", str(run.folder.config), "--resume"])
+            command = console.command_line("tunerhub", "train", str(run.folder.config), "--resume")
             console.say(f"the last checkpoint is of step {steps[-1]}. Go on with: {command}")
             if ranks.size() > 1:
                 again = " The launcher does that itself while it has restarts left." if restarts.are_possible() else ""

@@ -10,7 +10,8 @@ from types import FrameType
 from tunerhub.distributed import ranks
 from tunerhub.errors import Stopped
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+# Only Windows has SIGBREAK, which is Ctrl-Break, and it has neither SIGUSR1 nor SIGHUP.
+STOP_SIGNALS = [one for one in signal.Signals if one.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGBREAK")]
 
 
 class Signals:
@@ -41,12 +42,15 @@ class Signals:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
+def is_hangup_under_nohup(number: signal.Signals) -> bool:
+    return number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+
+
 @contextmanager
 def held() -> Iterator[Signals]:
     signals = Signals()
     in_main_thread = threading.current_thread() is threading.main_thread()
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    wanted = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+    wanted = [number for number in STOP_SIGNALS if not is_hangup_under_nohup(number)]
     before = {number: signal.signal(number, signals.handle) for number in wanted if in_main_thread}
     try:
         yield signals

@@ -4,7 +4,6 @@ import ctypes
 import mmap
 import os
 import platform
-import resource
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -29,19 +28,23 @@ def free_bytes() -> int:
 
 def peak_bytes() -> int:
     """The most that this process has had resident."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _below_limits() -> Iterator[int]:
-    lines = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []
+    lines = os.fsdecode(OWN_CGROUPS.read_bytes()).splitlines() if OWN_CGROUPS.exists() else []
     for _, controller, path in (line.split(":", 2) for line in lines):
         if controller in _FILES:
             own, (limit, usage, cache) = Path(path.lstrip("/")), _FILES[controller]
             for folder in (CGROUPS / controller / part for part in (own, *own.parents)):
                 with suppress(OSError, ValueError):  # No such group is visible, or its limit is `max`.
-                    statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                    statistics = dict(map(str.split, (folder / "memory.stat").read_text("ascii").splitlines()))
                     caches = sum(int(statistics.get(key, 0)) for key in (cache, cache.replace("inactive", "active")))
-                    yield int((folder / limit).read_text()) - int((folder / usage).read_text()) + caches
+                    yield int((folder / limit).read_bytes()) - int((folder / usage).read_bytes()) + caches
 
 
 @contextmanager
@@ -71,7 +74,7 @@ def _ask_for_huge_pages(library: ctypes.CDLL) -> None:
     library.mallopt(_MMAP_MAX, 0)
     block = library.malloc(ctypes.c_size_t(_HUGE_HEAP))
     library.mallopt(_MMAP_MAX, 65536)
-    if block:
+    if block and sys.platform == "linux":
         start = ctypes.c_void_p(block + -block % _HUGE_PAGE)
         library.madvise(start, ctypes.c_size_t(_HUGE_HEAP - _HUGE_PAGE), mmap.MADV_HUGEPAGE)
         library.free(ctypes.c_void_p(block))

@@ -114,6 +114,8 @@ class Ranking:
 def read_all(paths: Sequence[Path]) -> list[Record]:
     """Named by as much of their paths as tells them apart."""
     folders = list(dict.fromkeys(Record.read(path).folder.path.resolve() for path in paths))
+    if len({folder.anchor for folder in folders}) > 1:  # Paths on two of Windows' drives share nothing.
+        return [Record.read(folder, str(folder)) for folder in folders]
     shared = os.path.commonpath([folder.parent for folder in folders])
     return [Record.read(folder, str(folder.relative_to(shared))) for folder in folders]
 
