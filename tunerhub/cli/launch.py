@@ -28,7 +28,6 @@ from tunerhub.loop.signals import STOP_SIGNALS, is_hangup_under_nohup
 
 # torchrun would kill the ranks 30 s after a signal. The user's own flags follow these, and win.
 _DEFAULTS = ["--shutdown-timeout=3600"]
-_DEFAULT_PORT = 29500
 _QUIET_SECONDS = 2
 # A rank that ends with one of these has given its reason, or was told to stop.
 _EXPLAINED = {2, -signal.SIGTERM, *(128 + number for number in STOP_SIGNALS)}
@@ -89,7 +88,7 @@ def _all_nodes(options: Namespace, nodes: int) -> Iterator[Store | None]:
         return
     where, store = options.rdzv_endpoint or options.master_addr, None
     if options.rdzv_backend == "static":
-        address, port = parse_rendezvous_endpoint(where, options.master_port or _DEFAULT_PORT)
+        address, port = parse_rendezvous_endpoint(where, options.master_port or torchrun.DEFAULT_PORT)
         given = re.search(r"\btimeout=(\d+)", options.rdzv_conf)
         limit = int(given[1]) if given else joining.JOIN_SECONDS
         meeting = joining.Meeting("node", options.node_rank, nodes, address, port, _QUIET_SECONDS, limit)

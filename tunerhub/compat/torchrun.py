@@ -10,11 +10,14 @@ from torch.distributed.launcher.api import LaunchConfig
 
 # Without --shutdown-timeout, as in torch 2.11, torchrun kills the ranks 30 s after it has passed a signal on.
 _HAS_SHUTDOWN_TIMEOUT = hasattr(LaunchConfig, "shutdown_timeout")
+DEFAULT_PORT = 29500
 
 
 def parse(flags: list[str]) -> Namespace:
-    """torchrun's flags, --shutdown-timeout among them."""
+    """torchrun's flags, --shutdown-timeout among them. `master_port` is None unless one was asked for."""
     parser = run.get_args_parser()
+    if parser.get_default("master_port") == DEFAULT_PORT:
+        parser.set_defaults(master_port=None)
     if not _HAS_SHUTDOWN_TIMEOUT:
         parser.add_argument("--shutdown-timeout", type=int, default=30)
     return parser.parse_args(flags)
@@ -22,6 +25,11 @@ def parse(flags: list[str]) -> Namespace:
 
 def start(options: Namespace, agent: type) -> None:
     """Run the ranks under a subclass of `LocalElasticAgent`. torchrun has no public way to choose one."""
+    if options.master_port is None:
+        # One node takes a free port. torch 2.11 would take the same for every run, so that a second can't start.
+        is_unplaced = options.rdzv_backend == "static" and not options.rdzv_endpoint
+        options.standalone |= is_unplaced and run.parse_min_max_nnodes(options.nnodes)[1] == 1
+        options.master_port = DEFAULT_PORT
     if not _HAS_SHUTDOWN_TIMEOUT:
         agent = _waiting(agent, options.shutdown_timeout)
     with mock.patch("torch.distributed.launcher.api.LocalElasticAgent", agent):
