@@ -15,6 +15,7 @@ import platform
 import signal
 import stat
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -135,8 +136,9 @@ class Pipe(io.FileIO):
 
 
 def begin():
-    for name in [name for name in sys.modules if name.partition(".")[0] == "tunerhub"]:
+    for name in [name for name in sys.modules if name.startswith("tunerhub")]:
         del sys.modules[name]
+    tempfile.tempdir = None  # A warm Python has chosen one before it got this process's variables.
     builtins.__import__, builtins.open, io.open, os.rename = load, open_file, open_file, rename
     sys.addaudithook(refuse_what_is_in_use)
     sys.stdin.reconfigure(encoding="cp1252", errors="surrogateescape")

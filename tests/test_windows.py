@@ -1,15 +1,20 @@
 """The commands under a simulation of Windows; see as_on_windows.py. No test here runs on Windows itself."""
 
 import datetime
+import gc
 import json
 import os
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from as_on_windows import refuse_what_is_in_use
 from jinja2 import Template
 from support import chat, load, metrics, summary, train, weight_gap, write_rows
 
+from tunerhub import disk
 from tunerhub.errors import UserError
 from tunerhub.hub import locate
 from tunerhub.preprocessors.renderer import on_date
@@ -107,6 +112,22 @@ def test_a_checkpoint_that_is_open_is_deleted_later_and_unkept_examples_leave_no
 def test_several_processes_are_refused_by_name(windows, job):
     assert "one process only" in windows("train", *job, "--nproc-per-node", "2", status=2)[1]
     assert "one process only" in windows("train", *job, status=2, WORLD_SIZE="2", RANK="0")[1]
+
+
+def test_a_folder_moves_once_what_has_mapped_its_file_is_collected(monkeypatch):
+    def replace(path, target):
+        refuse_what_is_in_use("os.rename", (path, target, None))
+        return path.rename(target)
+
+    monkeypatch.setattr(disk, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(Path, "replace", replace)
+    Path("old").mkdir()
+    Path("old/weights").write_bytes(b"weights")
+    model = [np.memmap("old/weights", mode="r")]
+    model.append(model)
+    gc.collect()  # The cycle is now old, so that no collection but a full one finds it.
+    del model
+    assert (disk.move(Path("old"), Path("new")) / "weights").read_bytes() == b"weights"
 
 
 @pytest.mark.parametrize("name", [r"C:\models\absent", "C:/absent", "C://absent", r"runs\absent"])

@@ -1,11 +1,11 @@
 """A model in Hugging Face's cache when the hub is out of reach. Other tools fetch fewer of its files than tunerhub."""
 
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub.utils import filter_repo_objects
 
 from tunerhub import console
 from tunerhub.errors import UserError, some
@@ -22,7 +22,7 @@ _LOSSES = {
 def check(name: str, folder: Path, patterns: Sequence[str], subject: str) -> None:
     """Refuse a snapshot that lacks a needed file, by the hub's cached listing, and warn of what else it lacks."""
     listed = [file.path for file in huggingface_hub.get_cached_repo_tree(name, revision=folder.name)]
-    wanted = filter_repo_objects(listed, allow_patterns=list(patterns))
+    wanted = [file for file in listed if any(fnmatchcase(file, pattern) for pattern in patterns)]
     lacking = [file for file in wanted if not ((folder / file).is_file() or _has_substitute(folder, file))]
     if needed := [file for file in lacking if file not in _LOSSES]:
         raise UserError(
