@@ -2,7 +2,6 @@
 
 import datetime
 import os
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -184,7 +183,7 @@ def _check_base(source: ModelSource, on_purpose: bool) -> None:
     if not are_other_weights(str(record.get("base")), source.base.identity()):
         return
     problem = f"{source.base.name} has other weights than those that {source.adapter.name} was trained on"
-    base, adapter = shlex.quote(source.base.name), shlex.quote(source.adapter.name)
+    base, adapter = console.command_line(source.base.name), console.command_line(source.adapter.name)
     if source.named is source.adapter:
         advice = f"add --base {base}"
     else:  # Beside tuner.init_from the base is always named, so only another name than the adapter's shows a purpose.

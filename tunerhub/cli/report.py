@@ -1,7 +1,6 @@
 """`tunerhub report`, and what `tunerhub train` says when it is done."""
 
 import json
-import shlex
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -79,7 +78,7 @@ def closing(result: Result) -> None:
         ["chat", name],
         ["export", name, "--to", str(Path(name, "export")), *merge],
     ):
-        stdout.print(printable(f"  tunerhub {shlex.join(command)}"))
+        stdout.print(printable(f"  tunerhub {console.command_line(*command)}"))
 
 
 def _shown(value: object) -> str:

@@ -2,12 +2,11 @@
 
 import gc
 import os
-import shlex
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from tunerhub import registry
+from tunerhub import console, registry
 from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.config.tree import flattened
 from tunerhub.configure import configure
@@ -125,8 +124,8 @@ def may_inherit(kind: str, node: str, name: str | None, given: Sequence[Layer], 
         return os.path.realpath(str(typed.get(f"{node}.type", typed.get(node)))) == os.path.realpath(name)
     if needed:
         way = "Opening a model never runs a file that it names" if registry.is_file(name) else "It is not installed"
+        flag = console.command_line("--cfg", f"{node}.type={name}")
         raise UserError(
-            f"the run's {node} is {name!r}. {way}. To use it here too, add --cfg {shlex.quote(f'{node}.type={name}')}; "
-            "or name another in that way."
+            f"the run's {node} is {name!r}. {way}. To use it here too, add {flag}; or name another in that way."
         )
     return False

@@ -55,7 +55,7 @@ def write_record(folder: Path, opened: Opened, run: RunFolder | None, gap: float
     if form := prompt_format(opened, run):
         record["prompt_format"] = form
     files = sorted({ADAPTER_RECORD, *(one.name for one in folder.iterdir())})
-    path.write_text(json.dumps(record | {"logit_gap": gap, "files": files}, indent=2) + "\n")
+    path.write_text(json.dumps(record | {"logit_gap": gap, "files": files}, indent=2) + "\n", "utf-8")
 
 
 def prompt_format(opened: Opened, run: RunFolder | None) -> str | None:

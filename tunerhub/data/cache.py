@@ -1,8 +1,8 @@
 """The folder of encoded examples: who may write an entry, which are in use, and which go when it is full."""
 
-import fcntl
 import os
 import re
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -20,8 +20,16 @@ _NAME = re.compile(r"(?P<unfinished>\.partial-)?(?P<key>[0-9a-f]{32})")
 def mark_in_use(file: BinaryIO) -> None:
     """A map of the file inherits this lock, so it lasts as long as the examples do, however the process ends."""
     with suppress(OSError):  # Where files can't be locked, `Cache.remove` can't lock them either, and leaves them.
-        fcntl.flock(file, fcntl.LOCK_SH)
-        os.utime(file.fileno())
+        _lock(file, alone=False)
+        os.utime(file.name)
+
+
+def _lock(file: BinaryIO, alone: bool) -> None:
+    """On Windows the examples are read and not mapped, so no entry stays in use."""
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
 
 
 class Cache:
@@ -52,7 +60,7 @@ class Cache:
             files = _own_files(folder)
             for path in files:
                 with path.open("r+b") as file:  # NFS locks only a file that is open for writing.
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    _lock(file, alone=True)
             for path in files:
                 path.unlink()
             folder.rmdir()

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 from tunerhub import disk
 from tunerhub.config.schema import Source
 from tunerhub.data.readers.request import choose_split
+from tunerhub.data.rows import Row
 from tunerhub.errors import UserError, cause
+from tunerhub.hub.failures import explained
 
 # `datasets` guesses types in these formats, and turns "007" into 7. We let it find the files, and read them ourselves.
 _READ_HERE = ("json", "csv", "parquet", "arrow")
@@ -59,6 +61,12 @@ def from_hub(repo: str, source: Source, side: str) -> Remote | Iterable[Any]:
     return loaded[choose_split(loaded, source, side)] if isinstance(loaded, dict) else loaded
 
 
+def while_downloading(read: Callable[[], Iterator[Row]], source: Source, side: str) -> Iterator[Row]:
+    """A streamed set is downloaded as it is read."""
+    with _asking_the_hub(source, side):
+        yield from read()
+
+
 def _has_reading_options(config: Any) -> bool:
     """Whether the set's card says how to read its files, as with `column_names` or `field`."""
     import datasets
@@ -100,6 +108,7 @@ def _asking_the_hub(source: Source, side: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
+        reason = explained(error)
         raise UserError(
-            f"dataset.{side}: {source.name!r} is not a file or folder, and the hub did not supply it ({cause(error)})."
+            f"dataset.{side}: {source.name!r} is not a file or folder, and the hub did not supply it ({reason})."
         ) from error

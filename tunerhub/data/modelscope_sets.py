@@ -95,12 +95,12 @@ def _from_card(repository: Repository, names: list[str], source: Source) -> dict
 def _card_splits(config: dict[str, Any], names: list[str]) -> Splits:
     folder, files = Path(config.get("data_dir", "")), config.get("data_files")
     if not files:
-        return _named_splits([Path(name) for name in names], folder) or {"train": [str(folder / "**")]}
+        return _named_splits([Path(name) for name in names], folder) or {"train": [(folder / "**").as_posix()]}
     if isinstance(files, list) and all(isinstance(one, dict) for one in files):
         files = {one["split"]: one["path"] for one in files}
     splits = files if isinstance(files, dict) else {"train": files}
     return {
-        split: [str(folder / path) for path in ([paths] if isinstance(paths, str) else paths)]
+        split: [(folder / path).as_posix() for path in ([paths] if isinstance(paths, str) else paths)]
         for split, paths in splits.items()
     }
 
@@ -145,7 +145,7 @@ def _named_splits(files: list[Path], folder: Path, wanted: str | None = None) ->
         splits["train"] = unnamed
     elif unnamed:
         console.note(f"not read, since their names hold no split: {some(str(folder / file) for file in unnamed)}.")
-    return {split: [str(folder / file) for file in chosen] for split, chosen in splits.items()}
+    return {split: [(folder / file).as_posix() for file in chosen] for split, chosen in splits.items()}
 
 
 def _is_data(file: Path) -> bool:

@@ -83,7 +83,8 @@ def open_source(
     find = modelscope_sets.split_files if (chosen or hub) == MODELSCOPE else hub_sets.from_hub
     found = find(repo, source, side)
     if not isinstance(found, Remote):
-        return Opened(source, from_memory(found, source.name).read, None)
+        read = from_memory(found, source.name).read
+        return Opened(source, partial(hub_sets.while_downloading, read, source, side), None)
     return _from_files(source, side, columns, _fetch_needed(found, source, side, columns))
 
 

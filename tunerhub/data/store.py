@@ -1,5 +1,6 @@
 """Encoded examples on the disk: written once under a key, then memory-mapped."""
 
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -100,4 +101,6 @@ def _read(folder: Path) -> tuple[Examples, Tally] | None:
 def _mapped(path: Path, dtype: Any) -> NDArray[Any]:
     with path.open("rb") as file:
         mark_in_use(file)
+        if sys.platform == "win32":  # A mapped file could not be deleted there.
+            return np.fromfile(file, dtype)
         return np.memmap(file, dtype, mode="r")

@@ -1,6 +1,5 @@
 """Exporting the model at the end of a run."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -77,6 +76,7 @@ class Exporting(Hook):
                 result = export.export(request, [from_python("the run", nodes, Trust.LITERAL)])
         except (UserError, RunError, torch.OutOfMemoryError) as error:
             again = ["tunerhub", "export", request.model, "--to", str(request.to), *["--merge"] * request.merge]
-            raise RunError(f"the run finished, but not its export: {error} Try: {shlex.join(again)}") from error
+            command = console.command_line(*again)
+            raise RunError(f"the run finished, but not its export: {error} Try: {command}") from error
         console.say(f"exported {result.what} to {request.to}{f' and {request.push}' * bool(request.push)}")
         console.say(result.check)

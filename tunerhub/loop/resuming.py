@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -142,4 +141,4 @@ def _way_on(folder: RunFolder, weights: Path, config: Section) -> str:
     command = ["tunerhub", "train", str(folder.config), "--model", str(weights), "--work-dir", str(new)]
     if nodes:
         command += ["--cfg", *(f"{node}={json.dumps(value, ensure_ascii=False)}" for node, value in nodes.items())]
-    return f"{advice}: {shlex.join(command)}"
+    return f"{advice}: {console.command_line(*command)}"

@@ -18,6 +18,7 @@ from tunerhub.component import Component
 from tunerhub.config.schema import ModelOptions
 from tunerhub.errors import UserError, cause, some, suggest
 from tunerhub.hub import Location
+from tunerhub.hub.failures import explained
 from tunerhub.models import packages, parts
 from tunerhub.models.layout import Layout
 from tunerhub.models.placement import Placement
@@ -159,7 +160,7 @@ def loading(what: str, name: str) -> Iterator[None]:
             raise
         needs_code = "trust_remote_code" in str(error)
         reason = "it needs its own code, which runs only with model.trust_remote_code=true" if needs_code else None
-        raise UserError(f"the {what} of {name} can't be loaded: {reason or cause(error)}") from error
+        raise UserError(f"the {what} of {name} can't be loaded: {reason or explained(error)}") from error
 
 
 def _overridden(

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 @cache
 def are_faster() -> bool:
     """MKL keeps its best kernels for Intel's processors. A timed choice would differ from one start to the next."""
-    with suppress(OSError), Path("/proc/cpuinfo").open() as file:
+    with suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as file:
         return "AuthenticAMD" in file.read(256) and torch.backends.mkl.is_available() and len(_openblas()) > 0
     return False
 

@@ -31,8 +31,14 @@ def on_date(source: str, date: datetime.date) -> str:
     """A template that reads the clock would give other tokens tomorrow, so a macro of the same name answers it."""
     if "strftime_now" not in source:
         return source
-    filters = "".join(f" | replace('%{code}', {date.strftime(f'%{code}')!r})" for code in _DIRECTIVES)
+    filters = "".join(f" | replace('%{code}', {_spelt(date, code)!r})" for code in _DIRECTIVES)
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}{{ '' }}" + source
+
+
+def _spelt(date: datetime.date, code: str) -> str:
+    """Windows' strftime refuses the `-` that drops a leading zero."""
+    text = date.strftime(f"%{code[-1]}")
+    return str(int(text)) if code.startswith("-") else text
 
 
 class TemplateError(RowError):

@@ -24,7 +24,9 @@ def map_in_order(function: Callable[[Batch], Result], batches: Iterator[Batch]) 
     """Small data, and a mistake in the first rows, never wait for workers to start."""
     yield from map(function, islice(batches, SERIAL_BATCHES))
     # Forked workers inherit the function, so a plugin needn't be picklable. Only Linux forks safely.
-    cores = min(len(os.sched_getaffinity(0)), MOST_WORKERS) if sys.platform == "linux" else 1
+    cores = 1
+    if sys.platform == "linux":
+        cores = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
     if cores == 1 or multiprocessing.current_process().daemon:
         yield from map(function, batches)
         return

@@ -86,7 +86,7 @@ def reopen(folder: Path, placement: Placement, base_config: Any = None) -> Any:
             return _AUTO.get(config.task_type, peft.AutoPeftModel).from_pretrained(str(folder), **options)
         auto = parts.auto_class(AutoConfig.from_pretrained(folder))
         model, report = auto.from_pretrained(folder, output_loading_info=True, **options)
-    except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
+    except Exception as error:  # It may ask the hub for a base, and lets the errors of its HTTP library through.
         raise RunError(f"stock transformers can't open the export ({cause(error)}), so nothing was written.") from error
     if missing := sorted(report["missing_keys"]):
         raise RunError(f"stock transformers finds no {missing[0]} in the export, so nothing was written.")

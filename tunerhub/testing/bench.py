@@ -93,7 +93,7 @@ class Bench:
         # A file a layer, so that they merge as layers do, and so that ./tunerhub.yaml is not read.
         for number, nodes in enumerate([_NODES | own, *self.layers, *changes]):
             files.append(self.folder / f"layer-{number}.json")
-            files[-1].write_text(json.dumps(dict(nodes), default=str))
+            files[-1].write_text(json.dumps(dict(nodes), default=str), "utf-8")
         return load_config(*files)
 
     def build(self, *changes: Nodes, resume: bool = False) -> Any:
@@ -172,7 +172,7 @@ class Bench:
 def bench(
     contract: Contract, nodes: Nodes, model: str | Path | None, rows: Rows | None, cfg: Nodes | None
 ) -> Iterator[Bench]:
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:  # Windows keeps a mapped model's files.
         folder = Path(model or tiny_model(Path(name, "model")))
         yield Bench(contract, Path(name), folder, rows or ROWS, [nodes, cfg or {}])
 

@@ -60,6 +60,7 @@ def _check_missing_weight(runs: Bench) -> None:
     # A matrix of a numbered layer is tied to nothing, so nothing can stand in for it.
     lost = max(tensors, key=lambda key: (any(map(str.isdigit, key)), tensors[key].ndim == 2, key))
     rest = {key: tensor.clone() for key, tensor in tensors.items() if key != lost}
+    tensors.clear()  # Windows won't delete a mapped file.
     file.unlink()
     if safe:
         save_file(rest, file, metadata={"format": "pt"})

@@ -87,7 +87,8 @@ class Lora(Tuner):
 
     def describe(self, model: Any, folder: Path) -> None:
         config = model.peft_config["default"].to_dict() | {"inference_mode": True}
-        (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True, default=sorted) + "\n")
+        text = json.dumps(config, indent=2, sort_keys=True, default=sorted)
+        (folder / ADAPTER_CONFIG).write_text(text + "\n", "utf-8")
 
     def save(self, model: Any, folder: Path) -> None:
         self.describe(model, folder)
