@@ -1,7 +1,6 @@
 """`tunerhub plan`."""
 
 import json
-import shlex
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
@@ -90,7 +89,8 @@ def _show(found: Forecast, advice: list[Advice]) -> None:
         stdout.print("that leaves too little room for the estimate's error")
     if advice:
         stdout.print("it fits with any one of these, added at the end:")
-        columns([(f"  --cfg {shlex.join(one.nodes)}", _gb(one.forecast.total)) for one in advice], ("", "dim"), 100)
+        rows = [(f"  --cfg {console.command_line(*one.nodes)}", _gb(one.forecast.total)) for one in advice]
+        columns(rows, ("", "dim"), widest=100)
     elif not found.fits:
         stdout.print("no settings were found with which it fits. It needs more memory, or a smaller model.")
 

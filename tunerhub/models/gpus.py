@@ -62,7 +62,7 @@ def _nvidia_card() -> str | None:
     """Only one that is open to this process: a container or a scheduler may withhold the machine's."""
     with suppress(OSError, subprocess.SubprocessError, ValueError):
         command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-        listed = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout
+        listed = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=20, check=True).stdout
         name, driver = listed.partition("\n")[0].rsplit(",", 1)
         return f"a GPU ({name}, driver {driver.strip()})"
     # nvidia-smi itself fails after an upgrade of the driver, until the next boot.
@@ -79,7 +79,7 @@ def _has_amd_card() -> bool:
 def _has_nvidia_card_without_driver() -> bool:
     for slot in PCI.glob("*"):
         with suppress(OSError):
-            vendor, kind = ((slot / name).read_text() for name in ("vendor", "class"))
+            vendor, kind = ((slot / name).read_text("ascii") for name in ("vendor", "class"))
             driver = (slot / "driver").resolve().name if (slot / "driver").is_symlink() else None
             if vendor.startswith("0x10de") and kind.startswith("0x03") and driver in (None, "nouveau"):
                 return True
