@@ -31,7 +31,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     # DeepSpeed's launcher puts --local_rank before the command.
     launcher, rest = argparse.Namespace(), argv[1:] if argv and re.match("--local[-_]rank=", argv[0]) else argv
     try:
-        if rest and rest[0] in ("train", "config", "preview"):
+        if rest and rest[0] in ("train", "config", "preview", "plan"):
             alone = argparse.ArgumentParser(prog=f"tunerhub {rest[0]}", add_help=False, allow_abbrev=False)
             launcher, argv = _launch_arguments(alone).parse_known_args(rest)
             rest, foreign = flags.take(argv)
@@ -82,6 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     preview.add_argument("--rows", type=_count, metavar="N", help="how many examples to show (3; with --json, all)")
     preview.add_argument("--json", action="store_true", help="print each example's input_ids and labels as a line")
 
+    _plan_arguments(_command(commands, "plan", "planning:plan", "say whether a run fits a GPU, without its weights"))
     _eval_arguments(_command(commands, "eval", "using:evaluate", "measure a model on data"))
     _chat_arguments(_command(commands, "chat", "using:chat", "talk to a model"))
     _export_arguments(_command(commands, "export", "using:export", "write a checked adapter or standalone model"))
@@ -124,6 +125,14 @@ def _run_arguments(command: argparse.ArgumentParser) -> None:
     add("--cfg", metavar="NODE=VALUE", help="set config nodes, such as train.lr_scheduler.type=cosine", **_SEVERAL)
     add("--resume", action="store_true", help="go on from the newest checkpoint in the work folder, if there is one")
     _launch_arguments(command)
+
+
+def _plan_arguments(command: argparse.ArgumentParser) -> None:
+    _run_arguments(command)
+    add = command.add_argument
+    add("--gpu-memory", metavar="SIZE", help="the memory of one GPU, such as 24GB")
+    add("--gpus", type=_positive, metavar="N", help="how many GPUs share the run")
+    add("--json", action="store_true", help="print {fits, bytes, steps, advice}, for one device")
 
 
 def _model_arguments(command: argparse.ArgumentParser) -> Any:
