@@ -93,6 +93,10 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--metric", metavar="NAME", help="rank by this validation metric (loss)")
     report.add_argument("--json", action="store_true", help="print the page's path and the ranking")
 
+    doctor = _command(commands, "doctor", "doctor:doctor", "check that training on this machine is exact")
+    doctor.add_argument("--nproc-per-node", type=_positive, default=1, metavar="N", help="also check N ranks together")
+    doctor.add_argument("--json", action="store_true", help="print {versions, devices, checks}")
+
     listing = _command(
         commands, "list", "catalogue:list_names", "list the registered names, and the package behind each"
     )

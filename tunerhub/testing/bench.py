@@ -4,8 +4,8 @@ import copy
 import json
 import math
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,7 @@ PAIRS = [
     {"prompt": row["prompt"], "chosen": row["completion"], "rejected": other["completion"]}
     for row, other in zip(ROWS, reversed(ROWS), strict=True)
 ]
-_WATCHER = f"{Path(__file__).with_name('watcher.py')}:Watcher"
+WATCHER = f"{Path(__file__).with_name('watcher.py')}:Watcher"
 # Adam and clipping would both hide a gradient of the wrong scale.
 _NODES = {
     "model.dtype": "fp32",
@@ -51,7 +51,7 @@ _NODES = {
     "train.max_grad_norm": None,
     "train.hooks.checkpoint.interval": None,
     "train.hooks.report": None,
-    "train.hooks.contract_watcher.type": _WATCHER,
+    "train.hooks.contract_watcher.type": WATCHER,
 }
 
 
@@ -117,8 +117,7 @@ class Bench:
         resume = bool(work_dir and work_dir.exists())
         place = {"train.work_dir": work_dir or tempfile.mkdtemp(dir=self.folder)}
         what = "resuming" if resume else "a short run"
-        listening = mock.patch.object(registry.resolve("hooks", _WATCHER), "listener", watch, create=True)
-        with self.contract.attempting(what), listening:
+        with self.contract.attempting(what), watching(watch):
             try:
                 self.build(*changes, place, resume=resume).train()
             except _Crash:
@@ -175,6 +174,11 @@ def bench(
     with tempfile.TemporaryDirectory() as name:
         folder = Path(model or tiny_model(Path(name, "model")))
         yield Bench(contract, Path(name), folder, rows or ROWS, [nodes, cfg or {}])
+
+
+def watching(listener: Callable[[Run], None]) -> AbstractContextManager[object]:
+    """Within the block, a run that has the hook `WATCHER` calls this at its start and after each step."""
+    return mock.patch.object(registry.resolve("hooks", WATCHER), "listener", listener, create=True)
 
 
 def gap(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> float:

@@ -1,0 +1,1 @@
+"""`tunerhub doctor`: tiny runs on the real device, against a textbook loop on the CPU."""
