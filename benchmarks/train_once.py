@@ -50,9 +50,15 @@ def watch() -> None:
     transformers.Trainer.train, transformers.Trainer.training_step = timed, counted
 
 
+def lora() -> Any:
+    """The adapters that tunerhub trains by default."""
+    from peft import LoraConfig
+
+    return LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+
+
 def trl(model: str, data: str, folder: str, settings: dict[str, Any]) -> None:
     from datasets import Dataset
-    from peft import LoraConfig
     from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
@@ -62,8 +68,7 @@ def trl(model: str, data: str, folder: str, settings: dict[str, Any]) -> None:
     config, trainer = (DPOConfig, DPOTrainer) if "chosen" in rows[0] else (SFTConfig, SFTTrainer)
     settings |= {"assistant_only_loss": True} if trainer is SFTTrainer else {}
     options = config(folder, bf16=ON_GPU, model_init_kwargs=loading, **COMMON, **settings)
-    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    trainer(model, args=options, train_dataset=rows, processing_class=tokenizer, peft_config=lora).train()
+    trainer(model, args=options, train_dataset=rows, processing_class=tokenizer, peft_config=lora()).train()
 
 
 def swift(model: str, data: str, folder: str, settings: dict[str, Any]) -> None:
@@ -77,10 +82,10 @@ def swift(model: str, data: str, folder: str, settings: dict[str, Any]) -> None:
             for row in rows
         )
         Path(data).write_text("\n".join(map(json.dumps, own)))
-    lora = {"tuner_type": "lora", "lora_rank": 16, "lora_alpha": 32, "lora_dropout": 0.0}
+    tuner = {"tuner_type": "lora", "lora_rank": 16, "lora_alpha": 32, "lora_dropout": 0.0}
     loading = {"use_hf": True, "model_type": "llama", "torch_dtype": "bfloat16" if ON_GPU else "float32"}
     prompt = {"template": "chatml", "system": SYSTEM}
-    main(arguments(model=model, dataset=[data], output_dir=folder, **COMMON, **lora, **loading, **prompt, **settings))
+    main(arguments(model=model, dataset=[data], output_dir=folder, **COMMON, **tuner, **loading, **prompt, **settings))
 
 
 if __name__ == "__main__":
