@@ -37,7 +37,7 @@ def doctor(scratch: Path, deadline: float) -> Measured:
     if not out:
         raise Failure("`python -m tunerhub doctor` could not start; run it to see why")
     found = json.loads(out)
-    return _verdict({check["name"]: check["status"] for check in found["checks"]}) | found
+    return _verdict(found["checks"]) | found
 
 
 def tests(scratch: Path, deadline: float) -> Measured:
@@ -48,21 +48,22 @@ def tests(scratch: Path, deadline: float) -> Measured:
     report = scratch / "tests.xml"
     places = [f"--junit-xml={report}", f"--basetemp={scratch / 'tests'}", "-p", "no:cacheprovider"]
     python(["-m", "pytest", "-q", "-m", "gpu", *places, *files], ROOT, deadline, (0, 1))
-    statuses, messages = {}, {}
-    for test in ElementTree.parse(report).iter("testcase"):
-        name, problems = test.get("name"), [one for one in test if one.tag in ("failure", "error")]
-        statuses[name] = "failed" if problems else "ok" if test.find("skipped") is None else "skipped"
-        for one in (*test.iter("skipped"), *problems):
-            messages[name] = one.get("message", "")[:300]
-    return _verdict(statuses) | {"messages": messages}
+    checks = [_outcome(test) for test in ElementTree.parse(report).iter("testcase")]
+    return _verdict(checks) | {"checks": [check for check in checks if check["status"] != "ok"]}
 
 
-def _verdict(statuses: dict[str, str]) -> Measured:
-    counts = {status: list(statuses.values()).count(status) for status in ("failed", "ok", "skipped")}
-    failed = "".join(f"; {name} failed" for name, status in statuses.items() if status == "failed")
+def _outcome(test: ElementTree.Element) -> Measured:
+    for tag, status in (("failure", "failed"), ("error", "failed"), ("skipped", "skipped")):
+        if (found := test.find(tag)) is not None:
+            return {"name": test.get("name"), "status": status, "detail": found.get("message", "")[:300]}
+    return {"name": test.get("name"), "status": "ok"}
+
+
+def _verdict(checks: list[Measured]) -> Measured:
+    counts = {status: sum(check["status"] == status for check in checks) for status in ("failed", "ok", "skipped")}
     return {
         "status": next((status for status, count in counts.items() if count), "failed"),
-        "detail": ", ".join(f"{count} {status}" for status, count in counts.items()) + failed,
+        "detail": ", ".join(f"{count} {status}" for status, count in counts.items()),
     }
 
 
@@ -93,6 +94,8 @@ def part(name: str, scratch: Path) -> Measured:
 def _shareable(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _shareable(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_shareable, value))
     return shareable(value) if isinstance(value, str) else value
 
 
@@ -116,6 +119,9 @@ def earlier_parts(file: Path) -> Measured:
 
 def show(name: str, found: Measured) -> None:
     print(f"{name}: {found['status']} in {found['seconds']} s" + f"; {found['detail']}" * bool(found["detail"]))
+    for check in found.get("checks", ()):
+        if check["status"] == "failed":
+            print(f"  {check['name']}: {check['detail']}")
     for who, run in found.get("runs", {}).items():
         line = run.get("absent") or run.get("error")
         line = line or f"{run['tokens_per_second']:7,} tokens/s {run['peak_memory_bytes'] / 1e9:6.2f} GB"

@@ -23,7 +23,7 @@ WARM_UP = 2
 PEERS = {"peft": ("peft",), "trl+liger": ("trl", "datasets", "liger_kernel"), "trl": ("trl", "datasets")}
 # Rows a pass, and gradient checkpointing: from a peer's fastest setting to its leanest. It gets the first that fits.
 SETTINGS = ((BATCH, False), (BATCH // 4, False), (BATCH // 4, True), (1, True))
-# In nats. Through 32 random layers, bf16 moves one token's loss by about 0.1, and an update has 150 targets or more.
+# In nats. Through 32 random layers, bf16 moves one token's loss by about 0.08, and an update has 200 targets or more.
 LOSS_TOLERANCE = 0.03
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|CUBLAS_STATUS_ALLOC_FAILED|status -9\b", re.IGNORECASE)
 
