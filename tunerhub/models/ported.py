@@ -1,11 +1,8 @@
 """Families whose publisher ships Python with the model. That code is never run: its files are translated."""
 
-import zipfile
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import torch
-from safetensors.torch import load_file
 from torch import Tensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -17,6 +14,7 @@ from transformers import (
 
 from tunerhub.errors import UserError, some
 from tunerhub.hub import Location
+from tunerhub.models import streaming
 from tunerhub.models.family import ModelFamily, loading
 from tunerhub.models.placement import Placement
 from tunerhub.models.source import ModelSource
@@ -112,9 +110,6 @@ def _read_checkpoint(location: Location) -> dict[str, Tensor]:
         for file in (folder / shard for shard in shards):
             if not file.is_file():
                 raise UserError(f"{location.name} lacks {file.name}, which its {index} lists.")
-            if file.suffix == ".safetensors":
-                tensors |= load_file(file)
-            else:
-                tensors |= torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+            tensors |= streaming.read_tensors(file)
         return tensors
     raise UserError(f"{location.name} has no weights: no model.safetensors or pytorch_model.bin, whole or in shards.")
