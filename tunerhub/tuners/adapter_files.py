@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from tunerhub.errors import UserError, cause, some
+from tunerhub.models import streaming
 from tunerhub.models.layout import Layout
 from tunerhub.models.source import ADAPTER_CONFIG
 from tunerhub.preprocessors import embeddings
 from tunerhub.textfile import read_json_object
+from tunerhub.tuners import rslora
 
 WEIGHTS = "adapter_model.safetensors"
 _ROWS = ".token_adapter.trainable_tokens_delta"
@@ -31,7 +32,7 @@ def read_config(folder: Path) -> LoraConfig:
     if stored.get("megatron_config"):
         raise UserError(f"{folder} is a Megatron adapter, which would make peft import a module that it names.")
     try:
-        return LoraConfig.from_pretrained(str(folder))
+        return rslora.unfolded(LoraConfig.from_pretrained(str(folder)), folder)
     except (TypeError, ValueError) as error:
         raise UserError(f"{folder / ADAPTER_CONFIG} is not a valid LoRA config ({cause(error)}).") from error
 
@@ -45,8 +46,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for file in files:
         try:
-            safe = file.suffix == ".safetensors"
-            tensors.update(load_file(file) if safe else torch.load(file, map_location="cpu", weights_only=True))
+            tensors.update(streaming.read_tensors(file))
         except (SafetensorError, pickle.UnpicklingError, RuntimeError, OSError, EOFError, TypeError) as error:
             raise UserError(f"{file} is not a file of tensors ({cause(error)}).") from error
     return {_saved_name(key): tensor for key, tensor in tensors.items()}
@@ -87,6 +87,10 @@ def fit_embeddings(tensors: dict[str, Tensor], config: LoraConfig, model: PreTra
         # A tied head whose embedding was replaced goes on with the old matrix, to which the resize added rows.
         if is_untied and not name.endswith(whole) and f"{stem}.weight" in tensors and not config.ensure_weight_tying:
             config.modules_to_save = [*whole, name]
+    if is_untied and config.ensure_weight_tying:  # A checkpoint holds the shared matrix under one of its names.
+        keys = [f"{_PREFIX}{name}.weight" for name in layers]
+        for key in tensors.keys() & keys:
+            tensors |= {other: tensors[key] for other in keys if other not in tensors}
 
 
 def take_rows(
