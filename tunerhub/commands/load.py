@@ -47,6 +47,8 @@ class Opened:
         self.dtype = choose_dtype(self.settings.model.dtype, self.device)
         self.tuner: Tuner = self.settings.tuner.build()
         self.has_adapter = bool(self.source.adapter or getattr(self.tuner.options, "init_from", None))
+        self.has_grown = False
+        """Whether `load` had to add rows to the base."""
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -74,9 +76,8 @@ class Opened:
         placement = self.tuner.place(placement) if self.tuner.continues_adapters else placement
         model = self.family.load_model(self.source, self.config, placement)
         if self.has_adapter or tokenizer:
-            own = embeddings.size(model)
+            self.has_grown = size > embeddings.size(model)
             embeddings.grow(model, size)
-            embeddings.start_rows(model, dict.fromkeys(range(own, size), ()), own)
         stopping.set_stop_tokens(model, self.tokenizer, (), self.source)
         if placement.quantization:
             protect_four_bits(model)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -14,8 +14,9 @@ _BLOCK = 8192
 
 def size(model: "PreTrainedModel") -> int:
     layer = model.get_input_embeddings()
-    weight = getattr(layer, "original_module", layer).weight  # peft's wrapper would make a copy with its rows in.
-    return getattr(weight, "ds_shape", weight.shape)[0]  # Under ZeRO-3 its own shape is (0,).
+    layer = getattr(layer, "original_module", layer)  # peft's wrapper would make a copy with its rows in.
+    rows = getattr(layer.weight, "ds_shape", layer.weight.shape)[0]  # Under ZeRO-3 its own shape is (0,).
+    return min(rows, getattr(layer, "num_embeddings", rows))  # Beside an adapter, the matrix may be padded.
 
 
 def is_tied(model: "PreTrainedModel") -> bool:
@@ -48,10 +49,21 @@ def matrices(model: "PreTrainedModel") -> list[Tensor]:
 
 @torch.no_grad()
 def grow(model: "PreTrainedModel", rows: int) -> None:
-    """Make room for this many rows. Many models have spare ones, and a plain resize would cut those off."""
+    """Make room for this many rows. Many models have spare ones, and a plain resize would cut those off.
+
+    New rows are the mean of the old ones.
+    """
     old = size(model)
     if rows <= old:
         return
+    # A resize would build each matrix anew, in memory. It is left with the config, and what else a model has by token.
+    for layer in model.modules():
+        if isinstance(layer, nn.Embedding) and any(layer.weight is matrix for matrix in matrices(model)):
+            layer.num_embeddings = rows
+    bias = getattr(model.get_output_embeddings(), "bias", None)
+    # An adapter doesn't store a head's bias, so the mean matters there: it is what a stock resize gives.
+    for tensor in [*matrices(model), *([] if bias is None else [bias])]:
+        extend(tensor, old, rows)
     if claims := only_claims_a_tie(model):
         model.config.tie_word_embeddings = False  # Or the resize would overwrite the head with the embedding.
     model.resize_token_embeddings(rows, mean_resizing=False)
@@ -61,9 +73,23 @@ def grow(model: "PreTrainedModel", rows: int) -> None:
     for half in [*halves, getattr(halves[0], "text_config", None), model.config if any(halves) else None]:
         if half and getattr(half, "vocab_size", None) == old:
             half.vocab_size = rows  # transformers grows both halves of a T5Gemma, and records that for only one.
-    if (bias := getattr(model.get_output_embeddings(), "bias", None)) is not None:
-        # An adapter doesn't store a head's bias, so this must be what a stock resize gives.
-        bias[old:] = bias[:old].float().mean()
+
+
+@torch.no_grad()
+def extend(tensor: Tensor, old: int, rows: int) -> None:
+    """Lengthen a parameter in place, with the mean of its old rows."""
+    own = tensor.detach()[:old]
+    tensor.data = torch.cat([own, own.mean(0).expand(rows - len(own), *own.shape[1:])])
+
+
+def lift_ban(model: "PreTrainedModel", tokens: int) -> None:
+    """The rows that pad a saved model are banned in its generation config. Those below `tokens` are tokens now."""
+    config, start = model.generation_config, size(model)
+    banned = config.suppress_tokens or ()
+    while start - 1 in banned:
+        start -= 1
+    if banned:
+        config.suppress_tokens = [index for index in banned if not start <= index < tokens]
 
 
 @torch.no_grad()

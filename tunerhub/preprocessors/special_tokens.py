@@ -81,6 +81,7 @@ class SpecialTokens(PreprocessorPlugin):
         if self._known > rows:
             console.say(f"the tokenizer has {self._known - rows} more tokens than the model has rows; adding rows.")
         pieces = self._pieces if self.options.init == "subwords" else {}
+        embeddings.lift_ban(model, len(tokenizer))
         embeddings.grow(model, len(tokenizer))
         embeddings.start_rows(model, {index: pieces.get(index, []) for index in new}, real)
         # T5's decoder starts from the padding token, which it never has to predict.

@@ -78,6 +78,9 @@ def continuations(
         inputs["decoder_input_ids"] = torch.tensor([prompt.decoder for prompt in prompts])
     most = min(room(model, tokenizer, prompt, decoding.max_new_tokens) for prompt in prompts)
     options = decoding.arguments() | {"max_new_tokens": most, "pad_token_id": pad, "return_dict_in_generate": False}
+    # The rows that pad a vocabulary stand for no token, so that ban holds.
+    spare = [one for one in model.generation_config.suppress_tokens or () if one >= len(tokenizer)]
+    options["suppress_tokens"] = spare or None
     output = model.generate(
         **{name: tensor.to(model.device) for name, tensor in inputs.items()}, **options, streamer=streamer
     )
