@@ -20,7 +20,7 @@ from tunerhub.loop import evaluation, fitting, pins, restarts, resuming, summary
 from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.hook import Hook
 from tunerhub.loop.run import Run
-from tunerhub.models import end_tokens
+from tunerhub.models import end_tokens, padding
 from tunerhub.models.family import check_length, length_limit, needed_plugin
 from tunerhub.models.placement import Placement, whole_shape
 from tunerhub.models.scorer import Route, Scorer
@@ -32,6 +32,7 @@ from tunerhub.results import stopping
 from tunerhub.results.model_folder import ModelWriter
 from tunerhub.trainers.base import Objective
 from tunerhub.tuners.base import Tuner
+from tunerhub.tuners.full import Full
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,7 @@ def plan(configured: Configured, objects: Objects, resume: bool) -> Plan:
     sampler = Sampler.of(options, len(data.train))
     pinned = _pins(configured, data, options.max_steps or options.max_epochs * sampler.steps_per_epoch)
     pinned = replace(pinned, learns_end_tokens=checkpoint.manifest.pins.learns_end_tokens if checkpoint else True)
+    pinned = replace(pinned, pads_vocabulary=checkpoint.manifest.pins.pads_vocabulary if checkpoint else True)
     schedule: Schedule = options.lr_scheduler.build()
     schedule.fit(Timeline.of(options, pinned.total_steps, sampler.steps_per_epoch))
     agreement.check_same(pinned.described(), "Give every node the same files.")
@@ -176,6 +178,7 @@ def _tuned_model(plan: Plan, tuner: Tuner) -> Any:
     if any(parameter.is_meta for parameter in model.parameters()):
         raise UserError("model.device_map left some weights offloaded, and those can't take part in training.")
 
+    own_rows = embeddings.size(model)
     rows = {
         index
         for plugin in data.plugins.values()
@@ -189,9 +192,15 @@ def _tuned_model(plan: Plan, tuner: Tuner) -> Any:
             "embedding rows. The preprocessing plugin special_tokens adds rows; is it removed?"
         )
     rows.update(_prepare_end_tokens(plan, model, source))
+    pads = plan.pins.pads_vocabulary and embeddings.size(model) > own_rows
+    if pads and isinstance(tuner, Full):
+        padding.add_rows(model)
     torch.manual_seed(configured.settings.train.seed)  # The adapter starts the same whatever was loaded or added.
     with plan.engine.tuning():
-        return tuner.tune(model, sorted(rows), source, configured.family)
+        tuned = tuner.tune(model, sorted(rows), source, configured.family)
+        if pads and tuner.continues_adapters:
+            padding.add_hidden_rows(model)
+    return tuned
 
 
 def _prepare_end_tokens(plan: Plan, model: Any, source: ModelSource) -> list[int]:

@@ -27,6 +27,8 @@ class Pins:
     """Of the tunerhub that made the examples. The first release did not record it."""
     learns_end_tokens: bool = False
     """Whether the rows of unfamiliar end tokens are among what trains. A run that began without them stays so."""
+    pads_vocabulary: bool = False
+    """Whether a vocabulary that grew is rounded up. A run that began without that has other shapes, and stays so."""
 
     def digest(self) -> str:
         """Equal for two starts of the same run. The date matters only through the examples."""
