@@ -117,3 +117,18 @@ def test_the_error_names_any_plugin_that_is_missing(cli, monkeypatch, tmp_path):
     for name in ("run", "out"):
         status, _, err = cli("chat", name, "--prompt", "one")
         assert status == 2 and "needs the plugin acme-models" in err
+
+
+@pytest.mark.parametrize(
+    ("cfg", "part"),
+    [
+        ({"preprocessor.plugins.special_tokens.add": ["<new>"]}, "embedding rows"),
+        ({"tuner.modules_to_save": ["norm"], "tuner.dora": True}, "whole modules and DoRA's magnitudes"),
+    ],
+)
+def test_an_adapter_that_servers_refuse_says_to_merge_it(cli, llama, chats, cfg, part):
+    train(llama, chats[:1], cfg)
+    assert cli("export", "run", "--to", "out")[0] == cli("export", "run", "--to", "merged", "--merge")[0] == 0
+    card = Path("out/README.md").read_text()
+    assert f"carries {part}, which vLLM and llama.cpp" in card and "`tunerhub export --merge`" in card
+    assert "vLLM" not in Path("merged/README.md").read_text()

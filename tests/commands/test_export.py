@@ -58,7 +58,8 @@ def trained(model, cfg, rows=ROWS):
 @torch.no_grad()
 def logits(model, tokenizer):
     ids = torch.tensor([tokenizer.encode("a <new> one, the quick <new> fox")])
-    return model.eval()(input_ids=ids, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})).logits
+    output = model.eval()(input_ids=ids, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}))
+    return output.logits[..., : len(tokenizer)]
 
 
 def stock(folder):

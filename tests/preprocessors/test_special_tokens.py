@@ -38,14 +38,14 @@ def matrices(model):
     return model.get_input_embeddings().weight, model.get_output_embeddings().weight
 
 
-@pytest.mark.parametrize(("rows", "expected"), [(SIZE + 4, SIZE + 4), (SIZE + 1, SIZE + 2), (SIZE, SIZE + 2)])
+@pytest.mark.parametrize(("rows", "expected"), [(SIZE + 4, SIZE + 4), (SIZE + 1, 384), (SIZE, 384)])
 def test_new_rows_start_at_the_mean_of_the_real_ones_and_nothing_shrinks(rows, expected):
     folder = tiny_model("model", vocab_size=rows)
     trainer = built(folder, ADDED | {"tuner.type": "full"})
     assert trainer.tokenizer.convert_tokens_to_ids(["<tool>", "tunerhub"]) == [SIZE, SIZE + 1]
     for old, new in zip(matrices(load(folder)), matrices(trainer.model), strict=True):
         assert len(new) == expected
-        assert torch.equal(new[:SIZE], old[:SIZE]) and torch.equal(new[SIZE + 2 :], old[SIZE + 2 :])
+        assert torch.equal(new[:SIZE], old[:SIZE]) and torch.equal(new[SIZE + 2 : rows], old[SIZE + 2 :])
         torch.testing.assert_close(new[SIZE : SIZE + 2], old[:SIZE].mean(0).expand(2, -1))
 
 
@@ -190,7 +190,8 @@ def test_a_run_that_added_a_padding_token_keeps_it_without_being_asked_again(cli
     train("run", data, work_dir="continued")
     for result in ("run/model", "out", "continued/model"):
         tokenizer = AutoTokenizer.from_pretrained(result)
-        assert (tokenizer.pad_token, len(matrices(load(result))[0])) == ("[PAD]", len(tokenizer))
+        rows = 384 if result == "out" else len(tokenizer)
+        assert (tokenizer.pad_token, len(matrices(load(result))[0])) == ("[PAD]", rows)
 
 
 def test_words_survive_decoding_and_special_tokens_do_not(llama):
@@ -206,7 +207,8 @@ def test_tokens_beyond_the_embedding_without_the_plugin_are_an_error(llama):
     tokenizer = AutoTokenizer.from_pretrained(llama)
     tokenizer.add_tokens(["tunerhub"])
     tokenizer.save_pretrained("tokenizer")
-    assert len(matrices(built(llama, {"model.tokenizer": "tokenizer"}).model)[0]) == SIZE + 1
+    model = built(llama, {"model.tokenizer": "tokenizer"}).model
+    assert model(torch.tensor([[SIZE]])).logits.shape[-1] == SIZE + 1
     with pytest.raises(UserError, match=f"token id {SIZE}, but the model has only {SIZE}"):
         built(llama, {"model.tokenizer": "tokenizer", NODE: None})
 

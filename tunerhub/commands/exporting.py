@@ -1,6 +1,8 @@
 """Writing an export's model files, and proving that they are the model that was trained."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,14 +10,17 @@ from typing import Any
 import torch
 
 from tunerhub import console
+from tunerhub.commands import kept_tensors
 from tunerhub.commands.load import Opened
 from tunerhub.config.layers import Layer, from_python
-from tunerhub.errors import RunError
+from tunerhub.errors import RunError, UserError
+from tunerhub.models import padding, streaming
 from tunerhub.models.family import length_limit, needed_plugin
 from tunerhub.models.placement import DTYPES, Placement
 from tunerhub.results import check, merge
 from tunerhub.results.model_folder import ModelWriter
-from tunerhub.tuners.base import Tuner
+from tunerhub.results.weight_files import WholeModel
+from tunerhub.tuners import rslora
 from tunerhub.tuners.lora import Lora
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -47,69 +52,103 @@ def write_checked(
     opened: Opened, given: Sequence[Layer], folder: Path, precision: str | None, tolerance: float | None
 ) -> Exported:
     """`precision` is a whole model's, as --dtype names it. With none, an adapter is written."""
-    ready = _keeping_the_training(opened, precision, is_strict=tolerance is None)
-    dtype, probe, trained = ready.dtype, ready.probe, ready.trained
-    plugin = needed_plugin(opened.family, opened.source, opened.config, opened.tokenizer, adapter=not dtype)
-    tuner, description = Tuner() if dtype else opened.tuner, opened.configured.description
-    settings, source = opened.settings, opened.source
-    ModelWriter(ready.model, probe.preprocessor, tuner, settings, description, source, plugin).write(folder)
-    del ready  # Its memory is needed for the copy.
-
-    if plugin or opened.settings.model.trust_remote_code:
-        how = f"the plugin {plugin}, which it can't be opened without" if plugin else "the model's own code"
-        reopened = Opened(folder, [*given, from_python("the export", {"model.base": None})]).load()
-    else:
-        how = "stock transformers" if dtype else "stock transformers and peft"
-        changed = opened.family.load_config(opened.source) if opened.settings.model.config_overrides else None
-        reopened = check.reopen(folder, probe.placement if dtype else opened.tuner.place(probe.placement), changed)
-    tolerance = _usual_tolerance(opened, dtype) if tolerance is None else tolerance
-    gap = check.compare(trained, probe.of_files(folder, reopened), tolerance)
+    with _placing(opened):
+        ready = _keeping_the_training(opened, precision, is_strict=tolerance is None)
+        dtype, probe, trained = ready.dtype, ready.probe, ready.trained
+        plugin = needed_plugin(opened.family, opened.source, opened.config, opened.tokenizer, adapter=not dtype)
+        _write(opened, ready, plugin, folder)
+        del ready  # Under a device map, its memory is needed for the copy.
+        how, reopened = _reopen(opened, given, folder, plugin, is_whole=bool(dtype))
+        tolerance = _usual_tolerance(opened, dtype) if tolerance is None else tolerance
+        gap = check.compare(trained, probe.of_files(folder, reopened), tolerance)
     what = f"a {'merged' if opened.has_adapter else 'whole'} model in {_NAMES[dtype]}" if dtype else "an adapter"
     said = f"Reopened with {how}, it has the trained model's prompt and stop tokens, and its logits differ by"
     return Exported(what, f"{said} {gap:.2g} of their spread (at most {tolerance:g} passes).", gap)
+
+
+@contextmanager
+def _placing(opened: Opened) -> Iterator[None]:
+    """Unless a device map says where the weights go, they stay in their files, and the CPU reads one at a time."""
+    if opened.settings.model.device_map:
+        yield
+        return
+    own = opened.device, opened.dtype
+    opened.device = streaming.CPU
+    try:
+        with streaming.streamed(quantise_on=own[0]):
+            yield
+    finally:
+        opened.device, opened.dtype = own  # The card's sample is for those.
+
+
+def _write(opened: Opened, ready: _Ready, plugin: str | None, folder: Path) -> None:
+    tuner = WholeModel(kept_tensors.find(opened, ready.model)) if ready.dtype else opened.tuner
+    preprocessor, description = ready.probe.preprocessor, opened.configured.description
+    ModelWriter(ready.model, preprocessor, tuner, opened.settings, description, opened.source, plugin).write(folder)
+    if not ready.dtype:
+        rslora.fold(folder, ready.model)
+
+
+def _reopen(
+    opened: Opened, given: Sequence[Layer], folder: Path, plugin: str | None, is_whole: bool
+) -> tuple[str, Any]:
+    """What opens the written files, in words, and the model that it makes of them."""
+    gc.collect()
+    options = opened.settings.model
+    if plugin or options.trust_remote_code:
+        again = Opened(folder, [*given, from_python("the export", {"model.base": None})])
+        again.device, again.dtype = opened.device, opened.dtype
+        how = f"the plugin {plugin}, which it can't be opened without" if plugin else "the model's own code"
+        return how, again.load()
+    placement = Placement(opened.device, opened.dtype)
+    changed = opened.family.load_config(opened.source) if options.config_overrides else None
+    model = check.reopen(folder, placement if is_whole else opened.tuner.place(placement), options.device_map, changed)
+    return "stock transformers" if is_whole else "stock transformers and peft", model
 
 
 def _keeping_the_training(opened: Opened, precision: str | None, is_strict: bool) -> _Ready:
     # The training is all in a whole model's own weights, and with no base at hand its loss could not be measured.
     stored = None if opened.has_adapter else opened.config.dtype
     if precision == "auto" and stored == torch.float32 != opened.dtype:
-        return _in_fp32(opened)
+        return _ready(opened, torch.float32)
     usual = stored if stored in _NAMES and opened.dtype != torch.float32 else opened.dtype
     ready = _ready(opened, DTYPES.get(precision, usual) if precision else None)
     if ready.lost and precision == "auto":
         console.note(f"{ready.lost}, so the model is written in fp32.")
         del ready
-        return _in_fp32(opened)
+        return _ready(opened, torch.float32)
     if ready.lost and is_strict:
         raise RunError(f"{ready.lost}, so nothing was written. Leave out --dtype, or accept that with --tolerance.")
     return ready
 
 
-def _in_fp32(opened: Opened) -> _Ready:
-    opened.device = torch.device("cpu")  # The accelerator was chosen for a model of half the size.
-    return _ready(opened, torch.float32)
-
-
 def _ready(opened: Opened, dtype: torch.dtype | None) -> _Ready:
-    # On a CPU, weights are merged in fp32, so that they are rounded once.
+    # On a CPU all is computed in fp32, so that the check sees the weights' rounding and no other.
     opened.dtype = torch.float32 if opened.device.type == "cpu" else dtype or opened.dtype
     limit = length_limit(opened.config, opened.tokenizer)
     probe = check.Probe(opened.prompter(), limit, Placement(opened.device, opened.dtype))
     model, lost = opened.load(), None
+    if dtype and any(weight.is_meta for weight in model.parameters()):
+        raise UserError("model.device_map left some weights offloaded. Without it, an export needs little memory.")
     trained = probe.of_trained(model)
     if dtype and opened.has_adapter:
-        model, lost = _merged(opened, model, probe, dtype)
+        model, lost = _merged(opened, model, probe, trained.logits, dtype)
+        if opened.has_grown:
+            padding.add_rows(model)
     if dtype and not getattr(model, "is_quantized", False):
         merge.cast(model, dtype)
     return _Ready(model, dtype, probe, trained, lost)
 
 
-def _merged(opened: Opened, tuned: Any, probe: check.Probe, dtype: torch.dtype) -> tuple[Any, str | None]:
+def _merged(
+    opened: Opened, trained: Any, probe: check.Probe, logits: torch.Tensor, dtype: torch.dtype
+) -> tuple[Any, str | None]:
+    """`logits` are the trained model's."""
     plain = Lora(opened.tuner.options)
-    tuned = merge.mergeable(tuned, lambda base: plain.tune(base, [], opened.source, opened.family), dtype)
+    tuned = merge.mergeable(trained, lambda base: plain.tune(base, [], opened.source, opened.family), dtype)
     if dtype == torch.float32:
         return merge.merged(tuned), None
-    exact = probe.logits(tuned)
+    exact = logits if tuned is trained else probe.logits(tuned)
     with tuned.disable_adapter():
         effect = check.gap(exact, probe.logits(tuned))
     model = merge.merged(tuned)

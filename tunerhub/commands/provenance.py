@@ -38,7 +38,7 @@ def write_card(folder: Path, title: str, opened: Opened, run: RunFolder | None, 
         is_adapter=not whole,
         sample=_sample(folder, opened, whole, plugin, form),
         check=verdict,
-        remarks=_remarks(opened, whole, plugin, form),
+        remarks=_remarks(folder, opened, whole, plugin, form),
         config=config,
         summary=summary,
         step=step,
@@ -115,13 +115,30 @@ def _arguments(quantization: Any) -> dict[str, Any]:
     return {key: chosen[key] for key in (four if chosen["load_in_4bit"] else ["load_in_8bit"])}
 
 
-def _remarks(opened: Opened, whole: bool, plugin: str | None, form: str | None) -> list[str]:
+def _beyond_plain_lora(adapter: dict[str, Any]) -> list[str]:
+    """What vLLM's loader of adapters and llama.cpp's converter refuse, or would give the wrong scale."""
+    parts = {
+        "embedding rows": adapter.get("trainable_token_indices"),
+        "whole modules": adapter.get("modules_to_save"),
+        "DoRA's magnitudes": adapter.get("use_dora"),
+        "biases": adapter.get("bias", "none") != "none" or adapter.get("lora_bias"),
+        "an alpha or rank that differs by layer": adapter.get("alpha_pattern") or adapter.get("rank_pattern"),
+    }
+    return [part for part, is_there in parts.items() if is_there]
+
+
+def _remarks(folder: Path, opened: Opened, whole: bool, plugin: str | None, form: str | None) -> list[str]:
     """What stock libraries have no place for. The sample does it, and the user hears of it too."""
     remarks = []
     if plugin:
         remarks.append(f"This needs tunerhub with the plugin {code(plugin)}; transformers alone can't open it.")
     if not whole and (overrides := opened.settings.model.config_overrides):
         remarks.append(f"The base must be loaded with these changes to its config: {code(json.dumps(overrides))}.")
+    if not whole and (extras := _beyond_plain_lora(read_json_object(folder / ADAPTER_CONFIG))):
+        remarks.append(
+            f"This adapter carries {' and '.join(extras)}, which vLLM and llama.cpp can't take in an adapter. "
+            f"For those, merge it first, with {code('tunerhub export --merge')}."
+        )
     if form:
         shown = code(json.dumps(form, ensure_ascii=False))
         remarks.append(f"It was trained on prompts of the form {shown}. Put your own text in place of the fields.")

@@ -70,7 +70,8 @@ class Exporting(Hook):
 
     def _export(self, run: Run) -> None:
         request, model = self._request(run.settings, run.work_dir), run.settings.model
-        loading = {key: getattr(model, key) for key in ("type", "dtype", "trust_remote_code", "device_map")}
+        # The devices still hold the model in training. Given no device map, the export puts no second one there.
+        loading = {key: getattr(model, key) for key in ("type", "dtype", "trust_remote_code")}
         nodes = {"hub": run.settings.hub, "model": loading, "train.device": str(run.engine.device)}
         try:
             with ranks.alone():

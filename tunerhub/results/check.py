@@ -66,15 +66,19 @@ def gap(trained: Tensor, other: Tensor) -> float:
     """The root mean square of the difference between two sets of logits, as a share of the first's own spread."""
     if trained.shape != other.shape:
         return float("inf")
-    first, second = (one.double() - one.double().mean(1, keepdim=True) for one in (trained, other))
-    return float(((first - second).norm() / first.norm()).nan_to_num(float("inf")))
+    difference, spread = torch.zeros(2, dtype=torch.float64)
+    for rows in zip(trained, other, strict=True):  # A token at a time, since all of them in fp64 are large.
+        first, second = (row.double() - row.double().mean() for row in rows)
+        difference += (first - second).square().sum()
+        spread += first.square().sum()
+    return float((difference / spread).sqrt().nan_to_num(float("inf")))
 
 
-def reopen(folder: Path, placement: Placement, base_config: Any = None) -> Any:
+def reopen(folder: Path, placement: Placement, device_map: Any = None, base_config: Any = None) -> Any:
     """`base_config` is for an adapter whose base was loaded with changes to its config."""
     options: dict[str, Any] = {
         "dtype": placement.dtype,
-        "device_map": {"": str(placement.device)},
+        "device_map": device_map or {"": str(placement.device)},
         "use_kernels": False,
     }
     try:

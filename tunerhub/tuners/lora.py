@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -15,10 +16,10 @@ from transformers.pytorch_utils import Conv1D
 
 from tunerhub.component import Mark, MaybePath
 from tunerhub.errors import UserError
-from tunerhub.models import parts
+from tunerhub.models import deferred, parts
 from tunerhub.models.source import ADAPTER_CONFIG, ModelSource
 from tunerhub.preprocessors import embeddings
-from tunerhub.tuners import adapter_files, targets
+from tunerhub.tuners import adapter_files, rslora, targets
 from tunerhub.tuners.base import Tuner
 
 
@@ -93,7 +94,7 @@ class Lora(Tuner):
         self.describe(model, folder)
         # Left to itself, peft would save the whole embeddings after a resize.
         tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
-        tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+        tensors = {name: deferred.read(one).detach().cpu().contiguous().clone() for name, one in tensors.items()}
         save_file(tensors, folder / adapter_files.WEIGHTS, metadata={"format": "pt"})
 
     def _targets(self, model: PreTrainedModel, whole: list[str]) -> list[str]:
@@ -116,7 +117,12 @@ class Lora(Tuner):
 
     def _continued(self, stored: LoraConfig, model: PreTrainedModel, whole: list[str]) -> LoraConfig:
         """The adapter's own config, so that options of peft's that tunerhub lacks still hold."""
-        own = options_of(stored)
+        own, options = options_of(stored), self.options
+        if math.isclose(
+            rslora.scale(options.alpha, options.rank, options.rslora),
+            rslora.scale(stored.lora_alpha, stored.r, stored.use_rslora),
+        ):
+            own |= {"alpha": options.alpha, "rslora": options.rslora}  # An export spells rsLoRA's scale the other way.
         for key in ("rank", "alpha", "dora", "rslora", "modules_to_save", "target_modules"):
             given = getattr(self.options, key)
             if given != own[key] and not (key.count("modules") and self._same_modules(model, key, own[key], whole)):

@@ -1,0 +1,109 @@
+"""Writing a whole model as transformers does, with one tensor in memory at a time."""
+
+import json
+import math
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import split_state_dict_into_shards_factory
+from safetensors.torch import save
+from torch import Tensor
+from transformers import GenerationConfig
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
+
+from tunerhub.models import deferred
+from tunerhub.tuners.base import Tuner
+
+SHARD_BYTES = 5 * 10**9
+
+
+class WholeModel(Tuner):
+    """Saves a plain model, and further tensors beside its own."""
+
+    def __init__(self, others: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.others = others
+
+    def save(self, model: Any, folder: Path) -> None:
+        state, metadata = _stored_state(model)
+        _save_all_but_weights(model, folder)
+        tensors = dict(self.others) | state
+        split = split_state_dict_into_shards_factory(
+            tensors,
+            get_storage_size=lambda tensor: tensor.nbytes,
+            filename_pattern="model{suffix}.safetensors",
+            max_shard_size=SHARD_BYTES,
+        )
+        for file, names in split.filename_to_tensors.items():
+            _write(folder / file, {name: tensors[name] for name in names}, metadata | {"format": "pt"})
+        if split.is_sharded:
+            index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+            (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+
+def as_bytes(tensor: Tensor) -> memoryview:
+    return deferred.read(tensor).detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data
+
+
+def _stored_state(model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The steps of `save_pretrained`, which itself needs a whole shard in memory: the publisher's names, ties once."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    state, metadata = quantizer.get_state_dict_and_metadata(model) if quantizer else (None, {})
+    state = state or model.state_dict()
+    weights = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+    # A tensor with no memory has no address, so ties are found as those of an offloaded model are.
+    shapes = {
+        name: torch.empty(one.shape, dtype=one.dtype, device="meta") if name in weights else one
+        for name, one in state.items()
+        if name not in (model._keys_to_ignore_on_save or ())
+    }
+    kept = {name: state[name] for name in remove_tied_weights_from_state_dict(shapes, model)}
+    if rules := getattr(model, "_weight_conversions", None):
+        model._weight_conversions = [rule for rule in rules if _has_reverse(rule)]
+    return revert_weight_conversion(model, kept), metadata
+
+
+def _has_reverse(rule: Any) -> bool:
+    """The one that reads the files of bitsandbytes has none, and needs none."""
+    try:
+        rule.reverse_transform()
+    except NotImplementedError:
+        return False
+    return True
+
+
+def _save_all_but_weights(model: Any, folder: Path) -> None:
+    # transformers refuses some generation configs that it loads, and a quantiser would put the weights back.
+    own = model.generation_config, getattr(model, "hf_quantizer", None)
+    model.generation_config, model.hf_quantizer = GenerationConfig(), None
+    try:
+        model.save_pretrained(folder, state_dict={})
+    finally:
+        model.generation_config, model.hf_quantizer = own
+
+
+def _write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    """A safetensors file. That library writes only tensors that are all in memory."""
+    ordered = sorted(tensors, key=lambda name: -tensors[name].itemsize)  # The widest come first, so all are aligned.
+    header: dict[str, object] = {"__metadata__": metadata}
+    end = 0
+    for name in ordered:
+        tensor, start = tensors[name], end
+        end += tensor.nbytes
+        header[name] = {"dtype": _dtype_name(tensor.dtype), "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text = text.ljust(math.ceil(len(text) / 8) * 8)
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for name in ordered:
+            file.write(as_bytes(tensors[name]))
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    """As safetensors spells it, in the header of an empty tensor's file."""
+    return str(json.loads(save({"": torch.empty(0, dtype=dtype)})[8:])[""]["dtype"])
