@@ -78,7 +78,7 @@ def grow(model: "PreTrainedModel", rows: int) -> None:
 @torch.no_grad()
 def extend(tensor: Tensor, old: int, rows: int) -> None:
     """Lengthen a parameter in place, with the mean of its old rows."""
-    own = tensor.detach()[:old]
+    own, tensor.grad = tensor.detach()[:old], None
     tensor.data = torch.cat([own, own.mean(0).expand(rows - len(own), *own.shape[1:])])
 
 

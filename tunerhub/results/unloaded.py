@@ -33,7 +33,7 @@ def tensors(folder: Path, model: Any) -> dict[str, Tensor]:
     stored = {name: one for file in weight_files(folder) for name, one in streaming.deferred_tensors(file).items()}
     # By the stored config, so that layers which an override has cut off don't come back.
     with torch.device("meta"):
-        empty = type(model)(type(model.config).from_dict(config))
+        empty = type(model)(type(model.config).from_pretrained(folder))
     names = [name for name in _not_loaded(empty, list(stored)) if not _DERIVED.search(name)]
     if config.get("quantization_config"):
         # The plain model has no place for scales either, so go by what its class is known to pass over.
