@@ -36,7 +36,7 @@ class Deferred(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, source: _Storage, like: Tensor, device: torch.device) -> "Deferred":
-        self: Deferred = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+        self: Deferred = Tensor._make_wrapper_subclass(
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
         )
         self.source = source
@@ -55,7 +55,7 @@ class Deferred(Tensor):
         args, kwargs = tree_map_only(Deferred, read, (args, kwargs))
         return func(*args, **kwargs)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -77,7 +77,8 @@ class Deferred(Tensor):
         return read(self).tolist()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        twin = defer(self.detach().clone()).requires_grad_(self.requires_grad)
+        twin = defer(self.detach().clone())
+        twin.requires_grad_(self.requires_grad)
         vars(twin).update(vars(self) | {"source": twin.source})
         return twin
 

@@ -55,7 +55,7 @@ class _TrimmedLinear(nn.Linear):
         return super().forward(input)[..., : self.out_features].contiguous()
 
 
-class _TrimmedRows(TrainableTokensWrapper):
+class _TrimmedRows(TrainableTokensWrapper):  # type: ignore[misc]
     """peft multiplies by the head's matrix itself, without calling the layer."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

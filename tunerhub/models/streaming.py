@@ -40,11 +40,11 @@ def streamed(quantise_on: torch.device = CPU) -> Iterator[None]:
         return stock(model, state_dict, checkpoint_files, load_config, *rest, **named)
 
     before = _is_on.set(True)
-    PreTrainedModel._load_pretrained_model = staticmethod(load)  # type: ignore[method-assign]
+    PreTrainedModel._load_pretrained_model = staticmethod(load)
     try:
         yield
     finally:
-        PreTrainedModel._load_pretrained_model = staticmethod(stock)  # type: ignore[method-assign]
+        PreTrainedModel._load_pretrained_model = staticmethod(stock)
         _is_on.reset(before)
         deferred.forget()
 
