@@ -1,5 +1,6 @@
 """The default precision of an export keeps what was learnt. `model.dtype: bf16` is what an accelerator defaults to."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -37,3 +38,12 @@ def test_a_whole_model_is_not_rounded_unasked(cli, llama, chats, tuner):
     train(llama, chats, {"tuner.type": tuner})
     assert cli("export", "run", "--to", "out", *BF16)[0] == 0
     torch.testing.assert_close(load("out").state_dict(), load("run/model").state_dict(), atol=0, rtol=0)
+
+
+def test_a_device_without_bf16_does_not_turn_a_bf16_model_into_fp16(cli, llama, chats, monkeypatch):
+    base = shutil.copytree(llama, "base")
+    load(llama).bfloat16().save_pretrained(base)
+    train(base, chats, {"train.optimizer.lr": 0.01, "train.max_steps": 3})
+    monkeypatch.setattr("tunerhub.commands.load.choose_dtype", lambda *_: torch.float16)
+    assert cli("export", "run", "--to", "out", "--merge")[0] == 0
+    assert dtypes("out") == {torch.bfloat16}

@@ -112,6 +112,8 @@ def _keeping_the_training(opened: Opened, precision: str | None, is_strict: bool
     if precision == "auto" and stored == torch.float32 != opened.dtype:
         return _ready(opened, torch.float32)
     usual = stored if stored in _NAMES and opened.dtype != torch.float32 else opened.dtype
+    if usual == torch.float16 and opened.settings.model.dtype == "auto" and opened.config.dtype == torch.bfloat16:
+        usual = torch.bfloat16  # This device has no bf16, but the model may need its range wherever it goes.
     ready = _ready(opened, DTYPES.get(precision, usual) if precision else None)
     if ready.lost and precision == "auto":
         console.note(f"{ready.lost}, so the model is written in fp32.")

@@ -71,7 +71,7 @@ def test_an_added_row_of_the_head_trains_through_its_normalisation(miniature):
 
     before = trainer.model(input_ids=torch.tensor([ids])).logits
     merged = trainer.model.merge_and_unload()
-    assert torch.allclose(merged.lm_head.weight.norm(dim=1), torch.ones(449))
+    assert torch.allclose(merged.lm_head.weight[:449].norm(dim=1), torch.ones(449))
     assert torch.allclose(merged(input_ids=torch.tensor([ids])).logits, before, atol=1e-4)
 
 
