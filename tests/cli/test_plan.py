@@ -1,7 +1,6 @@
 """`tunerhub plan`, on folders that have no weights. tests/models/test_large.py holds its figures to traces."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -104,7 +103,7 @@ def test_it_chooses_the_passes_and_counts_the_steps_that_training_does(cli, llam
     status, out, err = cli("plan", "--model", llama, "--data", data, "--cfg", *(f"{k}={v}" for k, v in cfg.items()))
     train(llama, data, cfg)
     assert chosen[0] == chosen[1] and str(chosen[0]) in out and str(chosen[0]) in capsys.readouterr().err
-    assert status == 0 and "this machine's CPU" in err and re.search(rf"^{summary()['steps']} steps of lora", out, re.M)
+    assert status == 0 and "this machine's CPU" in err and f"lora: {summary()['steps']} steps in" in out
 
 
 @pytest.mark.parametrize("model_type", ["t5", "mixtral", "gemma3", "mamba"])

@@ -84,7 +84,7 @@ def _show(found: Forecast, advice: list[Advice]) -> None:
     parts = [(f"  {part}", _gb(size).rjust(9), notes.get(part, "")) for part, size in _bytes(found).items()]
     columns(parts[:-1], ("cyan", "", "dim"))
     precision = str(found.dtype).removeprefix("torch.")
-    stdout.print(f"{found.steps:,} steps of {settings.tuner.name} in {precision}; {found.passes}")
+    stdout.print(f"{settings.tuner.name}: {found.steps:,} steps in {precision}" + f"; {found.passes}" * found.fits)
     if not found.fits and found.total <= hardware.memory:
         stdout.print("that leaves too little room for the estimate's error")
     if advice:
