@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Cache
 from tunerhub_chatglm import positions
 
 import tunerhub
@@ -83,7 +83,8 @@ def test_a_padded_batch_generates_with_a_cache_what_whole_passes_give(tiny):
     output = model.generate(
         **batch, max_new_tokens=6, min_new_tokens=6, output_logits=True, return_dict_in_generate=True
     )
-    assert output.cache.get_seq_length() == output.sequences.shape[1] - 1
+    [cache] = [value for value in output.values() if isinstance(value, Cache)]
+    assert cache.get_seq_length() == output.sequences.shape[1] - 1
     for row, prompt in enumerate(prompts):
         ids = torch.tensor([tokenizer.encode(prompt) + output.sequences[row, -6:-1].tolist()])
         assert torch.allclose(torch.stack(output.logits)[:, row], model(input_ids=ids).logits[0, -6:], atol=1e-5)

@@ -1,6 +1,7 @@
 """ChatGLM-6B's network, which transformers lacks. Its modules have the publisher's names."""
 
 import math
+from dataclasses import fields
 from typing import Any, ClassVar
 
 import torch
@@ -23,6 +24,8 @@ from tunerhub_chatglm.positions import angles, locate, rotate, visible
 
 # Meant as the root of twice the depth, but the publisher's code takes the depth as 28 whatever the config says.
 _RESIDUAL_SCALE = math.sqrt(56)
+# transformers has renamed this, in a model's arguments and in its output.
+_CACHE = "cache" if any(field.name == "cache" for field in fields(CausalLMOutputWithPast)) else "past_key_values"
 
 
 class ChatGLM6BConfig(PreTrainedConfig):  # type: ignore[misc]
@@ -86,10 +89,12 @@ class Block(GradientCheckpointingLayer):  # type: ignore[misc]
         self.post_attention_layernorm = nn.LayerNorm(config.hidden_size, config.layernorm_epsilon)
         self.mlp = Mlp(config)
 
-    def forward(self, states: Tensor, turns: Tensor, mask: Tensor, cache: Cache | None = None) -> Tensor:
+    def forward(self, states: Tensor, turns: Tensor, mask: Tensor, layer_past: Cache | None = None) -> Tensor:
+        """Under this name, every release of transformers withholds the cache from a layer that is checkpointed."""
         # Each residual is taken after its norm.
         states = self.input_layernorm(states)
-        states = self.post_attention_layernorm(_RESIDUAL_SCALE * states + self.attention(states, turns, mask, cache))
+        attended = self.attention(states, turns, mask, layer_past)
+        states = self.post_attention_layernorm(_RESIDUAL_SCALE * states + attended)
         return _RESIDUAL_SCALE * states + self.mlp(states)
 
 
@@ -103,7 +108,7 @@ class Stack(nn.Module):
     def forward(self, input_ids: Tensor, turns: Tensor, mask: Tensor, cache: Cache | None) -> Tensor:
         states = self.word_embeddings(input_ids)
         for layer in self.layers:
-            states = layer(states, turns, mask, cache=cache)
+            states = layer(states, turns, mask, layer_past=cache)
         return self.final_layernorm(states)
 
 
@@ -136,12 +141,14 @@ class ChatGLM6BForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[mi
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int = 0,
+        past_key_values: Cache | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         """The mask and both positions follow from the ids. `attention_mask` marks padding, on either side.
 
         Behind a cache the ids no longer show where the prompt was, so `position_ids`, [batch, 2, tokens], must.
         """
+        cache = past_key_values if cache is None else cache
         past = 0 if cache is None else cache.get_seq_length()
         if position_ids is None and not past:
             position_ids = locate(input_ids, attention_mask, self.config)
@@ -153,7 +160,7 @@ class ChatGLM6BForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[mi
         states = self.transformer(input_ids, turns, visible(position_ids, attention_mask, past), cache)
         logits = self.lm_head(states[:, -logits_to_keep:])
         loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
-        return CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache)
+        return CausalLMOutputWithPast(loss=loss, logits=logits, **{_CACHE: cache})
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
         if not torch.eq(input_ids, self.config.bos_token_id).any(1).all():
