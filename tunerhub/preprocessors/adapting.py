@@ -12,6 +12,7 @@ from tunerhub.preprocessors.renderer import MARK, OTHER_MARK, QUESTION, Renderer
 
 NOTES = {
     "reasoning_as_text": "the template has no place for reasoning, so it goes in <think> tags before the answer",
+    "reasoning_as_thinking": "the template reads reasoning from `thinking`, so it is copied there",
     "call_ids": "the template writes the ids of tool calls, so those that are missing or unfit are made up",
     "arguments_as_text": "the template takes a call's arguments as text, so they are written as JSON",
     "calls_as_text": "the template can't write the tool calls, so they and their results are written as text",
@@ -39,8 +40,10 @@ _ID = "c0001n000"
 def needed_steps(renderer: Renderer, tools_as_text: bool) -> Prelude:
     """The steps that the renderer's template needs for conversations of every kind."""
     steps = {"calls_as_text": prelude.step("calls_as_text")} if tools_as_text else _call_steps(renderer)
+    reads_thinking = _reads_thinking(renderer)
     takes = {
-        "reasoning_as_text": _takes_reasoning(renderer),
+        "reasoning_as_text": reads_thinking or _takes_reasoning(renderer),
+        "reasoning_as_thinking": not reads_thinking,
         "tools_as_text": not tools_as_text and renderer.shows(_TOOL_MARK, [QUESTION], [TOOL]),
         "system_as_user": renderer.shows(MARK, [{"role": "system", "content": MARK}, QUESTION]),
     }
@@ -51,7 +54,7 @@ def steps_used(conversation: Conversation, steps: Collection[str]) -> set[str]:
     """Those of the steps that rewrite this conversation."""
     messages, used = conversation.messages, set()
     if any("reasoning_content" in message for message in messages):
-        used.add("reasoning_as_text")
+        used |= {"reasoning_as_text", "reasoning_as_thinking"}
     if has_calls(conversation):
         used |= {"call_ids", "arguments_as_text", "calls_as_text"}
     if conversation.tools:
@@ -84,6 +87,12 @@ def reasoning_as_text(message: Message) -> Message:
         return message
     others = {key: value for key, value in message.items() if key != "reasoning_content"}
     return others | {"content": f"<think>\n{message['reasoning_content'].strip()}\n</think>\n\n{message['content']}"}
+
+
+def _reads_thinking(renderer: Renderer) -> bool:
+    """As gpt-oss's does. Only some releases of transformers fill that key, and none replaces one that is given."""
+    answer = {"role": "assistant", "content": "Hi", "reasoning_content": OTHER_MARK, "thinking": MARK}
+    return renderer.shows(MARK, [QUESTION, answer])
 
 
 def _takes_reasoning(renderer: Renderer) -> bool:

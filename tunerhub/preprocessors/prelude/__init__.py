@@ -15,7 +15,7 @@ Prelude = dict[str, str]
 """The Jinja of each step, under its name."""
 
 _ORDER = (
-    *("variable", "default_system", "reasoning_as_text", "call_ids", "arguments_as_text"),
+    *("variable", "default_system", "reasoning_as_text", "reasoning_as_thinking", "call_ids", "arguments_as_text"),
     *("calls_as_text", "tools_as_text", "system_as_user"),
 )
 # transformers drops the line break after a comment, so the template starts as it would alone.
