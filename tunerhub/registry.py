@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
 
+from tunerhub import libraries
 from tunerhub.component import Component
 from tunerhub.errors import Stopped, UserError, cause, suggest
 
@@ -84,10 +85,10 @@ BUILT_IN = {
         "token_accuracy": "metrics.likelihood:TokenAccuracy",
         "exact_match": "metrics.answers:ExactMatch",
         "valid_json": "metrics.answers:ValidJson",
-        "rouge": "metrics.overlap:RougeL",
-        "rouge1": "metrics.overlap:Rouge1",
-        "rouge2": "metrics.overlap:Rouge2",
-        "bleu": "metrics.overlap:Bleu",
+        "rouge": "metrics.rouge:RougeL",
+        "rouge1": "metrics.rouge:Rouge1",
+        "rouge2": "metrics.rouge:Rouge2",
+        "bleu": "metrics.bleu:Bleu",
         "reward_margin": "metrics.preference:RewardMargin",
         "reward_accuracy": "metrics.preference:RewardAccuracy",
         "preference_accuracy": "metrics.preference:PreferenceAccuracy",
@@ -167,15 +168,11 @@ def resolve(kind: str, name: str, subject: str | None = None) -> type[Component]
         raise UserError(f"{subject} is claimed by {packages}. Uninstall one, or name the class as file.py:Class.")
     found, package = loaded[0], candidates[0].package
     if isinstance(found, BaseException):
-        raise UserError(f"{subject} could not be loaded from {package}: {cause(found)}") from found
+        failed = UserError(f"{subject} could not be loaded from {package}: {cause(found)}")
+        raise libraries.explain(found, subject) or failed from found
     if not (isinstance(found, type) and issubclass(found, Component) and _is_of_kind(found, kind)):
         raise UserError(f"{subject} is {found!r} in {package}, which doesn't subclass the base class of {kind}.")
     return found
-
-
-@functools.cache
-def version(package: str) -> str:
-    return metadata.version(package)
 
 
 def plugin_versions() -> dict[str, str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fsspec.utils import glob_translate
 
+from tunerhub import libraries
 from tunerhub.data import readers
 
 _NOT_DATA = re.compile(r"(readme|license|licence|sources)(\.md|\.txt|\.rst)?|dataset_infos?\.json", re.IGNORECASE)
@@ -47,17 +48,16 @@ def by_split(relative: Iterable[Path], wanted: str | None = None) -> dict[str, l
 
 
 def _splits_of_datasets(names: dict[Path, str]) -> dict[str, list[Path]]:
-    # The public `get_data_patterns` looks only at a disk, and a repository's files are not on one yet.
-    from datasets.data_files import DEFAULT_PATTERNS_ALL, _get_data_files_patterns  # Slow to import.
-
+    data_files = libraries.require("datasets.data_files", "finding the splits in a folder of data files")
     if not any("/" in name for name in names.values()):
         names = {file: f"data/{name}" for file, name in names.items()}  # It knows shards by their name only there.
 
     def matching(pattern: str) -> list[str]:
         return list(filter(re.compile(glob_translate(pattern)).match, names.values()))
 
-    patterns = _get_data_files_patterns(matching) if names else DEFAULT_PATTERNS_ALL
-    if patterns == DEFAULT_PATTERNS_ALL:
+    # The public `get_data_patterns` looks only at a disk, and a repository's files are not on one yet.
+    patterns = data_files._get_data_files_patterns(matching) if names else data_files.DEFAULT_PATTERNS_ALL
+    if patterns == data_files.DEFAULT_PATTERNS_ALL:
         return {}
     found = {str(split): {name for glob in globs for name in matching(glob)} for split, globs in patterns.items()}
     return {split: [file for file, name in names.items() if name in chosen] for split, chosen in found.items()}

@@ -9,7 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tunerhub import disk
+from tunerhub import disk, libraries
 from tunerhub.config.schema import Source
 from tunerhub.data.readers.request import choose_split
 from tunerhub.errors import UserError, cause
@@ -27,8 +27,7 @@ class Remote(NamedTuple):
 
 
 def from_disk(folder: Path, source: Source, side: str) -> Iterable[Any]:
-    import datasets  # Slow to import, and most runs don't need it.
-
+    datasets = libraries.require("datasets", f"dataset.{side}: the save_to_disk folder {source.name}")
     try:
         loaded = datasets.load_from_disk(str(folder))
     except Exception as error:
@@ -38,8 +37,9 @@ def from_disk(folder: Path, source: Source, side: str) -> Iterable[Any]:
 
 def from_hub(repo: str, source: Source, side: str) -> Remote | Iterable[Any]:
     """The split's files, or else its rows."""
-    import datasets
-
+    datasets = libraries.require(
+        "datasets", f"dataset.{side}: {source.name!r} is not a file or folder, and a hub's set"
+    )
     if Path(repo).exists():  # `datasets` would read that, and not the hub.
         raise UserError(f"dataset.{side}: the local {repo} hides {source.name!r}. Move it, or start elsewhere.")
     offline, listing = datasets.config.HF_HUB_OFFLINE, _listing(repo, source, side)

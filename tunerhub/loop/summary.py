@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tunerhub
-from tunerhub import disk, registry
+from tunerhub import disk, libraries, registry
 from tunerhub.config.layers import DEFAULT
 from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
@@ -95,10 +95,10 @@ def _audit(data: Data) -> dict[str, Any]:
 
 
 def versions(engine: Engine) -> dict[str, str]:
-    libraries = {name: registry.version(name) for name in (*_LIBRARIES, *engine.libraries)}
+    installed = {name: version for name in (*_LIBRARIES, *engine.libraries) if (version := libraries.version(name))}
     return {
         "tunerhub": tunerhub.__version__,
         "python": platform.python_version(),
-        **libraries,
+        **installed,
         **registry.plugin_versions(),
     }

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunerhub import registry
+from tunerhub import libraries
 from tunerhub.config.schema import DatasetOptions, Settings
 from tunerhub.data import mixing, sides, sources, store
 from tunerhub.data.examples import Examples
@@ -136,7 +136,7 @@ def _cache_key(opened: Sequence[sources.Opened], side: str, encoder: Encoder) ->
         [(type(part).__qualname__, part.cache_key()) for part in parts],
         [side, encoder.skip_bad, encoder.preprocessor.length, list(encoder.plugins)],
         [type(tokenizer).__qualname__, tokenizer.special_tokens_map, tokenizer.chat_template],
-        [tokenizer.split_special_tokens, *map(registry.version, ("transformers", "tokenizers", "jinja2"))],
+        [tokenizer.split_special_tokens, *map(libraries.version, ("transformers", "tokenizers", "jinja2"))],
     ]
     digest = hashlib.sha256(json.dumps(described, default=repr).encode())
     digest.update(_vocabulary(tokenizer))

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from types import ModuleType
 from typing import Annotated, Literal
 
-import bitsandbytes
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
-from tunerhub import console
+from tunerhub import console, libraries
 from tunerhub.component import Mark
 from tunerhub.errors import UserError
 from tunerhub.models.placement import Placement
@@ -26,6 +26,7 @@ class QLora(Lora):
     options: Options
 
     def place(self, placement: Placement) -> Placement:
+        _bitsandbytes()  # transformers would miss it only once the weights are downloaded.
         if self.options.bits == 8:
             return replace(placement, quantization=BitsAndBytesConfig(load_in_8bit=True))
         config = BitsAndBytesConfig(
@@ -51,7 +52,8 @@ class QLora(Lora):
         return super().apply(model, token_ids, source)
 
     def _quantised_share(self, model: PreTrainedModel) -> float:
-        kind = bitsandbytes.nn.Linear4bit if self.options.bits == 4 else bitsandbytes.nn.Linear8bitLt
+        layers = _bitsandbytes().nn
+        kind = layers.Linear4bit if self.options.bits == 4 else layers.Linear8bitLt
         quantised = other = 0
         for module in model.modules():
             if isinstance(module, kind):
@@ -62,7 +64,12 @@ class QLora(Lora):
 
 
 def protect_four_bits(model: nn.Module) -> None:
+    kind = _bitsandbytes().nn.Linear4bit
     for module in model.modules():
-        if isinstance(module, bitsandbytes.nn.Linear4bit):
+        if isinstance(module, kind):
             # On such CPUs a pass in eval mode repacks the weight in place, and all else then misreads it.
             module.support_avx512bf16_for_cpu = False
+
+
+def _bitsandbytes() -> ModuleType:
+    return libraries.require("bitsandbytes", "a quantised base (tuner.type = 'qlora')")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import IO, Any
 
+from tunerhub import libraries
 from tunerhub.data.readers.request import Request
 from tunerhub.data.rows import MAX_ROW_BYTES, Number, Place, Row, too_long
 from tunerhub.errors import UserError, cause
@@ -14,10 +15,10 @@ _MOST_BYTES = 2 * MAX_ROW_BYTES  # A token id may take eight bytes.
 
 
 def read_parquet(request: Request) -> Iterator[Row]:
-    import pyarrow.parquet  # Slow to import, and most runs don't need it.
+    parquet = libraries.require("pyarrow.parquet", f"reading {request.path}")
 
     def batches(file: IO[bytes]) -> Iterator[Any]:
-        reader, first = pyarrow.parquet.ParquetFile(file), 1
+        reader, first = parquet.ParquetFile(file), 1
         for index in range(reader.num_row_groups):
             group = reader.metadata.row_group(index)
             # Parquet states its unpacked sizes, so a group whose average row is too long need not be unpacked.
@@ -31,14 +32,14 @@ def read_parquet(request: Request) -> Iterator[Row]:
 
 
 def read_arrow(request: Request) -> Iterator[Row]:
-    import pyarrow.ipc
+    ipc = libraries.require("pyarrow.ipc", f"reading {request.path}")
 
     def batches(file: IO[bytes]) -> Iterable[Any]:
         is_stream = file.read(6) != b"ARROW1"
         file.seek(0)
         if is_stream:
-            return pyarrow.ipc.open_stream(file)
-        reader = pyarrow.ipc.open_file(file)
+            return ipc.open_stream(file)
+        reader = ipc.open_file(file)
         return map(reader.get_batch, range(reader.num_record_batches))
 
     return _rows(request, batches)

@@ -10,6 +10,7 @@ from decimal import ROUND_HALF_UP, Context, Decimal
 from itertools import islice
 from typing import IO, Any
 
+from tunerhub import libraries
 from tunerhub.data.readers import table
 from tunerhub.data.readers.request import SPLIT_NAMES, Request, choose_split
 from tunerhub.data.rows import MAX_ROW_BYTES, Row, check_stretches, column_key
@@ -32,8 +33,7 @@ _NO_VALUE = _Nothing()
 
 
 def read(request: Request) -> Iterator[Row]:
-    import openpyxl  # Slow to import, and most runs have no workbook.
-
+    openpyxl = libraries.require("openpyxl", f"reading {request.path}")
     with open_bytes(request.path) as file:
         try:
             _check_sizes(file, request)

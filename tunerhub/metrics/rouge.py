@@ -1,17 +1,15 @@
-"""Metrics of the words that an answer shares with its reference."""
+"""ROUGE: the words that an answer shares with its reference."""
 
 from statistics import fmean
 from typing import ClassVar
 
 import regex
 from rouge_score.rouge_scorer import RougeScorer
-from sacrebleu.metrics import BLEU
 
 from tunerhub.metrics.base import Evaluation, Metric
+from tunerhub.metrics.unspaced import HAN, OTHERS
 
-_HAN = r"\p{Han}"
-_OTHER_UNSPACED = r"\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-_WORD = regex.compile(rf"(?V1)[{_HAN}{_OTHER_UNSPACED}]|[\p{{L}}\p{{M}}\p{{N}}--{_HAN}{_OTHER_UNSPACED}]+")
+_WORD = regex.compile(rf"(?V1)[{HAN}{OTHERS}]|[\p{{L}}\p{{M}}\p{{N}}--{HAN}{OTHERS}]+")
 
 
 class _Words:
@@ -43,18 +41,3 @@ class Rouge2(RougeL):
     """ROUGE-2 of greedy answers: the mean F1 of their pairs of words, from 0 to 1."""
 
     variant = "rouge2"
-
-
-class Bleu(Metric):
-    """sacreBLEU of all greedy answers, from 0 to 100, with its tokenizer for Chinese if the references have any."""
-
-    generates = True
-    reads_trainer = False
-
-    def compute(self, evaluation: Evaluation) -> float:
-        references = [answer.reference for answer in evaluation.answers]
-        text = "".join(references)
-        unspaced = 5 * len(regex.findall(f"[{_OTHER_UNSPACED}]", text)) > len(text)
-        tokenize = "char" if unspaced else "zh" if regex.search(_HAN, text) else "13a"
-        predictions = [answer.prediction for answer in evaluation.answers]
-        return BLEU(tokenize=tokenize, force=True).corpus_score(predictions, [references]).score

@@ -1,0 +1,22 @@
+"""BLEU: the runs of words that answers share with their references."""
+
+import regex
+from sacrebleu.metrics import BLEU
+
+from tunerhub.metrics.base import Evaluation, Metric
+from tunerhub.metrics.unspaced import HAN, OTHERS
+
+
+class Bleu(Metric):
+    """sacreBLEU of all greedy answers, from 0 to 100, with its tokenizer for Chinese if the references have any."""
+
+    generates = True
+    reads_trainer = False
+
+    def compute(self, evaluation: Evaluation) -> float:
+        references = [answer.reference for answer in evaluation.answers]
+        text = "".join(references)
+        unspaced = 5 * len(regex.findall(f"[{OTHERS}]", text)) > len(text)
+        tokenize = "char" if unspaced else "zh" if regex.search(HAN, text) else "13a"
+        predictions = [answer.prediction for answer in evaluation.answers]
+        return BLEU(tokenize=tokenize, force=True).corpus_score(predictions, [references]).score
