@@ -13,6 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from tunerhub.compat.peft import keep_bitsandbytes_optional
 from tunerhub.component import Mark, MaybePath
 from tunerhub.errors import UserError
 from tunerhub.models import parts
@@ -20,6 +21,8 @@ from tunerhub.models.source import ADAPTER_CONFIG, ModelSource
 from tunerhub.preprocessors import embeddings
 from tunerhub.tuners import adapter_files, targets
 from tunerhub.tuners.base import Tuner
+
+keep_bitsandbytes_optional()
 
 
 class Lora(Tuner):
