@@ -13,6 +13,7 @@ from torch.optim import SGD
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 import tunerhub
+from tunerhub.compat.peft import keeping_layers, misread_layers
 from tunerhub.testing import tiny_model, tiny_tokenizer
 
 TABLE = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
@@ -60,7 +61,9 @@ def check(name, rows, tuner):
     stock = load(folder)
     if tuner == "lora":
         manual_seed(42)
-        stock = get_peft_model(stock, copy.deepcopy(trainer.model.peft_config["default"]))
+        config = copy.deepcopy(trainer.model.peft_config["default"])
+        with keeping_layers(misread_layers(stock, config)):
+            stock = get_peft_model(stock, config)
     result, before = trainer.train(), copy.deepcopy(stock)
     textbook(folder, rows, model=stock, tokenizer=tokenizer, optimizer=lambda weights: SGD(weights, 0.02))
     assert weight_gap(trainer.model, stock) < 1e-5 and weight_gap(before, stock) > 1e-4

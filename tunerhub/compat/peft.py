@@ -1,8 +1,42 @@
-"""What tunerhub needs of peft and has no public way to ask for."""
+"""What differs between peft's releases, and what it has no public way to ask for."""
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+from unittest import mock
 
+from peft import LoraConfig
 from peft.tuners.lora import model as lora_model
+from peft.utils import transformers_weight_conversion as conversion
+from torch import nn
+
+
+def misread_layers(model: nn.Module, config: LoraConfig) -> set[str]:
+    """The linear layers that the config names in full, and that this peft would swap for fused experts.
+
+    To peft 0.21, any name that ends in `down_proj` means the experts of transformers 4, even a dense layer's.
+    """
+    layers = {name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    if not (named := layers.intersection(config.target_modules or ())):
+        return set()
+    converted = LoraConfig(target_modules=sorted(named))
+    try:
+        conversion.convert_peft_config_for_transformers(converted, model=model, conversions=None)
+    except ValueError:  # It takes them for half of a fused pair.
+        return named
+    return named - set(converted.target_modules)
+
+
+def keeping_layers(names: set[str]) -> AbstractContextManager[object]:
+    """A block within which peft converts only the other targets."""
+    convert = conversion.convert_peft_config_for_transformers
+
+    def convert_others(config: LoraConfig, **given: Any) -> None:
+        config.target_modules = set(config.target_modules) - names
+        convert(config, **given)
+        config.target_modules |= names
+
+    return mock.patch.object(conversion, convert.__name__, convert_others) if names else nullcontext()
 
 
 def keep_bitsandbytes_optional() -> None:
