@@ -13,7 +13,8 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from tunerhub.compat.peft import keep_bitsandbytes_optional
+from tunerhub import console
+from tunerhub.compat.peft import keep_bitsandbytes_optional, keeping_layers, misread_layers
 from tunerhub.component import Mark, MaybePath
 from tunerhub.errors import UserError
 from tunerhub.models import parts
@@ -75,7 +76,7 @@ class Lora(Tuner):
         by_class = {"base_model_class": type(model).__name__, "parent_library": "transformers"}
         config.auto_mapping = None if config.task_type else by_class
         wanted, whole_modules = copy.copy(config.target_modules), copy.copy(config.modules_to_save)
-        tuned = get_peft_model(model, config)
+        tuned = _with_adapters(model, config)
         # peft shortens a long list, and on loading would then match the short names to fused experts.
         config.target_modules, config.modules_to_save = wanted, whole_modules
         config.base_model_name_or_path, config.revision = source.base.for_peft()
@@ -149,6 +150,16 @@ def options_of(config: LoraConfig) -> dict[str, Any]:
         "rslora": config.use_rslora,
         "modules_to_save": list(config.modules_to_save or ()),
     }
+
+
+def _with_adapters(model: PreTrainedModel, config: LoraConfig) -> Any:
+    if misread := misread_layers(model, config):
+        console.warn(
+            f"outside tunerhub, this release of peft would load the adapter of {min(misread)} and its like onto the "
+            "experts. Open it there with peft 0.22 or later, or export it with --merge."
+        )
+    with keeping_layers(misread):
+        return get_peft_model(model, config)
 
 
 def _trainable_rows(model: PreTrainedModel, ids: list[int], config: LoraConfig) -> dict[str, list[int]] | None:
