@@ -3,22 +3,39 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PLUGINS := $(wildcard plugins/tunerhub-*)
 # Tiny models gain nothing from threads. Where a test asks for two, they must not spin while the other core is taken.
-PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
-# Python compiles the few modules that are used, once; pip would compile all of them.
-PIP_INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+pytest_in = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(1)/bin/python -m pytest --numprocesses 2 --dist loadgroup
+PYTEST := $(call pytest_in,.venv)
+torch_in = $(shell sed -n 's/^torch==//p' $(1))
+# The exactness tests that also run on the oldest libraries.
+CORE := \
+	tests/loop/test_exactness.py tests/loop/test_resume.py tests/models/test_architectures.py \
+	tests/preprocessors/test_masks.py tests/preprocessors/test_thinking.py tests/results/test_saved_prompt.py \
+	tests/trainers/test_preference.py tests/tuners tests/commands/test_export.py tests/metrics tests/promises plugins
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install quickstart test test-fast lint docs bench bench-data bench-memory bench-dpo
+.PHONY: install quickstart test test-fast test-oldest test-oldest-libraries check-gpu lint docs bench bench-data bench-memory bench-dpo
+
+# Fills the target's folder, at the versions in the file $(1). Python's own pip takes twice as long. torch goes first
+# and alone, so that nothing else gets to choose its build. Python compiles the few modules that are used, once; pip
+# would compile all of them.
+pip_install = $(@D)/bin/python -m pip install --quiet --no-compile --constraint $(1)
+define fill
+test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+$(pip_install) pip==26.3.1
+$(pip_install) torch
+$(pip_install) --editable '.[dev]' $(PLUGINS:%=--editable %)
+touch $@
+endef
 
 install: $(INSTALLED)
 
-# Python's own pip takes twice as long. torch goes first and alone, so that nothing else gets to choose its build.
 $(INSTALLED): pyproject.toml constraints.txt $(PLUGINS:=/pyproject.toml)
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(PIP_INSTALL) pip==26.3.1
-	$(PIP_INSTALL) torch==2.13.0
-	$(PIP_INSTALL) --editable '.[dev]' $(PLUGINS:%=--editable %)
-	touch $@
+	$(call fill,constraints.txt)
+
+.venv-oldest/torch-%/.installed: pyproject.toml constraints-oldest.txt $(PLUGINS:=/pyproject.toml)
+	mkdir -p $(@D)
+	sed 's/^torch==.*/torch==$*/' constraints-oldest.txt > $(@D)/constraints.txt
+	$(call fill,$(@D)/constraints.txt)
 
 quickstart: install
 	$(BIN)/tunerhub train
@@ -28,6 +45,17 @@ test: install
 
 test-fast: install
 	$(PYTEST) -m 'not slow'
+
+test-oldest: .venv-oldest/torch-$(call torch_in,constraints-oldest.txt)/.installed
+	$(call pytest_in,$(<D)) $(CORE)
+
+# For CI, since PyPI's build of the oldest torch brings gigabytes of CUDA.
+test-oldest-libraries: .venv-oldest/torch-$(call torch_in,constraints.txt)/.installed
+	$(call pytest_in,$(<D)) $(CORE)
+
+# With the user's own Python, whose torch suits the GPU.
+check-gpu:
+	$(PYTHON) benchmarks/check_gpu.py $(OPTIONS)
 
 docs: install
 	$(BIN)/python scripts/reference.py

@@ -21,11 +21,16 @@ def test_the_wheel_holds_all_of_the_package_and_nothing_else(tmp_path):
     assert held == {str(path.relative_to(ROOT)) for path in own}
 
 
-def test_each_lower_bound_is_the_version_that_the_tests_run_on():
-    pins = (line.split("==") for line in (ROOT / "constraints.txt").read_text().splitlines() if "==" in line)
-    tested = {canonicalize_name(name): Version(version) for name, version in pins}
+def pinned(file):
+    pins = (line.split("==") for line in (ROOT / file).read_text().splitlines() if "==" in line)
+    return {canonicalize_name(name): Version(version) for name, version in pins}
+
+
+def test_each_lower_bound_is_the_oldest_version_that_the_tests_run_on():
+    oldest, newest = pinned("constraints-oldest.txt"), pinned("constraints.txt")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = [line for name, lines in project["optional-dependencies"].items() if name != "dev" for line in lines]
     for one in map(Requirement, project["dependencies"] + extras):
-        [bound] = one.specifier
-        assert (bound.operator, Version(bound.version)) == (">=", tested[canonicalize_name(one.name)]), one
+        [bound], name = one.specifier, canonicalize_name(one.name)
+        assert (bound.operator, Version(bound.version)) == (">=", oldest[name]), one
+        assert oldest[name] <= newest[name], one
