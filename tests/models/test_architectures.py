@@ -2,7 +2,7 @@
 
 import pytest
 from support import PLAIN_SGD, load, summary, textbook, train, weight_gap
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tunerhub
 from tunerhub.testing import tiny_model
@@ -48,7 +48,13 @@ def test_the_update_equals_the_textbooks(chats, case, capsys):
     result = train(model, chats[:8], PLAIN_SGD, cfg)
     assert summary()["path"] == path
     assert ("taking the plain path" in capsys.readouterr().err) == (path != PACKED)
-    assert weight_gap(load(result.model_dir), textbook(model, chats[:8])[0]) < 1e-5
+    stock = AutoModelForCausalLM.from_pretrained(model, attn_implementation="eager" if case == "soft caps" else None)
+    assert weight_gap(load(result.model_dir), textbook(model, chats[:8], model=stock)[0]) < 1e-5
+
+
+def test_a_model_with_soft_caps_passes_the_exports_check(cli, chats):
+    train(tiny_model("model", "gemma2", **CASES["soft caps"][1]), chats[:2])
+    assert cli("export", "run", "--to", "adapter")[0] == cli("export", "run", "--to", "merged", "--merge")[0] == 0
 
 
 def test_packing_on_makes_a_fall_back_an_error(chats):
@@ -113,6 +119,7 @@ def test_outside_a_step_the_model_has_its_own_attention(llama, chats):
 
 def test_kernels_come_from_the_hub_only_on_request(llama, chats):
     assert not tunerhub.load_model(llama)[0].use_kernels
+    pytest.importorskip("kernels", reason="older releases of transformers don't bring this package")
     assert tunerhub.load_model(llama, {"model.use_kernels": True})[0].use_kernels
     result = train(llama, chats, PLAIN_SGD, {"model.use_kernels": True})
     assert weight_gap(load(result.model_dir), textbook(llama, chats, lora=True)[0]) < 1e-5

@@ -14,6 +14,7 @@ from transformers import (
 )
 
 from tunerhub import console, registry
+from tunerhub.compat.transformers import keep_soft_caps
 from tunerhub.component import Component
 from tunerhub.config.schema import ModelOptions
 from tunerhub.errors import UserError, cause, some, suggest
@@ -97,6 +98,8 @@ class ModelFamily(Component):
                 **quantization,
                 **files,
             )
+        if attention == "auto":
+            keep_soft_caps(model)
         if lacking := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
             raise UserError(
                 f"{source.base.name} has no weights of the right shape for {some(lacking)}, "
