@@ -9,6 +9,7 @@ import torch
 
 from tunerhub import console
 from tunerhub.commands.load import Opened
+from tunerhub.compat.transformers import keep_soft_caps
 from tunerhub.config.layers import Layer, from_python
 from tunerhub.errors import RunError
 from tunerhub.models.family import length_limit, needed_plugin
@@ -62,6 +63,7 @@ def write_checked(
         how = "stock transformers" if dtype else "stock transformers and peft"
         changed = opened.family.load_config(opened.source) if opened.settings.model.config_overrides else None
         reopened = check.reopen(folder, probe.placement if dtype else opened.tuner.place(probe.placement), changed)
+        keep_soft_caps(reopened)
     tolerance = _usual_tolerance(opened, dtype) if tolerance is None else tolerance
     gap = check.compare(trained, probe.of_files(folder, reopened), tolerance)
     what = f"a {'merged' if opened.has_adapter else 'whole'} model in {_NAMES[dtype]}" if dtype else "an adapter"
