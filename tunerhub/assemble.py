@@ -21,7 +21,7 @@ from tunerhub.loop import evaluation, fitting, pins, restarts, resuming, summary
 from tunerhub.loop.folder import RunFolder
 from tunerhub.loop.hook import Hook
 from tunerhub.loop.run import Run
-from tunerhub.models import end_tokens, overflow, padding
+from tunerhub.models import end_tokens, overflow, padding, quantised
 from tunerhub.models.family import check_length, length_limit, needed_plugin
 from tunerhub.models.placement import Placement, choose_dtype, whole_shape
 from tunerhub.models.scorer import Route, Scorer
@@ -187,6 +187,7 @@ def _tuned_model(plan: Plan, tuner: Tuner, optimizer: Optimizer, dtype: torch.dt
     if any(parameter.is_meta for parameter in model.parameters()):
         raise UserError("model.device_map left some weights offloaded, and those can't take part in training.")
 
+    quantised.protect_four_bits(model)
     own_rows = embeddings.size(model)
     rows = {
         index

@@ -55,8 +55,7 @@ def _hardware(arguments: Namespace, named: str) -> Hardware:
     if arguments.gpus or device.type != "cpu":
         raise UserError("there is no GPU here to ask for its memory. Give that with --gpu-memory, such as 24GB.")
     console.note("this is a plan for this machine's CPU. For a GPU, add --gpu-memory, such as 24GB.")
-    process = psutil.Process().memory_info().rss
-    return Hardware(device, (host.free_bytes() + process) // count, count, process)
+    return Hardware(device, (host.free_bytes() + psutil.Process().memory_info().rss) // count, count)
 
 
 def _size(text: str) -> int:
@@ -80,7 +79,7 @@ def _show(found: Forecast, advice: list[Advice]) -> None:
     where = f"each of {hardware.count} {kind}s" if hardware.count > 1 else "the CPU" if kind == "rank" else "the GPU"
     verdict = "fits" if found.fits else "does not fit"
     stdout.print(f"{verdict}: about {_gb(found.total)} of the {_gb(hardware.memory)} usable on {where}", style="bold")
-    notes = {"activations": f"with {_gb(hardware.process)} for Python and the libraries" if hardware.process else ""}
+    notes = {"activations": f"with {_gb(found.process)} for Python and the libraries" if found.process else ""}
     parts = [(f"  {part}", _gb(size).rjust(9), notes.get(part, "")) for part, size in _bytes(found).items()]
     columns(parts[:-1], ("cyan", "", "dim"))
     precision = str(found.dtype).removeprefix("torch.")

@@ -12,6 +12,7 @@ import torch
 from tunerhub import console
 from tunerhub.commands import kept_tensors
 from tunerhub.commands.load import Opened
+from tunerhub.compat.transformers import keep_soft_caps
 from tunerhub.config.layers import Layer, from_python
 from tunerhub.errors import RunError, UserError
 from tunerhub.models import padding, streaming
@@ -103,6 +104,7 @@ def _reopen(
     placement = Placement(opened.device, opened.dtype)
     changed = opened.family.load_config(opened.source) if options.config_overrides else None
     model = check.reopen(folder, placement if is_whole else opened.tuner.place(placement), options.device_map, changed)
+    keep_soft_caps(model)
     return "stock transformers" if is_whole else "stock transformers and peft", model
 
 

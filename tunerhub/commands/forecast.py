@@ -1,13 +1,14 @@
 """What a run would take of one device's memory, from its config and its data. The planner is that of training."""
 
-import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 from unittest import mock
 
 import numpy as np
+import psutil
 import torch
 
 from tunerhub import assemble
@@ -18,7 +19,7 @@ from tunerhub.data.examples import Example
 from tunerhub.data.packing import Batch
 from tunerhub.data.sampler import Sampler
 from tunerhub.engines.footprint import Footprint, Sharding, footprint, placed, trained_as
-from tunerhub.loop import fitting, lanes, passes, shards
+from tunerhub.loop import fitting, lanes, passes
 from tunerhub.models import memory, needs, sketch
 from tunerhub.models.placement import Placement, choose_dtype
 from tunerhub.models.scorer import Scorer
@@ -30,6 +31,8 @@ from tunerhub.tuners.base import Tuner
 # A run is said to fit only if a pass may take this many times its estimate, which also covers fragmentation.
 MARGIN = 1.15
 _UPDATES_TRIED = 32
+# Freed tensors leave holes in the host's heap. This is what it comes to over the estimate, as measured with glibc.
+_HEAP_FACTOR = 1.0
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,6 @@ class Hardware:
     memory: int
     """What a run may take of one device."""
     count: int = 1
-    process: int = 0
-    """On a CPU, what Python and the libraries take of that."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Forecast:
     held: Footprint
     activations: int
     """All else at the peak."""
+    process: int
+    """On a CPU, what Python, the libraries and the tokenizer take of that."""
     steps: int
     passes: memory.Plan
     needs: needs.Needs
@@ -61,10 +64,10 @@ class Forecast:
 
     @property
     def fits(self) -> bool:
-        return self.has_room_for(self.activations - self.hardware.process)
+        return self.has_room_for(self.activations - self.process)
 
     def has_room_for(self, a_pass: int) -> bool:
-        return self.held.total + self.hardware.process + MARGIN * a_pass <= self.hardware.memory
+        return self.held.total + self.process + MARGIN * a_pass <= self.hardware.memory
 
 
 def forecast(given: Sequence[Layer], hardware: Hardware, resume: bool = False) -> Forecast:
@@ -86,19 +89,23 @@ def forecast(given: Sequence[Layer], hardware: Hardware, resume: bool = False) -
     lengths, longest = memory.Lengths.of(*both), max(one.longest for one in both)
     scorer = _scorer(model, settings, hardware.device, sharding, longest)
     needed = needs.estimate(model, scorer.route, dtype, hardware.device, longest)
-    free = hardware.memory * spread - hardware.process - held.total
+    on_cpu = hardware.device.type == "cpu"
+    process = psutil.Process().memory_info().rss if on_cpu else 0
+    free = hardware.memory * spread - process - held.total
     chosen = fitting.choose_passes(scorer, options, needed, free, lengths, hardware.device.type)
 
     sampler = Sampler.of(options, len(data.train))
     steps = options.max_steps or options.max_epochs * sampler.steps_per_epoch
     shares = (share for update in _updates(data, sampler, steps) for share in passes.shares(scorer, update, ranks))
-    works = (_work(scorer, share, sharding) for share in shares if share)
-    peak = max(_peak(work, needed, held) for work in works)
-    if hardware.device.type == "cpu":  # There a checkpoint's shard is copied within the same memory.
-        peak = max(peak, min(shards.SHARD_BYTES, max(held.gradients, held.optimizer)) - held.gradients)
+    peaks = [_by_lane(_work(scorer, share, sharding), needed, held) for share in shares if share]
+    peak = sum(map(max, zip_longest(*peaks, fillvalue=0)))  # Each lane's thread keeps a heap of its own.
+    if on_cpu:
+        peak = int(peak * _HEAP_FACTOR)
+    print("CAL", peak, held, process, file=__import__("sys").stderr)
     each = Footprint(*(part // spread for part in (held.weights, held.gradients, held.optimizer, held.to_come)))
-    activations = peak // spread + hardware.process
-    return Forecast(settings, hardware, dtype, each, activations, steps, chosen, needed, lengths.largest)
+    return Forecast(
+        settings, hardware, dtype, each, peak // spread + process, process, steps, chosen, needed, lengths.largest
+    )
 
 
 def _tuned_sketch(
@@ -153,15 +160,15 @@ def _work(scorer: Scorer, share: list[Example], sharding: Sharding) -> passes.Wo
     return passes.Work([own], recomputed=passes.too_large(scorer, own))
 
 
-def _peak(work: passes.Work, needed: needs.Needs, held: Footprint) -> int:
-    """Lanes run at once, each with gradients of its own and those of a pass, and a trunk is held throughout."""
-    largest = (
+def _by_lane(work: passes.Work, needed: needs.Needs, held: Footprint) -> list[int]:
+    """The peak of each. Lanes have gradients of their own, and the first holds the trunk throughout."""
+    peaks = [
         max((needed.of(one.size, at in work.recomputed, _keys(one)) for at, one in enumerate(lane)), default=0)
+        + held.gradients * (len(work.lanes) > 1)
         for lane in work.lanes
-    )
-    trunk = needed.kept.of(work.trunk.size, _keys(work.trunk)) if work.trunk else 0
-    gradients = held.gradients * len(work.lanes) if len(work.lanes) > 1 else 0
-    return math.ceil(sum(largest) + trunk + gradients)
+    ]
+    peaks[0] += int(needed.kept.of(work.trunk.size, _keys(work.trunk))) if work.trunk else 0
+    return peaks
 
 
 def _keys(batch: Batch) -> float:

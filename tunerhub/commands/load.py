@@ -18,6 +18,7 @@ from tunerhub.loop.folder import RunFolder
 from tunerhub.models import overflow
 from tunerhub.models.family import length_limit
 from tunerhub.models.placement import Placement, autocast, choose_device, choose_dtype
+from tunerhub.models.quantised import protect_four_bits
 from tunerhub.models.quiet import quiet_libraries
 from tunerhub.preprocessors import embeddings, pipeline
 from tunerhub.preprocessors.base import Preprocessor
@@ -26,7 +27,6 @@ from tunerhub.preprocessors.encoding import Encoder
 from tunerhub.preprocessors.special_tokens import expand
 from tunerhub.results import stopping
 from tunerhub.tuners.base import Tuner
-from tunerhub.tuners.qlora import protect_four_bits
 
 _AS_IT_IS = from_python("using a model", {"preprocessor.plugins.special_tokens": None}, Trust.DEFAULTS)
 
@@ -91,8 +91,7 @@ class Opened:
             self.has_grown = size > embeddings.size(model)
             embeddings.grow(model, size)
         stopping.set_stop_tokens(model, self.tokenizer, (), self.source)
-        if placement.quantization:
-            protect_four_bits(model)
+        protect_four_bits(model)
         return (self.tuner.tune(model, [], self.source, self.family) if self.has_adapter else model).eval()
 
 

@@ -17,11 +17,11 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import tunerhub
+from tunerhub import libraries
 from tunerhub.doctor.findings import Check, Findings, shareable
 
 PRECISIONS = ("fp32", "bf16", "fp16")
@@ -153,14 +153,7 @@ def _fate(place: Path, statuses: Sequence[int | None]) -> str:
 def _versions() -> dict[str, str | None]:
     """Those that need no import, so that they are known even where torch can't be loaded."""
     versions = {"tunerhub": tunerhub.__version__, "python": platform.python_version(), "platform": platform.platform()}
-    return {**versions, "driver": _driver(), **{name: _installed(name) for name in _PACKAGES}}
-
-
-def _installed(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+    return {**versions, "driver": _driver(), **{name: libraries.version(name) for name in _PACKAGES}}
 
 
 def _driver() -> str | None:

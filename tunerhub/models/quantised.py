@@ -10,6 +10,13 @@ def bits_of(module: nn.Module) -> int | None:
     return _BITS.get(type(module).__name__) or vars(module).get(_SKETCHED)
 
 
+def protect_four_bits(model: nn.Module) -> None:
+    """On CPUs with AVX-512's bf16, a pass in eval mode would repack the weights, and all else then misread them."""
+    for module in model.modules():
+        if bits_of(module) == 4:
+            vars(module)["support_avx512bf16_for_cpu"] = False
+
+
 def sketch(layer: nn.Module, bits: int) -> None:
     """Let a layer without weights stand for a quantised one."""
     setattr(layer, _SKETCHED, bits)

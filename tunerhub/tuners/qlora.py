@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Literal
 
-import bitsandbytes
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
-from tunerhub import console
+from tunerhub import console, libraries
 from tunerhub.component import Mark
 from tunerhub.errors import UserError
 from tunerhub.models import quantised
@@ -27,6 +26,8 @@ class QLora(Lora):
     options: Options
 
     def place(self, placement: Placement) -> Placement:
+        # transformers would miss it only once the weights are downloaded.
+        libraries.require("bitsandbytes", "a quantised base (tuner.type = 'qlora')")
         if self.options.bits == 8:
             return replace(placement, quantization=BitsAndBytesConfig(load_in_8bit=True))
         config = BitsAndBytesConfig(
@@ -48,7 +49,6 @@ class QLora(Lora):
             console.warn(f"only {message}; bitsandbytes can't quantise fused experts, so little memory is saved.")
         else:
             console.say(f"qlora: {message}")
-        protect_four_bits(model)
         return super().apply(model, token_ids, source)
 
     def _quantised_share(self, model: PreTrainedModel) -> float:
@@ -59,10 +59,3 @@ class QLora(Lora):
             elif not isinstance(module, nn.Embedding) and module is not model.get_output_embeddings():
                 other += sum(parameter.numel() for parameter in module.parameters(recurse=False))
         return packed / max(1, packed + other)
-
-
-def protect_four_bits(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, bitsandbytes.nn.Linear4bit):
-            # On such CPUs a pass in eval mode repacks the weight in place, and all else then misreads it.
-            module.support_avx512bf16_for_cpu = False
