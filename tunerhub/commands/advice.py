@@ -36,7 +36,7 @@ def advise(found: Forecast, with_nodes: Callable[[Nodes], Forecast]) -> list[Adv
         return tried
 
     automatic = tuple(_left_to_the_planner(found))
-    misses = [((), found)]
+    misses: list[tuple[Nodes, Forecast]] = [((), found)]
     for change in [(), *_changes(found)]:
         tried = [(nodes, attempt(nodes)) for nodes in dict.fromkeys([change, (*change, *automatic)])]
         misses += [(nodes, miss) for nodes, miss in tried[-1:] if miss and not miss.fits]

@@ -31,8 +31,8 @@ from tunerhub.tuners.base import Tuner
 # A run is said to fit only if a pass may take this many times its estimate, which also covers fragmentation.
 MARGIN = 1.15
 _UPDATES_TRIED = 32
-# Freed tensors leave holes in the host's heap. This is what it comes to over the estimate, as measured with glibc.
-_HEAP_FACTOR = 1.0
+# Freed tensors leave holes in the host's heap. With glibc it has come to 0.9 to 1.6 times the estimate.
+_HEAP_FACTOR = 1.35
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,6 @@ def forecast(given: Sequence[Layer], hardware: Hardware, resume: bool = False) -
     peak = sum(map(max, zip_longest(*peaks, fillvalue=0)))  # Each lane's thread keeps a heap of its own.
     if on_cpu:
         peak = int(peak * _HEAP_FACTOR)
-    print("CAL", peak, held, process, file=__import__("sys").stderr)
     each = Footprint(*(part // spread for part in (held.weights, held.gradients, held.optimizer, held.to_come)))
     return Forecast(
         settings, hardware, dtype, each, peak // spread + process, process, steps, chosen, needed, lengths.largest

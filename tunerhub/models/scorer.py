@@ -160,7 +160,7 @@ def _modules_in(root: nn.Module) -> list[nn.Module]:
 
 def _set_training(root: nn.Module, modules: Sequence[nn.Module], training: bool) -> None:
     """`root.train` takes as long as a small pass, so it is called only where a module has its own."""
-    kinds = set(map(type, modules))
+    kinds = {type(module) for module in modules}
     models = {kind for kind in kinds if issubclass(kind, PreTrainedModel)}
     if {kind.train for kind in kinds} - {nn.Module.train, PreTrainedModel.train} or any(
         getattr(module, "use_kernels", False) for module in modules if type(module) in models
