@@ -95,8 +95,8 @@ def trace(config, batch, tuner="lora", lean=True, recompute=False, chunk_logits=
         held = watch.alive
         route = Route(packed=True, head=head.Head(base.lm_head, config.vocab_size), lean=lean)
         objective = Objective(Scorer(model, route), Sft())
-        objective.scorer.set_recomputing(recompute)
         with objective.scorer.mode(training=True), watch:
+            objective.scorer.set_recomputing(recompute)
             with torch.autocast("cpu", torch.bfloat16):
                 loss = objective(batch).loss
             loss.backward()

@@ -102,10 +102,8 @@ def test_a_vocabulary_in_a_nested_config_grows_too():
     result = train(
         base, [chat("one", "<new>")], {"tuner": "full", "preprocessor.plugins.special_tokens.add": ["<new>"]}
     )
-    assert (
-        len(AutoModelForSeq2SeqLM.from_pretrained(result.model_dir).get_input_embeddings().weight)
-        == len(AutoTokenizer.from_pretrained(base)) + 1
-    )
+    assert len(AutoTokenizer.from_pretrained(base)) == 350  # One more, and then up to a multiple of 64.
+    assert len(AutoModelForSeq2SeqLM.from_pretrained(result.model_dir).get_input_embeddings().weight) == 384
 
 
 def test_qlora_lowers_the_loss(base):

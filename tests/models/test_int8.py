@@ -3,7 +3,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from tunerhub.compat.transformers import enable_checkpointing
+from tunerhub.models import recomputing
 from tunerhub.models.scorer import Route, Scorer
 
 
@@ -14,7 +14,7 @@ def test_int8_layers_keep_no_inputs_under_checkpointing_and_give_the_same_gradie
     monkeypatch.setattr(functions, "MatMul8bitFp", getattr(functions, function))
     eight_bits = BitsAndBytesConfig(load_in_8bit=True)
     model = AutoModelForCausalLM.from_pretrained(llama, quantization_config=eight_bits, device_map="cpu")
-    enable_checkpointing(model)
+    recomputing.turn_on(model)
     inputs = []
     for layer in model.model.layers:
         layer.mlp.down_proj.register_forward_pre_hook(

@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoTokenizer
 
 import tunerhub
-from tunerhub.compat.transformers import is_checkpointing
 from tunerhub.config.schema import TrainOptions
 from tunerhub.data import packing
 from tunerhub.data.examples import Example
@@ -49,7 +48,7 @@ def test_one_long_row_recomputes_its_own_pass_alone(llama, chats, monkeypatch, c
     monkeypatch.setattr(memory, "free_bytes", lambda *_: 300 * 10**6 / memory.CPU_SHARE)
     rows, model, passes = [*chats[:3], chat("a", "ça " * 100), *chats[3:]], load(llama), []
     model.model.norm.register_forward_pre_hook(
-        lambda norm, given: passes.append((given[0].shape[1], is_checkpointing(model))) if norm.training else None
+        lambda norm, given: passes.append((given[0].shape[1], model.model.layers[0].gradient_checkpointing)) if norm.training else None
     )
     cfg = PLAIN_SGD | {"tuner": tuner, "train.max_epochs": 2}
     result = tunerhub.train(model=model, tokenizer=str(llama), data=rows, cfg=cfg)
@@ -109,7 +108,7 @@ def short_of_memory(llama, tokens, unless_recomputing=False):
 
     def check(module, arguments):
         calls.append(model.training)
-        spared = unless_recomputing and is_checkpointing(model)
+        spared = unless_recomputing and model.model.layers[0].gradient_checkpointing
         if model.training and sum(calls) > 1 and arguments[0].shape[1] > tokens and not spared:
             raise torch.OutOfMemoryError("CUDA out of memory")
 

@@ -8,10 +8,6 @@ from transformers import PreTrainedModel
 _CHECKPOINTING = "activation" if hasattr(PreTrainedModel, "activation_checkpointing_enable") else "gradient"
 
 
-def is_checkpointing(model: Any) -> bool:
-    return getattr(model, f"is_{_CHECKPOINTING}_checkpointing")
-
-
 def enable_checkpointing(model: Any, options: dict[str, Any]) -> None:
     getattr(model, f"{_CHECKPOINTING}_checkpointing_enable")(options)
 

@@ -213,7 +213,7 @@ def _index_copy(tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> Defe
     return filled(tensor.shape, tensor.dtype, tensor.device, fill)
 
 
-def _overwrite(tensor: Tensor, value: Tensor, non_blocking: bool = False) -> Tensor | None:
+def _overwrite(tensor: Tensor, value: Tensor, *_: Any) -> Tensor | None:
     """How peft loads a module that was trained whole."""
     if not (isinstance(tensor, Deferred) and _is_whole(tensor) and tensor.shape == value.shape):
         return None

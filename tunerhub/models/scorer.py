@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tunerhub.compat.transformers import is_checkpointing
 from tunerhub.data import packing
 from tunerhub.data.examples import Example
 from tunerhub.data.packing import Batch, Index
@@ -74,7 +73,7 @@ class Scorer(nn.Module):
         self.recompute_above: float = math.inf
         """A training pass of more tokens than this uses gradient checkpointing."""
         self._attention = attention.Switch(model)
-        self._recomputing, self._watched = is_checkpointing(model), False
+        self._recomputing = self._watched = False
 
     def micro_batches(self, examples: Sequence[Example]) -> list[Batch]:
         if self.route.packed:
@@ -87,6 +86,7 @@ class Scorer(nn.Module):
         with ExitStack() as stack:
             _set_training(self, modules := _modules_in(self), training)
             layers = [module for module in modules if type(module) not in _PLAIN]
+            self._recomputing = any(vars(layer).get("gradient_checkpointing") for layer in layers)
             stack.callback(_set_training, self, modules, False)
             stack.enter_context(sdpa.steered())
             stack.enter_context(int8.keeping_no_inputs(layers))
