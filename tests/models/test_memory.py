@@ -47,9 +47,12 @@ def test_one_long_row_recomputes_its_own_pass_alone(llama, chats, monkeypatch, c
     monkeypatch.setattr(needs, "estimate", lambda *_: MEGABYTE_A_TOKEN)
     monkeypatch.setattr(memory, "free_bytes", lambda *_: 300 * 10**6 / memory.CPU_SHARE)
     rows, model, passes = [*chats[:3], chat("a", "ça " * 100), *chats[3:]], load(llama), []
-    model.model.norm.register_forward_pre_hook(
-        lambda norm, given: passes.append((given[0].shape[1], model.model.layers[0].gradient_checkpointing)) if norm.training else None
-    )
+
+    def note(norm, given):
+        if norm.training:
+            passes.append((given[0].shape[1], model.model.layers[0].gradient_checkpointing))
+
+    model.model.norm.register_forward_pre_hook(note)
     cfg = PLAIN_SGD | {"tuner": tuner, "train.max_epochs": 2}
     result = tunerhub.train(model=model, tokenizer=str(llama), data=rows, cfg=cfg)
     assert "with gradient checkpointing in passes of over 299" in capsys.readouterr().err
