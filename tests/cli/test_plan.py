@@ -75,6 +75,14 @@ def test_advice_begins_with_what_changes_the_result_least(plan, small, arguments
     assert assert_advice_fits(plan, small, "--gpu-memory", *arguments, data=rows and long_rows(*rows))[0] == first
 
 
+@pytest.mark.slow
+def test_experts_that_qlora_cannot_shrink_are_spread_instead(plan):
+    shape = SMALL | {"num_local_experts": 64, "num_hidden_layers": 4}
+    model = tracing.without_weights("experts", "mixtral", **shape)
+    arguments = ("--gpu-memory", "24GB", "--gpus", "4", "--cfg", "tuner.type=qlora")
+    assert assert_advice_fits(plan, model, *arguments) == ["tuner.type=lora train.hooks.deepspeed.stage=3"]
+
+
 def test_no_advice_is_what_training_would_refuse(plan, small):
     """Cutting every row loses more than dataset.max_dropped allows."""
     found = plan(small, "--gpu-memory", "4GB", data=long_rows(60000, 60000))

@@ -57,6 +57,11 @@ def test_full_tuning_holds_eight_bytes_a_weight_and_follows_the_textbook(llama, 
     assert [row["grad_norm"] for row in metrics()] == pytest.approx([norm for _, norm in history], rel=0.05)
 
 
+def test_it_says_so_where_the_weights_stay_in_fp32(llama, chats, capsys):
+    result = train(llama, chats, FULL, {"model.dtype": "auto", "train.max_steps": 1})
+    assert "model.dtype=bf16 halves them" in capsys.readouterr().err and load(result.model_dir).dtype == torch.float32
+
+
 @pytest.mark.parametrize("tuner", ["full", "freeze", "lora"])
 def test_a_resumed_run_rounds_as_an_unbroken_one(llama, chats, tuner):
     cfg = FULL | {"tuner": tuner}

@@ -67,7 +67,8 @@ def _changes(found: Forecast) -> Iterator[Nodes]:
         yield from [(f"{_ZERO}=3",)] if is_adapter else [(f"{_ZERO}=2",), (f"{_ZERO}=3",)]
     if not is_adapter:
         yield from [("train.optimizer.type=adamw_8bit",), ("train.optimizer.type=adamw_bf16",), ("tuner.type=lora",)]
-        yield from [("tuner.type=lora", f"{_ZERO}=3")] * several
+    if several and (bits or not is_adapter):
+        yield ("tuner.type=lora", f"{_ZERO}=3")
     plain = tuple(f"tuner.{key}={off}" for key, off in (("dora", "false"), ("dropout", "0")) if _has(found, key))
     quantised = ("tuner.bits=4",) if bits == 8 else () if bits else ("tuner.type=qlora",)
     yield from (plain, quantised, (*quantised, *plain))

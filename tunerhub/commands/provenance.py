@@ -139,6 +139,8 @@ def _remarks(folder: Path, opened: Opened, whole: bool, plugin: str | None, form
             f"This adapter carries {' and '.join(extras)}, which vLLM and llama.cpp can't take in an adapter. "
             f"For those, merge it first, with {code('tunerhub export --merge')}."
         )
+    if not whole and getattr(opened.tuner.options, "rslora", False):
+        remarks.append("It was trained with rsLoRA, whose scale is written into `lora_alpha`, for llama.cpp's sake.")
     if form:
         shown = code(json.dumps(form, ensure_ascii=False))
         remarks.append(f"It was trained on prompts of the form {shown}. Put your own text in place of the fields.")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tunerhub import console
 from tunerhub.models import quantised
 from tunerhub.models.placement import Placement, whole_shape
 from tunerhub.optim.optimizers import Optimizer
@@ -54,6 +55,8 @@ def placed(where: Placement, tuner: Tuner, optimizer: Optimizer) -> Placement:
     """How the base is loaded. `where` has the precision of the computation."""
     wanted = tuner.place(where)
     stays_narrow = wanted.trains_base and trained_as(where.dtype, optimizer, where.dtype) != torch.float32
+    if wanted.trains_base and optimizer.updates_bf16 and not stays_narrow:
+        console.note("the weights train in fp32, since the computation is not in bf16. model.dtype=bf16 halves them.")
     return replace(wanted, dtype=where.dtype) if stays_narrow else wanted
 
 
