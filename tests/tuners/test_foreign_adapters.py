@@ -69,7 +69,7 @@ def test_added_tokens_with_whole_or_padded_embeddings(tied, whole, spare, multip
     [("mixtral", "block_sparse_moe", ("w1", "w3", "w2")), ("qwen3_moe", "mlp", ("gate_proj", "up_proj", "down_proj"))],
 )
 def test_experts_under_their_names_in_transformers_4(kind, block, names):
-    base = tiny_model("base", kind)
+    base = tiny_model("base", kind, num_local_experts=12)  # Over ten, so that their names sort in another order.
     model, tensors, (rank, alpha) = load(base), {}, (2, 6)
     for number, layer in enumerate(model.model.layers):
         experts = layer.mlp.experts
