@@ -8,9 +8,9 @@ PYTEST := $(call pytest_in,.venv)
 torch_in = $(shell sed -n 's/^torch==//p' $(1))
 # The exactness tests that also run on the oldest libraries.
 CORE := \
-	tests/loop/test_exactness.py tests/models/test_architectures.py tests/preprocessors/test_masks.py \
+	tests/training/test_exactness.py tests/forward/test_architectures.py tests/preprocessors/test_masks.py \
 	tests/preprocessors/test_thinking.py tests/trainers/test_preference.py tests/tuners tests/promises plugins \
-	tests/loop/test_resume.py::test_a_run_stopped_at_step_7_resumes_to_the_same_bits \
+	tests/runs/test_resume.py::test_a_run_stopped_at_step_7_resumes_to_the_same_bits \
 	tests/commands/test_export.py::test_a_merged_model_has_the_trained_logits_and_a_true_tie_flag
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -15,7 +15,7 @@ from speed import BATCH
 
 import tunerhub
 from tunerhub.doctor.hardware import has_bf16
-from tunerhub.models import memory
+from tunerhub.training import memory
 
 # On a slow device, the timed steps end after this long.
 MOST_SECONDS = 20

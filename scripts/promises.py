@@ -12,10 +12,10 @@ import tunerhub
 from tunerhub import registry, testing
 from tunerhub.cli.arguments import _parser
 from tunerhub.commands.train import Training
-from tunerhub.config.modelscope.flags import FLAGS
-from tunerhub.loop.state import Update
+from tunerhub.compat.modelscope.flags import FLAGS
+from tunerhub.forward.scorer import Scores
 from tunerhub.metrics.base import Answer, Evaluation
-from tunerhub.models.scorer import Scores
+from tunerhub.runs.state import Update
 
 PINNED = ROOT / "tests" / "promises" / "public.txt"
 # What public functions return, and hand to a plugin's methods.

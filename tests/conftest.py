@@ -113,11 +113,11 @@ def divided(monkeypatch):
     """Two cores, with lanes and a trunk wherever they are allowed. Gives the list of how each update was divided."""
     import torch
 
-    from tunerhub.loop import passes
+    from tunerhub.training import passes
 
     made, threads, perform = [], torch.get_num_threads(), passes.perform
     monkeypatch.setattr(passes.Work, "cost", lambda work, usual: -len(work.lanes) - bool(work.trunk))
-    monkeypatch.setattr("tunerhub.loop.loop.perform", lambda *given: made.append(given[1]) or perform(*given))
+    monkeypatch.setattr("tunerhub.training.loop.perform", lambda *given: made.append(given[1]) or perform(*given))
     torch.set_num_threads(2)
     yield made
     torch.set_num_threads(threads)

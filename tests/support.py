@@ -9,9 +9,9 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tunerhub
-from tunerhub import assemble
+from tunerhub.build import assemble
+from tunerhub.build.configure import configure
 from tunerhub.config.layers import from_python
-from tunerhub.configure import configure
 
 WORDS = "the quick brown fox lazy dog sum of one two three story about you well thank answer 42 ça 猫".split()  # noqa: SIM905
 LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]

@@ -17,8 +17,8 @@ from tunerhub.commands.forecast import Hardware, forecast
 from tunerhub.config.layers import from_python
 from tunerhub.data import packing
 from tunerhub.data.examples import Example
-from tunerhub.models import head
-from tunerhub.models.scorer import Route, Scorer
+from tunerhub.forward import head
+from tunerhub.forward.scorer import Route, Scorer
 from tunerhub.testing import tiny_tokenizer
 from tunerhub.trainers.base import Objective
 from tunerhub.trainers.sft import Sft

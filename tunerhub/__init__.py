@@ -16,9 +16,6 @@ if TYPE_CHECKING:
     from tunerhub.data.examples import Example
     from tunerhub.errors import RowError, RunError, UserError
     from tunerhub.hub import Location
-    from tunerhub.loop.hook import Hook
-    from tunerhub.loop.run import Run
-    from tunerhub.loop.summary import Result
     from tunerhub.metrics.base import Metric
     from tunerhub.models.family import ModelFamily
     from tunerhub.models.layout import Layout
@@ -31,11 +28,14 @@ if TYPE_CHECKING:
     from tunerhub.preprocessors.base import Preprocessor, PreprocessorPlugin
     from tunerhub.registry import register
     from tunerhub.trainers.base import Trainer
+    from tunerhub.training.hook import Hook
+    from tunerhub.training.run import Run
+    from tunerhub.training.summary import Result
     from tunerhub.tuners.base import Tuner
 
 _HOMES = {
     "Example": "data.examples",
-    "Hook": "loop.hook",
+    "Hook": "training.hook",
     "Layout": "models.layout",
     "Location": "hub",
     "Mark": "component",
@@ -47,9 +47,9 @@ _HOMES = {
     "PortedFamily": "models.ported",
     "Preprocessor": "preprocessors.base",
     "PreprocessorPlugin": "preprocessors.base",
-    "Result": "loop.summary",
+    "Result": "training.summary",
     "RowError": "errors",
-    "Run": "loop.run",
+    "Run": "training.run",
     "RunError": "errors",
     "Schedule": "optim.schedules",
     "SentencePieces": "models.pieces",

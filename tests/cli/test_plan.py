@@ -1,4 +1,4 @@
-"""`tunerhub plan`, on folders that have no weights. tests/models/test_large.py holds its figures to traces."""
+"""`tunerhub plan`, on folders that have no weights. tests/forward/test_large.py holds its figures to traces."""
 
 import json
 from pathlib import Path
@@ -8,8 +8,8 @@ import tracing
 from support import NO_REPORT, conversations, summary, train, write_rows
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from tunerhub.models import memory
 from tunerhub.testing import tiny_model
+from tunerhub.training import memory
 
 WEIGHTS = 8_030_261_248  # Llama 3 8B's, by its model card.
 SMALL = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 2, "vocab_size": 32000}

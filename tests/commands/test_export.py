@@ -13,9 +13,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import tunerhub
 from tunerhub.commands.chat import Conversation
+from tunerhub.export import merge, model_folder
+from tunerhub.generation.generate import Decoding
 from tunerhub.models.parts import auto_class
-from tunerhub.results import merge, model_folder
-from tunerhub.results.generate import Decoding
 from tunerhub.testing import tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.slow

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from support import NO_REPORT, chat, load, train, weight_gap
 from transformers import PreTrainedModel
 
+from tunerhub.export import weight_files
 from tunerhub.models import deferred
-from tunerhub.results import weight_files
 from tunerhub.testing import tiny_model
 
 ROWS = [chat("a <new> one", "<new> two")]

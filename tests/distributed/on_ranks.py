@@ -158,7 +158,7 @@ def run_case(case, rank):
 
 if __name__ == "__main__":
     from tunerhub.distributed import agreement
-    from tunerhub.models import head
+    from tunerhub.forward import head
     from tunerhub.optim import rounding
 
     head.CHUNK_LOGITS["cpu"] = 2000  # So that ranks use the head different numbers of times.

@@ -12,8 +12,8 @@ from tunerhub.doctor import checks, hardware
 from tunerhub.doctor.findings import shareable
 from tunerhub.doctor.textbook import Outcome
 from tunerhub.engines.replicated import Replicated
-from tunerhub.loop import saving
-from tunerhub.models import attention, calls, probe
+from tunerhub.forward import attention, calls, probe
+from tunerhub.training import saving
 from tunerhub.tuners.qlora import QLora
 
 pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="the faults are in the CPU's code")

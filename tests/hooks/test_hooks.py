@@ -7,7 +7,7 @@ from support import load, metrics, summary, train, weight_gap
 
 import tunerhub
 from tunerhub import UserError, console
-from tunerhub.loop import hook
+from tunerhub.training import hook
 
 STEPS = {"train.batch_size": 3, "train.max_steps": 8, "train.lr_scheduler.type": "constant", "train.warmup_steps": 0}
 EVERY_STEP = {"train.hooks.evaluation.interval": 1}

@@ -11,8 +11,8 @@ from support import NO_REPORT, PLAIN_SGD, chat, load, textbook, train, weight_ga
 from transformers import AutoTokenizer, GenerationConfig
 
 import tunerhub
-from tunerhub import assemble
-from tunerhub.results.generate import Decoding, Prompt, continuations
+from tunerhub.build import assemble
+from tunerhub.generation.generate import Decoding, Prompt, continuations
 from tunerhub.testing import tiny_model, tiny_tokenizer
 
 ADD = "preprocessor.plugins.special_tokens.add"

@@ -10,8 +10,9 @@ import torch
 from support import train, write_rows
 
 import tunerhub
+from tunerhub.cpu import host
 from tunerhub.distributed import ranks
-from tunerhub.models import gpus, host, placement
+from tunerhub.models import gpus, placement
 
 CPU, CUDA, MPS, XPU = map(torch.device, ("cpu", "cuda", "mps", "xpu"))
 T4 = "Tesla T4, 470.82.01\n"

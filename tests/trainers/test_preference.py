@@ -10,10 +10,10 @@ from transformers import AutoTokenizer
 
 import tunerhub
 from tunerhub import registry
-from tunerhub.loop import evaluation
-from tunerhub.models import probe
-from tunerhub.models.scorer import Route
+from tunerhub.forward import probe
+from tunerhub.forward.scorer import Route
 from tunerhub.testing import tiny_model
+from tunerhub.training import evaluation
 
 pytestmark = pytest.mark.slow
 

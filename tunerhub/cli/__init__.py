@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 
-from tunerhub.cli.allocator import restart_without_cache
 from tunerhub.cli.arguments import parse
+from tunerhub.cpu.allocator import restart_without_cache
 from tunerhub.errors import RunError, Stopped, UserError
 
 _STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGUSR1", "SIGBREAK")]

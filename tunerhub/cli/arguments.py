@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tunerhub import __version__
-from tunerhub.config.modelscope import flags
+from tunerhub.compat.modelscope import flags
 from tunerhub.distributed import launchers
 from tunerhub.errors import UserError, nearest
 

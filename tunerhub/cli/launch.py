@@ -21,10 +21,10 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from tunerhub import console
-from tunerhub.compat import torchrun
 from tunerhub.distributed import joining, launchers
 from tunerhub.errors import RunError, Stopped, UserError, cause
-from tunerhub.loop.signals import STOP_SIGNALS, is_hangup_under_nohup
+from tunerhub.libraries import torchrun
+from tunerhub.training.signals import STOP_SIGNALS, is_hangup_under_nohup
 
 # torchrun would kill the ranks 30 s after a signal. The user's own flags follow these, and win.
 _DEFAULTS = ["--shutdown-timeout=3600"]

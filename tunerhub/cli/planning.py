@@ -10,14 +10,15 @@ import torch
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from tunerhub import console
+from tunerhub.build.configure import or_implied
 from tunerhub.cli.output import columns, stdout
 from tunerhub.cli.training import layers_from, planned_ranks
 from tunerhub.commands.advice import Advice, Nodes, advise
 from tunerhub.commands.forecast import Forecast, Hardware, forecast
 from tunerhub.config.merge import merge
-from tunerhub.configure import or_implied
+from tunerhub.cpu import host
 from tunerhub.errors import UserError
-from tunerhub.models import host, placement
+from tunerhub.models import placement
 from tunerhub.models.quiet import quiet_libraries
 
 # What the driver, its libraries' workspaces and loaded kernels take of a GPU, outside torch's own count.

@@ -9,14 +9,14 @@ from tunerhub import console
 from tunerhub.cli.output import columns, stdout
 from tunerhub.console import printable
 from tunerhub.errors import UserError
-from tunerhub.loop.summary import Result
-from tunerhub.report import record
+from tunerhub.runs.report import record
+from tunerhub.training.summary import Result
 
 _OURS = "· tunerhub</title>"
 
 
 def report(arguments: Namespace) -> None:
-    from tunerhub.report import page
+    from tunerhub.runs.report import page
 
     ranking = record.rank(record.read_all([Path(name) for name in arguments.runs]), arguments.metric)
     usual = ranking.runs[0].folder.report if len(ranking.runs) == 1 else Path("comparison.html")

@@ -12,13 +12,13 @@ from unittest import mock
 from rich.text import Text
 
 from tunerhub import quickstart
-from tunerhub.assemble import Objects
+from tunerhub.build.assemble import Objects
+from tunerhub.build.configure import configure, or_implied, user_layers
 from tunerhub.cli.output import columns, stdout
 from tunerhub.cli.report import closing
 from tunerhub.commands.train import run_layers
 from tunerhub.config import layers
 from tunerhub.config.layers import Layer, Trust
-from tunerhub.configure import configure, or_implied, user_layers
 from tunerhub.console import printable
 from tunerhub.distributed import ranks
 from tunerhub.errors import Stopped

@@ -18,10 +18,10 @@ from tunerhub.config import layers
 from tunerhub.config.layers import Layer, Trust
 from tunerhub.console import printable
 from tunerhub.errors import UserError
-from tunerhub.loop.evaluation import metric
-from tunerhub.loop.folder import finite
-from tunerhub.report.record import verdict
-from tunerhub.results.generate import Decoding
+from tunerhub.generation.generate import Decoding
+from tunerhub.runs.folder import finite
+from tunerhub.runs.report.record import verdict
+from tunerhub.training.evaluation import metric
 
 
 def _layers(arguments: Namespace, **flags: str) -> list[Layer]:

@@ -7,9 +7,9 @@ from tunerhub import console
 from tunerhub.commands.load import Opened
 from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.errors import UserError
-from tunerhub.loop import pins
-from tunerhub.loop.folder import RunFolder
 from tunerhub.models.source import ADAPTER_CONFIG, ADAPTER_RECORD, are_other_weights, find_model
+from tunerhub.runs import pins
+from tunerhub.runs.folder import RunFolder
 from tunerhub.textfile import read_json_object
 
 

@@ -9,12 +9,12 @@ from tunerhub.commands import provenance
 from tunerhub.commands.load import Opened, preprocessing_of
 from tunerhub.config.layers import Layer
 from tunerhub.errors import UserError
-from tunerhub.loop.folder import RunFolder
+from tunerhub.generation import generate
+from tunerhub.generation.generate import Decoding
 from tunerhub.models.placement import autocast
 from tunerhub.models.quiet import quiet_libraries
 from tunerhub.preprocessors.messages import Message
-from tunerhub.results import generate
-from tunerhub.results.generate import Decoding
+from tunerhub.runs.folder import RunFolder
 
 
 class Conversation:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tunerhub import console, pairing, registry
+from tunerhub import console, registry
+from tunerhub.build import pairing
 from tunerhub.commands import baseline, trained_rows
 from tunerhub.commands.load import Opened, may_inherit, preprocessing_of
 from tunerhub.config.layers import Layer, Trust, from_python
@@ -13,16 +14,16 @@ from tunerhub.config.merge import merge
 from tunerhub.data.examples import Examples
 from tunerhub.engines.replicated import Replicated
 from tunerhub.errors import UserError
-from tunerhub.loop import evaluation, fitting
-from tunerhub.loop.folder import RunFolder
-from tunerhub.loop.resuming import ROWS_IN_PYTHON
+from tunerhub.forward.scorer import Route, Scorer
+from tunerhub.generation import generate
 from tunerhub.metrics.base import Evaluation
 from tunerhub.models.family import check_length, length_limit
 from tunerhub.models.quiet import quiet_libraries
-from tunerhub.models.scorer import Route, Scorer
 from tunerhub.preprocessors import audit, pairs, pipeline, shapes
-from tunerhub.results import generate
+from tunerhub.runs.folder import RunFolder
+from tunerhub.runs.resuming import ROWS_IN_PYTHON
 from tunerhub.trainers.base import Objective, Trainer
+from tunerhub.training import evaluation, fitting
 
 USUAL_METRICS = ("loss", "perplexity", "token_accuracy")
 

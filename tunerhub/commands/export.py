@@ -12,9 +12,9 @@ from tunerhub.commands.load import Opened, preprocessing_of
 from tunerhub.config.layers import Layer
 from tunerhub.errors import UserError, some
 from tunerhub.hub import upload
-from tunerhub.loop.folder import RunFolder
 from tunerhub.models.quiet import quiet_libraries
 from tunerhub.models.source import ADAPTER_RECORD
+from tunerhub.runs.folder import RunFolder
 from tunerhub.textfile import read_json_object
 
 

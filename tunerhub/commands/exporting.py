@@ -12,15 +12,15 @@ import torch
 from tunerhub import console
 from tunerhub.commands import kept_tensors
 from tunerhub.commands.load import Opened
-from tunerhub.compat.transformers import keep_soft_caps
 from tunerhub.config.layers import Layer, from_python
 from tunerhub.errors import RunError, UserError
+from tunerhub.export import check, merge
+from tunerhub.export.model_folder import ModelWriter
+from tunerhub.export.weight_files import WholeModel
+from tunerhub.libraries.transformers import keep_soft_caps
 from tunerhub.models import padding, streaming
 from tunerhub.models.family import length_limit, needed_plugin
 from tunerhub.models.placement import DTYPES, Placement
-from tunerhub.results import check, merge
-from tunerhub.results.model_folder import ModelWriter
-from tunerhub.results.weight_files import WholeModel
 from tunerhub.tuners import rslora
 from tunerhub.tuners.lora import Lora
 

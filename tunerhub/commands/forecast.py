@@ -11,21 +11,22 @@ import numpy as np
 import psutil
 import torch
 
-from tunerhub import assemble
+from tunerhub.build import assemble
+from tunerhub.build.configure import Configured, configure
 from tunerhub.config.layers import Layer
 from tunerhub.config.schema import Settings
-from tunerhub.configure import Configured, configure
+from tunerhub.cpu import lanes
 from tunerhub.data.examples import Example
 from tunerhub.data.packing import Batch
 from tunerhub.data.sampler import Sampler
 from tunerhub.engines.footprint import Footprint, Sharding, footprint, placed, trained_as
-from tunerhub.loop import fitting, lanes, passes
-from tunerhub.models import memory, needs, sketch
+from tunerhub.forward import needs, sketch
+from tunerhub.forward.scorer import Scorer
+from tunerhub.models import embeddings
 from tunerhub.models.placement import Placement, choose_dtype
-from tunerhub.models.scorer import Scorer
 from tunerhub.optim.optimizers import Optimizer
-from tunerhub.preprocessors import embeddings
 from tunerhub.preprocessors.pipeline import Data
+from tunerhub.training import fitting, memory, passes
 from tunerhub.tuners.base import Tuner
 
 # A run is said to fit only if a pass may take this many times its estimate, which also covers fragmentation.

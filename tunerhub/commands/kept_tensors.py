@@ -9,11 +9,11 @@ from torch import Tensor
 from tunerhub import console
 from tunerhub.commands.load import Opened
 from tunerhub.errors import UserError, some
+from tunerhub.export import unloaded
 from tunerhub.hub.names import HUGGING_FACE
-from tunerhub.loop.folder import RunFolder
 from tunerhub.models.family import ModelFamily
 from tunerhub.models.source import are_other_weights, find_model
-from tunerhub.results import unloaded
+from tunerhub.runs.folder import RunFolder
 from tunerhub.textfile import read_json_object
 
 

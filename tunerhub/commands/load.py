@@ -9,23 +9,23 @@ from typing import Any
 import torch
 
 from tunerhub import console, registry
+from tunerhub.build.configure import configure
 from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.config.tree import flattened
-from tunerhub.configure import configure
 from tunerhub.data.tally import Tally
 from tunerhub.errors import UserError
-from tunerhub.loop.folder import RunFolder
-from tunerhub.models import overflow
+from tunerhub.generation import stopping
+from tunerhub.models import embeddings, overflow
 from tunerhub.models.family import length_limit
 from tunerhub.models.placement import Placement, autocast, choose_device, choose_dtype
 from tunerhub.models.quantised import protect_four_bits
 from tunerhub.models.quiet import quiet_libraries
-from tunerhub.preprocessors import embeddings, pipeline
+from tunerhub.preprocessors import pipeline
 from tunerhub.preprocessors.base import Preprocessor
 from tunerhub.preprocessors.control import USER_TOKENS
 from tunerhub.preprocessors.encoding import Encoder
 from tunerhub.preprocessors.special_tokens import expand
-from tunerhub.results import stopping
+from tunerhub.runs.folder import RunFolder
 from tunerhub.tuners.base import Tuner
 
 _AS_IT_IS = from_python("using a model", {"preprocessor.plugins.special_tokens": None}, Trust.DEFAULTS)

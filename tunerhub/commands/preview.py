@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 
-from tunerhub import assemble
+from tunerhub.build import assemble
+from tunerhub.build.configure import configure, or_implied
 from tunerhub.config.layers import Layer
 from tunerhub.config.schema import Settings
-from tunerhub.configure import configure, or_implied
 from tunerhub.data.sampler import Sampler
-from tunerhub.models import memory, placement
+from tunerhub.models import placement
 from tunerhub.models.quiet import quiet_libraries
 from tunerhub.preprocessors import audit
 from tunerhub.preprocessors.pipeline import Data
+from tunerhub.training import memory
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,15 @@ from typing import Any
 
 from tunerhub import console
 from tunerhub.commands.load import Opened
-from tunerhub.loop.folder import RunFolder
+from tunerhub.export import prompting
+from tunerhub.export.card import Card, Sample, code
+from tunerhub.export.model_folder import RECORD_FORMAT, as_format
 from tunerhub.models import parts
 from tunerhub.models.family import needed_plugin
 from tunerhub.models.placement import Placement
 from tunerhub.models.source import ADAPTER_CONFIG, ADAPTER_RECORD
 from tunerhub.preprocessors import cells, shapes
-from tunerhub.results import prompting
-from tunerhub.results.card import Card, Sample, code
-from tunerhub.results.model_folder import RECORD_FORMAT, as_format
+from tunerhub.runs.folder import RunFolder
 from tunerhub.textfile import read_json_object
 
 _GREETING = "Hello!"

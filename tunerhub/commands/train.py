@@ -7,18 +7,20 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from tunerhub import assemble, pairing, quickstart
-from tunerhub.assemble import Objects, Plan
+from tunerhub import quickstart
+from tunerhub.build import assemble, pairing
+from tunerhub.build.assemble import Objects, Plan
+from tunerhub.build.configure import configure, is_restart, or_implied, user_layers, with_own_config
 from tunerhub.config import editable
 from tunerhub.config.editable import Config
 from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.config.schema import Source
-from tunerhub.configure import configure, is_restart, or_implied, user_layers, with_own_config
 from tunerhub.distributed import ranks
-from tunerhub.loop import resuming, session
-from tunerhub.loop.folder import RunFolder
-from tunerhub.loop.summary import Result
 from tunerhub.models.quiet import quiet_libraries
+from tunerhub.runs import resuming
+from tunerhub.runs.folder import RunFolder
+from tunerhub.training import session
+from tunerhub.training.summary import Result
 
 Name = str | os.PathLike[str]
 Nodes = Mapping[str, Any]

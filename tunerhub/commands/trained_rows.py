@@ -7,8 +7,8 @@ from tunerhub.commands.load import Opened
 from tunerhub.config.schema import DatasetOptions
 from tunerhub.data.examples import Examples
 from tunerhub.errors import UserError
-from tunerhub.loop.folder import RunFolder
 from tunerhub.preprocessors import pipeline
+from tunerhub.runs.folder import RunFolder
 
 # The options that say where a file has its rows' parts, or name the run's plugins again.
 _READING = ("src_txt", "tgt_txt", "rejected_txt", "ignore", "type", "plugins")

@@ -1,1 +1,1 @@
-"""What differs between the releases that tunerhub runs on, a module for each library. No other code asks a version."""
+"""Other tools' spellings, translated into tunerhub's own nodes."""

@@ -8,8 +8,8 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
+from tunerhub.compat.modelscope.flags import FLAGS
 from tunerhub.config import values, yaml_text
-from tunerhub.config.modelscope.flags import FLAGS
 from tunerhub.config.yaml_text import Typed
 from tunerhub.errors import UserError, brief
 from tunerhub.textfile import read_json_object, read_text

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from pydantic.fields import FieldInfo
 
 from tunerhub import registry
+from tunerhub.compat.modelscope.translation import translate
 from tunerhub.component import BaseOptions, Component, Mark
 from tunerhub.config import dotted, interpolate, values
 from tunerhub.config.layers import DEFAULT, DELETED, Layer, Trust
-from tunerhub.config.modelscope.translation import translate
 from tunerhub.config.schema import PreprocessorOptions, Settings, Slot, Slots
 from tunerhub.config.tree import HIDDEN, Entry, Section, subject
 from tunerhub.config.yaml_text import Blank

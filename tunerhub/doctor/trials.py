@@ -16,9 +16,9 @@ from torch.nn import functional
 from tunerhub.commands.train import build_trainer
 from tunerhub.doctor.case import ALPHA, RANK, SGD, Case
 from tunerhub.doctor.textbook import Outcome, saved_name
-from tunerhub.loop.run import Run
-from tunerhub.models import varlen
+from tunerhub.forward import varlen
 from tunerhub.testing.bench import WATCHER, watching
+from tunerhub.training.run import Run
 
 FLASH, SDPA = "the flash kernel", "SDPA"
 _NODES = {

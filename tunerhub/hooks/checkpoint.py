@@ -8,8 +8,8 @@ from pydantic import PositiveInt
 from tunerhub import console
 from tunerhub.component import Mark
 from tunerhub.hooks.watching import Best, MetricName
-from tunerhub.loop.hook import Clock, Hook, Interval
-from tunerhub.loop.run import Run
+from tunerhub.training.hook import Clock, Hook, Interval
+from tunerhub.training.run import Run
 
 
 class Checkpointing(Hook):

@@ -3,14 +3,14 @@
 from typing import Annotated, Any, Literal
 
 from tunerhub import console
+from tunerhub.compat.deepspeed.config import ZeroConfig
 from tunerhub.component import MaybePath
 from tunerhub.config.schema import Settings
 from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
 from tunerhub.engines.footprint import Sharding
-from tunerhub.engines.zero.config import ZeroConfig
 from tunerhub.errors import UserError, some
-from tunerhub.loop.hook import Hook
+from tunerhub.training.hook import Hook
 
 
 class DeepSpeed(Hook):

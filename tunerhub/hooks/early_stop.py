@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import NonNegativeFloat, PositiveInt
 
 from tunerhub.hooks.watching import Best, MetricName
-from tunerhub.loop.hook import Hook
-from tunerhub.loop.run import Run
+from tunerhub.training.hook import Hook
+from tunerhub.training.run import Run
 
 
 class EarlyStop(Hook):

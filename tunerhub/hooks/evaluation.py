@@ -7,10 +7,10 @@ from pydantic import Field, PositiveInt
 from tunerhub.component import Mark
 from tunerhub.config.schema import Settings
 from tunerhub.hooks.watching import MetricName
-from tunerhub.loop.evaluation import check_metrics
-from tunerhub.loop.hook import Clock, Hook, Interval
-from tunerhub.loop.run import Run
 from tunerhub.preprocessors.pipeline import Data
+from tunerhub.training.evaluation import check_metrics
+from tunerhub.training.hook import Clock, Hook, Interval
+from tunerhub.training.run import Run
 
 
 class Evaluating(Hook):

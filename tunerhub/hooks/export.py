@@ -13,9 +13,9 @@ from tunerhub.config.layers import Trust, from_python
 from tunerhub.config.schema import Settings
 from tunerhub.distributed import ranks
 from tunerhub.errors import RunError, UserError
-from tunerhub.loop.hook import Hook
-from tunerhub.loop.run import Run
 from tunerhub.preprocessors.pipeline import Data
+from tunerhub.training.hook import Hook
+from tunerhub.training.run import Run
 
 
 class Exporting(Hook):

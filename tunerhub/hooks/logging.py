@@ -8,8 +8,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from tunerhub import console
 from tunerhub.component import Mark
-from tunerhub.loop.hook import Clock, Hook, Interval
-from tunerhub.loop.run import Run
+from tunerhub.training.hook import Clock, Hook, Interval
+from tunerhub.training.run import Run
 
 
 class Logging(Hook):

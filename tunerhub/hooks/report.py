@@ -11,11 +11,11 @@ from pydantic import NonNegativeInt, PositiveInt
 from tunerhub import console, disk
 from tunerhub.distributed import ranks
 from tunerhub.errors import UserError, cause
-from tunerhub.loop import answering
-from tunerhub.loop.hook import Hook
-from tunerhub.loop.run import Run
-from tunerhub.report import record
+from tunerhub.runs.report import record
 from tunerhub.textfile import read_json_object
+from tunerhub.training import answering
+from tunerhub.training.hook import Hook
+from tunerhub.training.run import Run
 
 
 class Reporting(Hook):
@@ -40,7 +40,7 @@ class Reporting(Hook):
             self._attempt(lambda: self._write(run), "report")
 
     def _write(self, run: Run) -> None:
-        from tunerhub.report import page  # matplotlib takes a while to import, and only this rank needs it.
+        from tunerhub.runs.report import page  # matplotlib takes a while to import, and only this rank needs it.
 
         page.write(run.folder.report, record.rank([record.Record.read(run.work_dir)]))
 

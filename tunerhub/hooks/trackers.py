@@ -17,10 +17,10 @@ from tunerhub.component import MaybePath
 from tunerhub.config import yaml_text
 from tunerhub.config.schema import Settings
 from tunerhub.errors import UserError, cause
-from tunerhub.loop.hook import Clock, Hook, Interval
-from tunerhub.loop.run import Run
 from tunerhub.preprocessors.pipeline import Data
 from tunerhub.textfile import read_json_object
+from tunerhub.training.hook import Clock, Hook, Interval
+from tunerhub.training.run import Run
 
 
 class Tracker(Hook):

@@ -7,7 +7,7 @@ from pydantic import AfterValidator
 
 from tunerhub import registry
 from tunerhub.errors import UserError
-from tunerhub.loop.evaluation import metric
+from tunerhub.training.evaluation import metric
 
 
 def _known(name: str) -> str:

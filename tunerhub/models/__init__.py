@@ -1,1 +1,1 @@
-"""Finding and loading models, and computing per-token log-probabilities with them."""
+"""Finding and loading models, and placing them on a device."""

@@ -14,17 +14,16 @@ from transformers import (
 )
 
 from tunerhub import console, registry
-from tunerhub.compat.transformers import keep_soft_caps
 from tunerhub.component import Component
 from tunerhub.config.schema import ModelOptions
 from tunerhub.errors import RunError, UserError, cause, some, suggest
 from tunerhub.hub import Location
 from tunerhub.hub.failures import explained
-from tunerhub.models import packages, parts
+from tunerhub.libraries.transformers import keep_soft_caps
+from tunerhub.models import embeddings, packages, parts
 from tunerhub.models.layout import Layout
 from tunerhub.models.placement import Placement, is_out_of_memory
 from tunerhub.models.source import ModelSource
-from tunerhub.preprocessors import embeddings
 from tunerhub.textfile import read_json_object
 
 GENERIC = "transformers"

@@ -8,7 +8,7 @@ from peft.tuners.lora import LoraLayer
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
-from tunerhub.preprocessors import embeddings
+from tunerhub.models import embeddings
 
 MULTIPLE = 64
 

@@ -8,9 +8,10 @@ import torch
 from accelerate import PartialState
 from numpy.typing import NDArray
 
+from tunerhub.cpu import host
 from tunerhub.distributed import ranks
 from tunerhub.errors import RunError, UserError, cause
-from tunerhub.models import gpus, host, overflow
+from tunerhub.models import gpus, overflow
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # What a failed allocation says where it is a plain RuntimeError. None of them leaves the device unusable.

@@ -10,7 +10,7 @@ from tokenizers import AddedToken
 from tunerhub import console
 from tunerhub.component import Mark, MaybePath
 from tunerhub.errors import UserError, some
-from tunerhub.preprocessors import embeddings
+from tunerhub.models import embeddings
 from tunerhub.preprocessors.base import PreprocessorPlugin
 from tunerhub.preprocessors.control import USER_TOKENS
 from tunerhub.textfile import read_json, read_text

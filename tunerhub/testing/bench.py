@@ -20,9 +20,9 @@ from tunerhub.config.editable import Config
 from tunerhub.data.examples import Example
 from tunerhub.data.packing import sides_of
 from tunerhub.errors import cause
-from tunerhub.loop.run import Run
 from tunerhub.testing.contract import Contract, Nodes
 from tunerhub.testing.tiny import tiny_model
+from tunerhub.training.run import Run
 
 Rows = Sequence[Mapping[str, Any]]
 Weights = dict[str, Tensor]

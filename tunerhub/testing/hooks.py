@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, get_args
 from unittest import mock
 
-from tunerhub.loop.hook import Phase
-from tunerhub.loop.run import Event
 from tunerhub.testing.bench import Bench, Rows, Trace, bench, gap
 from tunerhub.testing.contract import Contract, Nodes
+from tunerhub.training.hook import Phase
+from tunerhub.training.run import Event
 
 _KEY = "checked"
 _COLLECTIVE = ("answer", "evaluate", "stop", "save_checkpoint")

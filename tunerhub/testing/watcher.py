@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import ClassVar
 
-from tunerhub.loop.hook import Hook
-from tunerhub.loop.run import Run
+from tunerhub.training.hook import Hook
+from tunerhub.training.run import Run
 
 
 class Watcher(Hook):

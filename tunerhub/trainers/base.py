@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tunerhub.component import Component
 from tunerhub.data.examples import Example
 from tunerhub.data.packing import Batch
-from tunerhub.models.scorer import Scorer, Scores
+from tunerhub.forward.scorer import Scorer, Scores
 from tunerhub.tuners.base import Tuner
 
 Score = Callable[[Sequence[Example]], Sequence[Tensor]]

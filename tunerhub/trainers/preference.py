@@ -12,8 +12,8 @@ from torch.nn.functional import logsigmoid, relu
 
 from tunerhub import console
 from tunerhub.data.examples import Example
+from tunerhub.forward.scorer import Scores
 from tunerhub.models.placement import sent
-from tunerhub.models.scorer import Scores
 from tunerhub.trainers.base import Score, Trainer
 from tunerhub.tuners.base import Tuner
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tunerhub.models.scorer import Scores
+from tunerhub.forward.scorer import Scores
 from tunerhub.trainers.base import Trainer
 
 

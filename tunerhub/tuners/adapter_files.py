@@ -12,10 +12,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tunerhub.errors import UserError, cause, some
-from tunerhub.models import streaming
+from tunerhub.models import embeddings, streaming
 from tunerhub.models.layout import Layout
 from tunerhub.models.source import ADAPTER_CONFIG
-from tunerhub.preprocessors import embeddings
 from tunerhub.textfile import read_json_object
 from tunerhub.tuners import rslora
 

@@ -13,9 +13,9 @@ from transformers import PreTrainedModel
 
 from tunerhub import console
 from tunerhub.errors import UserError, suggest
+from tunerhub.models import embeddings
 from tunerhub.models.placement import Placement, whole_shape
 from tunerhub.models.source import ModelSource
-from tunerhub.preprocessors import embeddings
 from tunerhub.tuners.full import Full
 
 

@@ -15,12 +15,11 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from tunerhub import console
-from tunerhub.compat.peft import keep_bitsandbytes_optional, keeping_layers, misread_layers
 from tunerhub.component import Mark, MaybePath
 from tunerhub.errors import UserError
-from tunerhub.models import deferred, parts
+from tunerhub.libraries.peft import keep_bitsandbytes_optional, keeping_layers, misread_layers
+from tunerhub.models import deferred, embeddings, parts
 from tunerhub.models.source import ADAPTER_CONFIG, ModelSource
-from tunerhub.preprocessors import embeddings
 from tunerhub.tuners import adapter_files, rslora, targets
 from tunerhub.tuners.base import Tuner
 

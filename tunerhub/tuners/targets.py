@@ -7,10 +7,9 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from tunerhub.errors import UserError, suggest
-from tunerhub.models import parts
+from tunerhub.models import embeddings, parts
 from tunerhub.models.layout import Layout
 from tunerhub.models.placement import whole_shape
-from tunerhub.preprocessors import embeddings
 
 ALL_LINEAR = "all-linear"
 _ROUTERS = {"gate", "router", "shared_expert_gate"}

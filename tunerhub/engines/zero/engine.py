@@ -10,12 +10,12 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 
+from tunerhub.compat.deepspeed.config import ZeroConfig
 from tunerhub.config.schema import Settings
 from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine, Stepped, Value
 from tunerhub.engines.footprint import Sharding
 from tunerhub.engines.zero import experts, idle, partitioning, state
-from tunerhub.engines.zero.config import ZeroConfig
 from tunerhub.engines.zero.library import deepspeed, started
 from tunerhub.errors import UserError, cause
 from tunerhub.models import placement

@@ -11,7 +11,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, set_hf_deepsp
 
 from tunerhub.engines.zero.library import deepspeed
 from tunerhub.errors import UserError
-from tunerhub.preprocessors import embeddings
+from tunerhub.models import embeddings
 
 
 def known_to_transformers(config: dict[str, Any]) -> Callable[[], AbstractContextManager[None]]:

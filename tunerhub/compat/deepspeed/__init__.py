@@ -1,0 +1,1 @@
+"""A DeepSpeed JSON file. Reading it needs no DeepSpeed."""

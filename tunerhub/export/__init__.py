@@ -1,0 +1,1 @@
+"""Writing a trained model, merging its adapter, and checking the files."""

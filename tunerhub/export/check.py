@@ -1,0 +1,121 @@
+"""Whether written files behave as the trained model did, when stock transformers and peft open them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from tunerhub.errors import RunError, cause
+from tunerhub.export import prompting
+from tunerhub.generation import generate
+from tunerhub.models import parts
+from tunerhub.models.placement import Placement, autocast
+from tunerhub.preprocessors.base import Preprocessor
+
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.08}
+INT8_TOLERANCE = 0.15
+"""LLM.int8 also rounds activations, which a merged model does not."""
+_ADDED_TOKENS = 64
+_MEDIA_TOKENS = tuple(f"{medium}_token_{key}" for medium in ("image", "video", "audio") for key in ("id", "index"))
+_AUTO = {"CAUSAL_LM": peft.AutoPeftModelForCausalLM, "SEQ_2_SEQ_LM": peft.AutoPeftModelForSeq2SeqLM}
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    logits: Tensor
+    prompts: list[list[int] | None]
+    stop_ids: set[int]
+
+
+class Probe:
+    """A short conversation, followed by the tokens that were added last, whose rows may have been trained."""
+
+    def __init__(self, preprocessor: Preprocessor, limit: int | None, placement: Placement) -> None:
+        self.preprocessor, self.placement = preprocessor, placement
+        added = sorted(preprocessor.tokenizer.get_added_vocab().values())[-_ADDED_TOKENS:]
+        self.ids = [*preprocessor.prompt_ids(prompting.PROBES[-1]), *added][-min(limit or 512, 512) :]
+
+    def of_trained(self, model: Any) -> Behaviour:
+        # An image's token with no image behind it is an error.
+        media = {value for key, value in model.config.to_dict().items() if key.endswith(_MEDIA_TOKENS)}
+        self.ids = [one for one in self.ids if one not in media]
+        return Behaviour(self.logits(model), prompting.expected_ids(self.preprocessor), set(generate.stop_ids(model)))
+
+    def of_files(self, folder: Path, model: Any) -> Behaviour:
+        tokenizer = prompting.saved_tokenizer(folder, self.preprocessor)
+        prompts = [prompting.stock_ids(tokenizer, messages, self.preprocessor) for messages in prompting.PROBES]
+        if hasattr(model, "peft_config"):  # peft leaves that to the user, and the card says so.
+            model.get_base_model().generation_config = GenerationConfig.from_pretrained(folder)
+        return Behaviour(self.logits(model.eval()), prompts, set(generate.stop_ids(model)))
+
+    @torch.no_grad()
+    def logits(self, model: Any) -> Tensor:
+        ids = torch.tensor([self.ids], device=model.device)
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if start := list(self.preprocessor.decoder_start):
+            inputs["decoder_input_ids"] = ids.new_tensor([start + self.ids[len(start) :]])
+        with autocast(self.placement.device, self.placement.dtype):
+            logits = model(**inputs, use_cache=False).logits[0].float().cpu()
+        return logits[:, : len(self.preprocessor.tokenizer)]
+
+
+def gap(trained: Tensor, other: Tensor) -> float:
+    """The root mean square of the difference between two sets of logits, as a share of the first's own spread."""
+    if trained.shape != other.shape:
+        return float("inf")
+    difference, spread = torch.zeros(2, dtype=torch.float64)
+    for rows in zip(trained, other, strict=True):  # A token at a time, since all of them in fp64 are large.
+        first, second = (row.double() - row.double().mean() for row in rows)
+        difference += (first - second).square().sum()
+        spread += first.square().sum()
+    return float((difference / spread).sqrt().nan_to_num(float("inf")))
+
+
+def reopen(folder: Path, placement: Placement, device_map: Any = None, base_config: Any = None) -> Any:
+    """`base_config` is for an adapter whose base was loaded with changes to its config."""
+    options: dict[str, Any] = {
+        "dtype": placement.dtype,
+        "device_map": device_map or {"": str(placement.device)},
+        "use_kernels": False,
+    }
+    try:
+        if not (folder / "config.json").exists():
+            options |= {"quantization_config": placement.quantization} if placement.quantization else {}
+            config = peft.PeftConfig.from_pretrained(folder)
+            if base_config is not None:
+                return _on_changed_base(folder, config, base_config, options)
+            return _AUTO.get(config.task_type, peft.AutoPeftModel).from_pretrained(str(folder), **options)
+        auto = parts.auto_class(AutoConfig.from_pretrained(folder))
+        model, report = auto.from_pretrained(folder, output_loading_info=True, **options)
+    except Exception as error:  # It may ask the hub for a base, and lets the errors of its HTTP library through.
+        raise RunError(f"stock transformers can't open the export ({cause(error)}), so nothing was written.") from error
+    if missing := sorted(report["missing_keys"]):
+        raise RunError(f"stock transformers finds no {missing[0]} in the export, so nothing was written.")
+    return model
+
+
+def _on_changed_base(folder: Path, adapter: Any, config: Any, options: dict[str, Any]) -> Any:
+    base = parts.auto_class(config).from_pretrained(
+        adapter.base_model_name_or_path, revision=adapter.revision, config=config, **options
+    )
+    if (size := len(AutoTokenizer.from_pretrained(folder))) > len(base.get_input_embeddings().weight):
+        base.resize_token_embeddings(size)
+    return peft.PeftModel.from_pretrained(base, str(folder))
+
+
+def compare(trained: Behaviour, files: Behaviour, tolerance: float) -> float:
+    """The gap in logits, if all is well."""
+    found = gap(trained.logits, files.logits)
+    problems = {
+        f"its logits differ by {found:.2g} of their spread, more than {tolerance:g} (a wider --dtype may help, and "
+        "--tolerance allows more)": not found <= tolerance,
+        "its tokenizer or template writes another prompt": trained.prompts != files.prompts,
+        f"it stops on {sorted(files.stop_ids)}, not {sorted(trained.stop_ids)}": trained.stop_ids != files.stop_ids,
+    }
+    if listed := [problem for problem, holds in problems.items() if holds]:
+        raise RunError(f"the export is not the trained model: {'; '.join(listed)}. Nothing was written.")
+    return found

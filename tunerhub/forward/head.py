@@ -1,0 +1,171 @@
+"""The output head, applied only to the positions that have a target, a chunk at a time."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.utils.other import TrainableTokensWrapper
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from tunerhub.distributed import ranks
+from tunerhub.forward.attention import Unsupported
+
+# On a CPU a chunk stays under the 32 MB past which glibc maps fresh pages for each one.
+CHUNK_LOGITS = {"cpu": 7 * 2**20}
+ACCELERATOR_CHUNK_LOGITS = 2**27
+
+
+@dataclass(frozen=True)
+class Head:
+    layer: nn.Module
+    vocabulary: int
+    scale: float = 1.0
+    cap: float | None = None
+
+    def finish(self, raw: Tensor) -> Tensor:
+        """What the model does to its head's output."""
+        logits = raw.float() if self.scale == 1 else raw.float() * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+    def scores(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """What `pick` gives for the head's logits."""
+        size = max(1, chunk_logits(hidden.device) // self.vocabulary)
+        count, layer = math.ceil(len(targets) / size), _trained_rows(self.layer)[0]
+        if any(hasattr(one, "ds_id") for part in layer.children() for one in part.parameters()):
+            count = max(ranks.gather(count))  # Under ZeRO-3, all ranks must call an adapter's parts equally often.
+        chunks = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
+        return torch.cat([self._chunk(*pair) for pair in chunks])
+
+    def _chunk(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        layer, ids, rows = _trained_rows(self.layer)
+
+        def score(hidden: Tensor, replaced: Tensor | None = None) -> Tensor:
+            raw = layer.forward(hidden)  # Past ZeRO-3's hooks, which every rank would have to run equally often.
+            if replaced is not None:
+                raw[:, ids] = replaced.to(raw.dtype)
+            return pick(self.finish(raw), targets, once=True)
+
+        inputs = [hidden]
+        if rows is not None:
+            bias = None if layer.bias is None else layer.bias[ids]
+            inputs.append(functional.linear(hidden, rows.to(hidden.dtype), bias))
+        if not torch.is_grad_enabled():
+            return score(*inputs)
+        if any(parameter.requires_grad for parameter in layer.parameters()):
+            return checkpoint(score, *inputs, use_reentrant=False)
+        return _with_slopes(score, inputs)
+
+
+def chunk_logits(device: torch.device) -> int:
+    return CHUNK_LOGITS.get(device.type, ACCELERATOR_CHUNK_LOGITS)
+
+
+def pick(logits: Tensor, targets: Tensor, once: bool = False) -> Tensor:
+    """A row a target: its log-probability, and outside training also whether it is the likeliest token.
+
+    `once` promises that the result is differentiated only once.
+    """
+    targets = targets.to(logits.device)[:, None]
+    log_probs = _PickedOnce.apply(logits, targets) if once else logits.log_softmax(1).gather(1, targets)
+    return log_probs if torch.is_grad_enabled() else torch.cat([log_probs, logits.argmax(1, True) == targets], 1)
+
+
+class _PickedOnce(torch.autograd.Function):
+    """The gradient takes the place of the log-probabilities, where autograd would make two more of their size."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        context.save_for_backward(log_probs := logits.log_softmax(1), targets)
+        return log_probs.gather(1, targets)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        log_probs, targets = context.saved_tensors
+        return log_probs.exp_().mul_(-gradients[0]).scatter_add_(1, targets, gradients[0]), None
+
+
+def _with_slopes(score: Callable[..., Tensor], inputs: list[Tensor]) -> Tensor:
+    """Differentiate at once and keep only the slopes, so that logits are neither stored nor computed twice.
+
+    A token's score depends only on its own row of each input, so the gradient of the sum holds each token's own
+    slope, and that serves whatever loss is built on the scores later.
+    """
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    scores = score(*leaves)
+    slopes = torch.autograd.grad(scores.sum(), leaves)
+    return _Linearised.apply(scores.detach(), slopes, *inputs)
+
+
+class _Linearised(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, scores: Tensor, slopes: tuple[Tensor, ...], *inputs: Tensor) -> Tensor:
+        context.save_for_backward(*slopes)
+        return scores.clone()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(gradients[0].to(slope.device) * slope for slope in context.saved_tensors)
+
+
+def _trained_rows(layer: Any) -> tuple[Any, list[int], Tensor | None]:
+    """A head's frozen layer, and the ids and weights of the rows that train in place of its own.
+
+    This reads peft's internals, because its own forward copies the whole matrix, and takes its gradient, each call.
+    """
+    if not isinstance(layer, TrainableTokensWrapper):
+        return layer, [], None
+    adapter = layer.token_adapter
+    if adapter.disable_adapters or len(adapter.active_adapters) != 1:
+        return layer, [], None
+    name = adapter.active_adapters[0]
+    return adapter.base_layer, adapter.token_indices[name], adapter.trainable_tokens_delta[name]
+
+
+@contextmanager
+def intercepted(layer: nn.Module) -> Iterator[list[Tensor]]:
+    """Collect what the model passes to its head, and leave the head a single token to work on."""
+    seen: list[Tensor] = []
+    thread = threading.get_ident()
+
+    def take(module: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor] | None:
+        if threading.get_ident() != thread:  # Another lane's pass.
+            return None
+        seen.append(arguments[0])
+        return (arguments[0][..., :1, :].detach(),)
+
+    with layer.register_forward_pre_hook(take, prepend=True):
+        yield seen
+
+
+@torch.no_grad()
+def measure(layer: nn.Module | None, logits_of: Callable[[], Tensor]) -> Head:
+    """Learn what the model does after its head, by putting known values in place of the head's output.
+
+    Real logits are often too small to show a soft cap, and each architecture names its scale differently.
+    """
+    if layer is None:
+        raise Unsupported("it has no separate head")
+    fed: list[Tensor] = []
+
+    def replace(module: nn.Module, arguments: object, output: Tensor) -> Tensor:
+        values = torch.linspace(-200, 200, output.shape[-1], device=output.device)
+        values[:2] = torch.tensor([2.0**-10, 2.0**40])
+        fed.append(values)
+        return values.expand(output.shape).clone()
+
+    with layer.register_forward_hook(replace):
+        logits = logits_of()[0, -1].float()
+    if len(fed) != 1 or fed[0].shape != logits.shape:
+        raise Unsupported("its logits are not the output of one call of its head")
+    values = fed[0].to(logits.device)
+    scale, ceiling = float(logits[0] / values[0]), float(logits[1])
+    head = Head(layer, len(logits), scale, ceiling if ceiling < scale * 2**39 else None)
+    if not torch.allclose(head.finish(values), logits, rtol=1e-5, atol=1e-6):
+        raise Unsupported("it does more to its logits than scale and cap them")
+    return head

@@ -1,0 +1,216 @@
+"""An estimate of the memory that a forward and backward pass takes, beside the weights and the optimizer's state.
+
+It counts the tensors that a gated transformer keeps. `benchmarks/plan_memory.py` holds it to traced models.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from peft.tuners.lora import LoraLayer
+from peft.utils.other import TrainableTokensWrapper
+from torch import nn
+
+from tunerhub.forward import head
+from tunerhub.forward.scorer import Route
+from tunerhub.models import embeddings, parts, quantised
+from tunerhub.models.placement import whole_shape
+
+_FP32 = 4
+
+
+@dataclass(frozen=True)
+class Cost:
+    """In bytes."""
+
+    fixed: float = 0
+    per_token: float = 0
+    per_pair: float = 0
+    """For each query and each key that it reads, where attention's scores are kept."""
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.fixed + other.fixed, self.per_token + other.per_token, self.per_pair + other.per_pair)
+
+    def __mul__(self, times: float) -> "Cost":
+        return Cost(self.fixed * times, self.per_token * times, self.per_pair * times)
+
+    def of(self, tokens: int, keys: float) -> float:
+        return self.fixed + tokens * (self.per_token + keys * self.per_pair)
+
+
+@dataclass(frozen=True)
+class Needs:
+    kept: Cost
+    """What all the layers keep for the backward pass."""
+    kept_recomputing: Cost
+    working: Cost = Cost()
+    """What one layer's backward pass takes on top of that."""
+    working_recomputing: Cost = Cost()
+    in_one_call: Cost = Cost()
+    """More of the same, for one example's attention at a time."""
+    scoring: Cost = Cost()
+    """What the head takes on top of it, before the layers' backward pass, apart from the logits."""
+    logits: Cost = Cost()
+    chunk: float = float("inf")
+    """The most tokens whose logits exist at once."""
+    longest: int = 0
+
+    def of(self, tokens: int, recompute: bool, keys: float | None = None) -> int:
+        """The peak of a pass. `keys` is how many a query reads on average; without it, the most that it can."""
+        keys = min(tokens, self.longest) if keys is None else keys
+        kept, working = (self.kept_recomputing, self.working_recomputing) if recompute else (self.kept, self.working)
+        scoring = self.scoring.of(tokens, keys) + self.logits.per_token * min(tokens, self.chunk)
+        backward = working.of(tokens, keys) + self.in_one_call.of(min(tokens, self.longest), keys)
+        return int(kept.of(tokens, keys) + max(backward, scoring))
+
+
+@dataclass(frozen=True)
+class _Widths:
+    """How many values a token has at each place in a layer."""
+
+    layers: int
+    heads: int
+    hidden: int
+    queries: int
+    keys: int
+    inner: int
+    experts: int
+    """How many a token is sent to; 0 in a dense model."""
+
+    @classmethod
+    def of(cls, whole: Any) -> Self:
+        config = whole.get_text_config()
+
+        def first(*names: str) -> int:
+            return next((value for name in names if isinstance(value := getattr(config, name, None), int)), 0)
+
+        hidden, heads = first("hidden_size"), first("num_attention_heads")
+        width = first("head_dim", "d_kv") or hidden // max(heads, 1)
+        experts = first("num_experts_per_tok")
+        inner = first("moe_intermediate_size") * experts or first("intermediate_size", "d_ff") * (experts or 1)
+        inner += first("shared_expert_intermediate_size") + first("n_shared_experts") * first("moe_intermediate_size")
+        layers = max(first("num_hidden_layers"), 1) * (2 if whole.is_encoder_decoder else 1)
+        keys = (first("num_key_value_heads") or heads) * width
+        return cls(layers, heads, hidden, heads * width, keys, inner or 4 * hidden, experts)
+
+
+def estimate(model: Any, route: Route, dtype: torch.dtype, device: torch.device, longest: int) -> Needs:
+    model = model.get_base_model() if hasattr(model, "peft_config") else model
+    widths, size = _Widths.of(model.config), dtype.itemsize
+    text = parts.language_model(model)
+    modules = {name: module for name, module in model.named_modules() if module in text}
+    adapters = [module for module in modules.values() if isinstance(module, LoraLayer) and module.lora_A]
+    stream = next(model.get_input_embeddings().parameters()).itemsize
+
+    own = sum((_adapter(layer, route, size, device) for layer in adapters), Cost()) + _rounded_copies(modules, size)
+    layer = _attention(model, widths, route, size) + (own + _norms(modules, widths, stream)) * (1 / widths.layers)
+    layer += Cost(per_token=(3 * widths.inner + 2 * widths.experts * widths.hidden) * size)
+    inputs, remade = _linear_inputs(widths, size, stream, shared=not own.per_token)
+    layer += inputs
+    remade = remade if route.lean and not widths.experts else Cost()
+    backward, scores = _backward(modules, adapters, widths, route, size), Cost(per_pair=layer.per_pair)
+    backward += Cost() if route.packed else scores
+    layers = widths.layers - _frozen_layers(model)
+    return Needs(
+        kept=(layer + remade * -1) * layers,
+        kept_recomputing=Cost(per_token=layers * widths.hidden * stream),
+        working=backward + remade * 0.5,
+        working_recomputing=backward + layer,
+        in_one_call=scores if route.packed else Cost(),
+        scoring=_scoring(model, widths, size),
+        # The head's output, its copy in fp32, and the log-probabilities; or all that and their gradients.
+        logits=Cost(per_token=embeddings.size(model) * (size % _FP32 + (2 if route.head else 4) * _FP32)),
+        chunk=head.chunk_logits(device) / embeddings.size(model) if route.head else float("inf"),
+        longest=longest,
+    )
+
+
+def _attention(model: Any, widths: _Widths, route: Route, size: int) -> Cost:
+    """Queries, keys, values and the output, and the scores where no fused kernel can make them."""
+    config = model.config.get_text_config()
+    capped = bool(getattr(config, "attn_logit_softcapping", None))
+    has_sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
+    if capped or has_sinks or (not route.packed and config._attn_implementation == "eager"):
+        scores = _FP32 + size % _FP32 + size * capped
+        return Cost(per_token=4 * widths.queries * size, per_pair=widths.heads * scores)
+    if not route.packed:  # With a mask, transformers gives each query's head a copy of its keys and values.
+        return Cost(per_token=4 * widths.queries * size, per_pair=size)
+    return Cost(per_token=2 * (widths.queries + widths.keys) * size)
+
+
+def _norms(modules: dict[str, nn.Module], widths: _Widths, stream: int) -> Cost:
+    """Each keeps its input in fp32, whatever the precision, and one that trains its normalised input too."""
+    total = 0
+    for name, module in modules.items():
+        if type(module).__name__.endswith("Norm"):
+            width = {"q_norm": widths.queries, "k_norm": widths.keys}.get(name.rpartition(".")[2], widths.hidden)
+            total += width * (_FP32 + stream * any(one.requires_grad for one in module.parameters()))
+    return Cost(per_token=total)
+
+
+def _linear_inputs(widths: _Widths, size: int, stream: int, shared: bool) -> tuple[Cost, Cost]:
+    """What linear layers keep of their inputs, and how much of a layer the lean route makes again instead."""
+    if not shared:  # Each adapter has a copy of its own, so only the MLP's activation is left to make again.
+        return Cost(), Cost(per_token=widths.inner * size)
+    # Under autocast each of the five layers that read a norm's fp32 output rounds it for itself.
+    normed = (5 if stream > size else 2) * widths.hidden
+    remade = 2 * widths.inner + (normed if size == _FP32 else 0)
+    return Cost(per_token=(normed + widths.inner) * size), Cost(per_token=remade * size)
+
+
+def _adapter(layer: Any, route: Route, size: int, device: torch.device) -> Cost:
+    """What an adapter keeps that no other layer shares."""
+    drops = any(isinstance(one, nn.Dropout) for one in layer.lora_dropout.values())
+    is_dora = any(layer.use_dora.values())
+    by_peft = is_dora or not route.lean  # peft copies the input to fp32, and autocast copies that back.
+    kept = size if drops or (by_peft and size < _FP32) else 0
+    if drops:  # A GPU keeps the mask as booleans, and a CPU as numbers.
+        kept += 1 if device.type != "cpu" else _FP32 if by_peft else size
+    weights = layer.in_features * layer.out_features
+    # With dropout, DoRA multiplies by the base's weights again, through a copy.
+    copied = weights * size if is_dora and drops and (size < _FP32 or quantised.bits_of(layer.base_layer)) else 0
+    return Cost(copied, layer.in_features * kept + is_dora * 2 * layer.out_features * size)
+
+
+def _rounded_copies(modules: dict[str, nn.Module], size: int) -> Cost:
+    """Autocast rounds each fp32 matrix that it multiplies by, and the backward pass needs that copy."""
+    in_layers = (module for name, module in modules.items() if _layer_number(name) is not None)
+    weights = (one for module in in_layers for one in module.parameters(recurse=False))
+    return Cost(sum(whole_shape(one).numel() * size for one in weights if one.itemsize > size))
+
+
+def _backward(modules: dict[str, nn.Module], adapters: list[Any], widths: _Widths, route: Route, size: int) -> Cost:
+    """The gradients inside an MLP, which is the widest part, and the largest matrix that is made on the way."""
+    packed = [quantised.weights_in(module) for module in modules.values() if quantised.bits_of(module)]
+    matrices = [count * size for count in packed]
+    doras = [layer for layer in adapters if any(layer.use_dora.values())]
+    # For DoRA's norms, peft multiplies an identity matrix through the adapter, and adds that to the base in fp32.
+    matrices += [layer.in_features * (layer.in_features * (_FP32 + size % _FP32)) for layer in doras]
+    matrices += [layer.in_features * layer.out_features * (4 * _FP32 + size % _FP32) for layer in doras]
+    in_fp32 = 3 if doras else 1 if adapters and not route.lean else 0
+    return Cost(max(matrices, default=0), widths.inner * (2.5 * size + in_fp32 * _FP32))
+
+
+def _scoring(model: Any, widths: _Widths, size: int) -> Cost:
+    """The last norm, the states at the targets and their slopes, and whole matrices for embeddings that train."""
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    matrix = embeddings.size(model) * widths.hidden
+    if any(isinstance(layer, TrainableTokensWrapper) for layer in layers):
+        whole = 2 * matrix * size  # To look tokens up, peft copies the matrix, and takes the copy's gradient.
+    else:
+        trained = [one for layer in layers if layer is not None for one in layer.parameters() if one.requires_grad]
+        whole = max((whole_shape(one).numel() * (one.itemsize + size) for one in trained), default=0)
+    return Cost(whole, widths.hidden * (_FP32 + 3 * size))
+
+
+def _frozen_layers(model: Any) -> int:
+    """Those below the first that trains, which keep nothing."""
+    if model.config.is_encoder_decoder or any(one.requires_grad for one in model.get_input_embeddings().parameters()):
+        return 0
+    numbers = (_layer_number(name) for name, one in model.named_parameters() if one.requires_grad)
+    return min((number for number in numbers if number is not None), default=0)
+
+
+def _layer_number(name: str) -> int | None:
+    return int(found[1]) if (found := re.search(r"\.(\d+)(\.|$)", name)) else None

@@ -1,0 +1,154 @@
+"""The start-up self-check: the fast path is used only as far as the loaded model proves it right."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tunerhub import console
+from tunerhub.data import packing
+from tunerhub.data.examples import Example, Examples
+from tunerhub.distributed import ranks
+from tunerhub.errors import UserError, cause
+from tunerhub.forward import head
+from tunerhub.forward.attention import Unsupported
+from tunerhub.forward.scorer import Route, Scorer
+from tunerhub.models import embeddings
+from tunerhub.models.placement import is_out_of_memory
+
+# The largest relative difference in logits that rounding explains, as a mean over an example's tokens.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.15, torch.int8: 0.3}
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+
+
+def choose_route(model: Any, data: Examples, mode: str, dtype: torch.dtype, longest: int, budget: int) -> Route:
+    """`mode` is train.packing. It runs inside `Engine.call`, and all ranks come to the same verdict."""
+    probe, config, route = _Probe(model, data, dtype), model.config.get_text_config(), Route()
+    if mode != "off":
+        with _or_plain("the chunked head", mode):
+            measured = Route(head=head.measure(model.get_output_embeddings(), probe.stock_logits))
+            probe.check_agreement(measured, packing.rectangle(probe.examples[:1]))
+            route = measured
+    if mode == "on" or (mode == "auto" and not model.config.is_encoder_decoder):
+        with _or_plain("packed attention", mode):
+            if model.config.is_encoder_decoder:
+                raise Unsupported("it is an encoder-decoder")
+            check_config(config, longest, budget)
+            packed = replace(route, packed=True)
+            probe.check_agreement(packed, packing.tree(probe.examples))
+            probe.check_isolation(packed)
+            return packed
+    try:
+        _check_rope(config, longest)
+        probe.check_agreement(route, packing.rectangle(probe.examples))
+    except Unsupported as reason:
+        console.note(f"each example gets a pass of its own, because the model can't be padded: {reason}.")
+        return replace(route, alone=True)
+    return route
+
+
+@torch.no_grad()
+def draws_lots(model: Any, data: Examples, route: Route) -> bool:
+    """Whether a training pass on the CPU uses random numbers, as dropout does."""
+    before, scorer = torch.get_rng_state(), Scorer(model, route)
+    with torch.random.fork_rng([]), scorer.mode(training=True):
+        scorer.states(packing.tree([Example(data[0].input_ids[:3])]))
+        return not torch.equal(before, torch.get_rng_state())
+
+
+@contextmanager
+def _or_plain(part: str, mode: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        reason = str(error) if isinstance(error, Unsupported) else f"it failed there ({cause(error)})"
+        if mode == "on":
+            raise UserError(f"train.packing is on, but the model can't use {part}: {reason}.") from error
+        console.note(f"taking the plain path in place of {part}, which the model can't use: {reason}.")
+
+
+def check_config(config: Any, longest: int, budget: int) -> None:
+    """What only shows in long rows, which a short probe can't see."""
+    if other := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+        raise Unsupported(f"it has {min(other)} layers")
+    if getattr(config, "attn_temperature_tuning", False) and max(longest, budget) >= config.floor_scale:
+        raise Unsupported(f"its attention changes after {config.floor_scale} tokens of a row")
+    _check_rope(config, longest)
+
+
+def _check_rope(config: Any, longest: int) -> None:
+    given = getattr(config, "rope_parameters", None) or {}
+    for rope in (given, *(nested for nested in given.values() if isinstance(nested, dict))):
+        kind = str(rope.get("rope_type"))
+        own = rope.get("original_max_position_embeddings") if kind == "longrope" else None
+        if (kind == "longrope" or "dynamic" in kind) and longest > (limit := own or config.max_position_embeddings):
+            raise Unsupported(f"past {limit} tokens its {kind} RoPE depends on the longest example in a pass")
+
+
+class _Probe:
+    def __init__(self, model: Any, data: Examples, dtype: torch.dtype) -> None:
+        self.model = model
+        self.tolerance = max(TOLERANCE.get(one, 0.0) for one in {dtype, *(one.dtype for one in model.parameters())})
+        # Real text, since a model's response to random tokens is chaotic enough to magnify rounding.
+        text = np.resize(np.concatenate([data[at].input_ids[:48] for at in range(min(4, len(data)))]), 48)
+        other = np.where(text[8:] == text[:40], text[8:] ^ 1, text[8:]) % embeddings.size(model)
+        # A stranger, a trunk, and branches behind a long and a short shared prefix.
+        rows = [other[:7], text[:12], np.r_[text[:8], other[8:11]], np.r_[text[:2], other[2:9]]]
+        self.examples = [Example(row[: max(data.longest, 3)]) for row in rows]
+        if model.config.is_encoder_decoder:
+            pairs = zip([one.input_ids for one in reversed(self.examples)], self.examples, strict=True)
+            self.examples = [Example(np.r_[source, one.input_ids], source=len(source)) for source, one in pairs]
+        self._stock: dict[int, Tensor] = {}
+
+    def stock_logits(self) -> Tensor:
+        with (scorer := Scorer(self.model, Route())).mode(training=False):
+            return scorer.call(packing.rectangle(self.examples[:1])).logits
+
+    @torch.no_grad()
+    def check_agreement(self, route: Route, batch: packing.Batch) -> None:
+        """Each token's logits must be those that the stock model gives for its example alone."""
+        expected = torch.cat([self._alone(example) for example in batch.examples])
+        found = self._logits(route, batch)
+        spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1).clamp_min(1e-20)
+        difference = found - expected
+        gaps = (difference - difference.mean(-1, keepdim=True)).norm(dim=-1) / spread
+        gap = float(torch.stack([one.mean() for one in gaps.split([e.targets for e in batch.examples])]).max())
+        # A model that gives NaN by itself is no fault of the path, and the first step reports it.
+        gaps_found = ranks.gather(gap if expected.isfinite().all() else 0.0)
+        if too_large := [gap for gap in gaps_found if not gap <= self.tolerance]:
+            raise Unsupported(f"its logits differ by {too_large[0]:.2g} of their size")
+
+    def check_isolation(self, route: Route) -> None:
+        """The last example's loss must have a gradient of exactly zero at every token that isn't its own.
+
+        Changing the other tokens would test the same, but also change the rounding in experts and int8 layers.
+        """
+        batch, embedded = packing.tree(self.examples), []
+
+        def watch(module: nn.Module, arguments: object, output: Tensor) -> Tensor:
+            embedded.append(output.detach().requires_grad_())
+            return embedded[-1].clone()
+
+        scorer = Scorer(self.model, route)
+        with scorer.mode(training=False), self.model.get_input_embeddings().register_forward_hook(watch):
+            [gradient] = torch.autograd.grad(scorer(batch).by_example()[-1].sum(), embedded[0])
+        strangers = np.setdiff1d(np.arange(batch.input_ids.size), batch.predictors[-self.examples[-1].targets :])
+        if any(ranks.gather(bool(gradient.flatten(0, 1)[strangers].nan_to_num(0.0).any()))):
+            raise Unsupported("one example's tokens reach another's")
+
+    def _alone(self, example: Example) -> Tensor:
+        if id(example) not in self._stock:
+            self._stock[id(example)] = self._logits(Route(), packing.rectangle([example]))
+        return self._stock[id(example)]
+
+    def _logits(self, route: Route, batch: packing.Batch) -> Tensor:
+        with (scorer := Scorer(self.model, route)).mode(training=False):
+            states = scorer.states(batch)[0][batch.predictors]
+        return route.head.finish(route.head.layer(states)) if route.head else states.float()

@@ -1,0 +1,57 @@
+"""A model with shapes and no weights, built from its config alone, and the path that it would probably take."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from tunerhub import console
+from tunerhub.config.schema import ModelOptions
+from tunerhub.forward import probe
+from tunerhub.forward.attention import Unsupported
+from tunerhub.forward.head import Head
+from tunerhub.forward.scorer import Route
+from tunerhub.models import embeddings, parts, quantised
+from tunerhub.models.family import loading
+from tunerhub.models.placement import Placement
+
+
+def model_of(config: Any, options: ModelOptions, placement: Placement) -> Any:
+    attention = None if options.attn_implementation != "eager" else "eager"  # Others may need a GPU to be named.
+    with loading("architecture", str(options.name)), torch.device("meta"):
+        model = parts.auto_class(config).from_config(
+            copy.deepcopy(config),
+            dtype=placement.dtype,
+            attn_implementation=attention,
+            trust_remote_code=options.trust_remote_code,
+        )
+    stored = getattr(config, "quantization_config", None)
+    if bits := _bits(dict(stored or placement.quantization or {})):
+        for module in model.modules():
+            if isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings():
+                quantised.sketch(module, bits)
+    elif stored:
+        console.note("the model is stored quantised, but its weights are counted as if it were not.")
+    return model
+
+
+def likely_route(model: Any, packing: str, longest: int, budget: int) -> Route:
+    """What the probe would find, as far as the config and the model's class tell."""
+    if packing == "off":
+        return Route()
+    head = Head(model.get_output_embeddings(), embeddings.size(model))
+    try:
+        probe.check_config(model.config.get_text_config(), longest, budget)
+    except Unsupported:
+        return Route(head=head)
+    return Route(packed=model.is_backend_compatible() and not model.config.is_encoder_decoder, head=head)
+
+
+def _bits(quantization: dict[str, Any]) -> int | None:
+    if quantization.get("load_in_4bit") or quantization.get("_load_in_4bit"):
+        return 4
+    if quantization.get("load_in_8bit") or quantization.get("_load_in_8bit"):
+        return 8
+    return quantization.get("bits")

@@ -1,0 +1,1 @@
+"""Generating answers, and the tokens that end them."""

@@ -1,1 +1,0 @@
-"""The training loop, the state of a run, hooks, and the run folder."""

@@ -1,0 +1,170 @@
+"""A run as its folder describes it. Nothing that the files name is imported."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tunerhub.config.layers import DEFAULT
+from tunerhub.config.tree import flattened
+from tunerhub.data.sides import ALSO_TRAINED
+from tunerhub.errors import UserError, suggest
+from tunerhub.models.source import ADAPTER_CONFIG
+from tunerhub.runs.folder import RunFolder
+from tunerhub.textfile import read_json_object
+
+# What differs between any two runs, and decides nothing.
+_INCIDENTAL = ("train.work_dir", "preprocessor.date", "dataset.cache_dir")
+_TARGETS = "tuner.target_modules"
+# What a trainer's options, such as DPO's beta, rescale, and what to rank such runs by instead.
+_SCALED = ("eval_loss", "eval_reward_margin")
+_UNSCALED = ("eval_reward_accuracy", "eval_preference_accuracy", "eval_perplexity", "eval_token_accuracy")
+
+
+class Change(NamedTuple):
+    """A number's first value in a run, and that of the saved model."""
+
+    name: str
+    first_step: int
+    first: float
+    step: int
+    last: float
+    higher_is_better: bool
+    is_held_out: bool
+    """Whether both are of the same rows, which were not trained on. A training loss is of another batch each step."""
+
+    @property
+    def verdict(self) -> str:
+        compares = self.is_held_out and self.first_step != self.step
+        return verdict(self.first, self.last, self.higher_is_better) if compares else ""
+
+
+def verdict(before: float, after: float, higher_is_better: bool) -> str:
+    return "same" if before == after else "better" if (after > before) == higher_is_better else "worse"
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    folder: RunFolder
+    summary: dict[str, Any]
+    settings: dict[str, Any]
+    """By dotted node."""
+    rows: list[dict[str, Any]]
+    answers: list[dict[str, str]]
+
+    @classmethod
+    def read(cls, path: Path, name: str | None = None) -> "Record":
+        if (folder := RunFolder.behind(str(path))) is None:
+            raise UserError(f"{path} is not a run: it has no summary.json from tunerhub.")
+        answers = read_json_object(folder.answers).get("answers", []) if folder.answers.is_file() else []
+        settings = dict(flattened(folder.read_config()))
+        name = name or folder.path.resolve().name
+        return cls(name, folder, folder.read_summary(), settings, folder.read_metrics(), answers)
+
+    def series(self, key: str) -> list[tuple[int, float]]:
+        return [(row["step"], row[key]) for row in self.rows if isinstance(row.get(key), int | float)]
+
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(key for row in self.rows for key in row if key not in ("step", "epoch")))
+
+    def origin(self, node: str) -> str:
+        """The layer that set a node, or the mapping that it is in."""
+        origins, parts = self.summary.get("origins", {}), node.split(".")
+        above = (".".join(parts[:end]) for end in range(len(parts), 0, -1))
+        return next((origins[one] for one in above if one in origins), DEFAULT.source)
+
+    def nodes(self, defaults: bool) -> list[str]:
+        return [node for node in self.settings if (self.origin(node) == DEFAULT.source) == defaults]
+
+    def adapted_layers(self) -> object:
+        """As the saved adapter has them, however they were spelt."""
+        saved = self.folder.model / ADAPTER_CONFIG
+        layers = read_json_object(saved).get("target_modules") if saved.is_file() else self.settings.get(_TARGETS)
+        return sorted(layers) if isinstance(layers, list) else layers
+
+    def change(self, key: str) -> Change | None:
+        saved = self.summary.get("model_step")
+        if not (points := [point for point in self.series(key) if saved is None or point[0] <= saved]):
+            return None
+        higher = self.summary.get("higher_is_better", {}).get(key.removeprefix("eval_"), key != "loss")
+        is_held_out = key.startswith("eval_") and ALSO_TRAINED not in str(self.summary.get("audit", {}).get("findings"))
+        return Change(key, *points[0], *points[-1], higher, is_held_out)
+
+    def changes(self) -> list[Change]:
+        """Of the validation metrics, and then of the training loss."""
+        names = [*(key for key in self.columns() if key.startswith("eval_")), "loss"]
+        return [change for key in names if (change := self.change(key))]
+
+
+@dataclass(frozen=True)
+class Ranking:
+    key: str
+    """The column of metrics.jsonl that is shown."""
+    runs: list[Record]
+    """The best first, and those that lack the number last. With a `caution` they stay as they were named."""
+    differing: list[str]
+    """The nodes that aren't the same in all."""
+    caution: str | None
+    """Why the numbers don't compare."""
+
+
+def read_all(paths: Sequence[Path]) -> list[Record]:
+    """Named by as much of their paths as tells them apart."""
+    folders = list(dict.fromkeys(Record.read(path).folder.path.resolve() for path in paths))
+    if len({folder.anchor for folder in folders}) > 1:  # Paths on two of Windows' drives share nothing.
+        return [Record.read(folder, str(folder)) for folder in folders]
+    shared = os.path.commonpath([folder.parent for folder in folders])
+    return [Record.read(folder, str(folder.relative_to(shared))) for folder in folders]
+
+
+def rank(runs: list[Record], metric: str | None = None) -> Ranking:
+    known = list(dict.fromkeys(key for run in runs for key in run.columns() if key.startswith("eval_")))
+    key = f"eval_{(metric or 'loss').removeprefix('eval_')}" if known or metric else "loss"
+    if metric and key not in known:
+        names = [name.removeprefix("eval_") for name in known]
+        raise UserError(f"--metric {metric!r} was not measured in these runs. {suggest(metric, names)}")
+    if not metric and _why_not_comparable(runs, key):
+        shared = [other for other in _UNSCALED if all(run.change(other) for run in runs)]
+        key = next((other for other in shared if not _why_not_comparable(runs, other)), key)
+
+    def badness(run: Record) -> tuple[bool, float]:
+        change = run.change(key)
+        return (True, 0) if change is None else (False, -change.last if change.higher_is_better else change.last)
+
+    caution = _why_not_comparable(runs, key)
+    return Ranking(key, runs if caution else sorted(runs, key=badness), _differing(runs), caution)
+
+
+def _differing(runs: list[Record]) -> list[str]:
+    nodes = dict.fromkeys(node for run in runs for node in run.settings if node not in _INCIDENTAL)
+    differing = [node for node in nodes if _varies([run.settings.get(node) for run in runs])]
+    if _TARGETS in differing and not _varies([run.adapted_layers() for run in runs]):
+        differing.remove(_TARGETS)
+    return differing
+
+
+def _why_not_comparable(runs: list[Record], key: str) -> str | None:
+    measured = [run for run in runs if run.change(key)]
+    if len(measured) < 2:
+        return None
+    if key == "loss":
+        return "No run has validation data, and training losses are of different batches, so they are not ranked."
+    if _varies([run.summary.get("audit", {}).get("val_fingerprint") for run in measured]):
+        return "The runs were validated on different examples, so they are not ranked."
+    leaky = [run.name for run in measured if (change := run.change(key)) and not change.is_held_out]
+    if 0 < len(leaky) < len(measured):
+        return f"{leaky[0]} was validated on rows that it trained on, and others were not, so they are not ranked."
+    trainers = _varies([str(run.settings.get("trainer.type")).replace("auto", "sft") for run in measured])
+    if trainers and key in (*_SCALED, "eval_reward_accuracy"):
+        return f"The runs' {key} is of different trainers, so they are not ranked by it."
+    options = [node for node in _differing(measured) if node.startswith("trainer.") and node != "trainer.type"]
+    if options and key in _SCALED:
+        return f"The runs differ in {options[0]}, which changes what {key} measures, so they are not ranked by it."
+    return None
+
+
+def _varies(values: Sequence[object]) -> bool:
+    return len({json.dumps(value, default=str) for value in values}) > 1

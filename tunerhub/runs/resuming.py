@@ -1,0 +1,144 @@
+"""Whether the run in a folder can go on as it is asked to now, and what to tell the user if it can't."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import tunerhub
+from tunerhub import console, owned
+from tunerhub.config.layers import DEFAULT
+from tunerhub.config.tree import Section
+from tunerhub.errors import UserError
+from tunerhub.preprocessors.pipeline import Data
+from tunerhub.runs import pins
+from tunerhub.runs.checkpoint import MANIFEST, Checkpoint
+from tunerhub.runs.folder import RunFolder
+from tunerhub.training.summary import Result
+
+ROWS_IN_PYTHON = "(rows passed in Python)"
+_SIDES = ("train", "val")
+
+
+def finished(folder: RunFolder, now: pins.Pins, config: Section) -> Result | None:
+    """The result, if the folder holds this very run and it is done."""
+    stored = folder.read_summary()
+    if stored.get("status") != "finished" or not _is_same_run(stored, now, config) or not folder.model.is_dir():
+        return None
+    if not stored["hooks_done"] and folder.checkpoints.steps():
+        return None  # It was cut off in a hook such as export, which then gets another turn.
+    console.say(f"{folder.path} is finished, after {stored['steps']} steps; there is nothing to resume.")
+    return Result.read(folder)
+
+
+def check(folder: RunFolder, checkpoint: Checkpoint | None, now: pins.Pins, config: Section, data: Data) -> None:
+    stored = folder.read_summary()
+    if checkpoint:
+        saved = checkpoint.manifest.pins
+        pins.check_settings(saved, config, checkpoint.path)
+        pins.check_weights(saved, now, checkpoint.path)
+        if node := pins.other_examples(saved, now):
+            raise UserError(
+                f"{node} now gives other examples than in {checkpoint.path}, so the run can't be resumed. "
+                f"{_why_other_examples(folder, checkpoint, config, data)} {_way_on(folder, checkpoint.path, config)}"
+            )
+        pins.check_length(saved, now, config, checkpoint.path)
+    elif stored.get("status") == "finished" and not _is_same_run(stored, now, config):
+        corrected = ", or by an earlier version whose examples a correction has changed"
+        earlier = corrected if _is_earlier(folder, None) else ""
+        raise UserError(
+            f"{folder.path} was finished with other settings or data{earlier}, and has no checkpoint to go on from. "
+            f"{_way_on(folder, folder.model, config)}"
+        )
+
+
+@contextmanager
+def explaining(folder: RunFolder, checkpoint: Checkpoint | None, config: Section) -> Iterator[None]:
+    """Around the encoding, which may refuse data that an earlier version trained on."""
+    try:
+        yield
+    except UserError as error:
+        if not (checkpoint and _is_earlier(folder, checkpoint)):
+            raise
+        if _is_untouched(folder, checkpoint, config):
+            why = "Its data files have not changed since, so a correction in this version may be what refuses them."
+        else:
+            why = "If its data is as it was then, a correction in this version may be what refuses it."
+        raise UserError(
+            f"{error}\n{folder.path} was made by an earlier version of tunerhub. {why} If mending that changes the "
+            f"examples, the run can't be resumed. {_way_on(folder, checkpoint.path, config)}"
+        ) from error
+
+
+def _is_same_run(stored: dict[str, Any], now: pins.Pins, config: Section) -> bool:
+    """On a resume only the options that the saved config lacks are defaults. Those are newer than the run."""
+    newer = {entry.node for entry in config.entries() if entry.layer is DEFAULT}
+    as_then = replace(now, settings={node: value for node, value in now.settings.items() if node not in newer})
+    return stored.get("run_digest") in (now.digest(), as_then.digest())
+
+
+def _is_earlier(folder: RunFolder, checkpoint: Checkpoint | None) -> bool:
+    if checkpoint:
+        return checkpoint.manifest.pins.version != tunerhub.__version__
+    version = (folder.read_summary().get("versions") or {}).get("tunerhub")
+    return version != tunerhub.__version__ or not owned.has_record(folder.model)
+
+
+def _why_other_examples(folder: RunFolder, checkpoint: Checkpoint, config: Section, data: Data) -> str:
+    """A checkpoint pins examples, not files, so for an earlier version's run this goes by what else is known."""
+    if not _is_earlier(folder, checkpoint):
+        return "Its data or its tokenizer has changed; with those as they were, it resumes."
+    if _is_untouched(folder, checkpoint, config):
+        return (
+            "An earlier version of tunerhub made it, and its data files have not changed since: "
+            "a correction has changed the examples that they give."
+        )
+    rows = (folder.read_summary().get("audit") or {}).get("rows")
+    if rows not in (None, data.tally.rows):
+        return f"It read {rows:,} rows and now reads {data.tally.rows:,}; with the data as it was, it may resume."
+    return (
+        "An earlier version of tunerhub made it. If its data is as it was then, "
+        "a correction has changed the examples that it gives."
+    )
+
+
+def _is_untouched(folder: RunFolder, checkpoint: Checkpoint, config: Section) -> bool:
+    """Whether the data is the local files that the run named, and they are older than its training."""
+    if _other_data(folder, config):
+        return False
+    entries = [entry for side in _SIDES for entry in config.get(f"dataset.{side}")]
+    paths = [Path(getattr(entry, "name", entry)).expanduser() for entry in entries]
+    try:
+        began = (checkpoint.path / MANIFEST).stat().st_mtime - checkpoint.manifest.state.train_seconds
+        return all(file.stat().st_mtime <= began for path in paths for file in (path, *path.rglob("*")))
+    except OSError:
+        return False
+
+
+def _other_data(folder: RunFolder, config: Section) -> dict[str, Any]:
+    """The data's nodes that differ from those in the run's own config."""
+    saved = folder.read_config().get("dataset") or {}
+    entries = {side: entry for side in _SIDES if (entry := config.find(f"dataset.{side}"))}
+    return {
+        entry.node: entry.saved()
+        for side, entry in entries.items()
+        if saved.get(side) not in (entry.saved(), entry.shown())
+    }
+
+
+def _way_on(folder: RunFolder, weights: Path, config: Section) -> str:
+    advice = "To go on from its weights, start a new run"
+    if any(ROWS_IN_PYTHON in config.get(f"dataset.{side}") for side in _SIDES) or not folder.config.is_file():
+        return f"{advice} with {weights} as its model, in another folder."
+    nodes = _other_data(folder, config)
+    if config.get("tuner.init_from"):
+        nodes["tuner.init_from"] = None  # The weights have it in them.
+    here = folder.path.resolve() if folder.path.name in ("", "..") else folder.path
+    new = owned.free_name(here.with_name(f"{here.name}-{number}") for number in itertools.count(2))
+    command = ["tunerhub", "train", str(folder.config), "--model", str(weights), "--work-dir", str(new)]
+    if nodes:
+        command += ["--cfg", *(f"{node}={json.dumps(value, ensure_ascii=False)}" for node, value in nodes.items())]
+    return f"{advice}: {console.command_line(*command)}"

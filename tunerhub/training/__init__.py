@@ -1,0 +1,1 @@
+"""The training loop, the executor of its updates, and the run that hooks see."""

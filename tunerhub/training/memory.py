@@ -1,0 +1,120 @@
+"""What `micro_batch_tokens: auto` and `gradient_checkpointing: auto` come to, and how much memory was used."""
+
+import math
+import os
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+
+from tunerhub.config.schema import TrainOptions
+from tunerhub.cpu import host
+from tunerhub.data.examples import Examples
+from tunerhub.data.packing import Budget
+from tunerhub.distributed import ranks
+from tunerhub.errors import UserError
+from tunerhub.forward.needs import Needs
+from tunerhub.models import placement
+
+# Larger passes than the first are no faster, and are made only to keep a shared prefix together.
+CPU_BUDGET, ACCELERATOR_BUDGET = Budget(usual=640, most=2048), Budget(usual=8192, most=16384)
+# The share of the free memory that a pass's tokens may plan on. A host that runs out kills without warning.
+CPU_SHARE, ACCELERATOR_SHARE = 0.25, 0.7
+# With less room than this many tokens, recomputing in larger passes is the faster way.
+FEWEST_TOKENS = 256
+
+
+class Lengths(NamedTuple):
+    """In tokens that must go through the model at once."""
+
+    typical: int
+    """Half of all tokens are in examples of at most this length."""
+    largest: int
+
+    @classmethod
+    def of(cls, train: Examples, *others: Examples) -> Self:
+        lengths = np.sort(train.records["length"]).astype(np.int64)
+        typical = int(lengths[np.searchsorted(lengths.cumsum(), lengths.sum() / 2)])
+        return cls(min(typical, train.largest), max(one.largest for one in (train, *others)))
+
+
+@dataclass(frozen=True)
+class Plan:
+    budget: Budget
+    recompute_above: float
+    """A pass of more tokens than this uses gradient checkpointing. 0 is every pass, and infinity none."""
+    free: int
+
+    def __str__(self) -> str:
+        where = f" in passes of over {self.recompute_above:,}" if self.recompute_above else ""
+        how = f", with gradient checkpointing{where}" if self.recompute_above < math.inf else ""
+        return f"up to {self.budget.most:,} tokens a pass{how}"
+
+
+def largest_budget(options: TrainOptions, device_type: str) -> Budget:
+    if (asked := options.micro_batch_tokens) != "auto":
+        return Budget(asked, asked)
+    return CPU_BUDGET if device_type == "cpu" else ACCELERATOR_BUDGET
+
+
+def plan(
+    options: TrainOptions, needs: Needs, free: int, lengths: Lengths, device_type: str, can_recompute: bool
+) -> Plan:
+    """`free` is what is left beside the weights, their gradients and the optimizer's state."""
+    if options.gradient_checkpointing is True and not can_recompute:
+        raise UserError("train.gradient_checkpointing is on, but this model can't do that.")
+    share = CPU_SHARE if device_type == "cpu" else ACCELERATOR_SHARE
+    budget, automatic = largest_budget(options, device_type), options.micro_batch_tokens == "auto"
+
+    def fits(tokens: int, recompute: bool) -> bool:
+        fixed = needs.of(0, recompute)
+        return needs.of(tokens, recompute) - fixed <= (free - fixed) * share
+
+    may_choose = options.gradient_checkpointing == "auto" and can_recompute
+    usual = max(lengths.typical, min(FEWEST_TOKENS, budget.most, options.batch_size * lengths.largest))
+    always = options.gradient_checkpointing is True or (may_choose and not fits(usual, recompute=False))
+    # Halving, so that a little more or less free memory seldom changes how a resumed run cuts its updates.
+    while automatic and budget.most > FEWEST_TOKENS and not fits(budget.most, always):
+        budget = budget.halved()
+    largest = max(lengths.largest, min(budget.most, options.batch_size * lengths.largest))
+    if always or not may_choose or fits(largest, recompute=False):
+        return Plan(budget, 0 if always else math.inf, free)
+    return Plan(budget, bisect_left(range(1, largest), True, key=lambda tokens: not fits(tokens, False)), free)
+
+
+def check_fits(chosen: Plan, needs: Needs, options: TrainOptions, largest: int, state: int) -> None:
+    """For an unusual architecture the estimate may be a third too high, and a run that could fit is not refused."""
+    asked = min(chosen.budget.most, options.batch_size * largest) if options.micro_batch_tokens != "auto" else 0
+    tokens = max(largest, asked)
+    if (needed := needs.of(tokens, tokens > chosen.recompute_above)) * 0.66 <= chosen.free:
+        return
+    ways = [
+        *(["lower train.micro_batch_tokens"] if tokens > largest else ["lower preprocessor.sequence_length"]),
+        *(["set train.gradient_checkpointing=auto"] if options.gradient_checkpointing is False else []),
+        "use tuner.type=lora or qlora" if state > needed else "use tuner.type=qlora",
+        "spread the model with train.hooks.deepspeed",
+    ]
+    raise UserError(
+        f"this run doesn't fit: {(chosen.free + state) / 1e9:.1f} GB are free beside the weights, but gradients and "
+        f"optimizer take about {state / 1e9:.1f} GB, and a pass of {tokens:,} tokens {needed / 1e9:.1f} GB. "
+        f"To make it fit, {', or '.join(ways)}. `tunerhub plan`, with the same arguments, finds settings that do."
+    )
+
+
+def free_bytes(model: Any, device: torch.device) -> int:
+    """The least that any rank has. A model that is spread over devices has the room of them all."""
+    devices = {one.device for one in model.parameters() if one.device.type == device.type} or {device}
+    if known := list(filter(None, map(placement.device_memory, devices))):
+        free = sum(own for own, _ in known)
+    else:
+        free = host.free_bytes() // (int(os.environ.get("LOCAL_WORLD_SIZE") or 1) if ranks.size() > 1 else 1)
+    return min(ranks.gather(free))
+
+
+def peak(device: torch.device) -> int:
+    """The accelerator's, where it keeps count; else the process's resident memory."""
+    if ask := getattr(torch.get_device_module(device), "max_memory_allocated", None):
+        return ask(device)
+    return host.peak_bytes()

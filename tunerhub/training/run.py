@@ -1,0 +1,140 @@
+"""A run: its parts, how far it has come, and what hooks may ask of it."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from tunerhub.config.schema import Settings
+from tunerhub.config.tree import Section
+from tunerhub.data.sampler import Sampler
+from tunerhub.distributed import ranks
+from tunerhub.engines.base import Engine
+from tunerhub.errors import UserError
+from tunerhub.export.model_folder import ModelWriter
+from tunerhub.generation import generate
+from tunerhub.optim.schedules import Schedule
+from tunerhub.preprocessors.pipeline import Data
+from tunerhub.runs.folder import RunFolder
+from tunerhub.runs.pins import Pins
+from tunerhub.runs.state import State, Update
+from tunerhub.trainers.base import Objective
+from tunerhub.training import evaluation
+from tunerhub.training.hook import Hook, Phase
+
+Event = Literal["before_train", "after_step", "after_epoch", "after_eval", "after_last_step", "after_train"]
+
+
+@dataclass
+class Run:
+    settings: Settings
+    config: Section
+    """The same as a tree, with where each value came from."""
+    data: Data
+    sampler: Sampler
+    objective: Objective
+    engine: Engine
+    schedule: Schedule
+    hooks: dict[str, Hook]
+    writer: ModelWriter
+    pins: Pins
+    folder: RunFolder
+    state: State = field(default_factory=State)
+    status: Literal["ready", "running", "finished", "stopped", "failed"] = "ready"
+    error: BaseException | None = None
+    """What ended the run, if its status is stopped or failed."""
+    update: Update | None = None
+    """The step just made."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """This step's evaluation, by metric; empty if there was none."""
+    keep_checkpoints: int | None = None
+    """How many of the latest checkpoints stay, besides the best. None keeps all."""
+    checkpoint_wanted: bool = False
+    peak_memory: int = 0
+    """The most that any rank has used."""
+
+    @property
+    def step(self) -> int:
+        """How many updates have been made."""
+        return self.state.step
+
+    @property
+    def total_steps(self) -> int:
+        return self.pins.total_steps
+
+    @property
+    def is_main(self) -> bool:
+        """Hooks run on every rank. Only this one should write files or send messages."""
+        return ranks.is_main()
+
+    @property
+    def is_over(self) -> bool:
+        return self.step >= self.total_steps or self.state.stop_reason is not None
+
+    @property
+    def at_epoch_end(self) -> bool:
+        return self.step % self.sampler.steps_per_epoch == 0
+
+    @property
+    def model(self) -> Any:
+        """Between steps it is in eval mode, with its ordinary attention."""
+        return self.writer.model
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self.data.preprocessor.tokenizer
+
+    @property
+    def work_dir(self) -> Path:
+        return self.folder.path
+
+    def evaluate(self, metrics: Iterable[str] = (), max_new_tokens: int | None = None) -> dict[str, float]:
+        """Compute the loss, these metrics, the trainer's and those that hooks watch, on the validation data."""
+        if self.data.val is None:
+            raise UserError("a hook asked for an evaluation, but there is no validation data.")
+        watched = (name for hook in self.hooks.values() for name in hook.watches())
+        names = ["loss", *self.objective.trainer.metrics, *metrics, *watched]
+        if wanted := [name for name in dict.fromkeys(names) if name not in self.metrics]:
+            generates, examples = any(evaluation.metric(name).generates for name in wanted), list(self.data.val)
+            result = evaluation.evaluate(self.engine, self.data.preprocessor, examples, generates, max_new_tokens)
+            self.metrics |= evaluation.compute(result, wanted)
+            self.state.higher_is_better |= {name: evaluation.metric(name).higher_is_better for name in wanted}
+        return self.metrics
+
+    def answer(self, prompt: str, max_new_tokens: int = 64) -> str:
+        """The model's greedy answer to a user's message."""
+        messages, decoding = [{"role": "user", "content": prompt}], generate.Decoding(max_new_tokens)
+        with torch.no_grad():
+            return self.engine.call(lambda: generate.reply(self.model, self.data.preprocessor, messages, decoding)).text
+
+    def stop(self, reason: str) -> None:
+        """Finish the run after this step."""
+        self.state.stop_reason = reason
+
+    def save_checkpoint(self, best: bool = False) -> None:
+        """Have a checkpoint written once all hooks have seen this step. `model/` gets the last one marked best."""
+        self.checkpoint_wanted = True
+        if best:
+            self.state.best_step = self.step
+
+    def agree(self) -> None:
+        """What a hook has asked for on any rank holds on all."""
+        reasons, wanted, bests = zip(
+            *ranks.gather((self.state.stop_reason, self.checkpoint_wanted, self.state.best_step)), strict=True
+        )
+        self.state.stop_reason = next((reason for reason in reasons if reason is not None), None)
+        self.checkpoint_wanted, self.state.best_step = any(wanted), max(filter(None, bests), default=None)
+
+    def notify(self, event: Event) -> None:
+        hooks = sorted(self.hooks.values(), key=lambda hook: get_args(Phase).index(hook.phase))
+        if event != "after_train":
+            for hook in hooks:
+                getattr(hook, event)(self)
+            return
+        with ExitStack() as stack:  # Each gets to close its files, whichever of them fails.
+            for hook in reversed(hooks):
+                stack.callback(hook.after_train, self)

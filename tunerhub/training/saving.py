@@ -1,0 +1,101 @@
+"""A run's state to the disk and back."""
+
+import json
+from collections import deque
+from itertools import chain
+
+from tunerhub import disk
+from tunerhub.distributed import ranks
+from tunerhub.errors import RunError
+from tunerhub.runs import shards
+from tunerhub.runs.checkpoint import Checkpoint, Damaged
+from tunerhub.training.run import Run
+
+
+def save_checkpoint(run: Run) -> None:
+    checkpoints = run.folder.checkpoints
+    with ranks.timed(False):
+        if run.step == 0 or ranks.on_main(lambda: run.step in checkpoints.steps()):
+            return
+        if run.is_main:
+            with disk.writing(run.folder.metrics):
+                disk.sync(run.folder.metrics)  # A resume keeps the rows up to its checkpoint, so they must be there.
+            checkpoints.write(run.state, run.pins, _hook_states(run), run.engine, run.writer.describe)
+            checkpoints.prune(run.keep_checkpoints, run.state.spared)
+        else:
+            deque(chain(run.engine.weights(), run.engine.optimizer_state()), maxlen=0)  # Each gives its part.
+        ranks.gather(None)
+
+
+def restore(run: Run, checkpoint: Checkpoint) -> None:
+    manifest = checkpoint.manifest
+    run.engine.load_weights(checkpoint.weights())
+    run.engine.load_optimizer_state(checkpoint.optimizer_state())
+    run.state = manifest.state
+    if run.total_steps > manifest.pins.total_steps:
+        run.state.stop_reason = None
+    for key, hook in run.hooks.items():
+        if (saved := manifest.hooks.get(key)) and saved["class"] == type(hook).__qualname__:
+            hook.load_state_dict(saved["state"])
+
+
+def save_model(run: Run) -> int:
+    """Write model/, and return the step whose weights it holds."""
+    try:
+        best = ranks.on_main(lambda: _earlier_best(run))
+    except RunError:
+        save_checkpoint(run)  # Or the last weights would be lost with the best.
+        raise
+    if best:
+        run.engine.load_weights(best.weights())
+    if run.engine.holds_masters:
+        _save_from_parts(run)
+    else:
+        for name, tensor in run.engine.weights():
+            shards.check_finite(name, tensor)
+        ranks.on_main(lambda: run.writer.save(run.folder.model))
+    return best.manifest.state.step if best else run.step
+
+
+def _earlier_best(run: Run) -> Checkpoint | None:
+    if (step := run.state.best_step or run.step) == run.step:
+        return None
+    try:
+        return run.folder.checkpoints.read(step)
+    except Damaged as reason:
+        best, last = run.folder.checkpoints.path(step), run.folder.checkpoints.path(run.step)
+        raise RunError(
+            f"the best checkpoint, {best}, is damaged ({reason}), so {run.folder.model} can't be written. Restore it "
+            f"and resume, or take the last weights: {last} opens wherever a model does."
+        ) from reason
+
+
+def _save_from_parts(run: Run) -> None:
+    """The whole tensors go to the disk one by one, and are mapped back in place of the model's own for the writer."""
+    tensors = run.writer.tuner.saved(run.model)
+    wholes = ((name, run.engine.whole(tensor)) for name, tensor in tensors.items())
+    if run.is_main:
+        own = {name: tensor.data for name, tensor in tensors.items()}
+        with disk.scratch_folder(run.folder.gathered) as folder:
+            shards.write(folder, "weights", wholes)
+            try:
+                for name, handle in shards.Shards(folder, "weights").handles.items():
+                    tensors[name].data = handle.get_tensor(name)
+                run.writer.save(run.folder.model)
+            finally:
+                for name, tensor in tensors.items():
+                    tensor.data = own[name]
+    else:
+        deque(wholes, maxlen=0)
+    ranks.gather(None)
+
+
+def _hook_states(run: Run) -> dict[str, dict[str, object]]:
+    states: dict[str, dict[str, object]] = {}
+    for key, hook in run.hooks.items():
+        states[key] = {"class": type(hook).__qualname__, "state": hook.state_dict()}
+        try:
+            json.dumps(states[key])
+        except TypeError as error:
+            raise RunError(f"train.hooks.{key}: state_dict must return JSON values. {error}.") from error
+    return states

@@ -1,0 +1,112 @@
+"""One start of a run, from taking its folder to leaving a summary there, however it ends."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Literal
+
+from tunerhub import console, owned
+from tunerhub.config import yaml_text
+from tunerhub.config.tree import Entry
+from tunerhub.cpu import host
+from tunerhub.data.examples import Example
+from tunerhub.distributed import ranks
+from tunerhub.errors import RunError, Stopped, UserError
+from tunerhub.runs import restarts, resuming
+from tunerhub.runs.checkpoint import Checkpoint
+from tunerhub.runs.folder import RunFolder
+from tunerhub.training import evaluation, loop, saving, signals, summary
+from tunerhub.training.run import Run
+from tunerhub.training.summary import Result
+
+
+def execute(run: Run, resume: bool) -> Result:
+    with ExitStack() as lock:
+        start = ranks.on_main(lambda: _claim(run, resume, lock))
+        if isinstance(start, Result):
+            return start
+        seconds = _prepare_trainer(run, start)
+        if start:
+            saving.restore(run, start)
+            console.say(f"resuming from {start.path}")
+        elif resume:
+            console.note(f"{run.folder.path} has no checkpoint, so the run starts from the beginning.")
+        run.status, run.metrics, run.error = "running", {}, None
+        run.state.train_seconds += seconds
+        restarts.record(run.folder)
+        with signals.held() as held, ranks.training(lambda: _failed(run)):
+            ranks.on_main(lambda: _begin(run))
+            _train(run, held)
+    return ranks.on_main(lambda: Result.read(run.folder))
+
+
+def _claim(run: Run, resume: bool, lock: ExitStack) -> Result | Checkpoint | None:
+    folder = run.folder
+    lock.enter_context(folder.locked())
+    folder.check_free(resume)  # Another run may have come and gone while the model loaded.
+    if result := resuming.finished(folder, run.pins, run.config):
+        return result
+    checkpoint = folder.checkpoints.newest()
+    resuming.check(folder, checkpoint, run.pins, run.config, run.data)
+    folder.check_model_replaceable()
+    if run.status != "ready" and not checkpoint:
+        raise UserError("this trainer stopped before its first checkpoint. Build a new one to start again.")
+    return checkpoint
+
+
+def _prepare_trainer(run: Run, start: Checkpoint | None) -> float:
+    """Before a checkpoint's weights are loaded, so that a run made longer still has its first ones as a reference."""
+    trainer, started = run.objective.trainer, time.perf_counter()
+    if start and (saved := start.trainer_state()):
+        trainer.load_state_dict(saved)
+
+    def to_come() -> Iterator[Example]:
+        steps = range(start.manifest.state.step + 1 if start else 1, run.total_steps + 1)
+        yield from run.data.train.select(run.sampler.used_in(steps))
+        yield from run.data.val or ()
+
+    with host.keeping_freed_memory():
+        trainer.prepare(to_come(), partial(evaluation.log_probs, run.engine))
+    return time.perf_counter() - started
+
+
+def _begin(run: Run) -> None:
+    summary.write(run)  # First of all files, because it is what marks the folder as a run.
+    owned.write_text(run.folder.config, yaml_text.dump(run.config.as_dict(Entry.saved, secrets=False)), "# {}")
+    start = run.config.get("tuner.init_from") or run.settings.model.name
+    run.folder.write_trained(run.data.train, RunFolder.behind(start) if start else None)
+    run.folder.rewind(run.step)
+
+
+def _train(run: Run, held: signals.Signals) -> None:
+    try:
+        with ranks.reporting():
+            run.notify("before_train")
+            ranks.on_main(lambda: run.folder.checkpoints.prune(run.keep_checkpoints, run.state.spared))
+            loop.train(run, held)
+            model_step = saving.save_model(run)
+            run.status = "finished"
+            summary.write(run, model_step)
+    except BaseException as error:
+        run.error = error
+        _failed(run, "stopped" if isinstance(error, KeyboardInterrupt | Stopped) else "failed")
+        raise
+    finally:
+        run.notify("after_train")
+        if run.status != "finished" and (steps := run.folder.checkpoints.steps()):
+            command = console.command_line("tunerhub", "train", str(run.folder.config), "--resume")
+            console.say(f"the last checkpoint is of step {steps[-1]}. Go on with: {command}")
+            if ranks.size() > 1:
+                again = " The launcher does that itself while it has restarts left." if restarts.are_possible() else ""
+                console.say(f"add the launch flags to go on with {ranks.size()} ranks.{again}")
+        if held.agreed and isinstance(sys.exception(), KeyboardInterrupt | Stopped):
+            ranks.gather(None)  # A launcher ends the other ranks as soon as one has left.
+    summary.write(run, model_step, hooks_done=True)
+
+
+def _failed(run: Run, status: Literal["stopped", "failed"] = "failed") -> None:
+    run.status = status
+    with suppress(RunError):  # A full disk may be why it failed.
+        summary.write(run)
