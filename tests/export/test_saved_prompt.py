@@ -95,8 +95,8 @@ def test_a_run_on_plain_chats_saves_the_template_unchanged(llama, chats):
 def test_a_result_that_would_write_other_prompts_is_not_called_good(llama, monkeypatch):
     finish = Chat.finish
 
-    def forgetting_the_tools(preprocessor, tally):
-        finish(preprocessor, tally)
+    def forgetting_the_tools(preprocessor, stats):
+        finish(preprocessor, stats)
         preprocessor.tokenizer.chat_template = BUILT_IN["chatml"]
 
     monkeypatch.setattr(Chat, "finish", forgetting_the_tools)

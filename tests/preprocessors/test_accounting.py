@@ -39,7 +39,7 @@ def outcome(llama, good, changed, name):
         assert repr(name) in str(error) and "row 1" in str(error)
         return "stopped"
     assert pairs(data.train) == pairs(prepared(llama, [good], tokenizer=tiny_tokenizer()).train)
-    assert any("metadata" in found.message and name in found.message for found in data.tally.findings)
+    assert any("metadata" in found.message and name in found.message for found in data.stats.findings)
     return "metadata"
 
 

@@ -238,7 +238,7 @@ def test_a_terminator_that_is_not_a_token_is_refused(chats):
     model = tiny_model("model", tokenizer=tiny_tokenizer([], EOS))
     with pytest.raises(UserError, match=re.escape("ends answers with <|im_end|>, which is not a token")):
         prepared(model, chats)
-    assert not prepared(model, chats, {"preprocessor.plugins.special_tokens.add": [IM_END]}).tally.of("warning")
+    assert not prepared(model, chats, {"preprocessor.plugins.special_tokens.add": [IM_END]}).stats.of("warning")
 
 
 def test_a_base_model_gets_a_template_that_is_saved_only_if_it_was_used(chats):

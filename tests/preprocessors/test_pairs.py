@@ -74,7 +74,7 @@ def test_a_missing_side_never_changes_the_objective_silently(llama):
         prepared(llama, [{"prompt": "Q", "chosen": "good"}, {"prompt": "Q", **TEXTS}])
     with pytest.raises(tunerhub.UserError, match=r"'rejcted' = 'bad'. Did you mean 'rejected'\?"):
         prepared(llama, [{"prompt": "Q", "chosen": "good", "rejcted": "bad"}])
-    [shape] = prepared(llama, [{"prompt": "Q", "chosen": "good"}]).tally.of("shape")
+    [shape] = prepared(llama, [{"prompt": "Q", "chosen": "good"}]).stats.of("shape")
     assert "training on chosen" in shape.message
 
 

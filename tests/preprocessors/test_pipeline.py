@@ -74,8 +74,8 @@ def test_a_second_start_reads_the_cache_with_the_same_findings(llama, chats, enc
         prepared(llama, data, cfg | {"train.seed": 1, "preprocessor.date": "2020-01-01"}),
     )
     assert len(encodings) == 1
-    assert (pairs(first.train), first.tally) == (pairs(second.train), second.tally)
-    assert first.tally.of("incomplete")
+    assert (pairs(first.train), first.stats) == (pairs(second.train), second.stats)
+    assert first.stats.of("incomplete")
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_workers_give_what_one_process_gives(llama, monkeypatch):
     monkeypatch.setattr(workers, "SERIAL_BATCHES", 0)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2})
     together = prepared(llama, rows, cfg)
-    assert (pairs(together.train), together.tally) == (pairs(alone.train), alone.tally)
+    assert (pairs(together.train), together.stats) == (pairs(alone.train), alone.stats)
     with pytest.raises(UserError, match="train_dataset, row 41: "):
         prepared(llama, [*rows[:40], {"what": 1}, *rows[40:], {"what": 2}], cfg)
 
@@ -147,7 +147,7 @@ def test_dedupe_removes_repeats_across_sources_without_counting_as_a_loss(llama)
     first = write_rows("a.jsonl", [chat("Q", "A") | {"id": 1}, chat("Q", "B"), chat("Q", "A") | {"id": 2}])
     data = prepared(llama, [first, write_rows("b.jsonl", [chat("Q", "B")])], {"preprocessor.plugins.dedupe": {}})
     assert (len(data.train), data.dropped()) == (2, {"removed by dedupe": 2})
-    assert data.tally.of("removed")[0].first == "a.jsonl, line 3"
+    assert data.stats.of("removed")[0].first == "a.jsonl, line 3"
     rows = [{"prompt": "Q", "completion": answer} for answer in "AB"]
     assert len(prepared(llama, rows, {"preprocessor.plugins.dedupe.columns": "prompt"}).train) == 1
 

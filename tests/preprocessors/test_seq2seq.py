@@ -80,7 +80,7 @@ def test_each_answer_of_a_conversation_is_a_target(shown):
 def test_pre_tokenized_rows_lose_their_padding():
     row = {"input_ids": [7, 8, 0], "attention_mask": [1, 1, 0], "labels": [9, 1, -100]}
     [example] = prepared(tiny_model("t5", "t5"), [row]).train
-    assert (example.source, example.input_ids.tolist()) == (2, [7, 8, 0, 9, 1])
+    assert (example.encoder_ids.tolist(), example.input_ids.tolist()) == ([7, 8], [0, 9, 1])
 
 
 @pytest.mark.parametrize(

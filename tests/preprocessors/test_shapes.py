@@ -189,7 +189,7 @@ def test_the_default_system_prompt_is_only_for_rows_without_one(llama):
 
 def test_the_shape_and_the_unused_columns_are_reported(llama):
     rows = [{"instruction": "Q", "output": "A", "chosen": "C"}, {"text": "a b", "id": 1}]
-    assert [finding.message for row in rows for finding in prepared(llama, [row]).tally.of("shape")] == [
+    assert [finding.message for row in rows for finding in prepared(llama, [row]).stats.of("shape")] == [
         "Alpaca, training on output and not on chosen (for another trainer, not used: chosen)",
         "text (metadata, not used: id)",
     ]
@@ -246,6 +246,6 @@ def test_a_public_file_is_read_whole_or_asks_for_its_columns(llama, public_data,
             prepared(llama, path, cfg)
         cfg |= dict(zip(("preprocessor.src_txt", "preprocessor.tgt_txt"), AMBIGUOUS[name], strict=True))
     data, (rows, start) = prepared(llama, path, cfg), PUBLIC[name]
-    assert (data.tally.rows, data.dropped()) == (rows, {})
+    assert (data.stats.rows, data.dropped()) == (rows, {})
     assert len(data.train) == rows or name.endswith(".txt")
     assert trained_runs(data.train[0], data.preprocessor.tokenizer)[0].startswith(start)

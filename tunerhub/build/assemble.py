@@ -84,8 +84,8 @@ def encode(configured: Configured, objects: Objects, validated_on: str | None = 
     encoder = pipeline.build_encoder(settings, tokenizer, config, limit, known_ends if is_adapter else ())
     data = pipeline.prepare(settings, encoder, objects.train_rows, objects.val_rows, validated_on)
     check_pairing(settings, data.train)
-    if len(data.tally.stop_ids) == 1 and data.tally.stop_ids.isdisjoint(known_ends):
-        data.preprocessor.adopt_end_token(*data.tally.stop_ids)
+    if len(data.stats.stop_ids) == 1 and data.stats.stop_ids.isdisjoint(known_ends):
+        data.preprocessor.adopt_end_token(*data.stats.stop_ids)
     return config, data
 
 
@@ -122,7 +122,10 @@ def load(plan: Plan) -> Run:
     audit.announce(audit.findings(data))
     tuner: Tuner = settings.tuner.build()
     optimizer: Optimizer = settings.train.optimizer.build()
-    load_in, sample = partial(_tuned_model, plan, tuner, optimizer), data.train[0].input_ids.tolist()
+    load_in, sample = (
+        partial(_tuned_model, plan, tuner, optimizer),
+        [*data.train[0].encoder_ids, *data.train[0].input_ids],
+    )
     may_widen = settings.model.dtype == "auto" and plan.objects.model is None
     model = overflow.loaded_without(load_in, engine.dtype, sample, engine.running_as_loaded, may_widen)
     weights = tuner.state(model)
@@ -193,13 +196,13 @@ def _tuned_model(plan: Plan, tuner: Tuner, optimizer: Optimizer, dtype: torch.dt
     rows = {
         index
         for plugin in data.plugins.values()
-        for index in plugin.edit_model(model, tokenizer, data.tally.control_ids)
+        for index in plugin.edit_model(model, tokenizer, data.stats.control_ids)
     }
     if plan.objects.tokenizer is not None or configured.settings.model.tokenizer:
         rows.update(_not_in_base(configured, source, min(len(tokenizer), embeddings.size(model))))
-    if data.tally.highest_id >= embeddings.size(model):
+    if data.stats.highest_id >= embeddings.size(model):
         raise UserError(
-            f"the data has the token id {data.tally.highest_id}, but the model has only {embeddings.size(model)} "
+            f"the data has the token id {data.stats.highest_id}, but the model has only {embeddings.size(model)} "
             "embedding rows. The preprocessing plugin special_tokens adds rows; is it removed?"
         )
     rows.update(_prepare_end_tokens(plan, model, source))
@@ -217,7 +220,7 @@ def _tuned_model(plan: Plan, tuner: Tuner, optimizer: Optimizer, dtype: torch.dt
 def _prepare_end_tokens(plan: Plan, model: Any, source: ModelSource) -> list[int]:
     """Returns the ids whose rows must train, because answers end with a token that the model did not stop on."""
     preprocessor, engine = plan.data.preprocessor, plan.engine
-    unfamiliar = stopping.set_stop_tokens(model, preprocessor.tokenizer, plan.data.tally.stop_ids, source)
+    unfamiliar = stopping.set_stop_tokens(model, preprocessor.tokenizer, plan.data.stats.stop_ids, source)
     ends = [index for index in unfamiliar if index not in preprocessor.base_stop_ids]
     if not (ends and plan.pins.learns_end_tokens):
         return []

@@ -10,7 +10,7 @@ from tunerhub.config.merge import merge
 from tunerhub.config.schema import Settings, Source
 from tunerhub.config.tree import Section
 from tunerhub.data import sources
-from tunerhub.data.examples import Examples
+from tunerhub.data.store import Examples
 from tunerhub.errors import RowError, UserError
 from tunerhub.preprocessors import cells, pairs, shapes
 from tunerhub.preprocessors.encoding import is_blank
@@ -79,5 +79,5 @@ def check_pairing(settings: Settings, examples: Examples) -> None:
             f"trainer.type = {settings.trainer.name!r} {'needs' if compares else 'takes no'} preference pairs, but "
             f"preprocessor.type = {settings.preprocessor.name!r} makes {'none' if compares else 'them'}."
             + " Pairs are for causal models only."
-            * bool(examples.records["encoded"].any())
+            * bool(examples.records["has_encoder_ids"].any())
         )

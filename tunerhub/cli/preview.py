@@ -15,6 +15,7 @@ from tunerhub.cli.training import layers_from
 from tunerhub.commands import preview as command
 from tunerhub.console import printable
 from tunerhub.data.examples import IGNORE, Example
+from tunerhub.errors import brief
 from tunerhub.preprocessors import audit
 
 OPEN, CLOSE = "⟦", "⟧"
@@ -37,27 +38,36 @@ def preview(arguments: Namespace) -> None:
     for index, example in enumerate(islice(in_file_order, 3 if arguments.rows is None else arguments.rows)):
         title = f"{in_file_order.place(index)}: {len(example):,} tokens, {example.targets:,} with loss"
         stdout.print(f"\n── {printable(title)}", style="bold")
-        tokenizer, source = result.data.preprocessor.tokenizer, example.source
-        if source:
-            stdout.print("encoder:", _marked(Example(example.input_ids[:source], source=source), tokenizer))
-            stdout.print("decoder:", _marked(Example(example.input_ids[source:], example.labels[source:]), tokenizer))
-        elif example.split:
+        tokenizer = result.data.preprocessor.tokenizer
+        if len(example.encoder_ids):
+            no_loss = np.full_like(example.encoder_ids, IGNORE)
+            stdout.print("encoder:", _marked(Example(example.encoder_ids, no_loss), tokenizer))
+            stdout.print("decoder:", _marked(example, tokenizer))
+        elif len(example.sequences) == 2:
             for name, side in zip(("chosen:", "rejected:"), example.sides, strict=True):
                 stdout.print(name, style="cyan")
                 stdout.print(_marked(side, tokenizer))
         else:
             stdout.print(_marked(example, tokenizer))
+        if example.extras:
+            stdout.print(Text(f"extras: {printable(brief(_listed(example.extras), 200))}"))
     _show_audit(result)
 
 
-def _as_json(example: Example) -> dict[str, list[int]]:
-    if example.split:
-        chosen, rejected = map(_as_json, example.sides)
-        return chosen | {f"rejected_{key}": value for key, value in rejected.items()}
-    ids, labels, source = example.input_ids.tolist(), example.labels.tolist(), example.source
-    if not source:
-        return {"input_ids": ids, "labels": labels}
-    return {"input_ids": ids[:source], "decoder_input_ids": ids[source:-1], "labels": labels[source + 1 :]}
+def _as_json(example: Example) -> dict[str, Any]:
+    first, *others = example.sequences
+    shown: dict[str, Any] = {"input_ids": first.input_ids, "labels": first.labels}
+    if len(first.encoder_ids):
+        shown = {"input_ids": first.encoder_ids, "decoder_input_ids": first.model_ids, "labels": first.labels[1:]}
+    if others:
+        shown |= {"rejected_input_ids": others[0].input_ids, "rejected_labels": others[0].labels}
+    if example.extras:
+        shown["extras"] = _listed(example.extras)
+    return _listed(shown)
+
+
+def _listed(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in values.items()}
 
 
 def _in_colour() -> bool:
@@ -70,7 +80,7 @@ def _marked(example: Example, tokenizer: Any) -> Text:
     kinds = np.where(
         example.labels == IGNORE, "context", np.where(example.labels == example.input_ids, "same", "other")
     )
-    for kind, run in groupby(range(len(example)), key=kinds.__getitem__):
+    for kind, run in groupby(range(len(kinds)), key=kinds.__getitem__):
         at = list(run)
         piece = _decode(example.input_ids, at[0], at[-1] + 1, tokenizer)
         if len(piece) > _LONGEST_RUN:
@@ -95,9 +105,9 @@ def _show_audit(result: command.Preview) -> None:
     tokens, targets = int(records["length"].sum()), int(records["targets"].sum())
     held_out = f", and {len(data.val):,} for validation" if data.val else ""
     stdout.print("\n── audit", style="bold")
-    stdout.print(f"{data.tally.rows:,} rows gave {len(data.train):,} training examples{held_out}.")
+    stdout.print(f"{data.stats.rows:,} rows gave {len(data.train):,} training examples{held_out}.")
     stdout.print(f"{tokens:,} tokens, of which {targets:,} ({targets / tokens:.0%}) have loss.")
-    if not records["encoded"].any():
+    if not records["has_encoder_ids"].any():
         share = result.computed_share()
         stdout.print(f"With shared prefixes computed once, {share:.0%} of the tokens go through the model.")
     stdout.print("\nlength in tokens", style="bold")

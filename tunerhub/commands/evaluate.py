@@ -11,7 +11,7 @@ from tunerhub.commands import baseline, trained_rows
 from tunerhub.commands.load import Opened, may_inherit, preprocessing_of
 from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.config.merge import merge
-from tunerhub.data.examples import Examples
+from tunerhub.data.store import Examples
 from tunerhub.engines.replicated import Replicated
 from tunerhub.errors import UserError
 from tunerhub.forward.scorer import Route, Scorer
@@ -136,8 +136,8 @@ def _examples(opened: Opened, run: RunFolder | None) -> Examples:
         why = "the run had no validation data" if runs_own else "there is nothing to evaluate on"
         raise UserError(f"{why}. Name some with --data.")
     if not runs_own:
-        examples, tally = pipeline.validation(opened.settings, opened.encoder)
-        audit.announce(tally.findings)
+        examples, stats = pipeline.validation(opened.settings, opened.encoder)
+        audit.announce(stats.findings)
         return examples
     if ROWS_IN_PYTHON in (*options.train, *options.val):
         raise UserError("the run's rows were passed in Python. Name a file of validation rows with --data.")

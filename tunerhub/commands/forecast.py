@@ -131,7 +131,7 @@ def _tuned_sketch(
 def _trains_token_rows(data: Data, model: Any) -> bool:
     """Whether tokens are added, or answers end with one that the base doesn't stop on."""
     known_ends = data.preprocessor.base_stop_ids
-    has_new_end = bool(known_ends) and not data.tally.stop_ids <= set(known_ends)
+    has_new_end = bool(known_ends) and not data.stats.stop_ids <= set(known_ends)
     is_longer = len(data.preprocessor.tokenizer) > embeddings.size(model)
     return has_new_end or is_longer or any(plugin.named_tokens for plugin in data.plugins.values())
 

@@ -12,7 +12,7 @@ from tunerhub import console, registry
 from tunerhub.build.configure import configure
 from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.config.tree import flattened
-from tunerhub.data.tally import Tally
+from tunerhub.data.stats import DataStats
 from tunerhub.errors import UserError
 from tunerhub.generation import stopping
 from tunerhub.models import embeddings, overflow
@@ -64,11 +64,11 @@ class Opened:
 
     def prompter(self) -> Preprocessor:
         """Writes prompts as in training. A model without a chat template is given none."""
-        run, tally = RunFolder.behind(self.name), Tally()
+        run, stats = RunFolder.behind(self.name), DataStats()
         # Format 1 runs may have saved no prelude, but their audit says which steps their rows went through.
         for level, message in (run.read_summary().get("audit") or {}).get("findings", ()) if run else ():
-            tally.count(level, message, first="")
-        self.encoder.preprocessor.finish(tally)
+            stats.count(level, message, first="")
+        self.encoder.preprocessor.finish(stats)
         return self.encoder.preprocessor
 
     def load(self, tokenizer: Any = None) -> Any:

@@ -5,7 +5,7 @@ import numpy as np
 from tunerhub import console
 from tunerhub.commands.load import Opened
 from tunerhub.config.schema import DatasetOptions
-from tunerhub.data.examples import Examples
+from tunerhub.data.store import Examples
 from tunerhub.errors import UserError
 from tunerhub.preprocessors import pipeline
 from tunerhub.runs.folder import RunFolder

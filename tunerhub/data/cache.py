@@ -12,7 +12,9 @@ from filelock import FileLock, Timeout
 
 from tunerhub import console
 
-_FILES = {"ids", "labels", "records", "manifest.json"}
+MANIFEST = "manifest.json"
+# The entries of earlier releases have `labels`, and are trimmed too.
+_FILES = {"ids", "labels", "sequences", "extras", "records", MANIFEST}
 # An entry, or what a killed process left of one.
 _NAME = re.compile(r"(?P<unfinished>\.partial-)?(?P<key>[0-9a-f]{32})")
 
@@ -72,7 +74,7 @@ class Cache:
         for named in filter(None, (_NAME.fullmatch(path.name) for path in self.root.iterdir())):
             with suppress(OSError):  # Another process may be removing it.
                 stats = [path.stat() for path in _own_files(self.root / named[0])]
-                if len(stats) == len(_FILES) or (stats and named["unfinished"]):
+                if stats and (named["unfinished"] or _is_whole(self.root / named[0])):
                     used, size = max(stat.st_mtime_ns for stat in stats), sum(stat.st_size for stat in stats)
                     entries.append((used, size, named[0], named["key"]))
         total = sum(size for _, size, _, _ in entries)
@@ -82,6 +84,10 @@ class Cache:
             with suppress(Timeout, OSError), self.lock(key, wait=False):
                 if self.remove(name):
                     total -= size
+
+
+def _is_whole(folder: Path) -> bool:
+    return all((folder / name).exists() for name in ("ids", "records", MANIFEST))
 
 
 def _own_files(folder: Path) -> list[Path]:

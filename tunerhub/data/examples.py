@@ -1,152 +1,169 @@
-"""Examples: token ids with labels, singly and as a memory-mapped set."""
+"""An example: one or more token sequences with their labels, and extras."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tunerhub.data.rows import Place
-
 IGNORE = -100
-Ids = NDArray[np.int32]
 
-# One record for each stored example. The audit and the sampler read only these, never the tokens.
-RECORD = np.dtype(
-    [
-        ("start", "<i8"),
-        ("length", "<i4"),
-        ("targets", "<i4"),
-        ("encoded", "<i4"),  # `Example.source`
-        ("split", "<i4"),
-        ("digest", "<u8"),
-        ("prompt", "<u8"),  # `prompt_digest`
-        ("unit", "<i8"),  # Examples of one unit, which is usually one row, stay on one side of a split.
-        ("source", "<i4"),
-        ("origin", "<i4"),
-        ("number", "<i8"),
-    ]
-)
+Ids = NDArray[np.int32]
+Extras = Mapping[str, Any]
+"""By name, JSON values and NumPy arrays of numbers."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class TokenSequence:
+    """What the model reads from left to right."""
+
+    input_ids: Ids
+    labels: Ids
+    """Aligned with the ids: the token to predict at each position, or -100 for no loss."""
+    encoder_ids: Ids
+    """What an encoder-decoder's encoder reads; `input_ids` are then the decoder's. Empty for a causal model."""
+
+    def __len__(self) -> int:
+        return len(self.encoder_ids) + len(self.input_ids)
+
+    @property
+    def targets(self) -> int:
+        return int(np.count_nonzero(self.labels != IGNORE))
+
+    @property
+    def model_ids(self) -> Ids:
+        """What a padded row holds. A decoder predicts its last token, and never reads it."""
+        return self.input_ids[:-1] if len(self.encoder_ids) else self.input_ids
 
 
 class Example:
-    """Token ids, and labels aligned with them: the token to predict at each position, or -100 for no loss."""
+    """One term or more of the loss. Its sequences are always computed in the same pass."""
 
-    __slots__ = ("input_ids", "joinable", "labels", "source", "split")
+    __slots__ = ("extras", "joinable", "sequences")
 
     def __init__(
-        self, input_ids: ArrayLike, labels: ArrayLike | None = None, joinable: bool = False, source: int = 0
+        self,
+        input_ids: ArrayLike,
+        labels: ArrayLike | None = None,
+        joinable: bool = False,
+        *,
+        encoder_ids: ArrayLike = (),
+        extras: Extras | None = None,
     ) -> None:
-        self.input_ids: Ids = np.array(input_ids, dtype=np.int32)
-        self.labels: Ids = np.array(input_ids if labels is None else labels, dtype=np.int32)
+        """An example of one sequence. Without `labels`, every token has loss."""
+        ids = np.array(input_ids, dtype=np.int32)
+        targets = np.array(ids if labels is None else labels, dtype=np.int32)
+        if ids.ndim != 1 or targets.shape != ids.shape:
+            raise ValueError(f"an example has {ids.shape} ids but {targets.shape} labels")
+        if joinable and extras:
+            raise ValueError("an example that is joined with its neighbours can't have extras")
+        if not joinable:
+            targets[:1] = IGNORE  # Nothing comes before the first token to predict it from.
+        self.sequences: tuple[TokenSequence, ...] = (TokenSequence(ids, targets, np.array(encoder_ids, np.int32)),)
+        self.extras = _checked(extras or {})
+        """What else the trainer reads, such as a weight or a class."""
         self.joinable = joinable
         """The example is joined with its neighbours into full windows."""
-        self.source = source
-        """For an encoder-decoder, how many of the first ids go to the encoder. The decoder's start token follows."""
-        self.split = 0
-        """For a preference pair, where the rejected side starts."""
-        if self.input_ids.ndim != 1 or self.labels.shape != self.input_ids.shape:
-            raise ValueError(f"an example has {self.input_ids.shape} ids but {self.labels.shape} labels")
-        if not joinable:
-            self.labels[: source + 1] = IGNORE  # Nothing comes before the first token to predict it from.
 
     @classmethod
-    def pair(cls, chosen: "Example", rejected: "Example") -> "Example":
-        """One example that holds both sides, each with its prompt. They are computed in the same pass."""
-        both = cls(np.r_[chosen.input_ids, rejected.input_ids], np.r_[chosen.labels, rejected.labels])
-        both.split = len(chosen)
-        return both
+    def of(cls, sequences: Iterable[TokenSequence], extras: Extras | None = None) -> Self:
+        example = cls.__new__(cls)
+        example.sequences = tuple(sequences)
+        example.extras = _checked(extras or {})
+        example.joinable = False
+        return example
+
+    @classmethod
+    def pair(cls, chosen: "Example", rejected: "Example", extras: Extras | None = None) -> Self:
+        """A preference pair. Each side holds the prompt too, and the pair has the extras of both."""
+        return cls.of(chosen.sequences + rejected.sequences, rejected.extras | chosen.extras | dict(extras or {}))
 
     @property
     def sides(self) -> list["Example"]:
-        """A pair's chosen and rejected sides; for any other example, itself alone."""
-        if not self.split:
+        """An example for each sequence, with all the extras."""
+        if len(self.sequences) == 1:
             return [self]
-        return [Example(self.input_ids[part], self.labels[part]) for part in (np.s_[: self.split], np.s_[self.split :])]
+        return [Example.of([sequence], self.extras) for sequence in self.sequences]
+
+    @property
+    def input_ids(self) -> Ids:
+        """Those of all its sequences, one after another."""
+        return _joined([sequence.input_ids for sequence in self.sequences])
+
+    @property
+    def labels(self) -> Ids:
+        return _joined([sequence.labels for sequence in self.sequences])
+
+    @property
+    def encoder_ids(self) -> Ids:
+        return _joined([sequence.encoder_ids for sequence in self.sequences])
 
     def __len__(self) -> int:
-        return len(self.input_ids)
+        return sum(map(len, self.sequences))
 
     @property
     def targets(self) -> int:
         """How many tokens have loss."""
-        return int(np.count_nonzero(self.labels != IGNORE))
+        return sum(sequence.targets for sequence in self.sequences)
 
     def digest(self) -> int:
-        content = self.input_ids.tobytes() + self.labels.tobytes() + bytes(self.source) + b"|" * self.split
-        return _digest(content)
+        """Equal for equal examples. Checkpoints hold these numbers, so the bytes that go into them may not change."""
+        return _digest(self._token_bytes() + _extra_bytes(self.extras))
+
+    def prompt_digest(self) -> int:
+        """Of the tokens before the first answer. Plain text, which has loss throughout, is its own prompt."""
+        first = self.sequences[0]
+        answer_start = int(np.argmax(first.labels != IGNORE))
+        if len(first.encoder_ids) + answer_start <= 1:
+            return _digest(self._token_bytes())
+        return _digest(first.encoder_ids.tobytes() + first.input_ids[:answer_start].tobytes())
+
+    def _token_bytes(self) -> bytes:
+        ids = labels = b""
+        for sequence in self.sequences:
+            ids += sequence.encoder_ids.tobytes() + sequence.input_ids.tobytes()
+            labels += np.int32(IGNORE).tobytes() * len(sequence.encoder_ids) + sequence.labels.tobytes()
+        boundaries = b"/".join(b"|" * len(sequence) for sequence in self.sequences[:-1])
+        return ids + labels + bytes(len(self.encoder_ids)) + boundaries
 
 
-def prompt_digest(example: Example) -> int:
-    """Of the tokens before the first answer. Plain text, which has loss throughout, is its own prompt."""
-    first = int(np.argmax(example.labels != IGNORE))
-    return _digest(example.input_ids[:first].tobytes()) if first > 1 else example.digest()
+def sequences_of(examples: Iterable[Example]) -> list[TokenSequence]:
+    return [sequence for example in examples for sequence in example.sequences]
+
+
+def _joined(arrays: list[Ids]) -> Ids:
+    """A single array is not copied, so that editing it edits the example."""
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def _checked(extras: Extras) -> dict[str, Any]:
+    """The extras as the store will give them back, so that an example's digest is the same before and after."""
+    checked = {}
+    for name, value in extras.items():
+        if not (name and isinstance(name, str)):
+            raise ValueError(f"an extra's name must be text, but one is {name!r}")
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            checked[name] = value.copy(order="C")
+            continue
+        try:
+            checked[name] = json.loads(json.dumps(value.item() if isinstance(value, np.generic) else value))
+        except TypeError:
+            raise ValueError(f"the extra {name!r} must be a JSON value or a NumPy array of numbers") from None
+    return checked
+
+
+def _extra_bytes(extras: Extras) -> bytes:
+    content = b""
+    for name, value in sorted(extras.items()):
+        if isinstance(value, np.ndarray):
+            content += json.dumps([name, value.dtype.str, value.shape]).encode() + value.tobytes()
+        else:
+            content += json.dumps([name, value], sort_keys=True).encode()
+    return content
 
 
 def _digest(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
-
-
-@dataclass(frozen=True)
-class Examples:
-    """A sequence of examples, whose tokens stay on the disk until they are used."""
-
-    ids: Ids
-    labels: Ids
-    records: NDArray[np.void]
-    origins: Sequence[str]
-
-    def __len__(self) -> int:
-        return len(self.records)
-
-    def __getitem__(self, index: int) -> Example:
-        record = self.records[index]
-        span = slice(record["start"], record["start"] + record["length"])
-        example = Example(self.ids[span], self.labels[span], source=int(record["encoded"]))
-        example.split = int(record["split"])
-        return example
-
-    def __iter__(self) -> Iterator[Example]:
-        return map(self.__getitem__, range(len(self)))
-
-    @property
-    def longest(self) -> int:
-        """The most positions that a model needs: for either half of an encoder-decoder, or either side of a pair."""
-        lengths, sources = self.records["length"], self.records["encoded"]
-        first = sources + self.records["split"]
-        return int(np.maximum(lengths - first - (sources > 0), first).max(initial=0))
-
-    @property
-    def largest(self) -> int:
-        """The most tokens that must go through the model at once."""
-        return int(self.records["length"].max()) if self.are_pairs else self.longest
-
-    @property
-    def are_pairs(self) -> bool:
-        return bool(self.records["split"].any())
-
-    def select(self, which: NDArray[np.integer] | NDArray[np.bool_]) -> "Examples":
-        return Examples(self.ids, self.labels, self.records[which], self.origins)
-
-    def __add__(self, other: "Examples") -> "Examples":
-        """Both sets in one. Unless they are of one store, this copies their tokens into memory."""
-        if self.ids is other.ids:
-            return Examples(self.ids, self.labels, np.concatenate([self.records, other.records]), self.origins)
-        examples, records = [*self, *other], np.concatenate([self.records, other.records])
-        records["start"] = records["length"].cumsum() - records["length"]
-        records["origin"][len(self) :] += len(self.origins)
-        ids, labels = (np.concatenate([getattr(one, name) for one in examples]) for name in ("input_ids", "labels"))
-        return Examples(ids, labels, records, [*self.origins, *other.origins])
-
-    def among(self, other: "Examples") -> NDArray[np.bool_]:
-        """For each example, whether the other set has one with the same tokens and labels."""
-        return np.isin(self.records["digest"], other.records["digest"])
-
-    def place(self, index: int) -> Place:
-        record = self.records[index]
-        return Place(self.origins[record["origin"]], int(record["number"]))
-
-    def fingerprint(self) -> str:
-        """Equal for sets with the same tokens and labels in the same order, wherever they came from."""
-        return hashlib.sha256(self.records["digest"].tobytes()).hexdigest()[:16]

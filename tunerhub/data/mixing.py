@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tunerhub.data.examples import Examples
+from tunerhub.data.store import Examples
 from tunerhub.errors import UserError
 
 

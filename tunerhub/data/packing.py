@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tunerhub.data.examples import IGNORE, Example, Ids
+from tunerhub.data.examples import IGNORE, Example, Ids, TokenSequence, sequences_of
 
 Index = NDArray[np.int64]
 
@@ -17,12 +17,12 @@ PASS_TOKENS = 32
 
 
 class Segment(NamedTuple):
-    """The tokens that one example adds to a packed row."""
+    """The tokens that one sequence adds to a packed row."""
 
     shared: int
     """How many of its first tokens are already in the row."""
     path: Index
-    """Where all its tokens are, the shared ones first. A trunk's tokens count as standing before the row."""
+    """Where all its tokens are, the shared ones first. A prefix that is computed apart counts as before the row."""
 
 
 @dataclass(frozen=True)
@@ -31,20 +31,20 @@ class Batch:
 
     examples: Sequence[Example]
     input_ids: Index
-    """One row when packed; else a row an example or a side, padded on the right."""
+    """One row when packed; else a row a sequence, padded on the right."""
     predictors: Index
     """For each target, example by example, the flat position of the token before it."""
     targets: Index
     positions: Index | None = None
-    """Packed only: each token's position in its own example."""
+    """Packed only: each token's position in its own sequence."""
     segments: Sequence[Segment] = ()
-    source_ids: Index | None = None
+    encoder_ids: Index | None = None
     """For an encoder-decoder, the encoder's rows. `input_ids` are then the decoder's."""
 
     @property
     def size(self) -> int:
         """How many tokens go through the model."""
-        return self.input_ids.size + (0 if self.source_ids is None else self.source_ids.size)
+        return self.input_ids.size + (0 if self.encoder_ids is None else self.encoder_ids.size)
 
 
 class Budget(NamedTuple):
@@ -58,37 +58,42 @@ class Budget(NamedTuple):
         most = max(1, self.most // 2)
         return Budget(min(self.usual, most), most)
 
-    def beside(self, trunk: int, lanes: int) -> "Budget":
-        """What is left for each of several passes at once, while a trunk is held."""
-        usual, most = (max(1, (limit - trunk) // lanes) for limit in self)
+    def beside(self, prefix: int, threads: int) -> "Budget":
+        """What is left for each of several passes at once, while a prefix of this many tokens is held."""
+        usual, most = (max(1, (limit - prefix) // threads) for limit in self)
         return Budget(min(max(usual, self.usual // 3), most), most)
 
 
-def packed(examples: Sequence[Example], budget: Budget, trunk: int = 0) -> list[Batch]:
-    """Prefix trees, less the first `trunk` tokens."""
+def packed(examples: Sequence[Example], budget: Budget, prefix: int = 0) -> list[Batch]:
+    """Prefix trees, less the first `prefix` tokens."""
     ordered, lengths, common = in_order(examples)
-    common = np.maximum(common - trunk, 0)
-    (tokens, cuts), (fewest, larger) = (_cuts(lengths - trunk - common, common, limit) for limit in budget)
-    return [tree(ordered[start:end], trunk) for start, end in pairwise(larger if fewest < 0.9 * tokens else cuts)]
+    common = np.maximum(common - prefix, 0)
+    added = lengths - prefix - common
+    tokens, cuts = _cuts(added, common, budget.usual)
+    tokens_if_larger, larger_cuts = _cuts(added, common, budget.most)
+    if tokens_if_larger < 0.9 * tokens:
+        cuts = larger_cuts
+    return [tree(ordered[start:end], prefix) for start, end in pairwise(cuts)]
 
 
-def trunk_of(examples: Sequence[Example]) -> Batch | None:
+def shared_prefix(examples: Sequence[Example]) -> Batch | None:
     """The tokens that all the examples begin with, up to the first that predicts a target."""
-    sides = sides_of(examples)
-    first = sides[0].input_ids
-    size = min(min(common_prefix(first, side.input_ids), _predictors(side)[0]) for side in sides)
+    sequences = sequences_of(examples)
+    first = sequences[0].input_ids
+    size = min(min(common_prefix(first, sequence.input_ids), _predictors(sequence)[0]) for sequence in sequences)
     return tree([Example(first[: size + 1])]) if size else None
 
 
 def in_order(examples: Sequence[Example]) -> tuple[list[Example], Index, Index]:
     """The examples, the tokens that each would compute alone, and how many of them it shares with the one before."""
     # In dictionary order, an example shares its longest prefix with the one just before it.
-    keyed = [([needed(side) for side in example.sides], example) for example in examples]
-    keyed.sort(key=lambda one: one[0][0].tobytes())
-    ids = [sides for sides, _ in keyed]
+    ids_of = {example: [_needed_ids(sequence) for sequence in example.sequences] for example in examples}
+    ordered = sorted(examples, key=lambda example: ids_of[example][0].tobytes())
+    ids = [ids_of[example] for example in ordered]
     lengths = [sum(map(len, sides)) - sum(starmap(common_prefix, pairwise(sides))) for sides in ids]
-    common = [0, *(common_prefix(first[-1], second[0]) for first, second in pairwise(ids))][: len(ids)]
-    return [example for _, example in keyed], np.array(lengths, np.int64), np.array(common, np.int64)
+    common = np.zeros(len(ids), np.int64)
+    common[1:] = [common_prefix(first[-1], second[0]) for first, second in pairwise(ids)]
+    return ordered, np.array(lengths, np.int64), common
 
 
 def _cuts(added: Index, common: Index, limit: int) -> tuple[int, list[int]]:
@@ -107,23 +112,27 @@ def _cuts(added: Index, common: Index, limit: int) -> tuple[int, list[int]]:
     return int(before[-1] + common[cuts[1:]].sum()), cuts[::-1]
 
 
-def tree(examples: Sequence[Example], trunk: int = 0) -> Batch:
-    """One row in which each example adds only what it doesn't share with the one before, or with the trunk."""
+def tree(examples: Sequence[Example], prefix: int = 0) -> Batch:
+    """One row in which each sequence adds only what it doesn't share with the one before, or with the prefix."""
+    sequences = sequences_of(examples)
     tokens, positions, segments, predictors = [], [], [], []
-    previous, path, size = examples[0].input_ids[:trunk], np.arange(trunk), trunk
-    for example in sides_of(examples):
-        ids = needed(example)
+    previous = sequences[0].input_ids[:prefix]
+    path = np.arange(prefix)
+    size = prefix
+    for sequence in sequences:
+        ids = _needed_ids(sequence)
         shared = common_prefix(previous, ids)
         path = np.concatenate([path[:shared], np.arange(size, size + len(ids) - shared)])
         if shared < len(ids):
             tokens.append(ids[shared:])
             positions.append(np.arange(shared, len(ids)))
             segments.append(Segment(shared, path))
-        predictors.append(path[_predictors(example)] - trunk)
-        previous, size = ids, size + len(ids) - shared
+        predictors.append(path[_predictors(sequence)] - prefix)
+        previous = ids
+        size += len(ids) - shared
     row = np.concatenate(tokens).astype(np.int64)[None]
     return Batch(
-        examples, row, np.concatenate(predictors), _targets(examples), np.concatenate(positions)[None], segments
+        examples, row, np.concatenate(predictors), _targets(sequences), np.concatenate(positions)[None], segments
     )
 
 
@@ -132,7 +141,8 @@ def padded(examples: Sequence[Example], budget: int) -> list[Batch]:
     groups: list[list[Example]] = []
     widths = np.zeros(2, np.int64)
     for example in sorted(examples, key=len, reverse=True):
-        own = np.array([example.source, max(len(row_of(side)) for side in example.sides)]) * len(example.sides)
+        lengths = [(len(sequence.encoder_ids), len(sequence.model_ids)) for sequence in example.sequences]
+        own = np.max(lengths, axis=0) * len(lengths)
         widths = np.maximum(widths, own)
         if not groups or widths.sum() * (len(groups[-1]) + 1) > budget:
             groups.append([])
@@ -142,20 +152,17 @@ def padded(examples: Sequence[Example], budget: int) -> list[Batch]:
 
 
 def rectangle(examples: Sequence[Example]) -> Batch:
-    sides = sides_of(examples)
-    rows = _stacked([row_of(side) for side in sides])
-    predictors = [_predictors(one) - one.source + row * rows.shape[1] for row, one in enumerate(sides)]
-    sources = _stacked([one.input_ids[: one.source] for one in examples]) if examples[0].source else None
-    return Batch(examples, rows, np.concatenate(predictors), _targets(examples), source_ids=sources)
+    sequences = sequences_of(examples)
+    rows = _stacked([sequence.model_ids for sequence in sequences])
+    predictors = [_predictors(sequence) + row * rows.shape[1] for row, sequence in enumerate(sequences)]
+    encoder_rows = _stacked([sequence.encoder_ids for sequence in sequences]) if len(sequences[0].encoder_ids) else None
+    return Batch(examples, rows, np.concatenate(predictors), _targets(sequences), encoder_ids=encoder_rows)
 
 
-def sides_of(examples: Sequence[Example]) -> list[Example]:
-    return [side for example in examples for side in example.sides]
-
-
-def row_of(example: Example) -> Ids:
-    """What the model reads on the plain path, or an encoder-decoder's decoder."""
-    return example.input_ids[example.source : -1] if example.source else example.input_ids
+def common_prefix(first: Ids, second: Ids) -> int:
+    length = min(len(first), len(second))
+    different = np.flatnonzero(first[:length] != second[:length])
+    return int(different[0]) if len(different) else length
 
 
 def _stacked(rows: Sequence[Ids]) -> Index:
@@ -164,20 +171,14 @@ def _stacked(rows: Sequence[Ids]) -> Index:
     return np.stack([np.pad(row, (0, width - len(row))) for row in rows]).astype(np.int64)
 
 
-def _predictors(example: Example) -> Index:
-    return np.flatnonzero(example.labels[1:] != IGNORE)
+def _predictors(sequence: TokenSequence) -> Index:
+    return np.flatnonzero(sequence.labels[1:] != IGNORE)
 
 
-def _targets(examples: Sequence[Example]) -> Index:
-    return np.concatenate([example.labels[_predictors(example) + 1] for example in examples]).astype(np.int64)
+def _targets(sequences: Sequence[TokenSequence]) -> Index:
+    return np.concatenate([sequence.labels[_predictors(sequence) + 1] for sequence in sequences]).astype(np.int64)
 
 
-def needed(example: Example) -> Ids:
+def _needed_ids(sequence: TokenSequence) -> Ids:
     """The last target and whatever follows it predict nothing, so they aren't computed."""
-    return example.input_ids[: _predictors(example)[-1] + 1]
-
-
-def common_prefix(first: Ids, second: Ids) -> int:
-    length = min(len(first), len(second))
-    different = np.flatnonzero(first[:length] != second[:length])
-    return int(different[0]) if len(different) else length
+    return sequence.input_ids[: _predictors(sequence)[-1] + 1]

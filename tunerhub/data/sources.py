@@ -17,7 +17,7 @@ from tunerhub.data.hub_sets import Remote
 from tunerhub.data.readers.columnar import plain_row
 from tunerhub.data.readers.request import Request, choose_split
 from tunerhub.data.rows import Place, Row, as_row, column_key
-from tunerhub.data.tally import Level
+from tunerhub.data.stats import Level
 from tunerhub.errors import UserError, some, suggest
 from tunerhub.hub.names import HUGGING_FACE, MODELSCOPE, split_prefix
 from tunerhub.textfile import reading

@@ -1,59 +1,186 @@
 """Encoded examples on the disk: written once under a key, then memory-mapped."""
 
+import hashlib
+import json
 import sys
 import tempfile
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from tunerhub import disk
 from tunerhub.config.schema import DatasetOptions
-from tunerhub.data.cache import Cache, mark_in_use
-from tunerhub.data.examples import RECORD, Example, Examples, prompt_digest
+from tunerhub.data.cache import MANIFEST, Cache, mark_in_use
+from tunerhub.data.examples import Example, Extras, Ids, TokenSequence
 from tunerhub.data.rows import Place
-from tunerhub.data.tally import Tally
+from tunerhub.data.stats import DataStats
 
-_ARRAYS: dict[str, Any] = {"ids": np.int32, "labels": np.int32, "records": RECORD}
+# One record for each example. The audit and the sampler read only these, never the tokens.
+RECORD = np.dtype(
+    [
+        ("store", "<i2"),  # Which of a set's stores holds the example.
+        ("start", "<i8"),  # Its first sequence there.
+        ("sequences", "<i2"),
+        ("extras_start", "<i8"),
+        ("extras_size", "<i4"),
+        ("length", "<i4"),
+        ("targets", "<i4"),
+        ("positions", "<i4"),  # The most that the model needs for any of its sequences.
+        ("has_encoder_ids", "?"),
+        ("digest", "<u8"),
+        ("prompt", "<u8"),  # `Example.prompt_digest`
+        ("unit", "<i8"),  # Examples of one unit, which is usually one row, stay on one side of a split.
+        ("source", "<i4"),
+        ("origin", "<i4"),
+        ("number", "<i8"),
+    ]
+)
+# In `ids`, a sequence is its encoder's ids, its input ids and its labels, from `start` on.
+_SEQUENCE = np.dtype([("start", "<i8"), ("encoder_length", "<i4"), ("length", "<i4")])
+_FILES: dict[str, Any] = {"ids": np.int32, "sequences": _SEQUENCE, "extras": np.uint8, "records": RECORD}
+_JSON_EXTRAS = ""
 
 
 @dataclass
 class _Manifest:
-    tally: Tally
+    stats: DataStats
     origins: list[str]
+    extra_names: list[str]
+    """The extras that every example has."""
     sizes: dict[str, int]
 
 
 _AS_JSON = TypeAdapter(_Manifest)
 
 
+@dataclass(frozen=True)
+class _Store:
+    ids: Ids
+    sequences: NDArray[np.void]
+    extras: NDArray[np.uint8]
+    manifest: _Manifest
+
+    def read(self, record: np.void) -> Example:
+        sequences = []
+        for start, encoder_length, length in self.sequences[record["start"] :][: record["sequences"]].tolist():
+            stored = np.array(self.ids[start : start + encoder_length + 2 * length])
+            encoder_ids, rest = stored[:encoder_length], stored[encoder_length:]
+            sequences.append(TokenSequence(rest[:length], rest[length:], encoder_ids))
+        extras = self.extras[record["extras_start"] :][: record["extras_size"]]
+        return Example.of(sequences, _extras_from(extras.tobytes()))
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A sequence of examples, whose tokens stay on the disk until they are used."""
+
+    stores: Sequence[_Store]
+    records: NDArray[np.void]
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: int) -> Example:
+        record = self.records[index]
+        return self.stores[record["store"]].read(record)
+
+    def __iter__(self) -> Iterator[Example]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __add__(self, other: "Examples") -> "Examples":
+        records = np.concatenate([self.records, other.records])
+        records["store"][len(self) :] += len(self.stores)
+        return Examples([*self.stores, *other.stores], records)
+
+    @property
+    def longest(self) -> int:
+        """The most positions that a model needs: for either half of an encoder-decoder, or either side of a pair."""
+        return int(self.records["positions"].max(initial=0))
+
+    @property
+    def largest(self) -> int:
+        """The most tokens that must go through the model at once."""
+        return int(self.records["length"].max()) if self.are_pairs else self.longest
+
+    @property
+    def are_pairs(self) -> bool:
+        return bool((self.records["sequences"] == 2).any())
+
+    def all_have(self, extra: str) -> bool:
+        return all(extra in store.manifest.extra_names for store in self.stores)
+
+    def select(self, which: NDArray[np.integer] | NDArray[np.bool_]) -> "Examples":
+        return Examples(self.stores, self.records[which])
+
+    def among(self, other: "Examples") -> NDArray[np.bool_]:
+        """For each example, whether the other set has an equal one."""
+        return np.isin(self.records["digest"], other.records["digest"])
+
+    def place(self, index: int) -> Place:
+        record = self.records[index]
+        return Place(self.stores[record["store"]].manifest.origins[record["origin"]], int(record["number"]))
+
+    def fingerprint(self) -> str:
+        """Equal for sets of equal examples in the same order, wherever they came from."""
+        return hashlib.sha256(self.records["digest"].tobytes()).hexdigest()[:16]
+
+
 class Writer:
     """Appends examples to a folder's files, so that memory doesn't grow with the data."""
 
     def __init__(self, folder: Path, stack: ExitStack) -> None:
-        self.files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
-        self.origins: dict[str, int] = {}
-        self.tokens = 0
+        self._files = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
+        self._written: Counter[str] = Counter()
+        self._origins: dict[str, int] = {}
+        self._extra_counts: Counter[str] = Counter()
 
     def add(self, example: Example, place: Place, source: int, unit: int) -> None:
-        origin = self.origins.setdefault(place.origin, len(self.origins))
-        sizes = (len(example), example.targets, example.source, example.split)
-        record = (self.tokens, *sizes, example.digest(), prompt_digest(example), unit, source, origin, place.number)
-        self.files["ids"].write(example.input_ids.tobytes())
-        self.files["labels"].write(example.labels.tobytes())
-        self.files["records"].write(np.array(record, RECORD).tobytes())
-        self.tokens += len(example)
+        extras = np.frombuffer(_extras_to_bytes(example.extras), np.uint8)
+        fields = {
+            "store": 0,
+            "start": self._written["sequences"],
+            "sequences": len(example.sequences),
+            "extras_start": self._written["extras"],
+            "extras_size": len(extras),
+            "length": len(example),
+            "targets": example.targets,
+            "positions": max(max(len(part.encoder_ids), len(part.model_ids)) for part in example.sequences),
+            "has_encoder_ids": len(example.encoder_ids) > 0,
+            "digest": example.digest(),
+            "prompt": example.prompt_digest(),
+            "unit": unit,
+            "source": source,
+            "origin": self._origins.setdefault(place.origin, len(self._origins)),
+            "number": place.number,
+        }
+        self._append("records", [tuple(fields[name] for name in RECORD.names or ())])
+        self._append("extras", extras)
+        self._extra_counts.update(example.extras.keys())
+        for sequence in example.sequences:
+            self._append("sequences", [(self._written["ids"], len(sequence.encoder_ids), len(sequence.input_ids))])
+            self._append("ids", np.concatenate([sequence.encoder_ids, sequence.input_ids, sequence.labels]))
+
+    def manifest(self, stats: DataStats) -> _Manifest:
+        in_all = [name for name, count in self._extra_counts.items() if count == self._written["records"]]
+        return _Manifest(stats, list(self._origins), in_all, {name: file.tell() for name, file in self._files.items()})
+
+    def _append(self, name: str, values: Any) -> None:
+        self._files[name].write(np.asarray(values, _FILES[name]).tobytes())
+        self._written[name] += len(values)
 
 
-Fill = Callable[[Writer], Tally]
+Fill = Callable[[Writer], DataStats]
 
 
-def load(key: str | None, options: DatasetOptions, fill: Fill) -> tuple[Examples, Tally]:
+def load(key: str | None, options: DatasetOptions, fill: Fill) -> tuple[Examples, DataStats]:
     """The examples under a key, made by `fill` if they aren't there. With no key they are not kept."""
     cache = Cache.open(options.cache_dir) if key else None
     if key is None or cache is None:
@@ -68,39 +195,52 @@ def load(key: str | None, options: DatasetOptions, fill: Fill) -> tuple[Examples
     return found
 
 
-def _write_unkept(fill: Fill) -> tuple[Examples, Tally]:
+def _write_unkept(fill: Fill) -> tuple[Examples, DataStats]:
     # The mapped files outlive their names, so nothing is left behind even if the process is killed later.
     with tempfile.TemporaryDirectory(prefix="tunerhub-") as scratch:
         return _write(Path(scratch) / "examples", fill)
 
 
-def _write(folder: Path, fill: Fill) -> tuple[Examples, Tally]:
+def _write(folder: Path, fill: Fill) -> tuple[Examples, DataStats]:
     with disk.new_folder(folder) as partial, ExitStack() as stack:
         writer = Writer(partial, stack)
-        tally = fill(writer)
-        manifest = _Manifest(tally, list(writer.origins), {name: file.tell() for name, file in writer.files.items()})
-        (partial / "manifest.json").write_bytes(_AS_JSON.dump_json(manifest))
+        stats = fill(writer)
+        (partial / MANIFEST).write_bytes(_AS_JSON.dump_json(writer.manifest(stats)))
     written = _read(folder)
     assert written is not None
     return written
 
 
-def _read(folder: Path) -> tuple[Examples, Tally] | None:
+def _read(folder: Path) -> tuple[Examples, DataStats] | None:
     try:
-        manifest = _AS_JSON.validate_json((folder / "manifest.json").read_bytes())
-        if any((folder / name).stat().st_size != manifest.sizes[name] for name in _ARRAYS):
+        manifest = _AS_JSON.validate_json((folder / MANIFEST).read_bytes())
+        if any((folder / name).stat().st_size != manifest.sizes[name] for name in _FILES):
             return None
     except (OSError, ValueError):
         return None
-    ids, labels, records = (
-        _mapped(folder / name, dtype) if manifest.sizes[name] else np.empty(0, dtype) for name, dtype in _ARRAYS.items()
-    )
-    return Examples(ids, labels, np.array(records), manifest.origins), manifest.tally
+    arrays = {name: _mapped(folder / name, dtype, manifest.sizes[name]) for name, dtype in _FILES.items()}
+    store = _Store(arrays["ids"], arrays["sequences"], arrays["extras"], manifest)
+    return Examples([store], np.array(arrays["records"])), manifest.stats
 
 
-def _mapped(path: Path, dtype: Any) -> NDArray[Any]:
+def _mapped(path: Path, dtype: Any, size: int) -> NDArray[Any]:
     with path.open("rb") as file:
         mark_in_use(file)
-        if sys.platform == "win32":  # A mapped file could not be deleted there.
+        if not size or sys.platform == "win32":  # An empty file can't be mapped, and a mapped one not deleted there.
             return np.fromfile(file, dtype)
-        return np.memmap(file, dtype, mode="r")
+        return np.asarray(np.memmap(file, dtype, mode="r"))
+
+
+def _extras_to_bytes(extras: Extras) -> bytes:
+    if not extras:
+        return b""
+    arrays = {name: value for name, value in extras.items() if isinstance(value, np.ndarray)}
+    others = json.dumps({name: value for name, value in extras.items() if name not in arrays})
+    return safetensors.numpy.save(arrays | {_JSON_EXTRAS: np.frombuffer(others.encode(), np.uint8)})
+
+
+def _extras_from(stored: bytes) -> Extras:
+    if not stored:
+        return {}
+    arrays = safetensors.numpy.load(stored)
+    return json.loads(arrays.pop(_JSON_EXTRAS).tobytes()) | arrays

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 
 from tunerhub import console
 from tunerhub.data import packing
-from tunerhub.data.examples import Example, Examples
+from tunerhub.data.examples import Example
+from tunerhub.data.store import Examples
 from tunerhub.distributed import ranks
 from tunerhub.errors import UserError, cause
 from tunerhub.forward import head
@@ -97,14 +99,14 @@ class _Probe:
         self.model = model
         self.tolerance = max(TOLERANCE.get(one, 0.0) for one in {dtype, *(one.dtype for one in model.parameters())})
         # Real text, since a model's response to random tokens is chaotic enough to magnify rounding.
-        text = np.resize(np.concatenate([data[at].input_ids[:48] for at in range(min(4, len(data)))]), 48)
+        text = np.resize(np.concatenate([np.r_[e.encoder_ids, e.input_ids][:48] for e in islice(data, 4)]), 48)
         other = np.where(text[8:] == text[:40], text[8:] ^ 1, text[8:]) % embeddings.size(model)
         # A stranger, a trunk, and branches behind a long and a short shared prefix.
         rows = [other[:7], text[:12], np.r_[text[:8], other[8:11]], np.r_[text[:2], other[2:9]]]
         self.examples = [Example(row[: max(data.longest, 3)]) for row in rows]
         if model.config.is_encoder_decoder:
             pairs = zip([one.input_ids for one in reversed(self.examples)], self.examples, strict=True)
-            self.examples = [Example(np.r_[source, one.input_ids], source=len(source)) for source, one in pairs]
+            self.examples = [Example(one.input_ids, encoder_ids=source) for source, one in pairs]
         self._stock: dict[int, Tensor] = {}
 
     def stock_logits(self) -> Tensor:

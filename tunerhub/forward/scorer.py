@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from tunerhub.cpu import products
 from tunerhub.data import packing
-from tunerhub.data.examples import Example
+from tunerhub.data.examples import Example, sequences_of
 from tunerhub.data.packing import Batch, Index
 from tunerhub.forward import activations, adapters, attention, int8, recomputing, sdpa
 from tunerhub.forward.head import Head, intercepted, pick
@@ -58,7 +58,7 @@ class Scores:
 
     def by_side(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """For preference pairs: each one's chosen tokens, and each one's rejected tokens."""
-        parts = self.log_probs.split([side.targets for side in packing.sides_of(self.examples)])
+        parts = self.log_probs.split([side.targets for side in sequences_of(self.examples)])
         return parts[::2], parts[1::2]
 
 
@@ -111,7 +111,7 @@ class Scorer(nn.Module):
 
     def forward(self, batch: Batch) -> Scores:
         apart = self.route.alone and len(batch.input_ids) > 1  # Even a pair's sides may not be padded to match.
-        parts = [packing.rectangle([side]) for side in packing.sides_of(batch.examples)] if apart else [batch]
+        parts = [packing.rectangle([side]) for e in batch.examples for side in e.sides] if apart else [batch]
         rows, outputs = zip(*map(self._scored, parts), strict=True)
         log_probs, *hits = torch.cat(rows).unbind(1)
         router_loss = torch.stack([output.aux_loss for output in outputs]).mean() if self.router_loss else None
@@ -177,12 +177,12 @@ def _inputs(batch: Batch) -> dict[str, Index]:
         # Without the mask of ones, transformers would read the positions as a packing of its own.
         ones = np.ones_like(batch.input_ids)
         return {"input_ids": batch.input_ids, "attention_mask": ones, "position_ids": batch.positions}
-    mask = _mask([len(packing.row_of(side)) for side in packing.sides_of(batch.examples)])
-    if batch.source_ids is None:
+    mask = _mask([len(sequence.model_ids) for sequence in sequences_of(batch.examples)])
+    if batch.encoder_ids is None:
         return {"input_ids": batch.input_ids, "attention_mask": mask}
     return {
-        "input_ids": batch.source_ids,
-        "attention_mask": _mask([example.source for example in batch.examples]),
+        "input_ids": batch.encoder_ids,
+        "attention_mask": _mask([len(example.encoder_ids) for example in batch.examples]),
         "decoder_input_ids": batch.input_ids,
         "decoder_attention_mask": mask,
     }

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tunerhub.data.examples import IGNORE, Example, Examples
+from tunerhub.data.examples import IGNORE, Example
+from tunerhub.data.store import Examples
 
 _EXAMPLES, _MOST_TOKENS = 32, 512
 _LIKELY_ENOUGH = math.log(0.1)

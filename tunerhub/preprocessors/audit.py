@@ -7,9 +7,9 @@ import numpy as np
 
 from tunerhub import console
 from tunerhub.data import packing
-from tunerhub.data.examples import Examples
 from tunerhub.data.sampler import Sampler
-from tunerhub.data.tally import Finding
+from tunerhub.data.stats import Finding
+from tunerhub.data.store import Examples
 from tunerhub.preprocessors.pipeline import Data
 
 _SAMPLED_UPDATES = 64
@@ -24,7 +24,7 @@ class Bucket:
 
 def findings(data: Data) -> list[Finding]:
     """What encoding found, and then repeats within the training data."""
-    found = list(data.tally.findings)
+    found = list(data.stats.findings)
     # A row that a weight repeats is not a duplicate.
     _, once = np.unique(data.train.records["start"], return_index=True)
     train = data.train.select(once)

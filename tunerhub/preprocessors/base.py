@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from tunerhub.component import Component
 from tunerhub.config.schema import PreprocessorOptions
 from tunerhub.data.examples import Example
-from tunerhub.data.tally import Level, Tally
+from tunerhub.data.stats import DataStats, Level
 from tunerhub.errors import UserError, some
 from tunerhub.preprocessors import accounting
 from tunerhub.preprocessors.cells import Columns
@@ -109,7 +109,7 @@ class Preprocessor(Component):
         """Refuse a turn marker or special token in a row's own text. Tags and the user's own tokens pass."""
         self._control_tokens.refuse(text)
 
-    def finish(self, tally: Tally) -> None:
+    def finish(self, stats: DataStats) -> None:
         """Called once all rows are encoded, or read from the cache."""
 
     def adopt_end_token(self, index: int) -> None:

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field
 
 from tunerhub.component import Mark, MaybePath
 from tunerhub.data.examples import Example
-from tunerhub.data.tally import Tally
+from tunerhub.data.stats import DataStats
 from tunerhub.errors import RowError, UserError
 from tunerhub.preprocessors import adapting, cells, prelude, samples, shapes, spans, templates
 from tunerhub.preprocessors.base import Preprocessor
@@ -86,9 +86,9 @@ class Chat(Preprocessor):
     def cache_key(self) -> object:
         return super().cache_key(), self._renderer.sources  # The date is in those templates that write it.
 
-    def finish(self, tally: Tally) -> None:
+    def finish(self, stats: DataStats) -> None:
         """The saved template keeps only the steps that some row needed, so most runs save it unchanged."""
-        said = "\n".join(finding.message for finding in tally.findings)
+        said = "\n".join(finding.message for finding in stats.findings)
         used = {name for name, note in adapting.NOTES.items() if note in said}
         if "calls_as_text" in used:
             used.add("tools_as_text")  # Whoever asks for a call offers tools.

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from tunerhub.data.rows import column_key
-from tunerhub.data.tally import Level
+from tunerhub.data.stats import Level
 from tunerhub.errors import RowError, brief, some
 from tunerhub.preprocessors.cells import is_null
 

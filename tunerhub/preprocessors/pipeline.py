@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from tunerhub import libraries
 from tunerhub.config.schema import DatasetOptions, Settings
 from tunerhub.data import mixing, sides, sources, store
-from tunerhub.data.examples import Examples
-from tunerhub.data.tally import LOSSES, Tally
+from tunerhub.data.stats import LOSSES, DataStats
+from tunerhub.data.store import Examples
 from tunerhub.errors import UserError
 from tunerhub.preprocessors.base import Preprocessor, PreprocessorPlugin
 from tunerhub.preprocessors.encoding import Encoder
@@ -30,10 +30,10 @@ class Data:
     plugins: dict[str, PreprocessorPlugin]
     train: Examples
     val: Examples | None
-    tally: Tally
+    stats: DataStats
 
     def dropped(self) -> dict[str, int]:
-        return {finding.message: finding.rows for finding in self.tally.of("dropped", "removed")}
+        return {finding.message: finding.rows for finding in self.stats.of("dropped", "removed")}
 
 
 def build_encoder(
@@ -71,36 +71,38 @@ def prepare(
     if options.val_size and (options.val or val_rows is not None):
         raise UserError("dataset.val and dataset.val_size are both set. Give validation data, or hold some out.")
     opened = {side: _open(settings, side, rows, encoder) for side, rows in (("train", train_rows), ("val", val_rows))}
-    tally = Tally()
-    train = _encode(opened["train"], "train", options, encoder, tally)
-    if preprocessor.model_config.is_encoder_decoder and not train.records["encoded"].all():
+    stats = DataStats()
+    train = _encode(opened["train"], "train", options, encoder, stats)
+    if preprocessor.model_config.is_encoder_decoder and not train.records["has_encoder_ids"].all():
         raise UserError(
             f"the model is an encoder-decoder, but preprocessor.type = {settings.preprocessor.name!r} gives its "
             "encoder nothing to read. Use seq2seq."
         )
-    val = _weighed_val(opened["val"], options, encoder, tally) if opened["val"] else None
+    val = _weighed_val(opened["val"], options, encoder, stats) if opened["val"] else None
     encoded = sides.Encoded(train, val, [each.source for each in opened["train"]], options)
-    train, val = encoded.divide(tally, validated_on)
-    preprocessor.finish(tally)
-    return Data(preprocessor, encoder.plugins, train, val, tally)
+    train, val = encoded.divide(stats, validated_on)
+    preprocessor.finish(stats)
+    return Data(preprocessor, encoder.plugins, train, val, stats)
 
 
-def validation(settings: Settings, encoder: Encoder) -> tuple[Examples, Tally]:
+def validation(settings: Settings, encoder: Encoder) -> tuple[Examples, DataStats]:
     """The examples of `dataset.val` alone."""
-    tally = Tally()
-    return _weighed_val(_open(settings, "val", None, encoder), settings.dataset, encoder, tally), tally
+    stats = DataStats()
+    return _weighed_val(_open(settings, "val", None, encoder), settings.dataset, encoder, stats), stats
 
 
-def _weighed_val(opened: Sequence[sources.Opened], options: DatasetOptions, encoder: Encoder, tally: Tally) -> Examples:
-    return mixing.weigh(_encode(opened, "val", options, encoder, tally), [each.source.weight for each in opened])
+def _weighed_val(
+    opened: Sequence[sources.Opened], options: DatasetOptions, encoder: Encoder, stats: DataStats
+) -> Examples:
+    return mixing.weigh(_encode(opened, "val", options, encoder, stats), [each.source.weight for each in opened])
 
 
-def check_dropped(tally: Tally, side: str, most: float) -> None:
-    if tally.lost > most * tally.rows:
-        reasons = "; ".join(f"{found.rows} {found.message} (first: {found.first})" for found in tally.of(*LOSSES))
-        fate = "dropped or incomplete" if tally.of("incomplete") else "dropped"
+def check_dropped(stats: DataStats, side: str, most: float) -> None:
+    if stats.lost > most * stats.rows:
+        reasons = "; ".join(f"{found.rows} {found.message} (first: {found.first})" for found in stats.of(*LOSSES))
+        fate = "dropped or incomplete" if stats.of("incomplete") else "dropped"
         raise UserError(
-            f"dataset.{side}: {tally.lost} of {tally.rows} rows would be {fate}, more than dataset.max_dropped = "
+            f"dataset.{side}: {stats.lost} of {stats.rows} rows would be {fate}, more than dataset.max_dropped = "
             f"{most:g} allows: {reasons}. Mend the rows or preprocessor.sequence_length, or raise dataset.max_dropped."
         )
 
@@ -113,14 +115,14 @@ def _open(settings: Settings, side: str, rows: Iterable[Any] | None, encoder: En
 
 
 def _encode(
-    opened: Sequence[sources.Opened], side: str, options: DatasetOptions, encoder: Encoder, total: Tally
+    opened: Sequence[sources.Opened], side: str, options: DatasetOptions, encoder: Encoder, total: DataStats
 ) -> Examples:
     key = _cache_key(opened, side, encoder)
-    examples, tally = store.load(key, options, lambda writer: encoder.write(opened, writer))
-    check_dropped(tally, side, options.max_dropped)
+    examples, stats = store.load(key, options, lambda writer: encoder.write(opened, writer))
+    check_dropped(stats, side, options.max_dropped)
     if not len(examples):
         raise UserError(f"dataset.{side}: no row gave an example with a token to train on.")
-    total.add(tally)
+    total.add(stats)
     return examples
 
 

@@ -54,4 +54,4 @@ class Preference(Auto):
         shared = common_prefix(*(side.input_ids[:-1] for side in sides))
         for side in sides:
             side.labels[:shared] = IGNORE
-        return Example.pair(*sides)
+        return Example.pair(sides[0], sides[1])

@@ -80,8 +80,8 @@ class Seq2Seq(Preprocessor):
 
     def limit_passed(self, example: Example) -> Limit | None:
         limits = (
-            Limit("sequence_length", self.length, example.source),
-            Limit("target_length", self.target_length, len(example) - example.source - 1),
+            Limit("sequence_length", self.length, len(example.encoder_ids)),
+            Limit("target_length", self.target_length, len(example.input_ids) - 1),
         )
         return next((limit for limit in limits if limit.found > limit.most), None)
 
@@ -166,8 +166,8 @@ class Seq2Seq(Preprocessor):
         if len(target) > room and self.options.overflow == "cut":
             self.report("incomplete", f"the target is cut to {self.target_length} tokens, so it has no end token")
             target = target[:room]
-        given = [*source, *self.decoder_start]
-        return Example(given + target, [IGNORE] * len(given) + target, source=len(source))
+        start = list(self.decoder_start)
+        return Example(start + target, [IGNORE] * len(start) + target, encoder_ids=source)
 
     def _edge(self, option: str, own: list[int]) -> _Edge:
         affix, vocabulary = getattr(self.options, option) or "", self.tokenizer.get_vocab()

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from tunerhub import disk, owned
 from tunerhub.config import yaml_text
-from tunerhub.data.examples import Examples
+from tunerhub.data.store import Examples
 from tunerhub.distributed import ranks
 from tunerhub.errors import UserError, some
 from tunerhub.export.model_folder import is_bystander

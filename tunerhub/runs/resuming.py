@@ -97,8 +97,8 @@ def _why_other_examples(folder: RunFolder, checkpoint: Checkpoint, config: Secti
             "a correction has changed the examples that they give."
         )
     rows = (folder.read_summary().get("audit") or {}).get("rows")
-    if rows not in (None, data.tally.rows):
-        return f"It read {rows:,} rows and now reads {data.tally.rows:,}; with the data as it was, it may resume."
+    if rows not in (None, data.stats.rows):
+        return f"It read {rows:,} rows and now reads {data.stats.rows:,}; with the data as it was, it may resume."
     return (
         "An earlier version of tunerhub made it. If its data is as it was then, "
         "a correction has changed the examples that it gives."

@@ -17,8 +17,7 @@ from torch import Tensor
 from tunerhub import registry
 from tunerhub.commands.train import build_trainer, load_config
 from tunerhub.config.editable import Config
-from tunerhub.data.examples import Example
-from tunerhub.data.packing import sides_of
+from tunerhub.data.examples import Example, TokenSequence, sequences_of
 from tunerhub.errors import cause
 from tunerhub.testing.contract import Contract, Nodes
 from tunerhub.testing.tiny import tiny_model
@@ -158,9 +157,9 @@ class Bench:
         self.contract.require(difference <= 1e-3 * moved + 1e-6, f"the gradient {problem}. {advice}")
 
     def require_same_logits(self, trace: Trace, reopened: Any, advice: str) -> None:
-        for example in sides_of(trace.examples)[:3]:
+        for sequence in sequences_of(trace.examples)[:3]:
             with self.contract.attempting("running the saved model"):
-                ours, theirs = _logits(trace.run.model, example), _logits(reopened.eval(), example)
+                ours, theirs = _logits(trace.run.model, sequence), _logits(reopened.eval(), sequence)
             difference = float((ours - theirs).abs().max()) if ours.shape == theirs.shape else math.inf
             self.contract.require(
                 difference <= 1e-4, f"the saved model's logits differ by {difference:.2g} from the trained. {advice}"
@@ -190,8 +189,8 @@ def gap(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> float:
 
 
 @torch.no_grad()
-def _logits(model: Any, example: Example) -> Tensor:
-    ids = torch.from_numpy(example.input_ids).long()[None]
-    if example.source:
-        return model(input_ids=ids[:, : example.source], decoder_input_ids=ids[:, example.source :]).logits
+def _logits(model: Any, sequence: TokenSequence) -> Tensor:
+    ids = torch.from_numpy(sequence.input_ids).long()[None]
+    if len(sequence.encoder_ids):
+        return model(input_ids=torch.from_numpy(sequence.encoder_ids).long()[None], decoder_input_ids=ids).logits
     return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits

@@ -80,7 +80,7 @@ def _prepared(runs: Bench) -> Any:
 
 def _check_example(contract: Contract, example: Example, vocabulary: int, place: str) -> None:
     ids, labels, trained = example.input_ids, example.labels, example.labels != IGNORE
-    strange = [str(index) for index in (*ids, *labels[trained]) if not 0 <= index < vocabulary]
+    strange = [str(index) for index in (*example.encoder_ids, *ids, *labels[trained]) if not 0 <= index < vocabulary]
     contract.require(not strange, f"{place} has ids that the tokenizer lacks: {some(strange)}.")
     aligned = np.array_equal(labels[trained], ids[trained])
     shifted = np.array_equal(labels[:-1][trained[:-1]], ids[1:][trained[:-1]])

@@ -31,9 +31,11 @@ def question(example: Example) -> Question | None:
     """An example's last answer and all that precedes it. Plain text, which has loss throughout, asks nothing."""
     trained = np.flatnonzero(example.labels != IGNORE)
     start = int(trained[np.r_[0, np.flatnonzero(np.diff(trained) > 1) + 1][-1]])
-    given, source = example.input_ids[:start].tolist(), example.source
-    prompt = Prompt(given[:source], given[source:]) if source else Prompt(given)
-    return Question(prompt, example.labels[start : trained[-1] + 1].tolist()) if start > 1 else None
+    given, encoder_ids = example.input_ids[:start].tolist(), example.encoder_ids.tolist()
+    if not encoder_ids and start <= 1:
+        return None
+    prompt = Prompt(encoder_ids, given) if encoder_ids else Prompt(given)
+    return Question(prompt, example.labels[start : trained[-1] + 1].tolist())
 
 
 def check_askable(examples: Iterable[Example], wanted_by: str) -> None:

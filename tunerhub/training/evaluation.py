@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from tunerhub import registry
-from tunerhub.data.examples import Example, Examples
+from tunerhub.data.examples import Example
+from tunerhub.data.store import Examples
 from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
 from tunerhub.errors import UserError

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tunerhub.config.schema import TrainOptions
 from tunerhub.cpu import lanes
-from tunerhub.data.examples import Examples
+from tunerhub.data.store import Examples
 from tunerhub.engines.base import Engine
 from tunerhub.engines.footprint import Sharding, footprint
 from tunerhub.forward import compiling, needs, probe

@@ -11,8 +11,8 @@ import torch
 
 from tunerhub.config.schema import TrainOptions
 from tunerhub.cpu import host
-from tunerhub.data.examples import Examples
 from tunerhub.data.packing import Budget
+from tunerhub.data.store import Examples
 from tunerhub.distributed import ranks
 from tunerhub.errors import UserError
 from tunerhub.forward.needs import Needs

@@ -85,7 +85,7 @@ def arrange(scorer: Scorer, share: Sequence[Example], width: int) -> Work:
         return Work([own], recomputed=recomputed)
     if len(share) < 2 or not (route.packed and route.lean and route.head) or scorer.router_loss:
         return Work([own])
-    trunks = [None, trunk] if (trunk := packing.trunk_of(share)) else [None]
+    trunks = [None, trunk] if (trunk := packing.shared_prefix(share)) else [None]
     ways = (_cut(share, scorer.budget, trunk, each) for each in {1, width} for trunk in trunks if trunk or each > 1)
     allowed = [work for work in ways if work and work.held <= scorer.recompute_above]
     return min([Work([own]), *allowed], key=lambda work: work.cost(scorer.budget.usual))

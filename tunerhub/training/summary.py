@@ -83,7 +83,7 @@ def _origins(run: "Run") -> dict[str, str]:
 def _audit(data: Data) -> dict[str, Any]:
     records = data.train.records
     return {
-        "rows": data.tally.rows,
+        "rows": data.stats.rows,
         "examples": len(data.train),
         "val_examples": len(data.val or ()),
         "val_fingerprint": data.val and data.val.fingerprint(),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tunerhub.config.schema import Source
 from tunerhub.data.rows import Place
-from tunerhub.data.tally import Level
+from tunerhub.data.stats import Level
 from tunerhub.errors import UserError
 
 SPLIT_NAMES = {"train": ("train",), "val": ("validation", "val", "valid", "dev", "eval", "test")}

@@ -22,7 +22,7 @@ class Finding:
 
 
 @dataclass
-class Tally:
+class DataStats:
     rows: int = 0
     findings: list[Finding] = field(default_factory=list)
     stop_ids: set[int] = field(default_factory=set)
@@ -41,7 +41,7 @@ class Tally:
                 return
         self.findings.append(Finding(level, message, rows, printable(str(first))))
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "DataStats") -> None:
         self.rows += other.rows
         self.lost += other.lost
         for finding in other.findings:
