@@ -110,14 +110,15 @@ def public_data():
 
 @pytest.fixture
 def divided(monkeypatch):
-    """Two cores, with lanes and a trunk wherever they are allowed. Gives the list of how each update was divided."""
+    """Two cores, with threads and a shared prefix wherever they are allowed. Gives the list of each update's plan."""
     import torch
 
-    from tunerhub.training import passes
+    from tunerhub.training.executor import Executor
+    from tunerhub.training.passes import PassPlan
 
-    made, threads, perform = [], torch.get_num_threads(), passes.perform
-    monkeypatch.setattr(passes.Work, "cost", lambda work, usual: -len(work.lanes) - bool(work.trunk))
-    monkeypatch.setattr("tunerhub.training.loop.perform", lambda *given: made.append(given[1]) or perform(*given))
+    made, threads, own = [], torch.get_num_threads(), Executor._try_gradients
+    monkeypatch.setattr(PassPlan, "cost", lambda plan, usual: -len(plan.queues) - bool(plan.prefix))
+    monkeypatch.setattr(Executor, "_try_gradients", lambda *given: made.append(given[2]) or own(*given))
     torch.set_num_threads(2)
     yield made
     torch.set_num_threads(threads)

@@ -9,9 +9,13 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tunerhub
-from tunerhub.build import assemble
-from tunerhub.build.configure import configure
+from tunerhub.build.builder import Builder
+from tunerhub.build.facts import Objects
+from tunerhub.build.job import configure
+from tunerhub.build.peek import peek
+from tunerhub.compat.modelscope.translation import translate
 from tunerhub.config.layers import from_python
+from tunerhub.config.merge import merge
 
 WORDS = "the quick brown fox lazy dog sum of one two three story about you well thank answer 42 ça 猫".split()  # noqa: SIM905
 LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -67,9 +71,15 @@ def train(model, data, *settings, work_dir="run", resume=False, val=None):
 def prepared(model, data, cfg=None, tokenizer=None):
     """The encoded data of a run, with no weights loaded."""
     in_memory = isinstance(data, list) and not all(isinstance(one, str) or "name" in one for one in data)
-    nodes = {"model.name": model, **({} if in_memory else {"dataset.train": data}), **(cfg or {})}
-    objects = assemble.Objects(tokenizer=tokenizer, train_rows=data if in_memory else None)
-    return assemble.encode(configure([from_python("cfg", nodes)], rows=objects.train_rows), objects)[1]
+    nodes = {"model.name": model, **({} if in_memory or data is None else {"dataset.train": data}), **(cfg or {})}
+    objects = Objects(tokenizer=tokenizer, train_rows=data if in_memory else None)
+    return Builder(configure(peek([from_python("cfg", nodes)]), objects)).training_data()
+
+
+def merged_alone(layers):
+    """Without a model's layers beneath."""
+    translated = translate(layers, ranks=1)
+    return merge(translated.layers, translated.refused)
 
 
 def pairs(examples):

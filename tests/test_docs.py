@@ -11,15 +11,15 @@ import pytest
 import reference
 from jsonschema import Draft202012Validator
 from omegaconf import OmegaConf
-from support import load, metrics, summary, train, write_rows
+from support import load, merged_alone, metrics, summary, train, write_rows
 from transformers import AutoTokenizer
 
 import tunerhub
 from tunerhub import registry
 from tunerhub.cli.arguments import parse
+from tunerhub.compat.modelscope.translation import from_flag
 from tunerhub.config import yaml_text
-from tunerhub.config.layers import from_command_line, from_flag, from_python
-from tunerhub.config.merge import merge
+from tunerhub.config.layers import from_command_line, from_python
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
@@ -44,7 +44,7 @@ def test_the_generated_files_are_fresh():
 
 
 def test_the_schema_takes_the_defaults_and_refuses_mistakes():
-    assert SCHEMA.is_valid(merge([]).root.as_dict())
+    assert SCHEMA.is_valid(merged_alone([]).root.as_dict())
     assert SCHEMA.is_valid({"tuner": "qlora", "dataset": {"train": "a.csv", "val": "${dataset.train}"}})
     wrong = [{"modle": {}}, {"tuner": {"type": "lora", "bits": 4}}, {"train": {"hooks": {"checkpoint": {"keep": "x"}}}}]
     assert not any(map(SCHEMA.is_valid, wrong))
@@ -54,7 +54,7 @@ def test_the_schema_takes_the_defaults_and_refuses_mistakes():
 def test_a_pages_configs_commands_and_links_are_valid(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     for text in blocks(page, "yaml"):
-        merge([from_python(page.name, yaml_text.load(text, page.name))]).root.build()
+        merged_alone([from_python(page.name, yaml_text.load(text, page.name))]).root.build()
         SCHEMA.validate(OmegaConf.to_container(OmegaConf.create(text)))
     for script in blocks(page, "sh"):
         for words in commands(script):
@@ -79,7 +79,7 @@ def commands(script):
 def check_command(arguments):
     """Its flags have parsed. Its nodes and names must exist too."""
     flags = [from_flag(flag, value) for flag, value in arguments.modelscope]
-    merge([*flags, from_command_line(getattr(arguments, "cfg", None) or ())]).root.build()
+    merged_alone([*flags, from_command_line(getattr(arguments, "cfg", None) or ())]).root.build()
     for name in getattr(arguments, "metrics", None) or ():
         registry.resolve("metrics", name)
     if hasattr(arguments, "name"):

@@ -13,14 +13,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tunerhub.build.peek import peek
 from tunerhub.commands.forecast import Hardware, forecast
 from tunerhub.config.layers import from_python
 from tunerhub.data import packing
 from tunerhub.data.examples import Example
 from tunerhub.forward import head
-from tunerhub.forward.scorer import Route, Scorer
+from tunerhub.forward.scorer import ForwardPath, Scorer
 from tunerhub.testing import tiny_tokenizer
-from tunerhub.trainers.base import Objective
 from tunerhub.trainers.sft import Sft
 
 _LLAMA_3 = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192}
@@ -93,12 +93,12 @@ def trace(config, batch, tuner="lora", lean=True, recompute=False, chunk_logits=
         watch = Watch()
         watch.see([*model.parameters(), *scales, *(one.grad for one in trained), *averages])
         held = watch.alive
-        route = Route(packed=True, head=head.Head(base.lm_head, config.vocab_size), lean=lean)
-        objective = Objective(Scorer(model, route), Sft())
-        with objective.scorer.mode(training=True), watch:
-            objective.scorer.set_recomputing(recompute)
+        path = ForwardPath(packed=True, head=head.Head(base.lm_head, config.vocab_size), saves_memory=lean)
+        scorer = Scorer(model, path)
+        with scorer.mode(training=True), watch:
+            scorer.set_recomputing(recompute)
             with torch.autocast("cpu", torch.bfloat16):
-                loss = objective(batch).loss
+                loss = Sft().loss(scorer(batch))
             loss.backward()
     return Trace(watch.made, held, watch.peak)
 
@@ -122,7 +122,7 @@ def planned_and_traced(folder, kind, tokens, recompute, model_type="llama", **co
         "dataset": {"train": str(model / "rows.jsonl"), "cache_dir": str(model / "cache")},
         "train": {"batch_size": 4, "micro_batch_tokens": tokens, "gradient_checkpointing": recompute},
     }
-    planned = forecast([from_python("cfg", nodes)], Hardware(torch.device("cuda"), 10**13))
+    planned = forecast(peek([from_python("cfg", nodes)]), Hardware(torch.device("cuda"), 10**13))
     batch = packing.tree([Example(row) for row in rows])
     return planned, trace(AutoConfig.from_pretrained(model), batch, recompute=recompute, **options)
 

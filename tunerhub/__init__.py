@@ -9,99 +9,88 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from tunerhub.commands.load import load_model
-    from tunerhub.commands.train import build_trainer, load_config, train
-    from tunerhub.component import Mark
-    from tunerhub.console import say, warn
-    from tunerhub.data.examples import Example
-    from tunerhub.errors import RowError, RunError, UserError
-    from tunerhub.hub import Location
-    from tunerhub.metrics.base import Metric
-    from tunerhub.models.family import ModelFamily
-    from tunerhub.models.layout import Layout
-    from tunerhub.models.pieces import SentencePieces
-    from tunerhub.models.placement import Placement
-    from tunerhub.models.ported import PortedFamily
-    from tunerhub.models.source import ModelSource
-    from tunerhub.optim.optimizers import Optimizer
-    from tunerhub.optim.schedules import Schedule
-    from tunerhub.preprocessors.base import Preprocessor, PreprocessorPlugin
-    from tunerhub.registry import register
-    from tunerhub.trainers.base import Trainer
-    from tunerhub.training.hook import Hook
-    from tunerhub.training.run import Run
-    from tunerhub.training.summary import Result
-    from tunerhub.tuners.base import Tuner
+    from tunerhub.commands.load import load_model as load_model
+    from tunerhub.commands.train import Training as Training
+    from tunerhub.commands.train import build_trainer as build_trainer
+    from tunerhub.commands.train import load_config as load_config
+    from tunerhub.commands.train import train as train
+    from tunerhub.component import Mark as Mark
+    from tunerhub.config.editable import Config as Config
+    from tunerhub.config.schema import Settings as Settings
+    from tunerhub.console import say as say
+    from tunerhub.console import warn as warn
+    from tunerhub.data.examples import Example as Example
+    from tunerhub.data.examples import TokenSequence as TokenSequence
+    from tunerhub.data.stats import DataStats as DataStats
+    from tunerhub.data.store import Examples as Examples
+    from tunerhub.errors import RowError as RowError
+    from tunerhub.errors import RunError as RunError
+    from tunerhub.errors import UserError as UserError
+    from tunerhub.forward.scorer import Scores as Scores
+    from tunerhub.hub import Location as Location
+    from tunerhub.metrics.base import Answer as Answer
+    from tunerhub.metrics.base import Evaluation as Evaluation
+    from tunerhub.metrics.base import Metric as Metric
+    from tunerhub.models.family import ModelFamily as ModelFamily
+    from tunerhub.models.layout import Layout as Layout
+    from tunerhub.models.pieces import SentencePieces as SentencePieces
+    from tunerhub.models.placement import Placement as Placement
+    from tunerhub.models.ported import PortedFamily as PortedFamily
+    from tunerhub.models.source import ModelSource as ModelSource
+    from tunerhub.optim.optimizers import Optimizer as Optimizer
+    from tunerhub.optim.schedules import Schedule as Schedule
+    from tunerhub.preprocessors.base import Preprocessor as Preprocessor
+    from tunerhub.preprocessors.base import PreprocessorPlugin as PreprocessorPlugin
+    from tunerhub.preprocessors.pipeline import Data as Data
+    from tunerhub.registry import register as register
+    from tunerhub.runs.saved import Result as Result
+    from tunerhub.runs.state import Update as Update
+    from tunerhub.trainers.base import Trainer as Trainer
+    from tunerhub.training.hook import Hook as Hook
+    from tunerhub.training.run import Run as Run
+    from tunerhub.tuners.base import Tuner as Tuner
 
-_HOMES = {
-    "Example": "data.examples",
-    "Hook": "training.hook",
-    "Layout": "models.layout",
-    "Location": "hub",
-    "Mark": "component",
-    "Metric": "metrics.base",
-    "ModelFamily": "models.family",
-    "ModelSource": "models.source",
-    "Optimizer": "optim.optimizers",
-    "Placement": "models.placement",
-    "PortedFamily": "models.ported",
-    "Preprocessor": "preprocessors.base",
-    "PreprocessorPlugin": "preprocessors.base",
-    "Result": "training.summary",
-    "RowError": "errors",
-    "Run": "training.run",
-    "RunError": "errors",
-    "Schedule": "optim.schedules",
-    "SentencePieces": "models.pieces",
-    "Trainer": "trainers.base",
-    "Tuner": "tuners.base",
-    "UserError": "errors",
-    "build_trainer": "commands.train",
-    "load_config": "commands.train",
-    "load_model": "commands.load",
-    "register": "registry",
-    "say": "console",
-    "train": "commands.train",
-    "warn": "console",
+_NAMES_BY_MODULE = {
+    "commands.load": ["load_model"],
+    "commands.train": ["Training", "build_trainer", "load_config", "train"],
+    "component": ["Mark"],
+    "config.editable": ["Config"],
+    "config.schema": ["Settings"],
+    "console": ["say", "warn"],
+    "data.examples": ["Example", "TokenSequence"],
+    "data.stats": ["DataStats"],
+    "data.store": ["Examples"],
+    "errors": ["RowError", "RunError", "UserError"],
+    "forward.scorer": ["Scores"],
+    "hub": ["Location"],
+    "metrics.base": ["Answer", "Evaluation", "Metric"],
+    "models.family": ["ModelFamily"],
+    "models.layout": ["Layout"],
+    "models.pieces": ["SentencePieces"],
+    "models.placement": ["Placement"],
+    "models.ported": ["PortedFamily"],
+    "models.source": ["ModelSource"],
+    "optim.optimizers": ["Optimizer"],
+    "optim.schedules": ["Schedule"],
+    "preprocessors.base": ["Preprocessor", "PreprocessorPlugin"],
+    "preprocessors.pipeline": ["Data"],
+    "registry": ["register"],
+    "runs.saved": ["Result"],
+    "runs.state": ["Update"],
+    "trainers.base": ["Trainer"],
+    "training.hook": ["Hook"],
+    "training.run": ["Run"],
+    "tuners.base": ["Tuner"],
 }
+_MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 
-__all__ = [
-    "Example",
-    "Hook",
-    "Layout",
-    "Location",
-    "Mark",
-    "Metric",
-    "ModelFamily",
-    "ModelSource",
-    "Optimizer",
-    "Placement",
-    "PortedFamily",
-    "Preprocessor",
-    "PreprocessorPlugin",
-    "Result",
-    "RowError",
-    "Run",
-    "RunError",
-    "Schedule",
-    "SentencePieces",
-    "Trainer",
-    "Tuner",
-    "UserError",
-    "build_trainer",
-    "load_config",
-    "load_model",
-    "register",
-    "say",
-    "train",
-    "warn",
-]
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'tunerhub' has no attribute {name!r}")
-    return getattr(import_module(f"tunerhub.{_HOMES[name]}"), name)
+    return getattr(import_module(f"tunerhub.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -57,7 +57,7 @@ BUILT_IN = {
         "checkpoint": "hooks.checkpoint:Checkpointing",
         "evaluation": "hooks.evaluation:Evaluating",
         "early_stop": "hooks.early_stop:EarlyStop",
-        "deepspeed": "hooks.deepspeed:DeepSpeed",
+        "deepspeed": "engines.zero.options:DeepSpeed",
         "report": "hooks.report:Reporting",
         "export": "hooks.export:Exporting",
         "tensorboard": "hooks.trackers:TensorBoard",

@@ -44,6 +44,6 @@ def test_a_device_without_bf16_does_not_turn_a_bf16_model_into_fp16(cli, llama, 
     base = shutil.copytree(llama, "base")
     load(llama).bfloat16().save_pretrained(base)
     train(base, chats, {"train.optimizer.lr": 0.01, "train.max_steps": 3})
-    monkeypatch.setattr("tunerhub.commands.load.choose_dtype", lambda *_: torch.float16)
+    monkeypatch.setattr("tunerhub.build.builder.choose_dtype", lambda *_: torch.float16)
     assert cli("export", "run", "--to", "out", "--merge")[0] == 0
     assert dtypes("out") == {torch.bfloat16}

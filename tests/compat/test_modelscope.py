@@ -7,14 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import load, metrics, summary, textbook, train, weight_gap, write_rows
+from support import load, metrics, prepared, summary, textbook, train, weight_gap, write_rows
 
 import tunerhub
 from tunerhub import UserError
-from tunerhub.build import assemble
-from tunerhub.build.configure import configure
 from tunerhub.compat.modelscope.flags import FLAGS
-from tunerhub.config.layers import from_python
 
 STEP_LR = {
     "type": "StepLR",
@@ -393,9 +390,7 @@ def test_dataset_json_file_mixes_renames_and_splits(llama):
 
     entries = [entry("one.jsonl", "train"), entry("two.jsonl", 0.7), entry("three.jsonl", "val")]
     Path("mix.json").write_text(json.dumps(entries))
-    data = assemble.encode(
-        configure([from_python("cfg", {"model.name": llama, "dataset_json_file": "mix.json"})]), assemble.Objects()
-    )[1]
+    data = prepared(llama, None, {"dataset_json_file": "mix.json"})
     sides = [[data.preprocessor.tokenizer.decode(one.input_ids) for one in side] for side in (data.train, data.val)]
     counts = [[sum(f"{name}.jsonl" in text for text in side) for name in ("one", "two", "three")] for side in sides]
     assert counts == [[10, 7, 0], [0, 3, 10]]

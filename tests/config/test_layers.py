@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pydantic import SecretStr
-from support import load, train, weight_gap, write_rows
+from support import load, merged_alone, train, weight_gap, write_rows
 
 import tunerhub
 from tunerhub import UserError
@@ -23,7 +23,7 @@ def merged(*assignments, file=None):
     if file is not None:
         Path("a.yaml").write_text(file, encoding="utf-8")
     files = [] if file is None else [layers.from_file(Path("a.yaml"))]
-    result = merge([*files, layers.from_command_line(assignments)])
+    result = merged_alone([*files, layers.from_command_line(assignments)])
     result.root.build()
     return result
 

@@ -92,7 +92,7 @@ class RecomputingSome(tunerhub.Hook):
             if norm.training:
                 print(f"recomputes: {run.model.model.layers[0].gradient_checkpointing}", file=sys.stderr)
 
-        run.objective.scorer.recompute_above = 60
+        run.executor.planner.recompute_above = 60
         run.model.model.norm.register_forward_pre_hook(note)
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 from tunerhub.data import packing
 from tunerhub.data.examples import Example
 from tunerhub.forward import sdpa, varlen
-from tunerhub.forward.scorer import Route, Scorer
+from tunerhub.forward.scorer import ForwardPath, Scorer
 from tunerhub.libraries.transformers import enable_checkpointing
 from tunerhub.models import placement
 from tunerhub.testing import tiny_model
@@ -41,7 +41,7 @@ def test_a_pass_takes_fused_kernels_but_not_cudnns_and_has_the_stock_gradients(p
     enable_checkpointing(model)
     rows = [np.r_[np.arange(5, 65), np.arange(100 + at, 190 + at)] for at in range(2)]
     batch = (packing.tree if packed else packing.rectangle)([Example(row) for row in rows])
-    scorer = Scorer(model, Route(packed=packed))
+    scorer = Scorer(model, ForwardPath(packed=packed))
     with (
         torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
         scorer.mode(training=True),

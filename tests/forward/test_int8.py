@@ -4,7 +4,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tunerhub.forward import recomputing
-from tunerhub.forward.scorer import Route, Scorer
+from tunerhub.forward.scorer import ForwardPath, Scorer
 
 
 @pytest.mark.parametrize("function", ["MatMul8bitFp", "MatMul8bitLt"])
@@ -26,7 +26,7 @@ def test_int8_layers_keep_no_inputs_under_checkpointing_and_give_the_same_gradie
         loss = model(torch.arange(5, 25)[None], use_cache=False).logits.square().mean()
         return sum(not one.expired() for one in inputs), *torch.autograd.grad(loss, model.model.embed_tokens.weight)
 
-    with Scorer(model, Route()).mode(training=True):
+    with Scorer(model, ForwardPath()).mode(training=True):
         kept, gradient = kept_and_gradient()
     model.train()
     stock_kept, expected = kept_and_gradient()

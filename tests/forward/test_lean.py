@@ -1,13 +1,13 @@
-"""The savings of the lean route change no gradient. The exactness tests cover whole runs; these, its edges."""
+"""The savings of the lean path change no gradient. The exactness tests cover whole runs; these, its edges."""
 
 import pytest
 import torch
 from support import PLAIN_SGD, chat, load, textbook, train, weight_gap
 from torch import nn
 
-from tunerhub.cpu import products
+from tunerhub.cpu import openblas
 from tunerhub.forward import activations, attention
-from tunerhub.forward.scorer import Route, Scorer
+from tunerhub.forward.scorer import ForwardPath, Scorer
 from tunerhub.testing import tiny_model
 
 pytestmark = pytest.mark.slow
@@ -57,14 +57,14 @@ def test_attention_behind_a_long_shared_prefix_is_recomputed_to_the_same_update(
 
 @pytest.mark.parametrize("tuner", ["lora", "qlora"])
 def test_products_through_openblas_give_torchs_update(chats, monkeypatch, divided, tuner):
-    biased, calls, own = load(model := tiny_model("biased", attention_bias=True)), [], products._times
+    biased, calls, own = load(model := tiny_model("biased", attention_bias=True)), [], openblas._times
     for name, weight in biased.named_parameters():
         weight.data += 0.1 * name.endswith("bias")
     biased.save_pretrained(model)
-    monkeypatch.setattr(products, "_times", lambda *given: calls.append(1) or own(*given))
+    monkeypatch.setattr(openblas, "_times", lambda *given: calls.append(1) or own(*given))
     folders = []
     for faster in (False, True):
-        monkeypatch.setattr(products, "are_faster", lambda faster=faster: faster)
+        monkeypatch.setattr(openblas, "is_faster", lambda faster=faster: faster)
         folders.append(train(model, chats, PLAIN_SGD, {"tuner": tuner}, work_dir=str(faster)).model_dir)
         assert bool(calls) == faster
     assert weight_gap(*map(load, folders)) < 1e-6
@@ -77,7 +77,7 @@ def test_a_module_with_its_own_train_method_keeps_its_say(llama):
 
     model = load(llama)
     model.model.extra = Frozen()
-    with Scorer(model, Route()).mode(training=True):
+    with Scorer(model, ForwardPath()).mode(training=True):
         assert model.model.training and not model.model.extra.training
     assert not model.model.training
 

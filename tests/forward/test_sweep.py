@@ -90,4 +90,4 @@ def test_the_update_is_the_textbooks_on_the_listed_path(chats, name, request):
     assert check(name, chats[:6], "full") == path
     divided = request.getfixturevalue("divided")
     assert check(name, behind_one_prefix(chats[:6]), "lora") == path
-    assert all(work.trunk for work in divided) == (path == "packed path")
+    assert all(work.prefix for work in divided) == (path == "packed path")

@@ -12,7 +12,7 @@ from transformers import masking_utils
 from tunerhub.data import packing
 from tunerhub.data.examples import Example
 from tunerhub.forward import attention, varlen
-from tunerhub.forward.scorer import Route, Scorer
+from tunerhub.forward.scorer import ForwardPath, Scorer
 from tunerhub.testing import tiny_model
 
 LLAMA4 = {"attention_chunk_size": 16, "intermediate_size_mlp": 32, "num_local_experts": 2, "no_rope_layers": [1, 0]}
@@ -83,17 +83,17 @@ def test_the_kernel_gives_the_textbooks_update(chats, kernel, capsys, model_type
     assert weight_gap(load(result.model_dir), textbook(model, rows)[0]) < 1e-5
 
 
-def test_a_window_reaches_into_the_trunk(chats, kernel, divided):
-    torch.set_num_threads(1)  # No lanes, which a GPU doesn't have.
+def test_a_window_reaches_into_the_shared_prefix(chats, kernel, divided):
+    torch.set_num_threads(1)  # No threads, which a GPU doesn't have.
     model, rows = tiny_model("model", "mistral", sliding_window=20), behind_one_prefix(chats[:4])
     result = train(model, rows, PLAIN_SGD)
-    assert divided[0].trunk.size > 20 and kernel.windows[-1] == (19, 0)
+    assert divided[0].prefix.size > 20 and kernel.windows[-1] == (19, 0)
     assert weight_gap(load(result.model_dir), textbook(model, rows, lora=True)[0]) < 1e-5
 
 
 def test_a_multimodal_model_keeps_the_kernel_for_its_window(kernel):
     model = load(tiny_model("model", "gemma3", text_config=GEMMA))
-    with (scorer := Scorer(model, Route(packed=True))).mode(training=False):
+    with (scorer := Scorer(model, ForwardPath(packed=True))).mode(training=False):
         scorer(packing.tree([Example(np.arange(5, 50))]))
     assert (19, 0) in kernel.windows
 

@@ -18,7 +18,7 @@ CUDA = torch.device("cuda")
 def without_bf16(monkeypatch):
     choose = placement.choose_dtype
     monkeypatch.setattr(placement, "_has_bf16", lambda device: False)
-    for module in ("models.placement", "assemble", "commands.load"):
+    for module in ("models.placement", "build.builder"):
         monkeypatch.setattr(f"tunerhub.{module}.choose_dtype", lambda name, device, config: choose(name, CUDA, config))
 
 

@@ -1,7 +1,6 @@
 """A vocabulary that grows is padded to a multiple of 64, and nothing that stock libraries compute changes by it."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,8 +10,8 @@ from support import NO_REPORT, PLAIN_SGD, chat, load, textbook, train, weight_ga
 from transformers import AutoTokenizer, GenerationConfig
 
 import tunerhub
-from tunerhub.build import assemble
 from tunerhub.generation.generate import Decoding, Prompt, continuations
+from tunerhub.runs.signature import Signature
 from tunerhub.testing import tiny_model, tiny_tokenizer
 
 ADD = "preprocessor.plugins.special_tokens.add"
@@ -73,10 +72,7 @@ def test_padding_is_never_generated_until_it_becomes_a_token(cli, llama, tuner):
 def test_a_run_that_began_without_padding_resumes_without_it(llama, monkeypatch, cfg):
     data = write_rows("rows.jsonl", ROWS)
     with monkeypatch.context() as patch:
-        load_run = assemble.load
-        patch.setattr(
-            assemble, "load", lambda plan: load_run(replace(plan, pins=replace(plan.pins, pads_vocabulary=False)))
-        )
+        patch.setattr("tunerhub.build.run.Signature", lambda **own: Signature(**own | {"pads_vocabulary": False}))
         train(llama, data, ADDED, cfg, {"train.max_steps": 1})
     state = Path("run/checkpoints/step-000001/state.json")
     stored = json.loads(state.read_text())

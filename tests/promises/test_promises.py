@@ -14,11 +14,11 @@ from tunerhub.preprocessors.labelling import Labeller
 STORED = sorted(Path(__file__).parent.glob("format-*/runs/*"))
 
 
-def test_no_public_name_signature_flag_or_node_is_gone_or_changed():
+def test_no_flag_or_node_is_gone_or_changed():
     assert sorted(promises.pinned() - promises.facts()) == []
 
 
-def test_all_that_is_public_is_pinned():
+def test_all_flags_and_nodes_are_pinned():
     assert sorted(promises.facts() - promises.pinned()) == [], "`make docs` pins these"
 
 

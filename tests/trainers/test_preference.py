@@ -11,9 +11,10 @@ from transformers import AutoTokenizer
 import tunerhub
 from tunerhub import registry
 from tunerhub.forward import probe
-from tunerhub.forward.scorer import Route
+from tunerhub.forward.scorer import ForwardPath
 from tunerhub.testing import tiny_model
 from tunerhub.training import evaluation
+from tunerhub.training.executor import Executor
 
 pytestmark = pytest.mark.slow
 
@@ -51,7 +52,7 @@ def test_no_cut_or_path_changes_an_update(llama, name, monkeypatch):
     expected, history = textbook_on_pairs(llama, ROWS, TRAINERS[name], lora=True, epochs=1)
     for number, nodes in enumerate([{"micro_batch_tokens": 1}, {"micro_batch_tokens": 150}, {"packing": "off"}, {}]):
         if not nodes:
-            monkeypatch.setattr(probe, "choose_route", lambda *_: Route(alone=True))
+            monkeypatch.setattr(probe, "choose_path", lambda *_: ForwardPath(unpadded=True))
         train(llama, ROWS, PLAIN_SGD, {"trainer": TRAINERS[name], "train": nodes})
         assert_textbook(expected, history)
         Path("run").rename(f"run-{number}")
@@ -63,8 +64,8 @@ def test_a_pairs_prompt_is_computed_once(llama):
 
 
 def test_the_reference_is_computed_once_for_what_is_used_and_survives_a_longer_resume(llama, monkeypatch):
-    scored, own = [], evaluation.log_probs
-    monkeypatch.setattr(evaluation, "log_probs", lambda *given: scored.append(len(given[1])) or own(*given))
+    scored, own = [], Executor.log_probs
+    monkeypatch.setattr(Executor, "log_probs", lambda *given: scored.append(len(given[1])) or own(*given))
     for steps in (1, 2, 4):
         train(
             llama,

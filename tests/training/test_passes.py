@@ -1,4 +1,4 @@
-"""Lanes and a trunk change how an update is computed, and not what it comes to."""
+"""Threads and a shared prefix change how an update is computed, and not what it comes to."""
 
 import threading
 import time
@@ -8,7 +8,7 @@ import torch
 from support import PLAIN_SGD, behind_one_prefix, chat, load, metrics, summary, textbook, train, weight_gap
 
 import tunerhub
-from tunerhub.cpu import lanes
+from tunerhub.cpu.threads import Gradients, side_by_side
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def test_the_update_is_the_textbooks(llama, rows, divided, tuner, threads, budge
     cfg = {"tuner": tuner, "train.batch_size": 8, "train.max_epochs": 2, "train.micro_batch_tokens": budget}
     result = train(llama, rows, PLAIN_SGD, cfg)
     stock, history = textbook(llama, rows, epochs=2, batch_size=8, lora=tuner == "lora")
-    assert all(work.trunk and len(work.lanes) == threads and len(work.lanes[0]) > 1 for work in divided)
+    assert all(work.prefix and len(work.queues) == threads and len(work.queues[0]) > 1 for work in divided)
     assert weight_gap(load(result.model_dir), stock) < 1e-5
     assert [one for row in metrics() for one in (row["loss"], row["grad_norm"])] == pytest.approx(
         [one for step in history for one in step], rel=1e-5
@@ -40,21 +40,21 @@ def test_a_long_prefix_is_computed_once_in_passes_that_could_not_hold_it_all(lla
     assert computed[0] > 200 and computed[1] < 1.1 * computed[0]
 
 
-def test_the_result_does_not_depend_on_which_lane_is_slower(llama, rows, divided, monkeypatch):
-    own, results = lanes.Gradients.backward, []
+def test_the_result_does_not_depend_on_which_thread_is_slower(llama, rows, divided, monkeypatch):
+    own, results = Gradients.backward, []
     for slow in (True, False):
 
         def backward(gradients, loss, slow=slow):
             time.sleep(0.05 * (slow == (threading.current_thread() is threading.main_thread())))
             own(gradients, loss)
 
-        monkeypatch.setattr(lanes.Gradients, "backward", backward)
+        monkeypatch.setattr(Gradients, "backward", backward)
         cfg = {"train.batch_size": 8, "train.micro_batch_tokens": 240, "train.max_epochs": 2}
         results.append(load(train(llama, rows, PLAIN_SGD, cfg, work_dir=str(slow)).model_dir))
-    assert weight_gap(*results) == 0 and len(divided[0].lanes) == 2
+    assert weight_gap(*results) == 0 and len(divided[0].queues) == 2
 
 
-def test_evaluation_in_lanes_gives_the_plain_paths_figures(llama, rows, divided):
+def test_evaluation_in_threads_gives_the_plain_paths_figures(llama, rows, divided):
     for packing in ("on", "off"):
         cfg = {"train.packing": packing, "train.hooks.evaluation.metrics": ["loss", "token_accuracy"]}
         train(llama, rows[:4], PLAIN_SGD, cfg, val=rows, work_dir=packing)
@@ -67,7 +67,7 @@ class Counting(tunerhub.Trainer):
 
 
 @pytest.mark.parametrize("change", ["dropout", "int8", "trainer", "hook", "gradient hook"])
-def test_what_may_keep_state_or_draws_lots_stays_in_one_lane(llama, rows, divided, change):
+def test_what_may_keep_state_or_is_random_stays_in_one_thread(llama, rows, divided, change):
     tunerhub.register("trainers", "counting")(Counting)
     nodes = {
         "dropout": {"tuner.dropout": 0.1},
@@ -81,19 +81,19 @@ def test_what_may_keep_state_or_draws_lots_stays_in_one_lane(llama, rows, divide
     if change == "gradient hook":
         next(one for one in trainer.model.parameters() if one.requires_grad).register_hook(lambda gradient: None)
     trainer.train()
-    assert [len(work.lanes) for work in divided] == [1]
+    assert [len(work.queues) for work in divided] == [1]
 
 
 @pytest.mark.parametrize("failing", [0, 1])
-def test_an_error_in_a_lane_reaches_the_caller_and_stops_the_others(divided, failing):
+def test_an_error_in_a_thread_reaches_the_caller_and_stops_the_others(divided, failing):
     done = []
 
-    def work(lane, item):
-        if lane == failing:
-            raise ValueError("in a lane")
+    def work(item, backward):
+        if item // 1000 == failing:
+            raise ValueError("in a thread")
         time.sleep(0.01)
         done.append(item)
 
-    with pytest.raises(ValueError, match="in a lane"):
-        lanes.side_by_side([range(1000), range(1000)], work)
+    with pytest.raises(ValueError, match="in a thread"):
+        side_by_side([range(1000), range(1000, 2000)], work, [], 1.0)
     assert len(done) < 1000 and torch.get_num_threads() == 2

@@ -10,12 +10,12 @@ import torch
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from tunerhub import console
-from tunerhub.build.configure import or_implied
+from tunerhub.build.implied import completed
+from tunerhub.build.peek import peek
 from tunerhub.cli.output import columns, stdout
 from tunerhub.cli.training import layers_from, planned_ranks
 from tunerhub.commands.advice import Advice, Nodes, advise
 from tunerhub.commands.forecast import Forecast, Hardware, forecast
-from tunerhub.config.merge import merge
 from tunerhub.cpu import host
 from tunerhub.errors import UserError
 from tunerhub.models import placement
@@ -27,13 +27,14 @@ DRIVER_BYTES = 700_000_000
 
 def plan(arguments: Namespace) -> None:
     with redirect_stdout(sys.stderr), quiet_libraries():  # A plugin may print.
-        given = or_implied(layers_from(arguments), arguments.resume)
-        hardware = _hardware(arguments, merge(given, forgiving=True).root.get("train.device"))
-        found = forecast(given, hardware, arguments.resume)
+        count = _device_count(arguments)
+        asked = completed(peek(layers_from(arguments), count), arguments.resume)
+        hardware = _hardware(arguments, asked.get("train.device"), count)
+        found = forecast(asked, hardware, arguments.resume)
 
         def with_nodes(nodes: Nodes) -> Forecast:
             typed = Namespace(**vars(arguments) | {"cfg": [*(arguments.cfg or ()), *nodes]})
-            return forecast(or_implied(layers_from(typed), arguments.resume), hardware, arguments.resume)
+            return forecast(completed(peek(layers_from(typed), count), arguments.resume), hardware, arguments.resume)
 
         advice = [] if found.fits else advise(found, with_nodes)
     if arguments.json:
@@ -43,11 +44,14 @@ def plan(arguments: Namespace) -> None:
         _show(found, advice)
 
 
-def _hardware(arguments: Namespace, named: str) -> Hardware:
+def _device_count(arguments: Namespace) -> int:
     launched = planned_ranks(arguments)
     if arguments.gpus and launched not in (None, arguments.gpus):
         raise UserError(f"--gpus is {arguments.gpus}, but the launch flags start {launched} ranks. Leave one out.")
-    count = arguments.gpus or launched or 1
+    return arguments.gpus or launched or 1
+
+
+def _hardware(arguments: Namespace, named: str, count: int) -> Hardware:
     if arguments.gpu_memory:
         return Hardware(torch.device("cuda"), _size(arguments.gpu_memory) - DRIVER_BYTES, count)
     device = placement.choose_device(named)

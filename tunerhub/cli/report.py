@@ -10,7 +10,7 @@ from tunerhub.cli.output import columns, stdout
 from tunerhub.console import printable
 from tunerhub.errors import UserError
 from tunerhub.runs.report import record
-from tunerhub.training.summary import Result
+from tunerhub.runs.saved import Result
 
 _OURS = "· tunerhub</title>"
 

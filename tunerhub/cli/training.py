@@ -2,21 +2,22 @@
 
 import json
 import math
-import os
 import signal
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
-from unittest import mock
 
 from rich.text import Text
 
 from tunerhub import quickstart
-from tunerhub.build.assemble import Objects
-from tunerhub.build.configure import configure, or_implied, user_layers
+from tunerhub.build.facts import Objects
+from tunerhub.build.implied import completed, user_layers
+from tunerhub.build.job import configure
+from tunerhub.build.peek import peek
 from tunerhub.cli.output import columns, stdout
 from tunerhub.cli.report import closing
 from tunerhub.commands.train import run_layers
+from tunerhub.compat.modelscope.translation import from_flag
 from tunerhub.config import layers
 from tunerhub.config.layers import Layer, Trust
 from tunerhub.console import printable
@@ -39,7 +40,7 @@ def layers_from(arguments: Namespace) -> list[Layer]:
         for flag, node in _SHORTHANDS.items()
         if (value := getattr(arguments, flag)) is not None
     ]
-    flags += [layers.from_flag(flag, value) for flag, value in arguments.modelscope]
+    flags += [from_flag(flag, value) for flag, value in arguments.modelscope]
     return user_layers(arguments.files, *flags, layers.from_command_line(arguments.cfg or ()))
 
 
@@ -69,11 +70,10 @@ def planned_ranks(arguments: Namespace) -> int | None:
 
 
 def config(arguments: Namespace) -> None:
-    planned = {"WORLD_SIZE": str(count)} if (count := planned_ranks(arguments)) else {}
     # A plugin may print when it is imported.
-    with redirect_stdout(sys.stderr), quiet_libraries(), mock.patch.dict(os.environ, planned):
-        given = or_implied(layers_from(arguments), arguments.resume, must_be_whole=False)
-        root = configure(given, arguments.resume, must_find=False).root
+    with redirect_stdout(sys.stderr), quiet_libraries():
+        asked = completed(peek(layers_from(arguments), planned_ranks(arguments)), arguments.resume, must_be_whole=False)
+        root = configure(asked, resume=arguments.resume, must_find=False).config
     if arguments.json:
         print(json.dumps(root.as_dict(), indent=2))
     else:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from tunerhub import console
+from tunerhub.build.saved_model import SavedModel, inherited_preprocessor
 from tunerhub.commands import provenance
-from tunerhub.commands.load import Opened, preprocessing_of
 from tunerhub.config.layers import Layer
 from tunerhub.errors import UserError
 from tunerhub.generation import generate
@@ -14,16 +14,14 @@ from tunerhub.generation.generate import Decoding
 from tunerhub.models.placement import autocast
 from tunerhub.models.quiet import quiet_libraries
 from tunerhub.preprocessors.messages import Message
-from tunerhub.runs.folder import RunFolder
 
 
 class Conversation:
     def __init__(self, name: str, given: Sequence[Layer], decoding: Decoding, seed: int | None = None) -> None:
-        run = RunFolder.behind(name)
         with quiet_libraries():
-            self.opened = Opened(name, [*preprocessing_of(run, given, whole=False), *given])
-            self.preprocessor = self.opened.prompter()
-            self.model = self.opened.load()
+            self.saved = SavedModel(name, [*inherited_preprocessor(name, given, whole=False), *given])
+            self.preprocessor = self.saved.prompter()
+            self.model = self.saved.load()
         self.decoding = decoding
         self.messages: list[Message] = []
         self.remarks: list[str] = []
@@ -31,7 +29,7 @@ class Conversation:
         torch.seed() if seed is None else torch.manual_seed(seed)
         if not self.preprocessor.converses:
             console.note("the model has no chat template or was trained on plain text, so it continues what you write.")
-        if form := provenance.prompt_format(self.opened, run):
+        if form := provenance.prompt_format(self.saved):
             console.note(f"the model was trained on prompts of the form {form!r}. Write yours so too.")
 
     def ask(self, text: str, show: Callable[[str], None] | None = None) -> str:
@@ -40,7 +38,7 @@ class Conversation:
             raise UserError("the prompt is not valid text in this terminal's encoding.")
         asked = [*self.messages, {"role": "user", "content": text}]
         self.preprocessor.findings = set()
-        with quiet_libraries(), autocast(self.opened.device, self.opened.dtype):
+        with quiet_libraries(), autocast(self.saved.engine.device, self.saved.engine.dtype):
             reply = generate.reply(self.model, self.preprocessor, asked, self.decoding, show)
         self.messages = [*asked, {"role": "assistant", "content": reply.text}]
         found = sorted(self.preprocessor.findings)

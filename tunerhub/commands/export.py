@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunerhub import disk, owned
+from tunerhub.build.saved_model import SavedModel, inherited_preprocessor
 from tunerhub.commands import provenance
 from tunerhub.commands.exporting import Exported, write_checked
-from tunerhub.commands.load import Opened, preprocessing_of
 from tunerhub.config.layers import Layer
 from tunerhub.errors import UserError, some
 from tunerhub.hub import upload
 from tunerhub.models.quiet import quiet_libraries
 from tunerhub.models.source import ADAPTER_RECORD
-from tunerhub.runs.folder import RunFolder
 from tunerhub.textfile import read_json_object
 
 
@@ -68,23 +67,22 @@ def _check_replaceable(request: Request) -> None:
 
 
 def export(request: Request, given: Sequence[Layer] = ()) -> Exported:
-    run = RunFolder.behind(request.model)
     with quiet_libraries():
-        given = [*preprocessing_of(run, given, whole=False, needed=False), *given]
-        opened = Opened(request.model, given)
-        if request.to.resolve() in [one.folder.resolve() for one in (opened.source.base, opened.source.named)]:
+        given = [*inherited_preprocessor(request.model, given, whole=False, needed=False), *given]
+        saved = SavedModel(request.model, given)
+        if request.to.resolve() in [one.folder.resolve() for one in (saved.source.base, saved.source.named)]:
             raise UserError(f"{request.to} is the model that the export is made from. Name another folder.")
-        whole = request.merge or not opened.has_adapter
+        whole = request.merge or not saved.has_adapter
         if request.dtype != "auto" and not whole:
             raise UserError("--dtype is for a whole model, but an adapter is exported as it was trained. Add --merge.")
-        destination = check_request(request, opened.settings.hub)
+        destination = check_request(request, saved.settings.hub)
         to = request.to.resolve()
         with disk.claimed(to):
             with owned.replacing(to, check=lambda: _check_replaceable(request)) as folder:
-                result = write_checked(opened, given, folder, request.dtype if whole else None, request.tolerance)
+                result = write_checked(saved, given, folder, request.dtype if whole else None, request.tolerance)
                 title = request.push.rpartition("://")[2] if request.push else to.name
-                provenance.write_card(folder, title, opened, run, whole, result.check)
-                provenance.write_record(folder, opened, run, result.gap)
+                provenance.write_card(folder, title, saved, whole, result.check)
+                provenance.write_record(folder, saved, result.gap)
             if destination:
                 destination.upload(request.to)
     return result

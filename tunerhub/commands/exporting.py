@@ -10,17 +10,15 @@ from typing import Any
 import torch
 
 from tunerhub import console
+from tunerhub.build.saved_model import SavedModel
 from tunerhub.commands import kept_tensors
-from tunerhub.commands.load import Opened
 from tunerhub.config.layers import Layer, from_python
 from tunerhub.errors import RunError, UserError
 from tunerhub.export import check, merge
-from tunerhub.export.model_folder import ModelWriter
 from tunerhub.export.weight_files import WholeModel
 from tunerhub.libraries.transformers import keep_soft_caps
 from tunerhub.models import padding, streaming
-from tunerhub.models.family import length_limit, needed_plugin
-from tunerhub.models.placement import DTYPES, Placement
+from tunerhub.models.placement import DTYPES
 from tunerhub.tuners import rslora
 from tunerhub.tuners.lora import Lora
 
@@ -50,94 +48,90 @@ class _Ready:
 
 
 def write_checked(
-    opened: Opened, given: Sequence[Layer], folder: Path, precision: str | None, tolerance: float | None
+    saved: SavedModel, given: Sequence[Layer], folder: Path, precision: str | None, tolerance: float | None
 ) -> Exported:
     """`precision` is a whole model's, as --dtype names it. With none, an adapter is written."""
-    with _placing(opened):
-        ready = _keeping_the_training(opened, precision, is_strict=tolerance is None)
+    with _placing(saved):
+        ready = _keeping_the_training(saved, precision, is_strict=tolerance is None)
         dtype, probe, trained = ready.dtype, ready.probe, ready.trained
-        plugin = needed_plugin(opened.family, opened.source, opened.config, opened.tokenizer, adapter=not dtype)
-        _write(opened, ready, plugin, folder)
+        _write(saved, ready, folder)
         del ready  # Under a device map, its memory is needed for the copy.
-        how, reopened = _reopen(opened, given, folder, plugin, is_whole=bool(dtype))
-        tolerance = _usual_tolerance(opened, dtype) if tolerance is None else tolerance
+        how, reopened = _reopen(saved, given, folder, is_whole=bool(dtype))
+        tolerance = _usual_tolerance(saved, dtype) if tolerance is None else tolerance
         gap = check.compare(trained, probe.of_files(folder, reopened), tolerance)
-    what = f"a {'merged' if opened.has_adapter else 'whole'} model in {_NAMES[dtype]}" if dtype else "an adapter"
+    what = f"a {'merged' if saved.has_adapter else 'whole'} model in {_NAMES[dtype]}" if dtype else "an adapter"
     said = f"Reopened with {how}, it has the trained model's prompt and stop tokens, and its logits differ by"
     return Exported(what, f"{said} {gap:.2g} of their spread (at most {tolerance:g} passes).", gap)
 
 
 @contextmanager
-def _placing(opened: Opened) -> Iterator[None]:
+def _placing(saved: SavedModel) -> Iterator[None]:
     """Unless a device map says where the weights go, they stay in their files, and the CPU reads one at a time."""
-    if opened.settings.model.device_map:
+    if saved.settings.model.device_map:
         yield
         return
-    own = opened.device, opened.dtype
-    opened.device = streaming.CPU
+    own = saved.engine.device, saved.engine.dtype
+    saved.engine.device = streaming.CPU
     try:
         with streaming.streamed(quantise_on=own[0]):
             yield
     finally:
-        opened.device, opened.dtype = own  # The card's sample is for those.
+        saved.engine.device, saved.engine.dtype = own  # The card's sample is for those.
 
 
-def _write(opened: Opened, ready: _Ready, plugin: str | None, folder: Path) -> None:
-    tuner = WholeModel(kept_tensors.find(opened, ready.model)) if ready.dtype else opened.tuner
-    preprocessor, description = ready.probe.preprocessor, opened.configured.description
-    ModelWriter(ready.model, preprocessor, tuner, opened.settings, description, opened.source, plugin).write(folder)
+def _write(saved: SavedModel, ready: _Ready, folder: Path) -> None:
+    tuner = WholeModel(kept_tensors.find(saved, ready.model)) if ready.dtype else saved.tuner
+    saved.build_writer(ready.model, ready.probe.preprocessor, tuner).write(folder)
     if not ready.dtype:
         rslora.fold(folder, ready.model)
 
 
-def _reopen(
-    opened: Opened, given: Sequence[Layer], folder: Path, plugin: str | None, is_whole: bool
-) -> tuple[str, Any]:
+def _reopen(saved: SavedModel, given: Sequence[Layer], folder: Path, is_whole: bool) -> tuple[str, Any]:
     """What opens the written files, in words, and the model that it makes of them."""
     gc.collect()
-    options = opened.settings.model
+    options = saved.settings.model
+    plugin = saved.needed_plugin(as_adapter=not is_whole)
     if plugin or options.trust_remote_code:
-        again = Opened(folder, [*given, from_python("the export", {"model.base": None})])
-        again.device, again.dtype = opened.device, opened.dtype
+        again = SavedModel(folder, [*given, from_python("the export", {"model.base": None})])
+        again.engine = saved.engine
         how = f"the plugin {plugin}, which it can't be opened without" if plugin else "the model's own code"
         return how, again.load()
-    placement = Placement(opened.device, opened.dtype)
-    changed = opened.family.load_config(opened.source) if options.config_overrides else None
-    model = check.reopen(folder, placement if is_whole else opened.tuner.place(placement), options.device_map, changed)
+    placement = saved.placement
+    changed = saved.family.load_config(saved.source) if options.config_overrides else None
+    model = check.reopen(folder, placement if is_whole else saved.tuner.place(placement), options.device_map, changed)
     keep_soft_caps(model)
     return "stock transformers" if is_whole else "stock transformers and peft", model
 
 
-def _keeping_the_training(opened: Opened, precision: str | None, is_strict: bool) -> _Ready:
+def _keeping_the_training(saved: SavedModel, precision: str | None, is_strict: bool) -> _Ready:
     # The training is all in a whole model's own weights, and with no base at hand its loss could not be measured.
-    stored = None if opened.has_adapter else opened.config.dtype
-    if precision == "auto" and stored == torch.float32 != opened.dtype:
-        return _ready(opened, torch.float32)
-    usual = stored if stored in _NAMES and opened.dtype != torch.float32 else opened.dtype
-    if usual == torch.float16 and opened.settings.model.dtype == "auto" and opened.config.dtype == torch.bfloat16:
+    stored = None if saved.has_adapter else saved.model_config.dtype
+    if precision == "auto" and stored == torch.float32 != saved.engine.dtype:
+        return _ready(saved, torch.float32)
+    usual = stored if stored in _NAMES and saved.engine.dtype != torch.float32 else saved.engine.dtype
+    if usual == torch.float16 and saved.settings.model.dtype == "auto" and saved.model_config.dtype == torch.bfloat16:
         usual = torch.bfloat16  # This device has no bf16, but the model may need its range wherever it goes.
-    ready = _ready(opened, DTYPES.get(precision, usual) if precision else None)
+    ready = _ready(saved, DTYPES.get(precision, usual) if precision else None)
     if ready.lost and precision == "auto":
         console.note(f"{ready.lost}, so the model is written in fp32.")
         del ready
-        return _ready(opened, torch.float32)
+        return _ready(saved, torch.float32)
     if ready.lost and is_strict:
         raise RunError(f"{ready.lost}, so nothing was written. Leave out --dtype, or accept that with --tolerance.")
     return ready
 
 
-def _ready(opened: Opened, dtype: torch.dtype | None) -> _Ready:
+def _ready(saved: SavedModel, dtype: torch.dtype | None) -> _Ready:
     # On a CPU all is computed in fp32, so that the check sees the weights' rounding and no other.
-    opened.dtype = torch.float32 if opened.device.type == "cpu" else dtype or opened.dtype
-    limit = length_limit(opened.config, opened.tokenizer)
-    probe = check.Probe(opened.prompter(), limit, Placement(opened.device, opened.dtype))
-    model, lost = opened.load(), None
+    saved.engine.dtype = torch.float32 if saved.engine.device.type == "cpu" else dtype or saved.engine.dtype
+    probe = check.Probe(saved.prompter(), saved.length_limit, saved.placement)
+    model, lost = saved.load(), None
     if dtype and any(weight.is_meta for weight in model.parameters()):
         raise UserError("model.device_map left some weights offloaded. Without it, an export needs little memory.")
     trained = probe.of_trained(model)
-    if dtype and opened.has_adapter:
-        model, lost = _merged(opened, model, probe, trained.logits, dtype)
-        if opened.has_grown:
+    if dtype and saved.has_adapter:
+        model, lost = _merged(saved, model, probe, trained.logits, dtype)
+        if saved.has_grown:
             padding.add_rows(model)
     if dtype and not getattr(model, "is_quantized", False):
         merge.cast(model, dtype)
@@ -145,11 +139,11 @@ def _ready(opened: Opened, dtype: torch.dtype | None) -> _Ready:
 
 
 def _merged(
-    opened: Opened, trained: Any, probe: check.Probe, logits: torch.Tensor, dtype: torch.dtype
+    saved: SavedModel, trained: Any, probe: check.Probe, logits: torch.Tensor, dtype: torch.dtype
 ) -> tuple[Any, str | None]:
     """`logits` are the trained model's."""
-    plain = Lora(opened.tuner.options)
-    tuned = merge.mergeable(trained, lambda base: plain.tune(base, [], opened.source, opened.family), dtype)
+    plain = Lora(saved.tuner.options)
+    tuned = merge.mergeable(trained, lambda base: plain.tune(base, [], saved.source, saved.family), dtype)
     if dtype == torch.float32:
         return merge.merged(tuned), None
     exact = logits if tuned is trained else probe.logits(tuned)
@@ -157,14 +151,14 @@ def _merged(
         effect = check.gap(exact, probe.logits(tuned))
     model = merge.merged(tuned)
     merge.cast(model, dtype)
-    merge.cast(model, opened.dtype)  # Computed as before, so that only the weights' rounding shows.
+    merge.cast(model, saved.engine.dtype)  # Computed as before, so that only the weights' rounding shows.
     rounding = check.gap(exact, probe.logits(model))
     if not effect or rounding <= max(_MOST_ROUNDING * effect, check.TOLERANCES[torch.float32]):
         return model, None
     return model, f"rounding to {_NAMES[dtype]} moves the logits by {rounding:.2g}, and all of training by {effect:.2g}"
 
 
-def _usual_tolerance(opened: Opened, dtype: torch.dtype | None) -> float:
-    if dtype and getattr(opened.tuner.options, "bits", None) == 8:
+def _usual_tolerance(saved: SavedModel, dtype: torch.dtype | None) -> float:
+    if dtype and getattr(saved.tuner.options, "bits", None) == 8:
         return check.INT8_TOLERANCE
-    return max(check.TOLERANCES[dtype or opened.dtype], check.TOLERANCES[opened.dtype])
+    return max(check.TOLERANCES[dtype or saved.engine.dtype], check.TOLERANCES[saved.engine.dtype])

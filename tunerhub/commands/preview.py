@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from tunerhub.build import assemble
-from tunerhub.build.configure import configure, or_implied
+from tunerhub.build.builder import Builder
+from tunerhub.build.implied import completed
+from tunerhub.build.job import configure
+from tunerhub.build.peek import peek
 from tunerhub.config.layers import Layer
 from tunerhub.config.schema import Settings
 from tunerhub.data.sampler import Sampler
@@ -28,5 +30,5 @@ class Preview:
 
 def preview(given: list[Layer], resume: bool = False) -> Preview:
     with quiet_libraries():
-        configured = configure(or_implied(given, resume), resume)
-        return Preview(assemble.encode(configured, assemble.Objects())[1], configured.settings)
+        job = configure(completed(peek(given), resume), resume=resume)
+        return Preview(Builder(job).training_data(), job.settings)

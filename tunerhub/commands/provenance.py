@@ -6,39 +6,38 @@ from pathlib import Path
 from typing import Any
 
 from tunerhub import console
-from tunerhub.commands.load import Opened
+from tunerhub.build.saved_model import SavedModel
 from tunerhub.export import prompting
 from tunerhub.export.card import Card, Sample, code
 from tunerhub.export.model_folder import RECORD_FORMAT, as_format
 from tunerhub.models import parts
-from tunerhub.models.family import needed_plugin
-from tunerhub.models.placement import Placement
 from tunerhub.models.source import ADAPTER_CONFIG, ADAPTER_RECORD
 from tunerhub.preprocessors import cells, shapes
-from tunerhub.runs.folder import RunFolder
+from tunerhub.runs.saved import SavedConfig
 from tunerhub.textfile import read_json_object
 
 _GREETING = "Hello!"
 
 
-def write_card(folder: Path, title: str, opened: Opened, run: RunFolder | None, whole: bool, verdict: str) -> None:
+def write_card(folder: Path, title: str, saved: SavedModel, whole: bool, verdict: str) -> None:
+    run = saved.run
     config, summary = (run.read_config(), run.read_summary()) if run else ({}, {})
-    source, began = opened.source, config.get("model") or {}
-    on_hub = _base_on_hub(opened, run)
+    source, began = saved.source, _run_config(saved).model
+    on_hub = _base_on_hub(saved)
     base = str(on_hub["name"]).partition("://")[2] if on_hub else source.base.name
     named = re.fullmatch(r"step-(\d+)", source.named.folder.name)
     step = int(named[1]) if named else summary.get("model_step")
     rows = [row for row in run.read_metrics() if row["step"] == step] if run else []
-    form = prompt_format(opened, run)
-    plugin = needed_plugin(opened.family, source, opened.config, opened.tokenizer, adapter=not whole)
+    form = prompt_format(saved)
+    plugin = saved.needed_plugin(as_adapter=not whole)
     card = Card(
         name=title,
-        base=base if on_hub or opened.has_adapter else began.get("name", base),
+        base=base if on_hub or saved.has_adapter else began.name or base,
         base_is_on_hub=bool(on_hub),
         is_adapter=not whole,
-        sample=_sample(folder, opened, whole, plugin, form),
+        sample=_sample(folder, saved, whole, plugin, form),
         check=verdict,
-        remarks=_remarks(folder, opened, whole, plugin, form),
+        remarks=_remarks(folder, saved, whole, plugin, form),
         config=config,
         summary=summary,
         step=step,
@@ -47,66 +46,69 @@ def write_card(folder: Path, title: str, opened: Opened, run: RunFolder | None, 
     (folder / "README.md").write_text(card.text(), "utf-8", "backslashreplace")
 
 
-def write_record(folder: Path, opened: Opened, run: RunFolder | None, gap: float) -> None:
+def write_record(folder: Path, saved: SavedModel, gap: float) -> None:
     """Last of all, since it lists the files that a later export may replace."""
     path = folder / ADAPTER_RECORD
-    record: dict[str, object] = {"format": RECORD_FORMAT, "base_on_hub": _base_on_hub(opened, run)}
+    record: dict[str, object] = {"format": RECORD_FORMAT, "base_on_hub": _base_on_hub(saved)}
     record |= read_json_object(path) if path.exists() else {}
-    if form := prompt_format(opened, run):
+    if form := prompt_format(saved):
         record["prompt_format"] = form
     files = sorted({ADAPTER_RECORD, *(one.name for one in folder.iterdir())})
     path.write_text(json.dumps(record | {"logit_gap": gap, "files": files}, indent=2) + "\n", "utf-8")
 
 
-def prompt_format(opened: Opened, run: RunFolder | None) -> str | None:
+def prompt_format(saved: SavedModel) -> str | None:
     """The format string that wrote the prompts of training. A run's config has it where its model has no record."""
-    preprocessing = (run.read_config().get("preprocessor") if run else None) or {}
-    return as_format(opened.source.record().get("prompt_format") or preprocessing.get("src_txt"))
+    return as_format(saved.source.record().get("prompt_format") or _run_config(saved).preprocessor.get("src_txt"))
 
 
-def _sample(folder: Path, opened: Opened, whole: bool, plugin: str | None, form: str | None) -> Sample:
-    preprocessor, loading = opened.encoder.preprocessor, opened.settings.model
+def _run_config(saved: SavedModel) -> SavedConfig:
+    return saved.run.saved_config() if saved.run else SavedConfig()
+
+
+def _sample(folder: Path, saved: SavedModel, whole: bool, plugin: str | None, form: str | None) -> Sample:
+    preprocessor, loading = saved.encoder.preprocessor, saved.settings.model
     prompt = _GREETING
     if form:
         prompt = shapes.fill(form, cells.by_key(dict.fromkeys(shapes.columns_in(form), _GREETING)), "src_txt")
-    if _affixes(opened):
+    if _affixes(saved):
         ids = preprocessor.prompt_ids([{"role": "user", "content": prompt}])
-        prompt = opened.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        prompt = saved.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
     is_stock = not (plugin or loading.trust_remote_code or (loading.config_overrides and not whole))
-    quantization = None if whole else opened.tuner.place(Placement(opened.device, opened.dtype)).quantization
+    quantization = None if whole else saved.tuner.place(saved.placement).quantization
     return Sample(
-        model_class=_model_class(folder, opened, whole) if is_stock else None,
+        model_class=_model_class(folder, saved, whole) if is_stock else None,
         prompt=prompt,
         uses_template=prompting.uses_template(preprocessor),
-        is_spelt_out=bool(_affixes(opened)),
+        is_spelt_out=bool(_affixes(saved)),
         decoder_start=preprocessor.decoder_start,
         quantization=quantization and _arguments(quantization),
         needs_own_code=loading.trust_remote_code,
     )
 
 
-def _model_class(folder: Path, opened: Opened, whole: bool) -> str:
-    auto = parts.auto_class(opened.config).__name__
+def _model_class(folder: Path, saved: SavedModel, whole: bool) -> str:
+    auto = parts.auto_class(saved.model_config).__name__
     if whole:
         return auto
     has_task = read_json_object(folder / ADAPTER_CONFIG)["task_type"]
     return auto.replace("AutoModel", "AutoPeftModel") if has_task else "AutoPeftModel"
 
 
-def _affixes(opened: Opened) -> dict[str, str]:
+def _affixes(saved: SavedModel) -> dict[str, str]:
     """What stands around an encoder-decoder's prompt. It has no template to write that."""
-    keys = ("system", "source_prefix", "source_suffix", "decoder_prefix") if opened.config.is_encoder_decoder else ()
-    return {key: value for key in keys if (value := getattr(opened.settings.preprocessor.options, key, None))}
-
-
-def _base_on_hub(opened: Opened, run: RunFolder | None) -> dict[str, Any] | None:
-    config = run.read_config() if run else {}
-    if opened.has_adapter or not (name := (config.get("model") or {}).get("name")):
-        return opened.source.base_on_hub()
-    revision = config["model"].get("revision")
-    return (
-        {"name": name if "://" in name else f"{config.get('hub')}://{name}", "revision": revision} if revision else None
+    keys = (
+        ("system", "source_prefix", "source_suffix", "decoder_prefix") if saved.model_config.is_encoder_decoder else ()
     )
+    return {key: value for key in keys if (value := getattr(saved.settings.preprocessor.options, key, None))}
+
+
+def _base_on_hub(saved: SavedModel) -> dict[str, Any] | None:
+    config = _run_config(saved)
+    name, revision = config.model.name, config.model.revision
+    if saved.has_adapter or not name:
+        return saved.source.base_on_hub()
+    return {"name": name if "://" in name else f"{config.hub}://{name}", "revision": revision} if revision else None
 
 
 def _arguments(quantization: Any) -> dict[str, Any]:
@@ -127,24 +129,24 @@ def _beyond_plain_lora(adapter: dict[str, Any]) -> list[str]:
     return [part for part, is_there in parts.items() if is_there]
 
 
-def _remarks(folder: Path, opened: Opened, whole: bool, plugin: str | None, form: str | None) -> list[str]:
+def _remarks(folder: Path, saved: SavedModel, whole: bool, plugin: str | None, form: str | None) -> list[str]:
     """What stock libraries have no place for. The sample does it, and the user hears of it too."""
     remarks = []
     if plugin:
         remarks.append(f"This needs tunerhub with the plugin {code(plugin)}; transformers alone can't open it.")
-    if not whole and (overrides := opened.settings.model.config_overrides):
+    if not whole and (overrides := saved.settings.model.config_overrides):
         remarks.append(f"The base must be loaded with these changes to its config: {code(json.dumps(overrides))}.")
     if not whole and (extras := _beyond_plain_lora(read_json_object(folder / ADAPTER_CONFIG))):
         remarks.append(
             f"This adapter carries {' and '.join(extras)}, which vLLM and llama.cpp can't take in an adapter. "
             f"For those, merge it first, with {code('tunerhub export --merge')}."
         )
-    if not whole and getattr(opened.tuner.options, "rslora", False):
+    if not whole and getattr(saved.tuner.options, "rslora", False):
         remarks.append("It was trained with rsLoRA, whose scale is written into `lora_alpha`, for llama.cpp's sake.")
     if form:
         shown = code(json.dumps(form, ensure_ascii=False))
         remarks.append(f"It was trained on prompts of the form {shown}. Put your own text in place of the fields.")
-    if affixes := _affixes(opened):
+    if affixes := _affixes(saved):
         shown = code(json.dumps(affixes, ensure_ascii=False))
         remarks.append(f"An encoder-decoder has no template, so add these to each prompt as in training: {shown}.")
     for remark in remarks:

@@ -1,26 +1,26 @@
 """Training, and the three functions of the Python API."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from itertools import chain, islice
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tunerhub import quickstart
-from tunerhub.build import assemble, pairing
-from tunerhub.build.assemble import Objects, Plan
-from tunerhub.build.configure import configure, is_restart, or_implied, user_layers, with_own_config
+from tunerhub.build.facts import Objects
+from tunerhub.build.implied import completed, user_layers, with_saved_config
+from tunerhub.build.job import configure
+from tunerhub.build.peek import peek
+from tunerhub.build.run import RunPlan, build_run, plan_run
 from tunerhub.config import editable
 from tunerhub.config.editable import Config
 from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.config.schema import Source
 from tunerhub.distributed import ranks
 from tunerhub.models.quiet import quiet_libraries
-from tunerhub.runs import resuming
+from tunerhub.runs import restarts, resuming
 from tunerhub.runs.folder import RunFolder
+from tunerhub.runs.saved import Result
 from tunerhub.training import session
-from tunerhub.training.summary import Result
 
 Name = str | os.PathLike[str]
 Nodes = Mapping[str, Any]
@@ -29,9 +29,9 @@ Nodes = Mapping[str, Any]
 class Training:
     """A run that is ready to start."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._run = assemble.load(plan)
-        self._resume = plan.resume
+    def __init__(self, plan: RunPlan, resume: bool) -> None:
+        self._run = build_run(plan)
+        self._resume = resume
 
     @property
     def model(self) -> Any:
@@ -61,7 +61,7 @@ def load_config(*files: Name, cfg: Nodes | None = None) -> Config:
     """Merge config files and then `cfg`, a dict of nodes, over the defaults. The result may be edited before use."""
     given = user_layers([Path(file) for file in files], from_python("cfg", cfg or {}))
     with quiet_libraries():
-        return Config(configure(given, must_find=False).root.as_dict(), given)
+        return Config(configure(peek(given), must_find=False).config.as_dict(), given)
 
 
 def build_trainer(
@@ -76,7 +76,7 @@ def build_trainer(
     """Load all that a run needs. An object takes the place of what the config names, and is changed in place."""
     given, objects = _inputs((), cfg, model, tokenizer, train_dataset, val_dataset, None)
     with ranks.together(), quiet_libraries():
-        return Training(_plan(given, objects, resume))
+        return Training(*_plan(given, objects, resume))
 
 
 def train(
@@ -96,37 +96,29 @@ def train(
 def run_layers(given: list[Layer], objects: Objects, resume: bool) -> tuple[Result, tuple[str, str] | None]:
     """The result, and for the quickstart the answers to its prompt before and after."""
     with ranks.together(), quiet_libraries():
-        plan = _plan(given, objects, resume)
-        if result := ranks.on_main(lambda: resuming.finished(plan.folder, plan.pins, plan.configured.root)):
-            return result, None
-        training = Training(plan)
-        if plan.configured.settings.dataset.train != [str(quickstart.DATA)] or objects.train_rows is not None:
-            outcome: tuple[Result, tuple[str, str] | None] = training.train(), None
-        else:
-            before = training.answer(quickstart.PROMPT, 48)
-            outcome = training.train(), (before, training.answer(quickstart.PROMPT, 48))
+        plan, resume = _plan(given, objects, resume)
+        job = plan.builder.job
+        finished = ranks.on_main(lambda: resuming.finished(plan.folder, plan.signature, job.config))
+        if finished:
+            return finished, None
+        training = Training(plan, resume)
+        is_quickstart = job.settings.dataset.train == [str(quickstart.DATA)] and objects.train_rows is None
+        before = training.answer(quickstart.PROMPT, 48) if is_quickstart else ""
+        result = training.train()
+        answers = (before, training.answer(quickstart.PROMPT, 48)) if is_quickstart else None
         plan.engine.close()
-        return outcome
+        return result, answers
 
 
-def _plan(given: list[Layer], objects: Objects, resume: bool) -> Plan:
-    resume = is_restart(given) or resume
+def _plan(given: list[Layer], objects: Objects, resume: bool) -> tuple[RunPlan, bool]:
+    """Also whether the run resumes, as it does unasked when a launcher has restarted it."""
+    asked = peek(given)
+    resume = restarts.is_restart(asked.folder) or resume
     if objects.model is None and objects.train_rows is None and objects.val_rows is None:
-        given = or_implied(given, resume)
+        asked = completed(asked, resume)
     elif resume:
-        given = with_own_config(given)
-    rows = objects.train_rows
-    if isinstance(rows, Iterator):  # The first rows are looked at, and must be read again.
-        first = list(islice(rows, pairing.ROWS_LOOKED_AT))
-        rows, objects = first, replace(objects, train_rows=chain(first, rows))
-    configured = configure(given, resume, objects.model, rows=rows)
-    # The saved config must not name something that an object stood in for.
-    if objects.model is not None and configured.source:
-        configured.root.settle("model.name", configured.source.base.name or "(a model made in Python)", "an object")
-    for node, rows in (("dataset.train", objects.train_rows), ("dataset.val", objects.val_rows)):
-        if rows is not None:
-            configured.root.settle(node, [resuming.ROWS_IN_PYTHON], "an object")
-    return assemble.plan(configured, objects, resume)
+        asked = with_saved_config(asked)
+    return plan_run(configure(asked, objects, resume=resume), resume), resume
 
 
 def _inputs(

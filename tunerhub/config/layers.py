@@ -8,8 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
-from tunerhub.compat.modelscope.flags import FLAGS
-from tunerhub.config import values, yaml_text
+from tunerhub.config import yaml_text
 from tunerhub.config.yaml_text import Typed
 from tunerhub.errors import UserError, brief
 from tunerhub.textfile import read_json_object, read_text
@@ -37,6 +36,8 @@ class Layer:
     """The ModelScope node that this layer is the translation of."""
     is_named_file: bool = False
     """A config file that the user named, as opposed to one that is read by default."""
+    is_inherited: bool = False
+    """From the run that made a saved model, as opposed to what is asked for now."""
 
     @property
     def is_flag(self) -> bool:
@@ -72,22 +73,6 @@ def from_command_line(assignments: Iterable[str]) -> Layer:
             raise UserError(f"--cfg takes NODE=VALUE, but got {brief(assignment)}. Config files go before --cfg.")
         items.append((node.strip(), Typed(value)))
     return Layer("--cfg", tuple(items))
-
-
-def from_flag(flag: str, text: str) -> Layer:
-    """One of ModelScope's flags, or a node written as a flag."""
-    node = FLAGS.get(flag, flag)
-    items: tuple[tuple[str, Typed | None], ...]
-    if flag in FLAGS and flag.endswith("_params"):
-        pairs = [piece.partition("=") for piece in values.as_list(Typed(f"[{text}]")) or [text]]
-        if not all(equals for _, equals, _ in pairs):
-            raise UserError(f"--{flag} takes KEY=VALUE,KEY=VALUE, but got {brief(text)}.")
-        items = tuple((f"{node}.{key.strip()}", Typed(value.strip())) for key, _, value in pairs)
-    elif text == "None" and flag in FLAGS and flag != "max_checkpoint_num":
-        items = ()  # ModelScope's default, written out.
-    else:
-        items = ((node, None if text == "None" else Typed(text)),)
-    return Layer(f"--{flag}", items, Trust.LITERAL)
 
 
 def from_python(source: str, tree: Mapping[str, Any], trust: Trust = Trust.USER) -> Layer:

@@ -3,12 +3,11 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from pydantic.fields import FieldInfo
 
 from tunerhub import registry
-from tunerhub.compat.modelscope.translation import translate
 from tunerhub.component import BaseOptions, Component, Mark
 from tunerhub.config import dotted, interpolate, values
 from tunerhub.config.layers import DEFAULT, DELETED, Layer, Trust
@@ -32,19 +31,32 @@ class Given(NamedTuple):
     layer: Layer
 
 
+class Problem(NamedTuple):
+    """A value that can't be used."""
+
+    node: str
+    value: Any
+    layer: Layer
+    message: str
+
+    @classmethod
+    def of(cls, node: str, value: Any, layer: Layer, reason: str) -> Self:
+        return cls(node, value, layer, f"{subject(node, value, layer)} {reason}")
+
+
 @dataclass
 class Merged:
     root: Section
     notes: list[str]
+    problems: list[Problem]
+    """What a forgiving merge skipped."""
 
 
-def merge(layers: Sequence[Layer], forgiving: bool = False) -> Merged:
-    """Merge layers, weakest first. A forgiving merge skips what is wrong: it is a first look, to find the model."""
-    foreign = translate(layers)
-    layers = foreign.rebuilt()
+def merge(layers: Sequence[Layer], refused: Sequence[Problem] = (), forgiving: bool = False) -> Merged:
+    """Merge layers of tunerhub's own nodes, weakest first. `refused` is what translating them has left out."""
     merger = _Merger(layers, forgiving)
-    for leaf, problem in foreign.refused:
-        merger.reject(leaf.written, Given(leaf.value, leaf.layer), problem)
+    for problem in refused:
+        merger.fail(problem.node, Given(problem.value, problem.layer), problem.message)
     given = [Given({key: value}, layer) for layer in layers for key, value in layer.items]
     root = merger.section("", Settings, merger.children("", given))
     for entry in [entry for entry in root.entries() if entry.pending]:
@@ -59,8 +71,7 @@ def merge(layers: Sequence[Layer], forgiving: bool = False) -> Merged:
         if mine and theirs and theirs.layer.trust is Trust.BUNDLE and mine.layer.trust not in _NOT_USERS:
             theirs.value, theirs.layer = None, mine.layer
     unused = [f"{source}: not used: {some(dict.fromkeys(nodes), 12)}." for source, nodes in merger.unused.items()]
-    idle = foreign.idle
-    return Merged(root, unused + [f"tunerhub has no need of {some(idle, 12)}."] * bool(idle) + merger.notes)
+    return Merged(root, unused + merger.notes, merger.problems)
 
 
 class _Merger:
@@ -68,6 +79,7 @@ class _Merger:
         self.strength = {layer: index for index, layer in enumerate([DEFAULT, *layers])}
         self.forgiving = forgiving
         self.notes: list[str] = []
+        self.problems: list[Problem] = []
         self.unused: dict[str, list[str]] = defaultdict(list)
 
     def reject(self, node: str, given: Given, problem: str, secret: bool = False) -> None:
@@ -78,7 +90,9 @@ class _Merger:
         if given.layer.trust is Trust.BUNDLE:
             node = given.layer.spelling or node
             self.unused[given.layer.source].append(node if node.isprintable() else ascii(node))
-        elif not self.forgiving:
+        elif self.forgiving:
+            self.problems.append(Problem(node, given.value, given.layer, message))
+        else:
             raise UserError(message)
 
     def children(self, node: str, given: list[Given], removable: bool = False) -> dict[str, list[Given]]:
@@ -135,8 +149,8 @@ class _Merger:
                 written = combined
             except values.BadValue as problem:
                 self.reject(node, Given(value, layer), str(problem), values.is_secret(node.rpartition(".")[2], info))
-        if info.is_required() and entry.layer is DEFAULT and not self.forgiving:
-            raise UserError(f"{node} must be set. {info.description or ''}".strip())
+        if info.is_required() and entry.layer is DEFAULT:
+            self.fail(node, Given(None, DEFAULT), f"{node} must be set. {info.description or ''}".strip())
         return entry
 
     def slot(self, node: str, slot: Slot, given: list[Given], named_by: Layer = DEFAULT) -> Section | None:

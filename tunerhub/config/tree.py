@@ -43,7 +43,7 @@ class Entry:
         value = HIDDEN if self.secret else to_jsonable_python(self.value, fallback=str)
         return value if self.has(Mark.VERBATIM) else _masked("", value)
 
-    def pinned(self) -> Any:
+    def compared(self) -> Any:
         """The value as a checkpoint compares it. Files may move, and what they hold shows in the examples."""
         return self._with_paths(lambda path: path.name)
 

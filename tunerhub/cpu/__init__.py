@@ -1,1 +1,1 @@
-"""What makes training faster or smaller on a CPU. None of it runs beside a GPU."""
+"""The host's memory, and what makes training on a CPU faster or smaller. docs/benchmarks.md has each one's gain."""

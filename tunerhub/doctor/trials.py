@@ -49,7 +49,7 @@ class Trial:
     losses: dict[int, float] = field(default_factory=dict)
     began_at: int = 0
     """The step from which the latest start went on."""
-    route: str = ""
+    path: str = ""
     kernels: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
 
@@ -82,7 +82,7 @@ class Trial:
     def way(self) -> str:
         """Any fall-back shows here."""
         return "; ".join(
-            [f"{self.route} with {' and '.join(sorted(self.kernels)) or 'no fused attention'}", *self.notes]
+            [f"{self.path} with {' and '.join(sorted(self.kernels)) or 'no fused attention'}", *self.notes]
         )
 
     def _config(self) -> dict[str, Any]:
@@ -100,7 +100,7 @@ class Trial:
     def _record(self, run: Run) -> None:
         whole = {name: run.engine.whole(one) for name, one in run.engine.trained.items()}
         self.weights[run.step] = {saved_name(name): one.detach().to("cpu", copy=True) for name, one in whole.items()}
-        self.route = str(run.objective.scorer.route)
+        self.path = str(run.executor.scorer.path)
         if run.update:
             self.losses[run.step] = run.update.loss
 

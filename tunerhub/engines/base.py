@@ -1,4 +1,4 @@
-"""What the loop needs of an engine."""
+"""What the executor needs of an engine, and how a config names one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -8,15 +8,15 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from tunerhub.component import Component
 from tunerhub.config.schema import Settings
-from tunerhub.data.packing import Batch
 from tunerhub.distributed import ranks
+from tunerhub.distributed.sharded import whole_shape
 from tunerhub.engines.footprint import Sharding
 from tunerhub.errors import UserError, some
 from tunerhub.models import placement
 from tunerhub.models.placement import Placement
 from tunerhub.optim.optimizers import Optimizer
-from tunerhub.trainers.base import Objective, Output
 from tunerhub.tuners.base import Tuner
 
 Value = TypeVar("Value")
@@ -43,8 +43,6 @@ class Engine(ABC):
 
     def __init__(self, settings: Settings, sharding: Sharding | None = None) -> None:
         self.sharding = sharding or Sharding(ranks.size())
-        if settings.model.device_map and ranks.size() > 1:
-            raise UserError(f"model.device_map is for one process, but there are {ranks.size()}. Set it to null.")
         self.device = placement.choose_device(settings.train.device)
         self.compute_in(placement.choose_dtype(settings.model.dtype, self.device, {}))
 
@@ -67,9 +65,9 @@ class Engine(ABC):
         """Surrounds the tuner's work on the loaded model."""
         return nullcontext()
 
-    def prepare(self, objective: Objective, tuner: Tuner, optimizer: Optimizer, max_grad_norm: float | None) -> None:
+    def prepare(self, model: Any, tuner: Tuner, optimizer: Optimizer, max_grad_norm: float | None) -> None:
         """Take charge of the model."""
-        self.objective, self.saved = objective, tuner.state(objective.scorer.model)
+        self.saved = tuner.state(model)
         self.trained = {
             name: one for name, one in self.saved.items() if isinstance(one, nn.Parameter) and one.requires_grad
         }
@@ -93,12 +91,8 @@ class Engine(ABC):
         with placement.autocast(self.device, self.dtype):
             return work()
 
-    def accumulating(self, last: bool) -> AbstractContextManager[object]:
-        """Surrounds one micro-batch's forward and backward passes."""
-        return nullcontext()
-
-    def forward(self, batch: Batch) -> Output:
-        return self.call(lambda: self.objective(batch))
+    def begin_pass(self, is_last: bool) -> None:  # noqa: B027 (most engines treat all passes alike)
+        """Called before each micro-batch's forward and backward passes."""
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:
@@ -113,7 +107,7 @@ class Engine(ABC):
         if self.dtype == torch.float16 and self.steps_at_scale >= LOSS_SCALE_PATIENCE:
             self.loss_scale, self.steps_at_scale = self.loss_scale * 2, 0
 
-    def back_off(self) -> bool:
+    def lower_loss_scale(self) -> bool:
         """After gradients overflowed: whether another try at the same update could succeed."""
         if self.loss_scale <= 1:
             return False
@@ -133,7 +127,7 @@ class Engine(ABC):
         if different := saved.keys() ^ self.saved.keys():
             raise UserError(f"the checkpoint and the model don't train the same weights: {some(sorted(different))}.")
         for name, tensor in self.saved.items():
-            if (stored := saved[name]).shape != (shape := placement.whole_shape(tensor)):
+            if (stored := saved[name]).shape != (shape := whole_shape(tensor)):
                 raise UserError(f"{name} is {tuple(stored.shape)} in the checkpoint, but {tuple(shape)} now.")
             self.assign(tensor, stored)
         self.forget_gradients()  # An update may have been abandoned half way.
@@ -155,3 +149,16 @@ class Engine(ABC):
 
     def close(self) -> None:  # noqa: B027 (most engines hold nothing)
         """Let go of whatever would outlive the run."""
+
+
+class EngineChoice(Component):
+    """Stands under `train.hooks`, where ModelScope has it, but hears no events: it names the run's one engine."""
+
+    kind = "hooks"
+
+    def sharding(self, settings: Settings, ranks: int) -> Sharding:
+        """What the engine would spread over this many ranks. `tunerhub plan` asks this, and builds no engine."""
+        raise NotImplementedError
+
+    def engine(self, settings: Settings) -> Engine:
+        raise NotImplementedError

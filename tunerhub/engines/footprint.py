@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from tunerhub import console
+from tunerhub.distributed.sharded import whole_shape
 from tunerhub.models import quantised
-from tunerhub.models.placement import Placement, whole_shape
+from tunerhub.models.placement import Placement
 from tunerhub.optim.optimizers import Optimizer
 from tunerhub.tuners.base import Tuner
 

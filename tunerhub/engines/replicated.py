@@ -13,7 +13,6 @@ from tunerhub.engines.base import Engine, Stepped
 from tunerhub.engines.footprint import trained_as
 from tunerhub.models import parts
 from tunerhub.optim.optimizers import Optimizer
-from tunerhub.trainers.base import Objective
 from tunerhub.tuners.base import Tuner
 
 BUCKET_VALUES = 1 << 23
@@ -30,8 +29,8 @@ class Replicated(Engine):
     def name(self) -> str:  # type: ignore[override]
         return "DDP" if ranks.size() > 1 else "one process"
 
-    def prepare(self, objective: Objective, tuner: Tuner, optimizer: Optimizer, max_grad_norm: float | None) -> None:
-        super().prepare(objective, tuner, optimizer, max_grad_norm)
+    def prepare(self, model: Any, tuner: Tuner, optimizer: Optimizer, max_grad_norm: float | None) -> None:
+        super().prepare(model, tuner, optimizer, max_grad_norm)
         for parameter in self.trained.values():
             parameter.data = parameter.data.to(trained_as(parameter.dtype, optimizer, self.dtype))
             parameter.grad = None
@@ -39,7 +38,7 @@ class Replicated(Engine):
                 distributed.broadcast(parameter.data, 0, ranks.group_for(self.device))
         self.optimizer, self.max_grad_norm = self.build_optimizer(optimizer), max_grad_norm
         # An expert that got no token has a gradient of zero, as it has under ZeRO and where experts share a tensor.
-        blocks = parts.expert_blocks(objective.scorer.model)
+        blocks = parts.expert_blocks(model)
         self._experts = [weight for block in blocks for weight in block.parameters() if weight.requires_grad]
         # torch's fused optimizers take GradScaler's `found_inf`, and leave out an update without asking the host.
         self._skips_on_device = type(self.optimizer) in _FUSABLE and bool(self.optimizer.defaults["fused"])

@@ -14,6 +14,7 @@ from tunerhub.generation import stopping
 from tunerhub.hub import PROCESSOR_FILES
 from tunerhub.models.source import ADAPTER_CONFIG, ADAPTER_RECORD, BUNDLE, ModelSource
 from tunerhub.preprocessors.base import Preprocessor
+from tunerhub.runs.folder import is_bystander
 from tunerhub.tuners.base import Tuner
 
 RECORD_FORMAT = 1
@@ -86,11 +87,6 @@ def as_format(source_text: object) -> str | None:
     if not isinstance(source_text, str) or re.fullmatch(r"[^{}]*|\{[^{}]*\}", source_text):
         return None
     return source_text
-
-
-def is_bystander(name: str) -> bool:
-    """Whether a user's file can lie beside a newer model without being loaded as a part of it."""
-    return name.startswith(".") or Path(name).suffix not in (".json", ".jinja", ".safetensors", ".bin", ".model")
 
 
 def _write_json(path: Path, value: object) -> None:

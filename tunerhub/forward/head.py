@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from tunerhub.distributed import ranks
+from tunerhub.distributed.sharded import is_sharded
 from tunerhub.forward.attention import Unsupported
 
 # On a CPU a chunk stays under the 32 MB past which glibc maps fresh pages for each one.
@@ -37,7 +38,7 @@ class Head:
         """What `pick` gives for the head's logits."""
         size = max(1, chunk_logits(hidden.device) // self.vocabulary)
         count, layer = math.ceil(len(targets) / size), _trained_rows(self.layer)[0]
-        if any(hasattr(one, "ds_id") for part in layer.children() for one in part.parameters()):
+        if any(is_sharded(weight) for part in layer.children() for weight in part.parameters()):
             count = max(ranks.gather(count))  # Under ZeRO-3, all ranks must call an adapter's parts equally often.
         chunks = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
         return torch.cat([self._chunk(*pair) for pair in chunks])
@@ -134,7 +135,7 @@ def intercepted(layer: nn.Module) -> Iterator[list[Tensor]]:
     thread = threading.get_ident()
 
     def take(module: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor] | None:
-        if threading.get_ident() != thread:  # Another lane's pass.
+        if threading.get_ident() != thread:  # Another thread's pass.
             return None
         seen.append(arguments[0])
         return (arguments[0][..., :1, :].detach(),)

@@ -12,10 +12,10 @@ from peft.tuners.lora import LoraLayer
 from peft.utils.other import TrainableTokensWrapper
 from torch import nn
 
+from tunerhub.distributed.sharded import whole_shape
 from tunerhub.forward import head
-from tunerhub.forward.scorer import Route
+from tunerhub.forward.scorer import ForwardPath
 from tunerhub.models import embeddings, parts, quantised
-from tunerhub.models.placement import whole_shape
 
 _FP32 = 4
 
@@ -95,7 +95,7 @@ class _Widths:
         return cls(layers, heads, hidden, heads * width, keys, inner or 4 * hidden, experts)
 
 
-def estimate(model: Any, route: Route, dtype: torch.dtype, device: torch.device, longest: int) -> Needs:
+def estimate(model: Any, path: ForwardPath, dtype: torch.dtype, device: torch.device, longest: int) -> Needs:
     model = model.get_base_model() if hasattr(model, "peft_config") else model
     widths, size = _Widths.of(model.config), dtype.itemsize
     text = parts.language_model(model)
@@ -103,38 +103,38 @@ def estimate(model: Any, route: Route, dtype: torch.dtype, device: torch.device,
     adapters = [module for module in modules.values() if isinstance(module, LoraLayer) and module.lora_A]
     stream = next(model.get_input_embeddings().parameters()).itemsize
 
-    own = sum((_adapter(layer, route, size, device) for layer in adapters), Cost()) + _rounded_copies(modules, size)
-    layer = _attention(model, widths, route, size) + (own + _norms(modules, widths, stream)) * (1 / widths.layers)
+    own = sum((_adapter(layer, path, size, device) for layer in adapters), Cost()) + _rounded_copies(modules, size)
+    layer = _attention(model, widths, path, size) + (own + _norms(modules, widths, stream)) * (1 / widths.layers)
     layer += Cost(per_token=(3 * widths.inner + 2 * widths.experts * widths.hidden) * size)
     inputs, remade = _linear_inputs(widths, size, stream, shared=not own.per_token)
     layer += inputs
-    remade = remade if route.lean and not widths.experts else Cost()
-    backward, scores = _backward(modules, adapters, widths, route, size), Cost(per_pair=layer.per_pair)
-    backward += Cost() if route.packed else scores
+    remade = remade if path.saves_memory and not widths.experts else Cost()
+    backward, scores = _backward(modules, adapters, widths, path, size), Cost(per_pair=layer.per_pair)
+    backward += Cost() if path.packed else scores
     layers = widths.layers - _frozen_layers(model)
     return Needs(
         kept=(layer + remade * -1) * layers,
         kept_recomputing=Cost(per_token=layers * widths.hidden * stream),
         working=backward + remade * 0.5,
         working_recomputing=backward + layer,
-        in_one_call=scores if route.packed else Cost(),
+        in_one_call=scores if path.packed else Cost(),
         scoring=_scoring(model, widths, size),
         # The head's output, its copy in fp32, and the log-probabilities; or all that and their gradients.
-        logits=Cost(per_token=embeddings.size(model) * (size % _FP32 + (2 if route.head else 4) * _FP32)),
-        chunk=head.chunk_logits(device) / embeddings.size(model) if route.head else float("inf"),
+        logits=Cost(per_token=embeddings.size(model) * (size % _FP32 + (2 if path.head else 4) * _FP32)),
+        chunk=head.chunk_logits(device) / embeddings.size(model) if path.head else float("inf"),
         longest=longest,
     )
 
 
-def _attention(model: Any, widths: _Widths, route: Route, size: int) -> Cost:
+def _attention(model: Any, widths: _Widths, path: ForwardPath, size: int) -> Cost:
     """Queries, keys, values and the output, and the scores where no fused kernel can make them."""
     config = model.config.get_text_config()
     capped = bool(getattr(config, "attn_logit_softcapping", None))
     has_sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
-    if capped or has_sinks or (not route.packed and config._attn_implementation == "eager"):
+    if capped or has_sinks or (not path.packed and config._attn_implementation == "eager"):
         scores = _FP32 + size % _FP32 + size * capped
         return Cost(per_token=4 * widths.queries * size, per_pair=widths.heads * scores)
-    if not route.packed:  # With a mask, transformers gives each query's head a copy of its keys and values.
+    if not path.packed:  # With a mask, transformers gives each query's head a copy of its keys and values.
         return Cost(per_token=4 * widths.queries * size, per_pair=size)
     return Cost(per_token=2 * (widths.queries + widths.keys) * size)
 
@@ -150,7 +150,7 @@ def _norms(modules: dict[str, nn.Module], widths: _Widths, stream: int) -> Cost:
 
 
 def _linear_inputs(widths: _Widths, size: int, stream: int, shared: bool) -> tuple[Cost, Cost]:
-    """What linear layers keep of their inputs, and how much of a layer the lean route makes again instead."""
+    """What linear layers keep of their inputs, and how much of a layer the lean path makes again instead."""
     if not shared:  # Each adapter has a copy of its own, so only the MLP's activation is left to make again.
         return Cost(), Cost(per_token=widths.inner * size)
     # Under autocast each of the five layers that read a norm's fp32 output rounds it for itself.
@@ -159,11 +159,11 @@ def _linear_inputs(widths: _Widths, size: int, stream: int, shared: bool) -> tup
     return Cost(per_token=(normed + widths.inner) * size), Cost(per_token=remade * size)
 
 
-def _adapter(layer: Any, route: Route, size: int, device: torch.device) -> Cost:
+def _adapter(layer: Any, path: ForwardPath, size: int, device: torch.device) -> Cost:
     """What an adapter keeps that no other layer shares."""
     drops = any(isinstance(one, nn.Dropout) for one in layer.lora_dropout.values())
     is_dora = any(layer.use_dora.values())
-    by_peft = is_dora or not route.lean  # peft copies the input to fp32, and autocast copies that back.
+    by_peft = is_dora or not path.saves_memory  # peft copies the input to fp32, and autocast copies that back.
     kept = size if drops or (by_peft and size < _FP32) else 0
     if drops:  # A GPU keeps the mask as booleans, and a CPU as numbers.
         kept += 1 if device.type != "cpu" else _FP32 if by_peft else size
@@ -180,7 +180,9 @@ def _rounded_copies(modules: dict[str, nn.Module], size: int) -> Cost:
     return Cost(sum(whole_shape(one).numel() * size for one in weights if one.itemsize > size))
 
 
-def _backward(modules: dict[str, nn.Module], adapters: list[Any], widths: _Widths, route: Route, size: int) -> Cost:
+def _backward(
+    modules: dict[str, nn.Module], adapters: list[Any], widths: _Widths, path: ForwardPath, size: int
+) -> Cost:
     """The gradients inside an MLP, which is the widest part, and the largest matrix that is made on the way."""
     packed = [quantised.weights_in(module) for module in modules.values() if quantised.bits_of(module)]
     matrices = [count * size for count in packed]
@@ -188,7 +190,7 @@ def _backward(modules: dict[str, nn.Module], adapters: list[Any], widths: _Width
     # For DoRA's norms, peft multiplies an identity matrix through the adapter, and adds that to the base in fp32.
     matrices += [layer.in_features * (layer.in_features * (_FP32 + size % _FP32)) for layer in doras]
     matrices += [layer.in_features * layer.out_features * (4 * _FP32 + size % _FP32) for layer in doras]
-    in_fp32 = 3 if doras else 1 if adapters and not route.lean else 0
+    in_fp32 = 3 if doras else 1 if adapters and not path.saves_memory else 0
     return Cost(max(matrices, default=0), widths.inner * (2.5 * size + in_fp32 * _FP32))
 
 

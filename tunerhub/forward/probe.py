@@ -18,7 +18,7 @@ from tunerhub.distributed import ranks
 from tunerhub.errors import UserError, cause
 from tunerhub.forward import head
 from tunerhub.forward.attention import Unsupported
-from tunerhub.forward.scorer import Route, Scorer
+from tunerhub.forward.scorer import ForwardPath, Scorer
 from tunerhub.models import embeddings
 from tunerhub.models.placement import is_out_of_memory
 
@@ -28,36 +28,36 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.15, tor
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 
 
-def choose_route(model: Any, data: Examples, mode: str, dtype: torch.dtype, longest: int, budget: int) -> Route:
+def choose_path(model: Any, data: Examples, mode: str, dtype: torch.dtype, longest: int, budget: int) -> ForwardPath:
     """`mode` is train.packing. It runs inside `Engine.call`, and all ranks come to the same verdict."""
-    probe, config, route = _Probe(model, data, dtype), model.config.get_text_config(), Route()
+    probe, config, path = _Probe(model, data, dtype), model.config.get_text_config(), ForwardPath()
     if mode != "off":
         with _or_plain("the chunked head", mode):
-            measured = Route(head=head.measure(model.get_output_embeddings(), probe.stock_logits))
+            measured = ForwardPath(head=head.measure(model.get_output_embeddings(), probe.stock_logits))
             probe.check_agreement(measured, packing.rectangle(probe.examples[:1]))
-            route = measured
+            path = measured
     if mode == "on" or (mode == "auto" and not model.config.is_encoder_decoder):
         with _or_plain("packed attention", mode):
             if model.config.is_encoder_decoder:
                 raise Unsupported("it is an encoder-decoder")
             check_config(config, longest, budget)
-            packed = replace(route, packed=True)
+            packed = replace(path, packed=True)
             probe.check_agreement(packed, packing.tree(probe.examples))
             probe.check_isolation(packed)
             return packed
     try:
         _check_rope(config, longest)
-        probe.check_agreement(route, packing.rectangle(probe.examples))
+        probe.check_agreement(path, packing.rectangle(probe.examples))
     except Unsupported as reason:
         console.note(f"each example gets a pass of its own, because the model can't be padded: {reason}.")
-        return replace(route, alone=True)
-    return route
+        return replace(path, unpadded=True)
+    return path
 
 
 @torch.no_grad()
-def draws_lots(model: Any, data: Examples, route: Route) -> bool:
+def uses_random_numbers(model: Any, data: Examples, path: ForwardPath) -> bool:
     """Whether a training pass on the CPU uses random numbers, as dropout does."""
-    before, scorer = torch.get_rng_state(), Scorer(model, route)
+    before, scorer = torch.get_rng_state(), Scorer(model, path)
     with torch.random.fork_rng([]), scorer.mode(training=True):
         scorer.states(packing.tree([Example(data[0].input_ids[:3])]))
         return not torch.equal(before, torch.get_rng_state())
@@ -101,7 +101,7 @@ class _Probe:
         # Real text, since a model's response to random tokens is chaotic enough to magnify rounding.
         text = np.resize(np.concatenate([np.r_[e.encoder_ids, e.input_ids][:48] for e in islice(data, 4)]), 48)
         other = np.where(text[8:] == text[:40], text[8:] ^ 1, text[8:]) % embeddings.size(model)
-        # A stranger, a trunk, and branches behind a long and a short shared prefix.
+        # A stranger, a stem, and branches behind a long and a short shared prefix.
         rows = [other[:7], text[:12], np.r_[text[:8], other[8:11]], np.r_[text[:2], other[2:9]]]
         self.examples = [Example(row[: max(data.longest, 3)]) for row in rows]
         if model.config.is_encoder_decoder:
@@ -110,14 +110,14 @@ class _Probe:
         self._stock: dict[int, Tensor] = {}
 
     def stock_logits(self) -> Tensor:
-        with (scorer := Scorer(self.model, Route())).mode(training=False):
+        with (scorer := Scorer(self.model, ForwardPath())).mode(training=False):
             return scorer.call(packing.rectangle(self.examples[:1])).logits
 
     @torch.no_grad()
-    def check_agreement(self, route: Route, batch: packing.Batch) -> None:
+    def check_agreement(self, path: ForwardPath, batch: packing.Batch) -> None:
         """Each token's logits must be those that the stock model gives for its example alone."""
         expected = torch.cat([self._alone(example) for example in batch.examples])
-        found = self._logits(route, batch)
+        found = self._logits(path, batch)
         spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1).clamp_min(1e-20)
         difference = found - expected
         gaps = (difference - difference.mean(-1, keepdim=True)).norm(dim=-1) / spread
@@ -127,7 +127,7 @@ class _Probe:
         if too_large := [gap for gap in gaps_found if not gap <= self.tolerance]:
             raise Unsupported(f"its logits differ by {too_large[0]:.2g} of their size")
 
-    def check_isolation(self, route: Route) -> None:
+    def check_isolation(self, path: ForwardPath) -> None:
         """The last example's loss must have a gradient of exactly zero at every token that isn't its own.
 
         Changing the other tokens would test the same, but also change the rounding in experts and int8 layers.
@@ -138,7 +138,7 @@ class _Probe:
             embedded.append(output.detach().requires_grad_())
             return embedded[-1].clone()
 
-        scorer = Scorer(self.model, route)
+        scorer = Scorer(self.model, path)
         with scorer.mode(training=False), self.model.get_input_embeddings().register_forward_hook(watch):
             [gradient] = torch.autograd.grad(scorer(batch).by_example()[-1].sum(), embedded[0])
         strangers = np.setdiff1d(np.arange(batch.input_ids.size), batch.predictors[-self.examples[-1].targets :])
@@ -147,10 +147,10 @@ class _Probe:
 
     def _alone(self, example: Example) -> Tensor:
         if id(example) not in self._stock:
-            self._stock[id(example)] = self._logits(Route(), packing.rectangle([example]))
+            self._stock[id(example)] = self._logits(ForwardPath(), packing.rectangle([example]))
         return self._stock[id(example)]
 
-    def _logits(self, route: Route, batch: packing.Batch) -> Tensor:
-        with (scorer := Scorer(self.model, route)).mode(training=False):
+    def _logits(self, path: ForwardPath, batch: packing.Batch) -> Tensor:
+        with (scorer := Scorer(self.model, path)).mode(training=False):
             states = scorer.states(batch)[0][batch.predictors]
-        return route.head.finish(route.head.layer(states)) if route.head else states.float()
+        return path.head.finish(path.head.layer(states)) if path.head else states.float()

@@ -1,6 +1,5 @@
 """Per-token log-probabilities of a micro-batch, on the packed path or the plain one."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -11,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tunerhub.cpu import products
 from tunerhub.data import packing
 from tunerhub.data.examples import Example, sequences_of
 from tunerhub.data.packing import Batch, Index
@@ -24,22 +22,22 @@ _PLAIN = {nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.Identity, nn.Dropou
 
 
 @dataclass(frozen=True)
-class Route:
+class ForwardPath:
     """How a model is run. The start-up probe decides."""
 
     packed: bool = False
     head: Head | None = None
     """With None, the model computes its own logits, for every position."""
-    alone: bool = False
+    unpadded: bool = False
     """Each example gets a pass of its own, because even padding changes the model's output."""
-    lean: bool = False
+    saves_memory: bool = False
     """Adapters are added in place, and activations that are cheap to make again are not kept."""
-    lanes: int = 1
-    """How many passes may run at once, each on one core."""
 
     def __str__(self) -> str:
-        layout = "packed path" if self.packed else "plain path, an example a pass" if self.alone else "plain path"
-        return layout + ("" if self.packed == bool(self.head) else ", chunked head" if self.head else ", whole head")
+        if self.packed:
+            return "packed path" if self.head else "packed path, whole head"
+        layout = "plain path, an example a pass" if self.unpadded else "plain path"
+        return f"{layout}, chunked head" if self.head else layout
 
 
 @dataclass(frozen=True)
@@ -62,56 +60,47 @@ class Scores:
         return parts[::2], parts[1::2]
 
 
-class Scorer(nn.Module):
-    def __init__(self, model: nn.Module, route: Route, router_loss: bool = False) -> None:
-        super().__init__()
-        self.model: Any = model
-        self.route, self.router_loss = route, router_loss
-        self.budget = packing.Budget(1, 1)
-        """This rank's. It is lowered if the device runs out of memory."""
-        self.agreed_budget = self.budget
-        """The same on all ranks, for whatever they must plan alike."""
-        self.recompute_above: float = math.inf
-        """A training pass of more tokens than this uses gradient checkpointing."""
-        self._attention = attention.Switch(model)
-        self._recomputing = self._watched = False
+class Scorer:
+    """Runs a model on a path."""
 
-    def micro_batches(self, examples: Sequence[Example]) -> list[Batch]:
-        if self.route.packed:
-            return packing.packed(examples, self.budget)
-        return packing.padded(examples, 0 if self.route.alone else self.budget.usual)
+    def __init__(self, model: Any, path: ForwardPath, router_loss: bool = False) -> None:
+        self.model, self.path, self.router_loss = model, path, router_loss
+        self._attention = attention.Switch(model)
+        self._recomputing = False
+        self._remakes_activations = False
 
     @contextmanager
     def mode(self, training: bool) -> Iterator[None]:
         """Forward and backward passes go inside. Outside, the model is an ordinary one in eval mode."""
+        modules = _modules_in(self.model)
+        layers = [module for module in modules if type(module) not in _PLAIN]
+        self._recomputing = any(vars(layer).get("gradient_checkpointing") for layer in layers)
+        self._remakes_activations = training and self.path.saves_memory
         with ExitStack() as stack:
-            _set_training(self, modules := _modules_in(self), training)
-            layers = [module for module in modules if type(module) not in _PLAIN]
-            self._recomputing = any(vars(layer).get("gradient_checkpointing") for layer in layers)
-            stack.callback(_set_training, self, modules, False)
+            _set_training(self.model, modules, training)
+            stack.callback(_set_training, self.model, modules, False)
             stack.enter_context(sdpa.steered())
             stack.enter_context(int8.keeping_no_inputs(layers))
-            if self.route.packed:
+            if self.path.packed:
                 stack.enter_context(self._attention.installed())
-            if self.route.lean:
+            if self.path.saves_memory:
                 stack.enter_context(adapters.added_in_place(layers))
-            if self.route.lean and products.are_faster() and self.model.device.type == "cpu":
-                stack.enter_context(products.through_openblas(modules))
-            if self.route.lean and training and self.recompute_above:
-                self._watched = True
-                stack.callback(setattr, self, "_watched", False)
+            if self._remakes_activations:
                 stack.enter_context(activations.watched(layers))
             yield
 
     def set_recomputing(self, wanted: bool) -> None:
         """Turn gradient checkpointing on or off, between passes."""
-        if wanted != self._recomputing:
-            (recomputing.turn_on if wanted else recomputing.turn_off)(self.model)
+        if wanted and not self._recomputing:
+            recomputing.turn_on(self.model)
+        elif self._recomputing and not wanted:
+            recomputing.turn_off(self.model)
         self._recomputing = wanted
 
-    def forward(self, batch: Batch) -> Scores:
-        apart = self.route.alone and len(batch.input_ids) > 1  # Even a pair's sides may not be padded to match.
-        parts = [packing.rectangle([side]) for e in batch.examples for side in e.sides] if apart else [batch]
+    def __call__(self, batch: Batch) -> Scores:
+        parts = [batch]
+        if self.path.unpadded and len(batch.input_ids) > 1:  # Even a pair's sides may not be padded to match.
+            parts = [packing.rectangle([side]) for example in batch.examples for side in example.sides]
         rows, outputs = zip(*map(self._scored, parts), strict=True)
         log_probs, *hits = torch.cat(rows).unbind(1)
         router_loss = torch.stack([output.aux_loss for output in outputs]).mean() if self.router_loss else None
@@ -123,16 +112,16 @@ class Scorer(nn.Module):
         states, output = self.states(batch)
         predictors, targets = sent(pairs, states.device)
         chosen = states.index_select(0, predictors)
-        rows = self.route.head.scores(chosen, targets) if self.route.head else pick(chosen.float(), targets)
+        rows = self.path.head.scores(chosen, targets) if self.path.head else pick(chosen.float(), targets)
         return rows.index_select(0, sent(spread.ravel(), rows.device)), output
 
     def states(self, batch: Batch) -> tuple[Tensor, Any]:
-        """For each position of the batch, the head's input if the route has a head, else the logits."""
-        if self.route.head is None:
+        """For each position of the batch, the head's input if the path has a head, else the logits."""
+        if self.path.head is None:
             output = self.call(batch)
             # A tuner may put virtual tokens in front.
             return output.logits[:, -batch.input_ids.shape[1] :].flatten(0, 1), output
-        with intercepted(self.route.head.layer) as seen:
+        with intercepted(self.path.head.layer) as seen:
             output = self.call(batch)
         if len(seen) != 1 or seen[0].shape[:-1] != batch.input_ids.shape:
             raise attention.Unsupported("its head is not called once, on every position")
@@ -144,7 +133,7 @@ class Scorer(nn.Module):
         options = {"use_cache": False, **({"output_router_logits": True} if self.router_loss else {})}
         with (
             attention.laid_out(batch.segments) if batch.segments else nullcontext(),
-            activations.remade_when_cheap() if self._watched and not self._recomputing else nullcontext(),
+            activations.remade_when_cheap() if self._remakes_activations and not self._recomputing else nullcontext(),
             recomputing.without_cached_casts(device) if self._recomputing else nullcontext(),
         ):
             return self.model(**inputs, **options)

@@ -48,7 +48,7 @@ class Reporting(Hook):
         data = run.data.val or run.data.train
         examples = list(data.select(np.unique(np.linspace(0, len(data) - 1, self.options.samples).astype(int))))
         with torch.no_grad():
-            answers = answering.answers(run.engine, run.data.preprocessor, examples, self.options.max_new_tokens)
+            answers = answering.answers(run.executor, run.data.preprocessor, examples, self.options.max_new_tokens)
         if not (run.is_main and answers):
             return
         earlier = {}

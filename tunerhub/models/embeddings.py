@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from tunerhub.distributed.sharded import whole_shape
+
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
@@ -15,7 +17,7 @@ _BLOCK = 8192
 def size(model: "PreTrainedModel") -> int:
     layer = model.get_input_embeddings()
     layer = getattr(layer, "original_module", layer)  # peft's wrapper would make a copy with its rows in.
-    rows = getattr(layer.weight, "ds_shape", layer.weight.shape)[0]  # Under ZeRO-3 its own shape is (0,).
+    rows = whole_shape(layer.weight)[0]
     return min(rows, getattr(layer, "num_embeddings", rows))  # Beside an adapter, the matrix may be padded.
 
 

@@ -80,7 +80,7 @@ def _is_plain(head: nn.Module) -> bool:
 
 
 def _change_class(module: nn.Module, new: type) -> None:
-    """A hook on the module would rule out lanes, and the chunked head calls `forward` past hooks."""
+    """A hook on the module would rule out threads, and the chunked head calls `forward` past hooks."""
     placing = vars(module).get("_hf_hook")  # Under a device map, it has taken hold of the old `forward`.
     if placing:
         remove_hook_from_module(module)

@@ -1,7 +1,7 @@
 """Telling kinds of model apart, and finding the language model inside one that also sees or hears."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 from transformers import (
@@ -15,12 +15,14 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES as MULTIMODAL
 
+HeadKind = Literal["causal", "seq2seq"]
 
-def is_encoder_decoder(stored: Mapping[str, Any]) -> bool:
+
+def head_kind(stored: Mapping[str, Any]) -> HeadKind:
     """From config.json, which leaves out what the architecture has by default."""
     kind = str(stored.get("model_type"))
     usual = kind in CONFIG_MAPPING and getattr(CONFIG_MAPPING[kind], "is_encoder_decoder", False)
-    return bool(stored.get("is_encoder_decoder", usual))
+    return "seq2seq" if stored.get("is_encoder_decoder", usual) else "causal"
 
 
 def auto_class(config: PreTrainedConfig) -> Any:

@@ -108,11 +108,6 @@ def device_memory(device: torch.device) -> tuple[int, int] | None:
     return free + module.memory_reserved(device) - module.memory_allocated(device), total
 
 
-def whole_shape(tensor: torch.Tensor) -> torch.Size:
-    """Under ZeRO-3 a weight's own shape is (0,)."""
-    return getattr(tensor, "ds_shape", tensor.shape)
-
-
 def choose_dtype(name: str, device: torch.device, config: Mapping[str, Any]) -> torch.dtype:
     """`config` is the model's config.json. Other models that overflow in fp16 show it as they are loaded."""
     if name != "auto":

@@ -32,6 +32,11 @@ class Data:
     val: Examples | None
     stats: DataStats
 
+    @property
+    def sets(self) -> list[Examples]:
+        """The training examples, and then any for validation."""
+        return [self.train, self.val] if self.val else [self.train]
+
     def dropped(self) -> dict[str, int]:
         return {finding.message: finding.rows for finding in self.stats.of("dropped", "removed")}
 

@@ -3,19 +3,20 @@
 import itertools
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
+from torch import Tensor
 
 from tunerhub import console, disk, owned
 from tunerhub.engines.base import Engine
 from tunerhub.errors import UserError, cause
 from tunerhub.runs import shards
-from tunerhub.runs.pins import Pins
+from tunerhub.runs.signature import Signature
 from tunerhub.runs.state import State
 from tunerhub.textfile import read_json_object
 
@@ -27,7 +28,7 @@ MANIFEST = "state.json"
 class Manifest:
     format: int
     state: State
-    pins: Pins
+    signature: Annotated[Signature, Field(alias="pins")]
     hooks: dict[str, dict[str, Any]]
     optimizer: dict[str, Any]
     """The optimizer's values that are not tensors."""
@@ -82,19 +83,20 @@ class Checkpoints:
     def write(
         self,
         state: State,
-        pins: Pins,
+        signature: Signature,
         hooks: dict[str, dict[str, Any]],
         engine: Engine,
+        trainer_state: Mapping[str, Tensor],
         describe: Callable[[Path], None],
     ) -> None:
         checksums: dict[str, int] = {}
         with owned.replacing(self.path(state.step), checksums=checksums) as folder:
             weight_map, _ = shards.write(folder, "weights", engine.weights())
             _, plain = shards.write(folder, "optimizer", engine.optimizer_state())
-            shards.write(folder, "trainer", engine.objective.trainer.state_dict().items())
+            shards.write(folder, "trainer", trainer_state.items())
             checksums.update({path.name: owned.checksum(path) for path in sorted(folder.iterdir())})
-            manifest = Manifest(FORMAT, state, pins, hooks, plain, checksums)
-            (folder / MANIFEST).write_text(json.dumps(_AS_JSON.dump_python(manifest), indent=1), "utf-8")
+            manifest = Manifest(FORMAT, state, signature, hooks, plain, checksums)
+            (folder / MANIFEST).write_text(json.dumps(_AS_JSON.dump_python(manifest, by_alias=True), indent=1), "utf-8")
             describe(folder)
             if (folder / "config.json").exists():
                 index = {"metadata": {}, "weight_map": weight_map}

@@ -19,9 +19,9 @@ from tunerhub.config import yaml_text
 from tunerhub.data.store import Examples
 from tunerhub.distributed import ranks
 from tunerhub.errors import UserError, some
-from tunerhub.export.model_folder import is_bystander
 from tunerhub.hub import weight_files
 from tunerhub.runs.checkpoint import Checkpoints
+from tunerhub.runs.saved import Result, SavedConfig, Summary, parsed
 from tunerhub.textfile import read_json_object, read_text, reading
 
 
@@ -63,6 +63,17 @@ class RunFolder:
         """The saved tree as plain values. Nothing that it names is looked up."""
         tree = yaml_text.plain(read_text(self.config), str(self.config)) if self.config.is_file() else {}
         return tree if isinstance(tree, dict) else {}
+
+    def saved_config(self) -> SavedConfig:
+        return parsed(SavedConfig, self.read_config(), self.config)
+
+    def saved_summary(self) -> Summary:
+        stored = self.read_summary()
+        return parsed(Summary, stored if "run_digest" in stored else {}, self.summary)  # Other tools use that name too.
+
+    def result(self) -> Result:
+        summary = self.read_summary()
+        return Result(self.path, self.model, summary["status"], summary["steps"], summary["metrics"], summary)
 
     def read_metrics(self) -> list[dict[str, Any]]:
         lines = self.metrics.read_text("utf-8", "replace").splitlines() if self.metrics.is_file() else []
@@ -149,6 +160,11 @@ class RunFolder:
         if ranks.is_main():
             with disk.writing(self.metrics), self.metrics.open("a", encoding="utf-8", newline="\n") as file:
                 file.write(json.dumps(finite(row)) + "\n")
+
+
+def is_bystander(name: str) -> bool:
+    """Whether a user's file can lie beside a newer model without being loaded as a part of it."""
+    return name.startswith(".") or Path(name).suffix not in (".json", ".jinja", ".safetensors", ".bin", ".model")
 
 
 def finite(row: Mapping[str, Any]) -> dict[str, Any]:

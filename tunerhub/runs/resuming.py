@@ -14,39 +14,40 @@ from tunerhub.config.layers import DEFAULT
 from tunerhub.config.tree import Section
 from tunerhub.errors import UserError
 from tunerhub.preprocessors.pipeline import Data
-from tunerhub.runs import pins
+from tunerhub.runs import signature
 from tunerhub.runs.checkpoint import MANIFEST, Checkpoint
 from tunerhub.runs.folder import RunFolder
-from tunerhub.training.summary import Result
+from tunerhub.runs.saved import ROWS_IN_PYTHON, Result, Summary
 
-ROWS_IN_PYTHON = "(rows passed in Python)"
 _SIDES = ("train", "val")
 
 
-def finished(folder: RunFolder, now: pins.Pins, config: Section) -> Result | None:
+def finished(folder: RunFolder, now: signature.Signature, config: Section) -> Result | None:
     """The result, if the folder holds this very run and it is done."""
-    stored = folder.read_summary()
-    if stored.get("status") != "finished" or not _is_same_run(stored, now, config) or not folder.model.is_dir():
+    stored = folder.saved_summary()
+    if stored.status != "finished" or not _is_same_run(stored, now, config) or not folder.model.is_dir():
         return None
-    if not stored["hooks_done"] and folder.checkpoints.steps():
+    if not stored.hooks_done and folder.checkpoints.steps():
         return None  # It was cut off in a hook such as export, which then gets another turn.
-    console.say(f"{folder.path} is finished, after {stored['steps']} steps; there is nothing to resume.")
-    return Result.read(folder)
+    console.say(f"{folder.path} is finished, after {stored.steps} steps; there is nothing to resume.")
+    return folder.result()
 
 
-def check(folder: RunFolder, checkpoint: Checkpoint | None, now: pins.Pins, config: Section, data: Data) -> None:
-    stored = folder.read_summary()
+def check(
+    folder: RunFolder, checkpoint: Checkpoint | None, now: signature.Signature, config: Section, data: Data
+) -> None:
+    stored = folder.saved_summary()
     if checkpoint:
-        saved = checkpoint.manifest.pins
-        pins.check_settings(saved, config, checkpoint.path)
-        pins.check_weights(saved, now, checkpoint.path)
-        if node := pins.other_examples(saved, now):
+        saved = checkpoint.manifest.signature
+        signature.check_settings(saved, config, checkpoint.path)
+        signature.check_weights(saved, now, checkpoint.path)
+        if node := signature.other_examples(saved, now):
             raise UserError(
                 f"{node} now gives other examples than in {checkpoint.path}, so the run can't be resumed. "
                 f"{_why_other_examples(folder, checkpoint, config, data)} {_way_on(folder, checkpoint.path, config)}"
             )
-        pins.check_length(saved, now, config, checkpoint.path)
-    elif stored.get("status") == "finished" and not _is_same_run(stored, now, config):
+        signature.check_length(saved, now, config, checkpoint.path)
+    elif stored.status == "finished" and not _is_same_run(stored, now, config):
         corrected = ", or by an earlier version whose examples a correction has changed"
         earlier = corrected if _is_earlier(folder, None) else ""
         raise UserError(
@@ -73,22 +74,22 @@ def explaining(folder: RunFolder, checkpoint: Checkpoint | None, config: Section
         ) from error
 
 
-def _is_same_run(stored: dict[str, Any], now: pins.Pins, config: Section) -> bool:
+def _is_same_run(stored: Summary, now: signature.Signature, config: Section) -> bool:
     """On a resume only the options that the saved config lacks are defaults. Those are newer than the run."""
     newer = {entry.node for entry in config.entries() if entry.layer is DEFAULT}
     as_then = replace(now, settings={node: value for node, value in now.settings.items() if node not in newer})
-    return stored.get("run_digest") in (now.digest(), as_then.digest())
+    return stored.run_digest in (now.digest(), as_then.digest())
 
 
 def _is_earlier(folder: RunFolder, checkpoint: Checkpoint | None) -> bool:
     if checkpoint:
-        return checkpoint.manifest.pins.version != tunerhub.__version__
-    version = (folder.read_summary().get("versions") or {}).get("tunerhub")
+        return checkpoint.manifest.signature.version != tunerhub.__version__
+    version = folder.saved_summary().versions.get("tunerhub")
     return version != tunerhub.__version__ or not owned.has_record(folder.model)
 
 
 def _why_other_examples(folder: RunFolder, checkpoint: Checkpoint, config: Section, data: Data) -> str:
-    """A checkpoint pins examples, not files, so for an earlier version's run this goes by what else is known."""
+    """A checkpoint knows examples, not files, so for an earlier version's run this goes by what else is known."""
     if not _is_earlier(folder, checkpoint):
         return "Its data or its tokenizer has changed; with those as they were, it resumes."
     if _is_untouched(folder, checkpoint, config):
@@ -96,7 +97,7 @@ def _why_other_examples(folder: RunFolder, checkpoint: Checkpoint, config: Secti
             "An earlier version of tunerhub made it, and its data files have not changed since: "
             "a correction has changed the examples that they give."
         )
-    rows = (folder.read_summary().get("audit") or {}).get("rows")
+    rows = folder.saved_summary().audit.rows
     if rows not in (None, data.stats.rows):
         return f"It read {rows:,} rows and now reads {data.stats.rows:,}; with the data as it was, it may resume."
     return (
@@ -120,7 +121,7 @@ def _is_untouched(folder: RunFolder, checkpoint: Checkpoint, config: Section) ->
 
 def _other_data(folder: RunFolder, config: Section) -> dict[str, Any]:
     """The data's nodes that differ from those in the run's own config."""
-    saved = folder.read_config().get("dataset") or {}
+    saved = folder.saved_config().dataset
     entries = {side: entry for side in _SIDES if (entry := config.find(f"dataset.{side}"))}
     return {
         entry.node: entry.saved()

@@ -1,16 +1,15 @@
-"""The base class of trainers, and the one module whose forward pass computes a loss."""
+"""The base class of trainers."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
-import torch
 from pydantic import NonNegativeFloat
-from torch import Tensor, nn
+from torch import Tensor
 
 from tunerhub.component import Component
 from tunerhub.data.examples import Example
-from tunerhub.data.packing import Batch
-from tunerhub.forward.scorer import Scorer, Scores
+from tunerhub.forward.scorer import Scores
+from tunerhub.models.parts import HeadKind
 from tunerhub.tuners.base import Tuner
 
 Score = Callable[[Sequence[Example]], Sequence[Tensor]]
@@ -23,6 +22,12 @@ class Trainer(Component):
     kind = "trainers"
     compares: ClassVar[bool] = False
     """Whether its examples are preference pairs."""
+    extras: ClassVar[tuple[str, ...]] = ()
+    """The extras that it reads of every example."""
+    preprocessor: ClassVar[str | None] = None
+    """What `preprocessor.type: auto` comes to. By default that is `preference` for pairs, and else stays `auto`."""
+    heads: ClassVar[tuple[HeadKind, ...]] = ("causal", "seq2seq")
+    """The kinds of model that it can train."""
     metrics: ClassVar[tuple[str, ...]] = ()
     """Registered metrics that every evaluation computes."""
 
@@ -36,6 +41,11 @@ class Trainer(Component):
     def learning_rate(cls, tuner: type[Tuner]) -> float:
         """What `lr: auto` comes to."""
         return tuner.learning_rate
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether its loss depends on the model as the run began. `eval` then opens that too, for `prepare`."""
+        return type(self).prepare is not Trainer.prepare
 
     def count(self, examples: Sequence[Example]) -> int:
         """How many terms the loss of these examples has: by default their target tokens."""
@@ -61,26 +71,3 @@ class Trainer(Component):
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Take back what `state_dict` gave."""
-
-
-class Output(NamedTuple):
-    loss: Tensor
-    measures: dict[str, Tensor]
-
-
-class Objective(nn.Module):
-    """An engine wraps this module, so it sees every use of a weight, the head's included."""
-
-    def __init__(self, scorer: Scorer, trainer: Trainer) -> None:
-        super().__init__()
-        self.scorer, self.trainer = scorer, trainer
-
-    def forward(self, batch: Batch) -> Output:
-        return self.judge(self.scorer(batch))
-
-    def judge(self, scores: Scores) -> Output:
-        loss = self.trainer.loss(scores)
-        if scores.router_loss is not None and self.scorer.training:
-            loss = loss + self.trainer.options.router_loss * self.trainer.count(scores.examples) * scores.router_loss
-        with torch.no_grad():
-            return Output(loss, self.trainer.measure(scores))

@@ -24,6 +24,7 @@ class Preferring(Trainer):
     """A subclass gives each pair's `margins`, and a `loss` that falls as they grow."""
 
     compares = True
+    heads = ("causal",)
     metrics = ("reward_margin", "reward_accuracy", "preference_accuracy")
     rate_share: ClassVar[float] = 1 / 20
     """Of the tuner's rate for sft. At that rate a policy leaves its start behind within a few steps."""

@@ -9,13 +9,12 @@ import numpy as np
 from tunerhub import console
 from tunerhub.data.examples import IGNORE, Example
 from tunerhub.distributed import ranks
-from tunerhub.engines.base import Engine
 from tunerhub.errors import UserError
-from tunerhub.forward.scorer import Scorer
 from tunerhub.generation import generate
 from tunerhub.generation.generate import Decoding, Prompt
 from tunerhub.metrics.base import Answer
 from tunerhub.preprocessors.base import Preprocessor
+from tunerhub.training.executor import Executor
 
 # Prompts and answers together. The cache of keys and values takes far less than training does for as many tokens.
 _TOKENS_PER_BUDGET = 4
@@ -47,16 +46,15 @@ def check_askable(examples: Iterable[Example], wanted_by: str) -> None:
 
 
 def answers(
-    engine: Engine, preprocessor: Preprocessor, examples: Sequence[Example], most: int | None = None
+    executor: Executor, preprocessor: Preprocessor, examples: Sequence[Example], most: int | None = None
 ) -> list[Answer]:
     """Greedy ones, of at most `most` tokens, or twice the longest reference. Each is made on one rank; all get all."""
-    scorer = engine.objective.scorer
-    model, tokenizer = scorer.model, preprocessor.tokenizer
+    engine, model, tokenizer = executor.engine, executor.model, preprocessor.tokenizer
     asked = {number: one for number, example in enumerate(examples) if (one := question(example.sides[0]))}
     if not asked:
         return []
     decoding = Decoding(most or max(32, 2 * max(len(one.reference) for one in asked.values())))
-    batches = _batches(scorer, preprocessor, asked, decoding.max_new_tokens)
+    batches = _batches(executor, preprocessor, asked, decoding.max_new_tokens)
     if engine.lockstep:
         batches += [batches[-1]] * (-len(batches) % ranks.size())
     made: dict[int, list[int]] = {}
@@ -80,17 +78,19 @@ def answers(
     ]
 
 
-def _batches(scorer: Scorer, preprocessor: Preprocessor, asked: dict[int, Question], new: int) -> list[list[int]]:
+def _batches(executor: Executor, preprocessor: Preprocessor, asked: dict[int, Question], new: int) -> list[list[int]]:
     """Prompts of similar lengths, such that none changes another's answer or cuts it short."""
-    model, batches, last = scorer.model, list[list[int]](), None
-    may_pad = scorer.route.packed or model.config.is_encoder_decoder  # Padding would enter a recurrent state.
+    model, planner = executor.model, executor.planner
+    batches: list[list[int]] = []
+    last = None
+    may_pad = planner.path.packed or model.config.is_encoder_decoder  # Padding would enter a recurrent state.
     for number in sorted(asked, key=lambda at: len(asked[at].prompt.ids)):
         prompt = asked[number].prompt
         if (room := generate.room(model, preprocessor.tokenizer, prompt, new)) < 1:
             continue
         kind = (room, len(prompt.decoder), None if may_pad else len(prompt.ids))
-        rows = min(_MOST_ROWS, _TOKENS_PER_BUDGET * scorer.agreed_budget.most // (len(prompt.ids) + room))
-        if kind != last or len(batches[-1]) >= rows or scorer.route.alone:
+        rows = min(_MOST_ROWS, _TOKENS_PER_BUDGET * planner.agreed_budget.most // (len(prompt.ids) + room))
+        if kind != last or len(batches[-1]) >= rows or planner.path.unpadded:
             batches.append([])
         batches[-1].append(number)
         last = kind

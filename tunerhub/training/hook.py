@@ -10,8 +10,6 @@ from tunerhub.component import Component
 from tunerhub.config.schema import Settings
 from tunerhub.config.spans import EPOCHS, in_steps
 from tunerhub.distributed import ranks
-from tunerhub.engines.base import Engine
-from tunerhub.engines.footprint import Sharding
 from tunerhub.preprocessors.pipeline import Data
 
 if TYPE_CHECKING:
@@ -30,14 +28,6 @@ class Hook(Component):
 
     kind = "hooks"
     phase: ClassVar[Phase] = "record"
-
-    def engine(self, settings: Settings) -> Engine | None:
-        """An engine to use in place of the default one. Asked before the model is loaded."""
-        return None
-
-    def sharding(self, settings: Settings, ranks: int) -> Sharding | None:
-        """What that engine would spread over this many ranks. `tunerhub plan` asks this, and builds no engine."""
-        return None
 
     def check(self, settings: Settings, data: Data) -> None:
         """Raise `UserError` for what would make this hook fail later. Called before the model is loaded."""

@@ -3,7 +3,8 @@
 import math
 import os
 from bisect import bisect_left
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -57,6 +58,25 @@ def largest_budget(options: TrainOptions, device_type: str) -> Budget:
     if (asked := options.micro_batch_tokens) != "auto":
         return Budget(asked, asked)
     return CPU_BUDGET if device_type == "cpu" else ACCELERATOR_BUDGET
+
+
+def plan_for(
+    model: Any,
+    device: torch.device,
+    options: TrainOptions,
+    needs: Needs,
+    data: Sequence[Examples],
+    reserved: int | None,
+) -> Plan:
+    """For a loaded model. `reserved` is what training has yet to allocate, or None if the model only scores."""
+    lengths = Lengths.of(*data)
+    free = free_bytes(model, device) - (reserved or 0)
+    if reserved is None:  # With no backward pass, a layer's activations go as they do under gradient checkpointing.
+        options = options.model_copy(update={"gradient_checkpointing": True})
+        return replace(plan(options, needs, free, lengths, device.type, can_recompute=True), recompute_above=math.inf)
+    chosen = plan(options, needs, free, lengths, device.type, model.supports_gradient_checkpointing)
+    check_fits(chosen, needs, options, lengths.largest, reserved)
+    return chosen
 
 
 def plan(

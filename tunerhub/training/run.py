@@ -20,10 +20,10 @@ from tunerhub.generation import generate
 from tunerhub.optim.schedules import Schedule
 from tunerhub.preprocessors.pipeline import Data
 from tunerhub.runs.folder import RunFolder
-from tunerhub.runs.pins import Pins
+from tunerhub.runs.signature import Signature
 from tunerhub.runs.state import State, Update
-from tunerhub.trainers.base import Objective
 from tunerhub.training import evaluation
+from tunerhub.training.executor import Executor
 from tunerhub.training.hook import Hook, Phase
 
 Event = Literal["before_train", "after_step", "after_epoch", "after_eval", "after_last_step", "after_train"]
@@ -36,12 +36,11 @@ class Run:
     """The same as a tree, with where each value came from."""
     data: Data
     sampler: Sampler
-    objective: Objective
-    engine: Engine
+    executor: Executor
     schedule: Schedule
     hooks: dict[str, Hook]
     writer: ModelWriter
-    pins: Pins
+    signature: Signature
     folder: RunFolder
     state: State = field(default_factory=State)
     status: Literal["ready", "running", "finished", "stopped", "failed"] = "ready"
@@ -58,13 +57,17 @@ class Run:
     """The most that any rank has used."""
 
     @property
+    def engine(self) -> Engine:
+        return self.executor.engine
+
+    @property
     def step(self) -> int:
         """How many updates have been made."""
         return self.state.step
 
     @property
     def total_steps(self) -> int:
-        return self.pins.total_steps
+        return self.signature.total_steps
 
     @property
     def is_main(self) -> bool:
@@ -82,7 +85,7 @@ class Run:
     @property
     def model(self) -> Any:
         """Between steps it is in eval mode, with its ordinary attention."""
-        return self.writer.model
+        return self.executor.model
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -97,10 +100,10 @@ class Run:
         if self.data.val is None:
             raise UserError("a hook asked for an evaluation, but there is no validation data.")
         watched = (name for hook in self.hooks.values() for name in hook.watches())
-        names = ["loss", *self.objective.trainer.metrics, *metrics, *watched]
+        names = ["loss", *self.executor.trainer.metrics, *metrics, *watched]
         if wanted := [name for name in dict.fromkeys(names) if name not in self.metrics]:
             generates, examples = any(evaluation.metric(name).generates for name in wanted), list(self.data.val)
-            result = evaluation.evaluate(self.engine, self.data.preprocessor, examples, generates, max_new_tokens)
+            result = evaluation.evaluate(self.executor, self.data.preprocessor, examples, generates, max_new_tokens)
             self.metrics |= evaluation.compute(result, wanted)
             self.state.higher_is_better |= {name: evaluation.metric(name).higher_is_better for name in wanted}
         return self.metrics

@@ -20,7 +20,10 @@ def save_checkpoint(run: Run) -> None:
         if run.is_main:
             with disk.writing(run.folder.metrics):
                 disk.sync(run.folder.metrics)  # A resume keeps the rows up to its checkpoint, so they must be there.
-            checkpoints.write(run.state, run.pins, _hook_states(run), run.engine, run.writer.describe)
+            trainer_state = run.executor.trainer.state_dict()
+            checkpoints.write(
+                run.state, run.signature, _hook_states(run), run.engine, trainer_state, run.writer.describe
+            )
             checkpoints.prune(run.keep_checkpoints, run.state.spared)
         else:
             deque(chain(run.engine.weights(), run.engine.optimizer_state()), maxlen=0)  # Each gives its part.
@@ -32,7 +35,7 @@ def restore(run: Run, checkpoint: Checkpoint) -> None:
     run.engine.load_weights(checkpoint.weights())
     run.engine.load_optimizer_state(checkpoint.optimizer_state())
     run.state = manifest.state
-    if run.total_steps > manifest.pins.total_steps:
+    if run.total_steps > manifest.signature.total_steps:
         run.state.stop_reason = None
     for key, hook in run.hooks.items():
         if (saved := manifest.hooks.get(key)) and saved["class"] == type(hook).__qualname__:

@@ -4,22 +4,21 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Literal
 
 from tunerhub import console, owned
 from tunerhub.config import yaml_text
 from tunerhub.config.tree import Entry
-from tunerhub.cpu import host
+from tunerhub.cpu import allocator
 from tunerhub.data.examples import Example
 from tunerhub.distributed import ranks
 from tunerhub.errors import RunError, Stopped, UserError
 from tunerhub.runs import restarts, resuming
 from tunerhub.runs.checkpoint import Checkpoint
 from tunerhub.runs.folder import RunFolder
-from tunerhub.training import evaluation, loop, saving, signals, summary
+from tunerhub.runs.saved import Result
+from tunerhub.training import loop, saving, signals, summary
 from tunerhub.training.run import Run
-from tunerhub.training.summary import Result
 
 
 def execute(run: Run, resume: bool) -> Result:
@@ -39,17 +38,17 @@ def execute(run: Run, resume: bool) -> Result:
         with signals.held() as held, ranks.training(lambda: _failed(run)):
             ranks.on_main(lambda: _begin(run))
             _train(run, held)
-    return ranks.on_main(lambda: Result.read(run.folder))
+    return ranks.on_main(run.folder.result)
 
 
 def _claim(run: Run, resume: bool, lock: ExitStack) -> Result | Checkpoint | None:
     folder = run.folder
     lock.enter_context(folder.locked())
     folder.check_free(resume)  # Another run may have come and gone while the model loaded.
-    if result := resuming.finished(folder, run.pins, run.config):
+    if result := resuming.finished(folder, run.signature, run.config):
         return result
     checkpoint = folder.checkpoints.newest()
-    resuming.check(folder, checkpoint, run.pins, run.config, run.data)
+    resuming.check(folder, checkpoint, run.signature, run.config, run.data)
     folder.check_model_replaceable()
     if run.status != "ready" and not checkpoint:
         raise UserError("this trainer stopped before its first checkpoint. Build a new one to start again.")
@@ -58,7 +57,8 @@ def _claim(run: Run, resume: bool, lock: ExitStack) -> Result | Checkpoint | Non
 
 def _prepare_trainer(run: Run, start: Checkpoint | None) -> float:
     """Before a checkpoint's weights are loaded, so that a run made longer still has its first ones as a reference."""
-    trainer, started = run.objective.trainer, time.perf_counter()
+    started = time.perf_counter()
+    trainer = run.executor.trainer
     if start and (saved := start.trainer_state()):
         trainer.load_state_dict(saved)
 
@@ -67,8 +67,8 @@ def _prepare_trainer(run: Run, start: Checkpoint | None) -> float:
         yield from run.data.train.select(run.sampler.used_in(steps))
         yield from run.data.val or ()
 
-    with host.keeping_freed_memory():
-        trainer.prepare(to_come(), partial(evaluation.log_probs, run.engine))
+    with allocator.keeping_freed_memory(run.engine.device.type):
+        trainer.prepare(to_come(), run.executor.log_probs)
     return time.perf_counter() - started
 
 

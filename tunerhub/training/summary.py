@@ -1,10 +1,10 @@
-"""summary.json, and the same facts as the result that Python callers get."""
+"""Writing summary.json."""
 
 import json
 import platform
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tunerhub
 from tunerhub import disk, libraries, registry
@@ -13,35 +13,13 @@ from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
 from tunerhub.preprocessors import audit
 from tunerhub.preprocessors.pipeline import Data
-from tunerhub.runs.folder import RunFolder
 from tunerhub.training import memory
-
-if TYPE_CHECKING:
-    from tunerhub.training.run import Run
+from tunerhub.training.run import Run
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "accelerate", "bitsandbytes", "datasets")
 
 
-@dataclass(frozen=True)
-class Result:
-    """A finished run."""
-
-    work_dir: Path
-    model_dir: Path
-    status: str
-    steps: int
-    metrics: dict[str, float | None]
-    """The training loss and any evaluation of the step whose weights are in `model_dir`."""
-    summary: dict[str, Any]
-    """All of summary.json."""
-
-    @classmethod
-    def read(cls, folder: RunFolder) -> "Result":
-        summary = folder.read_summary()
-        return cls(folder.path, folder.model, summary["status"], summary["steps"], summary["metrics"], summary)
-
-
-def write(run: "Run", model_step: int | None = None, hooks_done: bool = False) -> None:
+def write(run: Run, model_step: int | None = None, hooks_done: bool = False) -> None:
     if not run.is_main:
         return
     state = asdict(run.state)
@@ -53,16 +31,16 @@ def write(run: "Run", model_step: int | None = None, hooks_done: bool = False) -
         **{key: state[key] for key in ("examples", "tokens", "target_tokens", "computed_tokens", "train_seconds")},
         "peak_memory_bytes": max(run.peak_memory, memory.peak(run.engine.device)),
         "dropped": run.data.dropped(),
-        "path": str(run.objective.scorer.route),
+        "path": str(run.executor.scorer.path),
         "engine": run.engine.name,
         "world_size": ranks.size(),
         "stop_reason": run.state.stop_reason,
         "model_step": model_step,
         "metrics": run.state.metrics.get(model_step or 0, {}),
         "higher_is_better": run.state.higher_is_better,
-        "run_digest": run.pins.digest(),
+        "run_digest": run.signature.digest(),
         "start": {
-            "weights": "".join(run.pins.contents[node] or "" for node in ("model.name", "tuner.init_from")),
+            "weights": "".join(run.signature.contents[node] or "" for node in ("model.name", "tuner.init_from")),
             "is_adapter": run.writer.source.adapter is not None,
         },
         "versions": versions(run.engine),
@@ -72,11 +50,11 @@ def write(run: "Run", model_step: int | None = None, hooks_done: bool = False) -
     disk.write_text(run.folder.summary, json.dumps(summary, indent=2) + "\n")
 
 
-def _origins(run: "Run") -> dict[str, str]:
+def _origins(run: Run) -> dict[str, str]:
     """The layer that set each node that isn't a default. A resume from the run's own config.yaml changes none."""
     now = {entry.node: entry.layer.label for entry in run.config.entries() if entry.layer is not DEFAULT}
     own = {node for node, label in now.items() if Path(label).name == run.folder.config.name}
-    before = run.folder.read_summary().get("origins")
+    before = run.folder.saved_summary().origins
     return now if before is None else before | {node: label for node, label in now.items() if node not in own}
 
 

@@ -12,9 +12,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from tunerhub import console
+from tunerhub.distributed.sharded import whole_shape
 from tunerhub.errors import UserError, suggest
 from tunerhub.models import embeddings
-from tunerhub.models.placement import Placement, whole_shape
+from tunerhub.models.placement import Placement
 from tunerhub.models.source import ModelSource
 from tunerhub.tuners.full import Full
 

@@ -6,10 +6,10 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from tunerhub.distributed.sharded import whole_shape
 from tunerhub.errors import UserError, suggest
 from tunerhub.models import embeddings, parts
 from tunerhub.models.layout import Layout
-from tunerhub.models.placement import whole_shape
 
 ALL_LINEAR = "all-linear"
 _ROUTERS = {"gate", "router", "shared_expert_gate"}

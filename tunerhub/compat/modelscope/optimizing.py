@@ -10,7 +10,6 @@ from tunerhub import registry
 from tunerhub.compat.modelscope.leaves import Leaf, Leaves
 from tunerhub.config import values
 from tunerhub.config.layers import DELETED
-from tunerhub.distributed.joining import planned_size
 
 _OPTIMIZER, _SCHEDULER = "train.optimizer", "train.lr_scheduler"
 _OPTIMIZERS = {"AdamW": "adamw", "SGD": "sgd", "Adafactor": "adafactor"} | dict.fromkeys(
@@ -49,7 +48,7 @@ def unit_of(leaves: Leaves, node: str, key: str, accumulation: int) -> Unit:
     return Unit(leaves.read(leaf, Strategy, "by_epoch"), accumulation, (leaf,))
 
 
-def batch(leaves: Leaves) -> int:
+def batch(leaves: Leaves, ranks: int) -> int:
     """Returns how many of ModelScope's iterations make an update."""
     each, times = (
         leaves.take("train.dataloader.batch_size_per_gpu"),
@@ -59,7 +58,6 @@ def batch(leaves: Leaves) -> int:
     if times and not each and (own := leaves.peek("train.batch_size")):
         leaves.put("train.batch_size", leaves.read(own, PositiveInt, 16) * accumulation, own, times)
     else:
-        ranks = planned_size()
         leaves.put("train.batch_size", leaves.read(each, PositiveInt, 16) * accumulation * ranks, each, times)
     leaves.move("train.shuffle", "train.dataloader.shuffle")
     leaves.move("train.drop_last", "train.dataloader.drop_last")

@@ -2,12 +2,18 @@
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tunerhub import registry
 from tunerhub.compat.modelscope import data, hooks, optimizing
+from tunerhub.compat.modelscope.flags import FLAGS
 from tunerhub.compat.modelscope.leaves import Leaves
+from tunerhub.config import values
 from tunerhub.config.layers import Layer, Trust
+from tunerhub.config.merge import Problem
 from tunerhub.config.schema import ModelOptions
+from tunerhub.config.yaml_text import Typed
+from tunerhub.errors import UserError, brief, some
 
 _IDLE = [
     *("framework", "task", "pipeline", "log_level", "local_rank", "parallel"),
@@ -20,7 +26,31 @@ _IDLE = [
 _LORA = {"rank": 32, "alpha": 32, "dropout": 0.05}
 
 
-def translate(layers: Sequence[Layer]) -> Leaves:
+class Translated(NamedTuple):
+    layers: list[Layer]
+    """In tunerhub's own nodes."""
+    refused: list[Problem]
+    notes: list[str]
+
+
+def from_flag(flag: str, text: str) -> Layer:
+    """One of ModelScope's flags, or a node written as a flag."""
+    node = FLAGS.get(flag, flag)
+    items: tuple[tuple[str, Typed | None], ...]
+    if flag in FLAGS and flag.endswith("_params"):
+        pairs = [piece.partition("=") for piece in values.as_list(Typed(f"[{text}]")) or [text]]
+        if not all(equals for _, equals, _ in pairs):
+            raise UserError(f"--{flag} takes KEY=VALUE,KEY=VALUE, but got {brief(text)}.")
+        items = tuple((f"{node}.{key.strip()}", Typed(value.strip())) for key, _, value in pairs)
+    elif text == "None" and flag in FLAGS and flag != "max_checkpoint_num":
+        items = ()  # ModelScope's default, written out.
+    else:
+        items = ((node, None if text == "None" else Typed(text)),)
+    return Layer(f"--{flag}", items, Trust.LITERAL)
+
+
+def translate(layers: Sequence[Layer], ranks: int) -> Translated:
+    """All layers at once, since ModelScope's settings multiply across them, and some count for each rank."""
     leaves = Leaves()
     for layer in layers:
         leaves.add(layer)
@@ -31,14 +61,16 @@ def translate(layers: Sequence[Layer]) -> Leaves:
     _tuner(leaves)
     data.sources(leaves)
     data.preprocessor(leaves)
-    accumulation = optimizing.batch(leaves)
+    accumulation = optimizing.batch(leaves, ranks)
     optimizing.optimizer(leaves)
     optimizing.schedule(leaves, accumulation)
     hooks.saving(leaves, accumulation)
     hooks.watching(leaves, accumulation)
     hooks.others(leaves, accumulation)
     leaves.refuse_unknown()
-    return leaves
+    refused = [Problem.of(leaf.written, leaf.value, leaf.layer, reason) for leaf, reason in leaves.refused]
+    notes = [f"tunerhub has no need of {some(leaves.idle, 12)}."] if leaves.idle else []
+    return Translated(leaves.rebuilt(), refused, notes)
 
 
 def _model(leaves: Leaves) -> None:

@@ -13,24 +13,23 @@ from torch import Tensor, nn
 from tunerhub.compat.deepspeed.config import ZeroConfig
 from tunerhub.config.schema import Settings
 from tunerhub.distributed import ranks
+from tunerhub.distributed.sharded import is_sharded, whole_shape
 from tunerhub.engines.base import Engine, Stepped, Value
 from tunerhub.engines.footprint import Sharding
 from tunerhub.engines.zero import experts, idle, partitioning, state
 from tunerhub.engines.zero.library import deepspeed, started
 from tunerhub.errors import UserError, cause
-from tunerhub.models import placement
 from tunerhub.models.placement import Placement
 from tunerhub.optim.optimizers import Optimizer
-from tunerhub.trainers.base import Objective
 from tunerhub.tuners.base import Tuner
 
 
 class _Root(nn.Module):
     """Whatever uses the model runs inside this module's forward pass, where ZeRO-3 gathers any weight that is read."""
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.objective = objective
+        self.model = model
 
     def forward(self, work: Callable[[], Value]) -> tuple[Value]:
         return (work(),)
@@ -77,10 +76,10 @@ class Zero(Engine):
     def tuning(self) -> AbstractContextManager[object]:
         return partitioning.gathering_for_dora()
 
-    def prepare(self, objective: Objective, tuner: Tuner, optimizer: Optimizer, max_grad_norm: float | None) -> None:
-        super().prepare(objective, tuner, optimizer, max_grad_norm)
-        model, root, trained = objective.scorer.model, _Root(objective), list(self.trained.values())
-        count = sum(placement.whole_shape(one).numel() for one in trained)
+    def prepare(self, model: Any, tuner: Tuner, optimizer: Optimizer, max_grad_norm: float | None) -> None:
+        super().prepare(model, tuner, optimizer, max_grad_norm)
+        root, trained = _Root(model), list(self.trained.values())
+        count = sum(whole_shape(one).numel() for one in trained)
         stored_as = torch.bfloat16 if self.sharding.rounds_weights(model, self.dtype) else torch.float32
         self._final = self._completed(model.config, stored_as, count)
         self._final["gradient_clipping"] = max_grad_norm or 0.0
@@ -88,7 +87,7 @@ class Zero(Engine):
         for parameter in trained:
             if "bf16" not in self._final:
                 parameter.data = parameter.data.float()
-            elif parameter.dtype == torch.float32 and not hasattr(parameter, "ds_id"):
+            elif parameter.dtype == torch.float32 and not is_sharded(parameter):
                 exact[parameter] = parameter.data.cpu()
         experts.keep_in_step(model, self.stage)
         with started():
@@ -111,9 +110,8 @@ class Zero(Engine):
         with self._known():
             return self.engine(lambda: Engine.call(self, work))[0]
 
-    def accumulating(self, last: bool) -> AbstractContextManager[object]:
-        self.engine.set_gradient_accumulation_boundary(last)
-        return nullcontext()
+    def begin_pass(self, is_last: bool) -> None:
+        self.engine.set_gradient_accumulation_boundary(is_last)
 
     def backward(self, loss: Tensor) -> None:
         if self.dtype == torch.float16:
@@ -133,7 +131,7 @@ class Zero(Engine):
     def whole(self, tensor: Tensor) -> Tensor:
         if tensor.requires_grad:
             return deepspeed.utils.safe_get_full_fp32_param(tensor)
-        value = partitioning.gathered(tensor) if hasattr(tensor, "ds_id") else tensor
+        value = partitioning.gathered(tensor) if is_sharded(tensor) else tensor
         return value.float() if "bf16" in self._final and value.is_floating_point() else value
 
     def assign(self, tensor: Tensor, value: Tensor) -> None:

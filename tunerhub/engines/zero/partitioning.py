@@ -9,6 +9,7 @@ from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, set_hf_deepspeed_config, unset_hf_deepspeed_config
 
+from tunerhub.distributed.sharded import is_sharded
 from tunerhub.engines.zero.library import deepspeed
 from tunerhub.errors import UserError
 from tunerhub.models import embeddings
@@ -49,7 +50,7 @@ def make_embeddings_whole(model: Any) -> None:
     """Until the engine starts, plugins and peft can then read, grow and edit their rows as in one process."""
     layers = [*embeddings.layers(model), model.get_output_embeddings()]
     parts = dict.fromkeys(one for layer in layers if layer is not None for one in layer.parameters())
-    wholes = {part: nn.Parameter(gathered(part), part.requires_grad) for part in parts if hasattr(part, "ds_id")}
+    wholes = {part: nn.Parameter(gathered(part), part.requires_grad) for part in parts if is_sharded(part)}
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             if parameter in wholes:

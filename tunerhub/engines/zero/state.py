@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tunerhub.distributed import ranks
+from tunerhub.distributed.sharded import is_sharded
 from tunerhub.engines.zero.library import deepspeed
 from tunerhub.errors import UserError
 
@@ -32,7 +33,7 @@ def assign(parameter: Tensor, value: Tensor, key: str | None = None) -> None:
 
 def overwrite(tensor: Tensor, value: Tensor) -> None:
     """Set a weight as the model reads it, and its master copy if it has one."""
-    with deepspeed.zero.GatheredParameters([tensor], modifier_rank=0, enabled=hasattr(tensor, "ds_id")):
+    with deepspeed.zero.GatheredParameters([tensor], modifier_rank=0, enabled=is_sharded(tensor)):
         tensor.data.copy_(value)
     if tensor.requires_grad:
         assign(tensor, value)

@@ -1,7 +1,7 @@
 """Frozen layers' matrix products through NumPy's OpenBLAS, where the MKL in PyTorch has slower kernels."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 
 @cache
-def are_faster() -> bool:
+def is_faster() -> bool:
     """MKL keeps its best kernels for Intel's processors. A timed choice would differ from one start to the next."""
     with suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as file:
         return "AuthenticAMD" in file.read(256) and torch.backends.mkl.is_available() and len(_openblas()) > 0
@@ -27,9 +27,9 @@ def _openblas() -> Any:
 
 
 @contextmanager
-def through_openblas(modules: Iterable[nn.Module]) -> Iterator[None]:
+def in_frozen_layers(model: nn.Module) -> Iterator[None]:
     """Only for threads that compute alone: two libraries' pools of threads would spin against each other."""
-    layers = [module for module in modules if _is_frozen(module)]
+    layers = [module for module in model.modules() if _is_frozen(module)]
     for layer in layers:
         layer.forward = partial(_forward, layer)
     try:

@@ -7,16 +7,16 @@ from tunerhub.compat.deepspeed.config import ZeroConfig
 from tunerhub.component import MaybePath
 from tunerhub.config.schema import Settings
 from tunerhub.distributed import ranks
-from tunerhub.engines.base import Engine
+from tunerhub.engines.base import Engine, EngineChoice
 from tunerhub.engines.footprint import Sharding
+from tunerhub.engines.replicated import Replicated
 from tunerhub.errors import UserError, some
-from tunerhub.training.hook import Hook
 
 
-class DeepSpeed(Hook):
+class DeepSpeed(EngineChoice):
     """DeepSpeed's ZeRO, which spreads the optimizer's state, the gradients and the weights over the ranks."""
 
-    class Options(Hook.Options):
+    class Options(EngineChoice.Options):
         stage: Literal[0, 1, 2, 3] = 2
         """1 partitions the optimizer's state, 2 also the gradients, and 3 also the weights. 0 is plain DDP."""
         offload_optimizer: bool = False
@@ -28,13 +28,13 @@ class DeepSpeed(Hook):
 
     options: Options
 
-    def sharding(self, settings: Settings, ranks: int) -> Sharding | None:
+    def sharding(self, settings: Settings, ranks: int) -> Sharding:
         options, optimizer = self.options, settings.train.optimizer
         for key, least in (("offload_optimizer", 1), ("offload_param", 3)):
             if getattr(options, key) and options.stage < least:
                 raise UserError(f"train.hooks.deepspeed.{key} needs stage {least}, but the stage is {options.stage}.")
         if options.stage == 0:
-            return None
+            return Sharding(ranks)
         if not optimizer.build().elementwise:
             raise UserError(
                 f"train.optimizer.type = {optimizer.name!r} looks at whole tensors or blocks of them, which ZeRO cuts "
@@ -42,12 +42,12 @@ class DeepSpeed(Hook):
             )
         return Sharding(ranks, options.stage, options.offload_optimizer, options.offload_param)
 
-    def engine(self, settings: Settings) -> Engine | None:
+    def engine(self, settings: Settings) -> Engine:
         config, sharding = ZeroConfig(self.options.config), self.sharding(settings, ranks.size())
         if keys := config.overruled(settings.model.dtype):
             console.warn(f"{config.name}: not used, because tunerhub's own config decides that: {some(keys, 8)}.")
-        if sharding is None:
-            return None
+        if not sharding.stage:
+            return Replicated(settings)
         from tunerhub.engines.zero.engine import Zero  # `tunerhub config` works without DeepSpeed.
 
         return Zero(settings, config, sharding)

@@ -1,4 +1,4 @@
-"""What a checkpoint pins, and whether a run may resume from it with today's settings."""
+"""What tells one run from another, and whether a run may resume from a checkpoint with today's settings."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from tunerhub.models.source import ModelSource
 
 
 @dataclass(frozen=True)
-class Pins:
+class Signature:
     settings: dict[str, Any]
     """The nodes that may not change."""
     contents: dict[str, str | None]
@@ -53,7 +53,9 @@ def common(root: Section) -> dict[str, Any]:
     """The settings that all ranks must share. Where files lie may differ, and their contents are compared instead."""
     own = ("model.name", "model.base", "tuner.init_from", "dataset.train", "dataset.val", "dataset.cache_dir")
     return {
-        one.node: one.pinned() for one in root.entries() if one.node not in (*own, "train.work_dir") and not one.secret
+        one.node: one.compared()
+        for one in root.entries()
+        if one.node not in (*own, "train.work_dir") and not one.secret
     }
 
 
@@ -65,31 +67,31 @@ def fixed(root: Section) -> list[Entry]:
     ]
 
 
-def check_settings(saved: Pins, root: Section, checkpoint: object) -> None:
+def check_settings(saved: Signature, root: Section, checkpoint: object) -> None:
     now = {entry.node: entry for entry in fixed(root)}
     for node, entry in now.items():
         # An option that the checkpoint lacks is newer than it, and its default keeps the old behaviour.
         newer = node not in saved.settings and entry.layer is DEFAULT and not node.endswith(".type")
-        if not newer and saved.settings.get(node) != entry.pinned():
+        if not newer and saved.settings.get(node) != entry.compared():
             was = brief(saved.settings.get(node))
             raise _refusal(f"{subject(node, entry.shown(), entry.layer)} was {was} in {checkpoint}")
     if gone := next((node for node in saved.settings if node not in now and node.endswith(".type")), None):
         raise _refusal(f"{gone.removesuffix('.type')} is removed, but was there in {checkpoint}")
 
 
-def check_weights(saved: Pins, now: Pins, checkpoint: object) -> None:
+def check_weights(saved: Signature, now: Signature, checkpoint: object) -> None:
     for node in ("model.name", "tuner.init_from"):
         if saved.contents.get(node) != now.contents[node]:
             raise _refusal(f"{node} now gives other weights than in {checkpoint}")
 
 
-def other_examples(saved: Pins, now: Pins) -> str | None:
+def other_examples(saved: Signature, now: Signature) -> str | None:
     """The node whose examples differ, if any."""
     sides = ("dataset.train", "dataset.val")
     return next((node for node in sides if saved.contents.get(node) != now.contents[node]), None)
 
 
-def check_length(saved: Pins, now: Pins, root: Section, checkpoint: object) -> None:
+def check_length(saved: Signature, now: Signature, root: Section, checkpoint: object) -> None:
     if now.total_steps < saved.total_steps:
         node = "train.max_steps" if root.get("train.max_steps") else "train.max_epochs"
         raise UserError(

@@ -12,7 +12,7 @@ from tunerhub.config.schema import ModelOptions
 from tunerhub.forward import probe
 from tunerhub.forward.attention import Unsupported
 from tunerhub.forward.head import Head
-from tunerhub.forward.scorer import Route
+from tunerhub.forward.scorer import ForwardPath
 from tunerhub.models import embeddings, parts, quantised
 from tunerhub.models.family import loading
 from tunerhub.models.placement import Placement
@@ -37,16 +37,16 @@ def model_of(config: Any, options: ModelOptions, placement: Placement) -> Any:
     return model
 
 
-def likely_route(model: Any, packing: str, longest: int, budget: int) -> Route:
+def likely_path(model: Any, packing: str, longest: int, budget: int) -> ForwardPath:
     """What the probe would find, as far as the config and the model's class tell."""
     if packing == "off":
-        return Route()
+        return ForwardPath()
     head = Head(model.get_output_embeddings(), embeddings.size(model))
     try:
         probe.check_config(model.config.get_text_config(), longest, budget)
     except Unsupported:
-        return Route(head=head)
-    return Route(packed=model.is_backend_compatible() and not model.config.is_encoder_decoder, head=head)
+        return ForwardPath(head=head)
+    return ForwardPath(packed=model.is_backend_compatible() and not model.config.is_encoder_decoder, head=head)
 
 
 def _bits(quantization: dict[str, Any]) -> int | None:

@@ -1,0 +1,124 @@
+"""Opening what a job names. train, preview, plan, eval, chat and export all get their parts here."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from tunerhub.build.job import Job
+from tunerhub.build.trainer_choice import check_examples
+from tunerhub.data.store import Examples
+from tunerhub.distributed import agreement
+from tunerhub.engines.base import Engine
+from tunerhub.engines.footprint import footprint
+from tunerhub.errors import UserError
+from tunerhub.export.model_folder import ModelWriter
+from tunerhub.generation import stopping
+from tunerhub.models import overflow, quantised
+from tunerhub.models.family import check_length, length_limit, needed_plugin
+from tunerhub.models.placement import Placement, choose_dtype
+from tunerhub.optim.optimizers import Optimizer
+from tunerhub.preprocessors import pipeline
+from tunerhub.preprocessors.base import Preprocessor
+from tunerhub.preprocessors.encoding import Encoder
+from tunerhub.trainers.base import Trainer
+from tunerhub.training.executor import Executor
+from tunerhub.tuners.base import Tuner
+
+
+class Builder:
+    """Making one reads the model's config and its tokenizer. Only `load_model` reads weights."""
+
+    def __init__(self, job: Job) -> None:
+        if job.source is None:
+            raise UserError("there is data but no model. Name one with --model, or as model.name.")
+        if job.objects.tokenizer is None and not job.source.tokenizer.name:
+            raise UserError("a model that is passed as an object needs a tokenizer too.")
+        if job.objects.model is not None and job.settings.model.config_overrides:
+            raise UserError("model.config_overrides can't change a model that is passed as an object. Pass its name.")
+        self.job, self.settings, self.source, self.family = job, job.settings, job.source, job.family
+        model, tokenizer = job.objects.model, job.objects.tokenizer
+        self.model_config: Any = self.family.load_config(self.source) if model is None else model.config
+        self.tokenizer: Any = self.family.load_tokenizer(self.source) if tokenizer is None else tokenizer
+        self.length_limit = length_limit(self.model_config, self.tokenizer)
+
+    @cached_property
+    def tuner(self) -> Tuner:
+        return self.settings.tuner.build()
+
+    def precision_on(self, device: torch.device) -> torch.dtype:
+        return choose_dtype(self.settings.model.dtype, device, self.model_config.to_dict())
+
+    def build_encoder(self, base_stop_ids: Sequence[int]) -> Encoder:
+        """The preprocessor and its plugins, which may change the tokenizer."""
+        return pipeline.build_encoder(
+            self.settings, self.tokenizer, self.model_config, self.length_limit, base_stop_ids
+        )
+
+    def training_data(self, validated_on: str | None = None) -> pipeline.Data:
+        """`validated_on` is the fingerprint of the validation examples, in a run that has begun."""
+        objects = self.job.objects
+        if objects.train_rows is None and not self.settings.dataset.train:
+            raise UserError("there is a model but no training data. Name it with --data, or as dataset.train.")
+        known_ends = stopping.base_stop_ids(self.source, self.tokenizer, objects.model)
+        is_adapter = getattr(self.settings.tuner.component, "continues_adapters", False)
+        encoder = self.build_encoder(known_ends if is_adapter else ())
+        data = pipeline.prepare(self.settings, encoder, objects.train_rows, objects.val_rows, validated_on)
+        for examples in data.sets:
+            check_examples(self.settings, examples)
+        if len(data.stats.stop_ids) == 1 and data.stats.stop_ids.isdisjoint(known_ends):
+            data.preprocessor.adopt_end_token(*data.stats.stop_ids)
+        return data
+
+    def load_model(
+        self,
+        engine: Engine,
+        place: Callable[[Placement], Placement],
+        tune: Callable[[Any], Any],
+        sample: Sequence[int],
+        seed: int | None = None,
+    ) -> Any:
+        """The base, loaded as `place` says and then given to `tune`. If it overflows on the sample, again in fp32."""
+
+        def load_in(dtype: torch.dtype) -> Any:
+            engine.compute_in(dtype)
+            if seed is not None:
+                torch.manual_seed(seed)
+            model = self._base_model(engine, place)
+            quantised.protect_four_bits(model)
+            return tune(model).eval()
+
+        may_widen = self.settings.model.dtype == "auto" and self.job.objects.model is None
+        return overflow.loaded_without(load_in, engine.dtype, sample, engine.running_as_loaded, may_widen)
+
+    def build_executor(
+        self, engine: Engine, model: Any, trainer: Trainer, data: Sequence[Examples], optimizer: Optimizer | None = None
+    ) -> Executor:
+        """With no optimizer, it only scores."""
+        options = self.settings.train
+        check_length(model, self.length_limit, max(examples.longest for examples in data))
+        if optimizer is None:
+            return Executor(engine, model, trainer, options, data, reserved_bytes=None)
+        if trainer.options.router_loss and not hasattr(model.config.get_text_config(), "output_router_logits"):
+            raise UserError("trainer.router_loss is set, but the model has no router.")
+        engine.prepare(model, self.tuner, optimizer, options.max_grad_norm)
+        reserved = footprint(model, optimizer, engine.sharding, engine.dtype).to_come
+        return Executor(engine, model, trainer, options, data, reserved)
+
+    def needed_plugin(self, as_adapter: bool) -> str | None:
+        return needed_plugin(self.family, self.source, self.model_config, self.tokenizer, as_adapter)
+
+    def build_writer(self, model: Any, preprocessor: Preprocessor, tuner: Tuner) -> ModelWriter:
+        plugin = self.needed_plugin(as_adapter=tuner.continues_adapters)
+        return ModelWriter(model, preprocessor, tuner, self.settings, self.job.description, self.source, plugin)
+
+    def _base_model(self, engine: Engine, place: Callable[[Placement], Placement]) -> Any:
+        model = self.job.objects.model
+        if model is None:
+            load = partial(self.family.load_model, self.source, self.model_config)
+            return engine.load_model(load, place(Placement(engine.device, engine.dtype)), self.model_config)
+        if not (getattr(model, "is_quantized", False) or hasattr(model, "hf_device_map")):
+            model.to(engine.device)
+        agreement.check_same_weights(model)
+        return model

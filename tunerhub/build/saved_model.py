@@ -1,0 +1,125 @@
+"""A model that is opened to be used, with what it inherits from the run that made it."""
+
+import gc
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from tunerhub import console, registry
+from tunerhub.build.builder import Builder
+from tunerhub.build.facts import Scoring
+from tunerhub.build.job import configure
+from tunerhub.build.peek import peek
+from tunerhub.config.layers import Layer, Trust, from_python
+from tunerhub.config.tree import flattened
+from tunerhub.data.stats import DataStats
+from tunerhub.engines.replicated import Replicated
+from tunerhub.errors import UserError
+from tunerhub.generation import stopping
+from tunerhub.models import embeddings, overflow
+from tunerhub.models.placement import Placement
+from tunerhub.preprocessors.base import Preprocessor
+from tunerhub.preprocessors.control import USER_TOKENS
+from tunerhub.preprocessors.encoding import Encoder
+from tunerhub.preprocessors.special_tokens import expand
+from tunerhub.runs.folder import RunFolder
+
+_NO_NEW_TOKENS = from_python("using a model", {"preprocessor.plugins.special_tokens": None}, Trust.DEFAULTS)
+
+
+class SavedModel(Builder):
+    """Anything that `model.name` may be."""
+
+    def __init__(
+        self, name: str | os.PathLike[str], layers: Sequence[Layer] = (), scoring: Scoring | None = None
+    ) -> None:
+        self.name = os.fspath(name)
+        self.run = RunFolder.behind(self.name)
+        """The run that it is the result or a checkpoint of."""
+        named = from_python("an argument", {"model.name": self.name}, Trust.LITERAL)
+        super().__init__(configure(peek([_NO_NEW_TOKENS, *layers, named]), scoring=scoring))
+        self.engine = Replicated(self.settings)
+        self.engine.compute_in(self.precision_on(self.engine.device))
+        self.has_adapter = bool(self.source.adapter or getattr(self.tuner.options, "init_from", None))
+        self.has_grown = False
+        """Whether `load` had to add rows to the base."""
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.engine.device, self.engine.dtype)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        if USER_TOKENS not in self.tokenizer.init_kwargs and self.run:  # Format 1 has them only in the run's config.
+            plugins = self.run.saved_config().preprocessor.get("plugins") or {}
+            asked = plugins.get("special_tokens") or {}
+            self.tokenizer.init_kwargs[USER_TOKENS] = expand([*asked.get("add", ()), *asked.get("train", ())])
+        return self.build_encoder(stopping.recorded_stop_ids(self.source))
+
+    def prompter(self) -> Preprocessor:
+        """Writes prompts as in training. A model without a chat template is given none."""
+        stats = DataStats()
+        # Format 1 runs may have saved no prelude, but their audit says which steps their rows went through.
+        for level, message in self.run.saved_summary().audit.findings if self.run else ():
+            stats.count(level, message, first="")
+        self.encoder.preprocessor.finish(stats)
+        return self.encoder.preprocessor
+
+    def load(self, tokenizer: Any = None) -> Any:
+        """The model in eval mode, with rows for all of this or another tokenizer's tokens."""
+
+        def place(placement: Placement) -> Placement:
+            return self.tuner.place(placement) if self.tuner.continues_adapters else placement
+
+        def tune(model: Any) -> Any:
+            if self.has_adapter or tokenizer:
+                size = len(tokenizer or self.tokenizer)
+                self.has_grown = size > embeddings.size(model)
+                embeddings.grow(model, size)
+            stopping.set_stop_tokens(model, self.tokenizer, (), self.source)
+            return self.tuner.tune(model, [], self.source, self.family) if self.has_adapter else model
+
+        gc.collect()  # A model that was used before holds its memory until its cycles are found.
+        return self.load_model(self.engine, place, tune, sample=self.tokenizer(overflow.SAMPLE)["input_ids"])
+
+
+def inherited_preprocessor(name: str, given: Sequence[Layer], whole: bool, needed: bool = True) -> list[Layer]:
+    """How the run behind a model read its rows: its preprocessor's type, or with `whole` its options and plugins too.
+
+    Unless it is `needed`, a part that isn't installed is left out.
+    """
+    run = RunFolder.behind(name)
+    saved = run.saved_config().preprocessor if run else {}
+    if not (run and may_inherit("preprocessors", "preprocessor", saved.get("type"), given, needed)):
+        return []
+    node = {"type": saved["type"]}
+    if whole:
+        # The tokenizer has the template, and all that special_tokens added.
+        node = {key: value for key, value in saved.items() if value or key not in ("concatenate", "rejected_txt")}
+        node.pop("chat_template", None)
+        node["plugins"] = {
+            key: plugin
+            for key, plugin in (saved.get("plugins") or {}).items()
+            if plugin
+            and plugin["type"] != "special_tokens"
+            and may_inherit("preprocessors", f"preprocessor.plugins.{key}", plugin["type"], given, needed)
+        }
+    return [replace(from_python(str(run.config), {"preprocessor": node}), is_inherited=True)]
+
+
+def may_inherit(kind: str, node: str, name: str | None, given: Sequence[Layer], needed: bool = True) -> bool:
+    """Whether a run's component is used again. Opening a model never runs a file that only the model names."""
+    if name is None or name in ("auto", *registry.names(kind)):
+        return name is not None
+    typed = {key: value for layer in given for key, value in flattened(dict(layer.items))}
+    if node in typed or f"{node}.type" in typed:
+        return os.path.realpath(str(typed.get(f"{node}.type", typed.get(node)))) == os.path.realpath(name)
+    if needed:
+        way = "Opening a model never runs a file that it names" if registry.is_file(name) else "It is not installed"
+        flag = console.command_line("--cfg", f"{node}.type={name}")
+        raise UserError(
+            f"the run's {node} is {name!r}. {way}. To use it here too, add {flag}; or name another in that way."
+        )
+    return False
