@@ -36,13 +36,15 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--tricks", nargs="+", choices=list(WITHOUT)[1:], default=list(WITHOUT)[1:])
     options = parser.parse_args()
-    rounds = [
-        {trick: run(options.model, options.data.resolve(), trick) for trick in WITHOUT} for _ in range(options.rounds)
-    ]
+    order, rounds = ["nothing", *options.tricks], []
+    for _ in range(options.rounds):
+        rounds.append({trick: run(options.model, options.data.resolve(), trick) for trick in order})
+        order.reverse()  # A machine's speed drifts.
     for key, unit in (("train_seconds", 1), ("peak_memory_bytes", 1e9)):
         print(f"{key} with all: {statistics.median(runs['nothing'][key] for runs in rounds) / unit:.2f}")
-        for trick in list(WITHOUT)[1:]:
+        for trick in options.tricks:
             ratios = sorted(runs[trick][key] / runs["nothing"][key] for runs in rounds)
             print(f"  without {trick}: {statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})")
 

@@ -11,7 +11,10 @@ pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the c
 
 SCRIPT = """
 import json, os, sys
+from pathlib import Path
 from tunerhub import cli
+
+cli.allocator.GPU_DEVICES = [Path("gpu")]
 
 def main():
     at_start = open("/proc/self/environ").read()
@@ -39,6 +42,11 @@ def test_training_starts_again_as_the_same_process_with_its_arguments_and_input(
 @pytest.mark.parametrize("command", [("script.py", "config"), ("-m", "cProfile", "-o", "out", "script.py", "train")])
 def test_other_commands_and_a_profiled_one_are_not_started_again(command):
     assert seen(*command)["off"] is False
+
+
+def test_a_machine_with_a_gpu_keeps_the_cache():
+    Path("gpu").touch()
+    assert seen("script.py", "train")["off"] is False
 
 
 def test_the_collector_is_on_again_after_a_commands_imports():

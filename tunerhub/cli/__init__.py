@@ -10,7 +10,7 @@ from importlib import import_module
 from types import ModuleType
 
 from tunerhub.cli.arguments import parse
-from tunerhub.cpu.allocator import restart_without_cache
+from tunerhub.cpu import allocator
 from tunerhub.errors import RunError, Stopped, UserError
 
 _STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGUSR1", "SIGBREAK")]
@@ -21,7 +21,7 @@ def command() -> int:
     """What the script and `python -m tunerhub` run."""
     _choose_encodings()
     if sys.argv[1:2] == ["train"]:
-        restart_without_cache()
+        allocator.restart_without_cache()
     return main()
 
 

@@ -1,8 +1,4 @@
-"""Starting the process again with glibc's cache of small blocks off, which can only be asked for at the start.
-
-Aligning a tensor leaves slivers of memory beside it. That cache hands them to long-lived objects, and the tensor's
-place is then too small for the next of its size. On a CPU, such holes would take as much room as the activations.
-"""
+"""Tuning glibc's allocator for tensors that live in the host's memory."""
 
 import ctypes
 import mmap
@@ -11,14 +7,22 @@ import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 _VARIABLE, _NO_CACHE = "GLIBC_TUNABLES", "glibc.malloc.tcache_count=0"
+# NVIDIA's, AMD's and WSL's. torch, which could tell for certain, must not be imported before the restart.
+GPU_DEVICES = [Path("/dev", name) for name in ("nvidiactl", "kfd", "dxg")]
 _MXFAST, _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _MMAP_MAX = 1, -1, -2, -3, -4
 _HUGE_PAGE, _HUGE_HEAP = 2 << 20, 3 << 29
 
 
 def restart_without_cache() -> None:
-    """Returns if there is no need, or if this process is more than the command, as under a debugger."""
+    """Start the process again with glibc's cache of small blocks off, which can only be asked for at the start.
+
+    Aligning a tensor leaves slivers of memory beside it. That cache hands them to long-lived objects, and the tensor's
+    place is then too small for the next of its size. This returns if there is no need, or if the process is more than
+    the command, as under a debugger.
+    """
     if os.environ.get(_VARIABLE) == _NO_CACHE:
         del os.environ[_VARIABLE]  # The workers that encode data are faster with the cache.
         return
@@ -27,7 +31,9 @@ def restart_without_cache() -> None:
         ["-m", "tunerhub", *sys.argv[1:]],
         ["-u", "-m", "tunerhub", *sys.argv[1:]],
     )
-    if is_command and _VARIABLE not in os.environ and platform.libc_ver()[0] == "glibc" and "torch" not in sys.modules:
+    if not is_command or "torch" in sys.modules or any(device.exists() for device in GPU_DEVICES):
+        return
+    if _VARIABLE not in os.environ and platform.libc_ver()[0] == "glibc":
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {_VARIABLE: _NO_CACHE})
 
 
