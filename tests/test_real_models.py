@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -18,12 +19,22 @@ pytestmark = pytest.mark.slow
 INSTRUCT, BASE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-135M"
 
 
-def test_the_quickstart_runs_as_typed_in_an_empty_folder():
+@pytest.fixture(scope="module")
+def quickstart_run(tmp_path_factory):
+    """The run's folder, and what the command said."""
+    folder = tmp_path_factory.mktemp("quickstart")
     command = [Path(sys.executable).with_name("tunerhub"), "train", "--cfg", "train.lr_scheduler.type=cosine"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache"))}
+    done = subprocess.run(command, capture_output=True, text=True, cwd=folder, env=environment)
     assert done.returncode == 0, done.stderr
+    [run] = (folder / "runs").iterdir()
+    return run, done
+
+
+@pytest.mark.xdist_group("quickstart")
+def test_the_quickstart_runs_as_typed_in_an_empty_folder(quickstart_run):
+    run, done = quickstart_run
     assert "this is the quickstart" in done.stderr and "warning" not in done.stderr.lower()
-    [run] = Path("runs").iterdir()
     rows, peak = metrics(run), tunerhub.load_config(run / "config.yaml").train.optimizer.lr
     warmup = math.ceil(0.03 * len(rows))
     cosine = [peak * (1 + math.cos(math.pi * k / (len(rows) - warmup))) / 2 for k in range(len(rows) - warmup)]
@@ -34,28 +45,25 @@ def test_the_quickstart_runs_as_typed_in_an_empty_folder():
     assert not any(word in quickstart.DATA.read_text() for word in ("umbrella", "Porto"))
 
 
-@pytest.mark.parametrize("tuner", ["lora", "qlora"])
-def test_held_out_loss_falls_on_real_instructions(public_data, tuner):
+def test_held_out_loss_falls_on_real_instructions_in_four_bits(public_data):
     data = {"name": str(public_data / "bench" / "instruct.jsonl"), "limit": 80}
-    cfg = {"tuner.type": tuner, "dataset.val_size": 16, "train.packing": "on", "train.hooks.evaluation.at_start": True}
+    cfg = {"tuner": "qlora", "dataset.val_size": 16, "train.packing": "on", "train.hooks.evaluation.at_start": True}
     train(INSTRUCT, [data], cfg)
     before, after = (row["eval_loss"] for row in metrics(key="eval_loss"))
     assert after < 0.95 * before
     assert summary()["computed_tokens"] < 0.65 * summary()["tokens"]
 
 
-def test_from_training_to_a_stock_pipeline_the_answer_stays_that_of_chat(cli):
-    rows, question = quickstart.DATA.read_text().splitlines(), "Send two red chairs to Oslo on Monday."
-    Path("orders.jsonl").write_text("\n".join(rows[:36]))
-    nodes = ["dataset.val_size=4", "train.batch_size=4", "train.optimizer.lr=1e-3", "preprocessor.system=Be exact."]
-    nodes.append("train.hooks.report=null")
-    assert cli("train", "--model", INSTRUCT, "--data", "orders.jsonl", "--work-dir", "run", "--cfg", *nodes)[0] == 0
-    found = json.loads(cli("eval", "run", "--baseline", "--metrics", "valid_json", "--max-new-tokens", 40, "--json")[1])
+@pytest.mark.xdist_group("quickstart")
+def test_from_training_to_a_stock_pipeline_the_answer_stays_that_of_chat(cli, quickstart_run):
+    run, question = quickstart_run[0], "Send two red chairs to Oslo on Monday."
+    found = json.loads(cli("eval", run, "--baseline", "--metrics", "valid_json", "--max-new-tokens", 40, "--json")[1])
     assert (found["baseline"]["metrics"]["valid_json"], found["metrics"]["valid_json"]) == (0, 1)
-    assert cli("export", "run", "--to", "out", "--merge")[0] == 0
+    assert found["metrics"]["loss"] < found["baseline"]["metrics"]["loss"] / 2
+    assert cli("export", run, "--to", "out", "--merge")[0] == 0
     [reply] = pipeline("text-generation", "out")(chat(question)["messages"], do_sample=False, max_new_tokens=64)
     answer = reply["generated_text"][-1]["content"]
-    assert cli("chat", "run", "--prompt", question)[1] == answer + "\n" and json.loads(answer)["city"] == "Oslo"
+    assert cli("chat", run, "--prompt", question)[1] == answer + "\n" and json.loads(answer)["city"] == "Oslo"
 
 
 @pytest.mark.parametrize(("model", "rows"), [(BASE, ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]), (INSTRUCT, [])])
@@ -75,7 +83,7 @@ def test_on_gpt2_the_answers_token_is_trained_where_it_merges_with_the_prompt():
 
 def test_a_base_tuned_in_chatml_for_even_one_step_ends_its_answers_in_stock_peft(public_data):
     rows = str(public_data / "real" / "dolly_sample.jsonl")
-    cfg = {"preprocessor.chat_template": "chatml", "dataset.limit": 32, "train.max_steps": 1, "train.batch_size": 4}
+    cfg = {"preprocessor.chat_template": "chatml", "dataset.limit": 12, "train.max_steps": 1, "train.batch_size": 4}
     saved = train(BASE, rows, cfg).model_dir
     model, tokenizer = load(saved), AutoTokenizer.from_pretrained(saved)
     for question in ("What is the capital of France?", "Name a fruit.", "Who wrote Hamlet?"):

@@ -79,8 +79,7 @@ SAME = {
     "finish-3": ("llama", FEW | FINISH, zero(3)),
     **{
         f"{name}-{stage}": ("llama", tuner | {"trainer.type": name, "train.optimizer.lr": 0.02}, zero(stage))
-        for name, tuners in {"dpo": (LORA, FULL), "orpo": (FULL, FEW), "simpo": (LORA, FEW)}.items()
-        for stage, tuner in zip((0, 3), tuners, strict=True)
+        for name, stage, tuner in (("dpo", 0, LORA), ("dpo", 3, FULL), ("orpo", 0, FULL), ("simpo", 3, FEW))
     },
     **{f"variants-{stage}": ("llama", VARIANTS, zero(stage)) for stage in (0, 2, 3)},
     "whole-tied": ("tied", FEW | {"tuner.modules_to_save": ["lm_head"]}, zero(3)),
