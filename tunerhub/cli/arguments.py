@@ -82,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     preview.add_argument("--rows", type=_count, metavar="N", help="how many examples to show (3; with --json, all)")
     preview.add_argument("--json", action="store_true", help="print each example's input_ids and labels as a line")
 
-    _plan_arguments(_command(commands, "plan", "planning:plan", "say whether a run fits a GPU, without its weights"))
+    _plan_arguments(_command(commands, "plan", "plan:plan", "say whether a run fits a GPU, without its weights"))
     _eval_arguments(_command(commands, "eval", "using:evaluate", "measure a model on data"))
     _chat_arguments(_command(commands, "chat", "using:chat", "talk to a model"))
     _export_arguments(_command(commands, "export", "using:export", "write a checked adapter or standalone model"))

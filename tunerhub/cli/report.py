@@ -9,7 +9,7 @@ from tunerhub import console
 from tunerhub.cli.output import columns, stdout
 from tunerhub.console import printable
 from tunerhub.errors import UserError
-from tunerhub.runs.report import record
+from tunerhub.runs.report import history
 from tunerhub.runs.saved import Result
 
 _OURS = "· tunerhub</title>"
@@ -18,7 +18,7 @@ _OURS = "· tunerhub</title>"
 def report(arguments: Namespace) -> None:
     from tunerhub.runs.report import page
 
-    ranking = record.rank(record.read_all([Path(name) for name in arguments.runs]), arguments.metric)
+    ranking = history.rank(history.read_all([Path(name) for name in arguments.runs]), arguments.metric)
     usual = ranking.runs[0].folder.report if len(ranking.runs) == 1 else Path("comparison.html")
     path = Path(arguments.to).expanduser() if arguments.to else usual
     if path.exists() and not (path.is_file() and _OURS in path.read_text("utf-8", "replace")):
@@ -50,7 +50,7 @@ def report(arguments: Namespace) -> None:
 
 def closing(result: Result) -> None:
     """What improved, where the files are, and what to type next."""
-    run, summary = record.Record.read(result.work_dir), result.summary
+    run, summary = history.History.read(result.work_dir), result.summary
     reason = f" ({summary['stop_reason']})" if summary["stop_reason"] else ""
     stdout.print(printable(f"finished after {result.steps} steps{reason}"), style="bold")
     columns(

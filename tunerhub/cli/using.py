@@ -20,7 +20,7 @@ from tunerhub.console import printable
 from tunerhub.errors import UserError
 from tunerhub.generation.generate import Decoding
 from tunerhub.runs.folder import finite
-from tunerhub.runs.report.record import verdict
+from tunerhub.runs.report.history import verdict
 from tunerhub.training.evaluation import metric
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from tunerhub import disk, owned
 from tunerhub.build.saved_model import SavedModel, inherited_preprocessor
 from tunerhub.commands import provenance
-from tunerhub.commands.exporting import Exported, write_checked
+from tunerhub.commands.export_weights import Exported, write_checked
 from tunerhub.config.layers import Layer
 from tunerhub.errors import UserError, some
 from tunerhub.hub import upload

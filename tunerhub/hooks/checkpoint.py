@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 
 from tunerhub import console
 from tunerhub.component import Mark
-from tunerhub.hooks.watching import Best, MetricName
+from tunerhub.hooks.best_metric import Best, MetricName
 from tunerhub.training.hook import Clock, Hook, Interval
 from tunerhub.training.run import Run
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from tunerhub.hooks.watching import Best, MetricName
+from tunerhub.hooks.best_metric import Best, MetricName
 from tunerhub.training.hook import Hook
 from tunerhub.training.run import Run
 

@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt
 
 from tunerhub.component import Mark
 from tunerhub.config.schema import Settings
-from tunerhub.hooks.watching import MetricName
+from tunerhub.hooks.best_metric import MetricName
 from tunerhub.preprocessors.pipeline import Data
 from tunerhub.training.evaluation import check_metrics
 from tunerhub.training.hook import Clock, Hook, Interval

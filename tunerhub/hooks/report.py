@@ -11,7 +11,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from tunerhub import console, disk
 from tunerhub.distributed import ranks
 from tunerhub.errors import UserError, cause
-from tunerhub.runs.report import record
+from tunerhub.runs.report import history
 from tunerhub.textfile import read_json_object
 from tunerhub.training import answering
 from tunerhub.training.hook import Hook
@@ -42,7 +42,7 @@ class Reporting(Hook):
     def _write(self, run: Run) -> None:
         from tunerhub.runs.report import page  # matplotlib takes a while to import, and only this rank needs it.
 
-        page.write(run.folder.report, record.rank([record.Record.read(run.work_dir)]))
+        page.write(run.folder.report, history.rank([history.History.read(run.work_dir)]))
 
     def _sample(self, run: Run, when: str) -> None:
         data = run.data.val or run.data.train

@@ -10,7 +10,7 @@ import jinja2
 from tunerhub import owned
 from tunerhub.console import printable
 from tunerhub.runs.report import charts
-from tunerhub.runs.report.record import Ranking, Record
+from tunerhub.runs.report.history import History, Ranking
 
 _TITLES = {"loss": "Training loss", "lr": "Learning rate", "grad_norm": "Gradient norm"}
 _LAST = ("lr", "grad_norm", "tokens_per_second")
@@ -50,7 +50,7 @@ def number(value: float) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.4g}"
 
 
-def _charts(runs: list[Record]) -> list[Chart]:
+def _charts(runs: list[History]) -> list[Chart]:
     keys = dict.fromkeys(key for run in runs for key in run.columns())
     ordered = sorted(keys, key=lambda key: (key != "loss", not key.startswith("eval_"), key in _LAST))
     drawn = {key: lines for key in ordered if any(lines := [run.series(key) for run in runs])}

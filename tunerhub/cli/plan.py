@@ -14,8 +14,8 @@ from tunerhub.build.implied import completed
 from tunerhub.build.peek import peek
 from tunerhub.cli.output import columns, stdout
 from tunerhub.cli.training import layers_from, planned_ranks
-from tunerhub.commands.advice import Advice, Nodes, advise
 from tunerhub.commands.forecast import Forecast, Hardware, forecast
+from tunerhub.commands.plan_advice import Advice, Nodes, advise
 from tunerhub.cpu import host
 from tunerhub.errors import UserError
 from tunerhub.models import placement

@@ -46,7 +46,7 @@ def verdict(before: float, after: float, higher_is_better: bool) -> str:
 
 
 @dataclass(frozen=True)
-class Record:
+class History:
     name: str
     folder: RunFolder
     summary: dict[str, Any]
@@ -56,7 +56,7 @@ class Record:
     answers: list[dict[str, str]]
 
     @classmethod
-    def read(cls, path: Path, name: str | None = None) -> "Record":
+    def read(cls, path: Path, name: str | None = None) -> "History":
         if (folder := RunFolder.behind(str(path))) is None:
             raise UserError(f"{path} is not a run: it has no summary.json from tunerhub.")
         answers = read_json_object(folder.answers).get("answers", []) if folder.answers.is_file() else []
@@ -103,7 +103,7 @@ class Record:
 class Ranking:
     key: str
     """The column of metrics.jsonl that is shown."""
-    runs: list[Record]
+    runs: list[History]
     """The best first, and those that lack the number last. With a `caution` they stay as they were named."""
     differing: list[str]
     """The nodes that aren't the same in all."""
@@ -111,16 +111,16 @@ class Ranking:
     """Why the numbers don't compare."""
 
 
-def read_all(paths: Sequence[Path]) -> list[Record]:
+def read_all(paths: Sequence[Path]) -> list[History]:
     """Named by as much of their paths as tells them apart."""
-    folders = list(dict.fromkeys(Record.read(path).folder.path.resolve() for path in paths))
+    folders = list(dict.fromkeys(History.read(path).folder.path.resolve() for path in paths))
     if len({folder.anchor for folder in folders}) > 1:  # Paths on two of Windows' drives share nothing.
-        return [Record.read(folder, str(folder)) for folder in folders]
+        return [History.read(folder, str(folder)) for folder in folders]
     shared = os.path.commonpath([folder.parent for folder in folders])
-    return [Record.read(folder, str(folder.relative_to(shared))) for folder in folders]
+    return [History.read(folder, str(folder.relative_to(shared))) for folder in folders]
 
 
-def rank(runs: list[Record], metric: str | None = None) -> Ranking:
+def rank(runs: list[History], metric: str | None = None) -> Ranking:
     known = list(dict.fromkeys(key for run in runs for key in run.columns() if key.startswith("eval_")))
     key = f"eval_{(metric or 'loss').removeprefix('eval_')}" if known or metric else "loss"
     if metric and key not in known:
@@ -130,7 +130,7 @@ def rank(runs: list[Record], metric: str | None = None) -> Ranking:
         shared = [other for other in _UNSCALED if all(run.change(other) for run in runs)]
         key = next((other for other in shared if not _why_not_comparable(runs, other)), key)
 
-    def badness(run: Record) -> tuple[bool, float]:
+    def badness(run: History) -> tuple[bool, float]:
         change = run.change(key)
         return (True, 0) if change is None else (False, -change.last if change.higher_is_better else change.last)
 
@@ -138,7 +138,7 @@ def rank(runs: list[Record], metric: str | None = None) -> Ranking:
     return Ranking(key, runs if caution else sorted(runs, key=badness), _differing(runs), caution)
 
 
-def _differing(runs: list[Record]) -> list[str]:
+def _differing(runs: list[History]) -> list[str]:
     nodes = dict.fromkeys(node for run in runs for node in run.settings if node not in _INCIDENTAL)
     differing = [node for node in nodes if _varies([run.settings.get(node) for run in runs])]
     if _TARGETS in differing and not _varies([run.adapted_layers() for run in runs]):
@@ -146,7 +146,7 @@ def _differing(runs: list[Record]) -> list[str]:
     return differing
 
 
-def _why_not_comparable(runs: list[Record], key: str) -> str | None:
+def _why_not_comparable(runs: list[History], key: str) -> str | None:
     measured = [run for run in runs if run.change(key)]
     if len(measured) < 2:
         return None
