@@ -41,16 +41,19 @@ class SpikeGuard(tunerhub.Hook):
 
     def after_step(self, run: tunerhub.Run) -> None:
         assert run.update is not None
-        loss, options = run.update.loss, self.options
+        loss = run.update.loss
+        options = self.options
         usual = statistics.median(self.losses) if len(self.losses) == options.window else float("inf")
         if loss <= max(usual * options.factor, usual + options.margin):
-            self.losses, self.spikes = [*self.losses, loss][-options.window :], 0
+            self.losses = [*self.losses, loss][-options.window :]
+            self.spikes = 0
             return
         self.spikes += 1
         if self.spikes < options.patience:
             return
         message = f"the loss has spiked since step {run.step - self.spikes + 1}: it is {loss:.4g}, from {usual:.4g}"
-        self.losses, self.spikes = [], 0  # If the run goes on, it is judged by its new level.
+        self.losses = []  # If the run goes on, it is judged by its new level.
+        self.spikes = 0
         if options.action == "fail":
             raise tunerhub.RunError(f"step {run.step}: {message}. A lower train.optimizer.lr may help.")
         if run.is_main:
@@ -62,4 +65,5 @@ class SpikeGuard(tunerhub.Hook):
         return {"losses": self.losses, "spikes": self.spikes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.losses, self.spikes = state["losses"][-self.options.window :], state["spikes"]
+        self.losses = state["losses"][-self.options.window :]
+        self.spikes = state["spikes"]

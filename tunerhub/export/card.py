@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
@@ -34,31 +34,35 @@ class Sample:
     needs_own_code: bool = False
 
     def text(self, name: str) -> str:
-        imports, opening = self._with_stock() if self.model_class else self._with_tunerhub()
-        lines = [*imports, "", f"name = {json.dumps(name, ensure_ascii=False)}", *opening, *self._asking()]
-        return "\n".join(lines)
+        named = f"name = {json.dumps(name, ensure_ascii=False)}"
+        return "\n".join([*self._imports(), "", named, *self._opening(), *self._asking()])
 
     @property
     def _is_for_peft(self) -> bool:
         return "Peft" in (self.model_class or "")
 
-    def _with_tunerhub(self) -> tuple[list[str], list[str]]:
-        trust = ', cfg={"model.trust_remote_code": True}' if self.needs_own_code else ""
-        return ["import tunerhub"], [f"model, tokenizer = tunerhub.load_model(name{trust})"]
-
-    def _with_stock(self) -> tuple[list[str], list[str]]:
-        imports, opening = [], ["tokenizer = AutoTokenizer.from_pretrained(name)"]
-        names, arguments = ["AutoTokenizer"], "name"
+    def _imports(self) -> Iterator[str]:
+        if not self.model_class:
+            yield "import tunerhub"
+            return
+        if self._is_for_peft:
+            yield f"from peft import {self.model_class}"
+        names = ["AutoTokenizer", "GenerationConfig" if self._is_for_peft else self.model_class]
         if self.quantization:
             names.append("BitsAndBytesConfig")
+        yield f"from transformers import {', '.join(sorted(names))}"
+
+    def _opening(self) -> Iterator[str]:
+        if not self.model_class:
+            trust = ', cfg={"model.trust_remote_code": True}' if self.needs_own_code else ""
+            yield f"model, tokenizer = tunerhub.load_model(name{trust})"
+            return
+        yield "tokenizer = AutoTokenizer.from_pretrained(name)"
+        if self.quantization:
             options = ", ".join(f"{key}={value!r}" for key, value in self.quantization.items())
-            opening.append(f"bits = BitsAndBytesConfig({options})")
-            arguments += ", quantization_config=bits"
-        opening.append(f"model = {self.model_class}.from_pretrained({arguments})")
-        if self._is_for_peft:
-            imports.append(f"from peft import {self.model_class}")
-        names.append("GenerationConfig" if self._is_for_peft else str(self.model_class))
-        return [*imports, f"from transformers import {', '.join(sorted(names))}"], opening
+            yield f"bits = BitsAndBytesConfig({options})"
+        arguments = "name, quantization_config=bits" if self.quantization else "name"
+        yield f"model = {self.model_class}.from_pretrained({arguments})"
 
     def _asking(self) -> list[str]:
         if self.uses_template:
@@ -87,12 +91,12 @@ class Card:
     is_adapter: bool
     sample: Sample
     check: str
-    remarks: list[str] = field(default_factory=list)
+    remarks: list[str]
     """What a user must do or know to get the trained behaviour."""
-    config: dict[str, Any] = field(default_factory=dict)
-    summary: dict[str, Any] = field(default_factory=dict)
-    step: int | None = None
-    results: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any]
+    summary: dict[str, Any]
+    step: int | None
+    results: dict[str, Any]
 
     def text(self) -> str:
         kind = "A LoRA adapter for" if self.is_adapter else "A fine-tuned"
@@ -118,20 +122,29 @@ class Card:
     def _training(self) -> list[str]:
         if not self.config:
             return []
-        data, audit = self.config.get("dataset") or {}, self.summary.get("audit") or {}
-        facts = [
-            (label, ", ".join(_public(one["name"] if isinstance(one, dict) else one) for one in data[side]))
-            for side, label in (("train", "data"), ("val", "validation data"))
-            if data.get(side)
+        facts = [(key, value) for key, value in self._facts() if value is not None]
+        parts = [
+            "## Training",
+            _table((key, _public(value) if key.endswith(".type") else value) for key, value in facts),
         ]
-        facts += [(label, audit[key]) for key, label in _COUNTS.items() if audit.get(key)]
-        for node, keys in _SETTINGS.items():
-            own = self.config.get(node) or {}
-            facts += flattened({key: own[key] for key in keys or own if key in own and key != "init_from"}, node)
         results = [(key, f"{value:.4g}") for key, value in self.results.items() if value is not None]
-        shown = [(key, _public(value) if key.endswith(".type") else value) for key, value in facts if value is not None]
-        measured = ["## Results", f"At step {self.step}. Those that start with `eval_` are on the validation data."]
-        return ["## Training", _table(shown), *([*measured, _table(results)] if results else [])]
+        if results:
+            measured = f"At step {self.step}. Those that start with `eval_` are on the validation data."
+            parts += ["## Results", measured, _table(results)]
+        return parts
+
+    def _facts(self) -> Iterator[tuple[str, Any]]:
+        data = self.config.get("dataset") or {}
+        for side, label in (("train", "data"), ("val", "validation data")):
+            names = [source["name"] if isinstance(source, dict) else source for source in data.get(side) or ()]
+            if names:
+                yield label, ", ".join(map(_public, names))
+        audit = self.summary.get("audit") or {}
+        yield from ((label, audit[key]) for key, label in _COUNTS.items() if audit.get(key))
+        for node, chosen in _SETTINGS.items():
+            options = self.config.get(node) or {}
+            keys = [key for key in chosen or options if key in options and key != "init_from"]
+            yield from flattened({key: options[key] for key in keys}, node)
 
 
 def code(value: object) -> str:

@@ -35,14 +35,15 @@ class Probe:
     """A short conversation, followed by the tokens that were added last, whose rows may have been trained."""
 
     def __init__(self, preprocessor: Preprocessor, limit: int | None, placement: Placement) -> None:
-        self.preprocessor, self.placement = preprocessor, placement
+        self.preprocessor = preprocessor
+        self.placement = placement
         added = sorted(preprocessor.tokenizer.get_added_vocab().values())[-_ADDED_TOKENS:]
         self.ids = [*preprocessor.prompt_ids(prompting.PROBES[-1]), *added][-min(limit or 512, 512) :]
 
     def of_trained(self, model: Any) -> Behaviour:
         # An image's token with no image behind it is an error.
         media = {value for key, value in model.config.to_dict().items() if key.endswith(_MEDIA_TOKENS)}
-        self.ids = [one for one in self.ids if one not in media]
+        self.ids = [token for token in self.ids if token not in media]
         return Behaviour(self.logits(model), prompting.expected_ids(self.preprocessor), set(generate.stop_ids(model)))
 
     def of_files(self, folder: Path, model: Any) -> Behaviour:
@@ -56,7 +57,8 @@ class Probe:
     def logits(self, model: Any) -> Tensor:
         ids = torch.tensor([self.ids], device=model.device)
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        if start := list(self.preprocessor.decoder_start):
+        start = list(self.preprocessor.decoder_start)
+        if start:
             inputs["decoder_input_ids"] = ids.new_tensor([start + self.ids[len(start) :]])
         with autocast(self.placement.device, self.placement.dtype):
             logits = model(**inputs, use_cache=False).logits[0].float().cpu()
@@ -93,8 +95,10 @@ def reopen(folder: Path, placement: Placement, device_map: Any = None, base_conf
         model, report = auto.from_pretrained(folder, output_loading_info=True, **options)
     except Exception as error:  # It may ask the hub for a base, and lets the errors of its HTTP library through.
         raise RunError(f"stock transformers can't open the export ({cause(error)}), so nothing was written.") from error
-    if missing := sorted(report["missing_keys"]):
-        raise RunError(f"stock transformers finds no {missing[0]} in the export, so nothing was written.")
+    if report["missing_keys"]:
+        raise RunError(
+            f"stock transformers finds no {min(report['missing_keys'])} in the export, so nothing was written."
+        )
     return model
 
 
@@ -102,20 +106,25 @@ def _on_changed_base(folder: Path, adapter: Any, config: Any, options: dict[str,
     base = parts.auto_class(config).from_pretrained(
         adapter.base_model_name_or_path, revision=adapter.revision, config=config, **options
     )
-    if (size := len(AutoTokenizer.from_pretrained(folder))) > len(base.get_input_embeddings().weight):
+    size = len(AutoTokenizer.from_pretrained(folder))
+    if size > len(base.get_input_embeddings().weight):
         base.resize_token_embeddings(size)
     return peft.PeftModel.from_pretrained(base, str(folder))
 
 
 def compare(trained: Behaviour, files: Behaviour, tolerance: float) -> float:
     """The gap in logits, if all is well."""
-    found = gap(trained.logits, files.logits)
-    problems = {
-        f"its logits differ by {found:.2g} of their spread, more than {tolerance:g} (a wider --dtype may help, and "
-        "--tolerance allows more)": not found <= tolerance,
-        "its tokenizer or template writes another prompt": trained.prompts != files.prompts,
-        f"it stops on {sorted(files.stop_ids)}, not {sorted(trained.stop_ids)}": trained.stop_ids != files.stop_ids,
-    }
-    if listed := [problem for problem, holds in problems.items() if holds]:
-        raise RunError(f"the export is not the trained model: {'; '.join(listed)}. Nothing was written.")
-    return found
+    logit_gap = gap(trained.logits, files.logits)
+    problems = []
+    if not logit_gap <= tolerance:
+        problems.append(
+            f"its logits differ by {logit_gap:.2g} of their spread, more than {tolerance:g} (a wider --dtype may help, "
+            "and --tolerance allows more)"
+        )
+    if trained.prompts != files.prompts:
+        problems.append("its tokenizer or template writes another prompt")
+    if trained.stop_ids != files.stop_ids:
+        problems.append(f"it stops on {sorted(files.stop_ids)}, not {sorted(trained.stop_ids)}")
+    if problems:
+        raise RunError(f"the export is not the trained model: {'; '.join(problems)}. Nothing was written.")
+    return logit_gap

@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from tunerhub.errors import UserError, cause
 from tunerhub.export.weight_files import as_bytes
 from tunerhub.models import deferred
+from tunerhub.runs.shards import is_finite
 
 
 def mergeable(tuned: Any, adapt: Callable[[Any], Any], dtype: torch.dtype) -> Any:
@@ -23,13 +24,14 @@ def mergeable(tuned: Any, adapt: Callable[[Any], Any], dtype: torch.dtype) -> An
     if not getattr(tuned, "is_quantized", False):
         return tuned
     # Rounding the update back to 4 or 8 bits would erase it, so merge into dequantised weights.
-    return adapt(_dequantised(tuned.unload(), max(dtype, tuned.dtype, key=lambda each: each.itemsize))).eval()
+    wider = tuned.dtype if tuned.dtype.itemsize > dtype.itemsize else dtype
+    return adapt(_dequantised(tuned.unload(), wider)).eval()
 
 
 def merged(tuned: Any) -> Any:
     """The plain model that a peft model comes to, which is used up. Its merged weights are not yet rounded."""
     base = tuned.get_base_model()
-    claimed = getattr(base.config, "tie_word_embeddings", False)
+    is_tied = getattr(base.config, "tie_word_embeddings", False)
     groups = _untie(base)
     for name, layer in list(_adapted(base)):
         base.set_submodule(name, _merged_layer(layer))
@@ -41,10 +43,10 @@ def merged(tuned: Any) -> Any:
             for other in others:
                 other.weight = first.weight
         else:
-            claimed = False
+            is_tied = False
     for config in (model.config, model.config.get_text_config(decoder=True)):
         if hasattr(config, "tie_word_embeddings"):
-            config.tie_word_embeddings = claimed
+            config.tie_word_embeddings = is_tied
     return model
 
 
@@ -66,13 +68,9 @@ def cast(model: Any, dtype: torch.dtype) -> None:
 
 def _rounded(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
     rounded = deferred.read(weight).to(dtype)
-    if not _is_finite(rounded):
+    if not is_finite(rounded):
         raise UserError(f"{name} has values that {dtype} can't hold. Choose --dtype bf16 or fp32.")
     return rounded
-
-
-def _is_finite(tensor: Tensor) -> bool:
-    return not tensor.numel() or all(end.isfinite() for end in tensor.aminmax())
 
 
 def _adapted(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -85,7 +83,7 @@ def _adapted(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _merged_layer(adapted: Any) -> nn.Module:
-    layer = _twin(adapted.get_base_layer())
+    layer = _deferred_copy(adapted.get_base_layer())
     changes_bias = any(adapted.lora_bias.values())
     for name, weight in list(layer.named_parameters(recurse=False)):
         if weight.ndim > 1 or changes_bias:
@@ -96,21 +94,25 @@ def _merged_layer(adapted: Any) -> nn.Module:
 
 def _merged_weight(adapted: Any, name: str) -> Tensor:
     """peft merges a copy of the layer, in fp32."""
-    twin = _twin(adapted).float()
-    for layer in [one for one in twin.modules() if isinstance(one, LoraLayer)]:
-        _by_peft(layer.merge)
-    weight = deferred.read(getattr(twin.get_base_layer(), name))
-    if not _is_finite(weight):
+    copied = _deferred_copy(adapted).float()
+    for layer in list(copied.modules()):
+        if isinstance(layer, LoraLayer):
+            _by_peft(layer.merge)
+    weight = deferred.read(getattr(copied.get_base_layer(), name))
+    if not is_finite(weight):
         raise UserError("peft can't merge this adapter (the merged weights are not finite).")
     return weight
 
 
-def _twin(layer: Any) -> Any:
+def _deferred_copy(layer: Any) -> Any:
     """A copy whose weights take no memory until they are used."""
     weights = {}
     for weight in layer.parameters():
-        values = deferred.computed(weight.shape, weight.dtype, weight.device, weight.detach)
-        weights[id(weight)] = nn.Parameter(weight.detach().clone() if isinstance(weight, deferred.Deferred) else values)
+        if isinstance(weight, deferred.Deferred):
+            values = weight.detach().clone()
+        else:
+            values = deferred.computed(weight.shape, weight.dtype, weight.device, weight.detach)
+        weights[id(weight)] = nn.Parameter(values)
     return copy.deepcopy(layer, weights)
 
 
@@ -125,14 +127,14 @@ def _dequantised(model: Any, dtype: torch.dtype) -> Any:
     for name, module in list(model.named_modules()):
         if hasattr(module, "source_cls"):  # transformers marks the layers of bitsandbytes so.
             model.set_submodule(name, _dequantised_layer(module, dtype))
-    renamings = getattr(model, "_weight_conversions", None) or ()
+    rules = getattr(model, "_weight_conversions", None) or ()
     try:
         model = _without_quantiser(model, dtype)
     except NotImplementedError as error:
         raise UserError("the base model is stored quantised in a way that transformers can't undo.") from error
     # transformers forgets the private list by which it saves weights under their old names.
-    model._weight_conversions = [one for one in renamings if not getattr(one, "quantization_operation", None)]
-    model._weight_conversions = [one for one in model._weight_conversions if one.was_used()]
+    renamings = [rule for rule in rules if not getattr(rule, "quantization_operation", None)]
+    model._weight_conversions = [rule for rule in renamings if rule.was_used()]
     model.is_loaded_in_4bit = model.is_loaded_in_8bit = False
     return model
 
@@ -150,12 +152,15 @@ def _dequantised_layer(quantised: Any, dtype: torch.dtype) -> nn.Module:
     def make() -> Tensor:
         return dequantize_bnb_weight(quantised.weight, getattr(quantised, "state", None)).to(dtype)
 
-    inputs, outputs, is_turned = quantised.in_features, quantised.out_features, quantised.source_cls is Conv1D
+    inputs, outputs = quantised.in_features, quantised.out_features
+    is_transposed = quantised.source_cls is Conv1D
     weight = deferred.computed((outputs, inputs), dtype, quantised.weight.device, make)
     with torch.device("meta"):
-        layer: Any = Conv1D(outputs, inputs) if is_turned else nn.Linear(inputs, outputs)
-    layer.weight, layer.bias = nn.Parameter(weight.T.contiguous() if is_turned else weight), quantised.bias
-    if hook := getattr(quantised, "_hf_hook", None):  # Under a device map, it brings the input to the layer's device.
+        layer: Any = Conv1D(outputs, inputs) if is_transposed else nn.Linear(inputs, outputs)
+    layer.weight = nn.Parameter(weight.T.contiguous() if is_transposed else weight)
+    layer.bias = quantised.bias
+    hook = getattr(quantised, "_hf_hook", None)
+    if hook:  # Under a device map, it brings the input to the layer's device.
         add_hook_to_module(layer, AlignDevicesHook(hook.execution_device))
     return layer
 

@@ -35,8 +35,8 @@ class ModelWriter:
     def __post_init__(self) -> None:
         # Read now, since what a run started from may be gone by the time that it saves.
         self._base_identity = self.source.base.identity()
-        found = {name: self.source.file(name) for name in PROCESSOR_FILES}
-        self._processor_files = {name: path.read_bytes() for name, path in found.items() if path}
+        paths = {name: self.source.file(name) for name in PROCESSOR_FILES}
+        self._processor_files = {name: path.read_bytes() for name, path in paths.items() if path}
 
     def save(self, path: Path) -> None:
         with owned.replacing(path, stays=is_bystander) as folder:
@@ -63,7 +63,8 @@ class ModelWriter:
         task = "text2text-generation" if self.model.config.is_encoder_decoder else "text-generation"
         defaults = {"framework": "pytorch", "task": task, "pipeline": {"type": task}}
         _write_json(folder / BUNDLE, defaults | self.description | {"preprocessor": preprocessing})
-        if record := self._record(is_adapter=(folder / ADAPTER_CONFIG).exists()):
+        record = self._record(is_adapter=(folder / ADAPTER_CONFIG).exists())
+        if record:
             _write_json(folder / ADAPTER_RECORD, {"format": RECORD_FORMAT} | record)
 
     def _record(self, is_adapter: bool) -> dict[str, Any]:

@@ -21,8 +21,9 @@ def uses_template(preprocessor: Preprocessor) -> bool:
 
 def saved_tokenizer(folder: Path, preprocessor: Preprocessor) -> Any:
     """By transformers' own choice of class, unless that would need a plugin's code or the model's."""
-    own = type(preprocessor.tokenizer)
-    return (AutoTokenizer if own.__module__.startswith("transformers.") else own).from_pretrained(folder)
+    trained_with = type(preprocessor.tokenizer)
+    is_stock = trained_with.__module__.startswith("transformers.")
+    return (AutoTokenizer if is_stock else trained_with).from_pretrained(folder)
 
 
 def stock_ids(tokenizer: Any, messages: list[Message], preprocessor: Preprocessor) -> list[int] | None:
@@ -47,13 +48,13 @@ def check_saved(folder: Path, preprocessor: Preprocessor) -> None:
         return
     tokenizer = saved_tokenizer(folder, preprocessor)
     for kind, expected in preprocessor.sample_prompts().items():
-        sample, problem = samples.KINDS[kind], "writes another prompt than training did"
         try:
-            written = _prompt_ids(tokenizer, sample, preprocessor)
+            if _prompt_ids(tokenizer, samples.KINDS[kind], preprocessor) == expected:
+                continue
+            problem = "writes another prompt than training did"
         except Exception as error:
-            written, problem = None, f"fails ({cause(error)})"
-        if written != expected:
-            raise RunError(f"for a row with {kind}, the saved tokenizer {problem}, so the model was not written.")
+            problem = f"fails ({cause(error)})"
+        raise RunError(f"for a row with {kind}, the saved tokenizer {problem}, so the model was not written.")
 
 
 def _prompt_ids(tokenizer: Any, asked: Conversation, preprocessor: Preprocessor) -> list[int]:

@@ -21,7 +21,8 @@ def weight_files(folder: Path) -> list[Path]:
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).is_file():
             return [folder / name]
-        if (index := folder / f"{name}.index.json").is_file():
+        index = folder / f"{name}.index.json"
+        if index.is_file():
             files = [folder / file for file in sorted(set(read_json_object(index)["weight_map"].values()))]
             return files if all(file.is_file() for file in files) else []
     return []
@@ -30,7 +31,9 @@ def weight_files(folder: Path) -> list[Path]:
 def tensors(folder: Path, model: Any) -> dict[str, Tensor]:
     """As they are stored in a model's folder. `model` has that model's class."""
     config = read_json_object(folder / "config.json")
-    stored = {name: one for file in weight_files(folder) for name, one in streaming.deferred_tensors(file).items()}
+    stored: dict[str, Tensor] = {}
+    for file in weight_files(folder):
+        stored.update(streaming.deferred_tensors(file))
     # By the stored config, so that layers which an override has cut off don't come back.
     with torch.device("meta"):
         empty = type(model)(type(model.config).from_pretrained(folder))
@@ -44,12 +47,10 @@ def tensors(folder: Path, model: Any) -> dict[str, Tensor]:
 
 def _not_loaded(model: Any, names: list[str]) -> list[str]:
     """By transformers' own renaming. Its report of a load leaves out just the names that are wanted here."""
-    state, rules = model.state_dict(), get_model_conversion_mapping(model)
+    state = model.state_dict()
+    rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    return [
-        name
-        for name in names
-        if name not in state
-        and rename_source_key(name, renamings, converters, model.base_model_prefix, state)[0] not in state
-    ]
+    others = [name for name in names if name not in state]
+    prefix = model.base_model_prefix
+    return [name for name in others if rename_source_key(name, renamings, converters, prefix, state)[0] not in state]

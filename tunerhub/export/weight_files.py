@@ -58,13 +58,13 @@ def _stored_state(model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
     weights = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
     # A tensor with no memory has no address, so ties are found as those of an offloaded model are.
     shapes = {
-        name: torch.empty(one.shape, dtype=one.dtype, device="meta") if name in weights else one
-        for name, one in state.items()
+        name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") if name in weights else tensor
+        for name, tensor in state.items()
         if name not in (model._keys_to_ignore_on_save or ())
     }
     kept = {name: state[name] for name in remove_tied_weights_from_state_dict(shapes, model)}
-    if rules := getattr(model, "_weight_conversions", None):
-        model._weight_conversions = [rule for rule in rules if _has_reverse(rule)]
+    if getattr(model, "_weight_conversions", None):
+        model._weight_conversions = [rule for rule in model._weight_conversions if _has_reverse(rule)]
     return revert_weight_conversion(model, kept), metadata
 
 
@@ -79,23 +79,27 @@ def _has_reverse(rule: Any) -> bool:
 
 def _save_all_but_weights(model: Any, folder: Path) -> None:
     # transformers refuses some generation configs that it loads, and a quantiser would put the weights back.
-    own = model.generation_config, getattr(model, "hf_quantizer", None)
-    model.generation_config, model.hf_quantizer = GenerationConfig(), None
+    generation_config = model.generation_config
+    quantizer = getattr(model, "hf_quantizer", None)
+    model.generation_config = GenerationConfig()
+    model.hf_quantizer = None
     try:
         model.save_pretrained(folder, state_dict={})
     finally:
-        model.generation_config, model.hf_quantizer = own
+        model.generation_config = generation_config
+        model.hf_quantizer = quantizer
 
 
 def _write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     """A safetensors file. That library writes only tensors that are all in memory."""
     ordered = sorted(tensors, key=lambda name: -tensors[name].itemsize)  # The widest come first, so all are aligned.
     header: dict[str, object] = {"__metadata__": metadata}
-    end = 0
+    start = 0
     for name in ordered:
-        tensor, start = tensors[name], end
-        end += tensor.nbytes
+        tensor = tensors[name]
+        end = start + tensor.nbytes
         header[name] = {"dtype": _dtype_name(tensor.dtype), "shape": list(tensor.shape), "data_offsets": [start, end]}
+        start = end
     text = json.dumps(header, separators=(",", ":")).encode()
     text = text.ljust(math.ceil(len(text) / 8) * 8)
     with path.open("wb") as file:

@@ -1,4 +1,4 @@
-"""Following one metric over a run's evaluations."""
+"""A metric that a hook follows, and its best value over a run's evaluations."""
 
 import math
 from typing import Annotated, Any
@@ -27,7 +27,8 @@ class Best:
     """The best value so far."""
 
     def __init__(self, name: str, margin: float = 0.0) -> None:
-        self.name, self.margin = name, margin
+        self.name = name
+        self.margin = margin
         self.sign = 1 if metric(name).higher_is_better else -1
         self.value: float | None = None
 
@@ -43,6 +44,7 @@ class Best:
 
     def restore(self, state: dict[str, Any]) -> bool:
         """False if the state is of another metric: hooks may change on resume."""
-        if same := state.get("metric") == self.name:
-            self.value = state["best"]
-        return same
+        if state.get("metric") != self.name:
+            return False
+        self.value = state["best"]
+        return True

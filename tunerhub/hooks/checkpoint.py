@@ -37,7 +37,8 @@ class Checkpointing(Hook):
     def before_train(self, run: Run) -> None:
         self.clock = Clock(self.options.interval or run.total_steps)
         run.keep_checkpoints = self.options.keep
-        if self.outdated and (step := run.state.best_step):
+        step = run.state.best_step
+        if self.outdated and step:
             console.warn(f"the best was chosen by {self.outdated}, but no longer is. Step {step}'s checkpoint stays.")
             run.state.former_bests.append(step)
             run.state.best_step = None

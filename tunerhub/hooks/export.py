@@ -51,8 +51,12 @@ class Exporting(Hook):
         if self.options.push and settings.dataset.limit:
             console.note(f"dataset.limit makes this a trial, so nothing is uploaded to {self.options.push}.")
         request = self._request(settings, Path(settings.train.work_dir or "runs/new").expanduser())
+
+        def check_request() -> None:  # It returns nothing, since every rank would be sent the result.
+            export.check_request(request, settings.hub)
+
         try:
-            ranks.on_main(lambda: export.check_request(request, settings.hub) and None)
+            ranks.on_main(check_request)
         except UserError as error:
             raise UserError(f"train.hooks.export, whose options are named as these flags: {error}") from error
 
@@ -68,16 +72,17 @@ class Exporting(Hook):
         return export.Request(str(work_dir), to, replaces_folder=self.options.to is None, **options)
 
     def _export(self, run: Run) -> None:
-        request, model = self._request(run.settings, run.work_dir), run.settings.model
+        request = self._request(run.settings, run.work_dir)
         # The devices still hold the model in training. Given no device map, the export puts no second one there.
-        loading = {key: getattr(model, key) for key in ("type", "dtype", "trust_remote_code")}
+        loading = {key: getattr(run.settings.model, key) for key in ("type", "dtype", "trust_remote_code")}
         nodes = {"hub": run.settings.hub, "model": loading, "train.device": str(run.engine.device)}
         try:
             with ranks.alone():
                 result = export.export(request, [from_python("the run", nodes, Trust.LITERAL)])
         except (UserError, RunError, torch.OutOfMemoryError) as error:
-            again = ["tunerhub", "export", request.model, "--to", str(request.to), *["--merge"] * request.merge]
-            command = console.command_line(*again)
+            merge = ["--merge"] if request.merge else []
+            command = console.command_line("tunerhub", "export", request.model, "--to", str(request.to), *merge)
             raise RunError(f"the run finished, but not its export: {error} Try: {command}") from error
-        console.say(f"exported {result.what} to {request.to}{f' and {request.push}' * bool(request.push)}")
+        places = f"{request.to} and {request.push}" if request.push else request.to
+        console.say(f"exported {result.what} to {places}")
         console.say(result.check)

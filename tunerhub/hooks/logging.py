@@ -25,7 +25,8 @@ class Logging(Hook):
 
     def before_train(self, run: Run) -> None:
         self.clock = Clock(self.options.interval)
-        self.first_step, self.started = run.step, time.monotonic()
+        self.first_step = run.step
+        self.started = time.monotonic()
         if run.metrics:
             self.after_eval(run)
         if run.is_main and (console.stderr.is_terminal or console.stderr.is_jupyter):
@@ -55,7 +56,8 @@ class Logging(Hook):
             self.bar.stop()
 
     def _log(self, run: Run) -> None:
-        update, self.logged = run.update, run.step
+        self.logged = run.step
+        update = run.update
         assert update is not None
         run.folder.append_metrics(update.row())
         if not self.bar:

@@ -46,19 +46,20 @@ class Reporting(Hook):
 
     def _sample(self, run: Run, when: str) -> None:
         data = run.data.val or run.data.train
-        examples = list(data.select(np.unique(np.linspace(0, len(data) - 1, self.options.samples).astype(int))))
+        evenly_spaced = np.unique(np.linspace(0, len(data) - 1, self.options.samples).astype(int))
+        examples = list(data.select(evenly_spaced))
         with torch.no_grad():
             answers = answering.answers(run.executor, run.data.preprocessor, examples, self.options.max_new_tokens)
         if not (run.is_main and answers):
             return
         earlier = {}
         with suppress(UserError):
-            earlier = {one["prompt"]: one for one in read_json_object(run.folder.answers)["answers"]}
-        rows = [
-            earlier.get(one.prompt, {})
-            | {"prompt": one.prompt, "reference": one.reference, when: one.prediction + "…" * (not one.finished)}
-            for one in answers
-        ]
+            earlier = {row["prompt"]: row for row in read_json_object(run.folder.answers)["answers"]}
+        rows = []
+        for answer in answers:
+            text = answer.prediction if answer.finished else f"{answer.prediction}…"
+            row = {"prompt": answer.prompt, "reference": answer.reference, when: text}
+            rows.append(earlier.get(answer.prompt, {}) | row)
         disk.write_text(run.folder.answers, json.dumps({"answers": rows}, indent=2, ensure_ascii=False) + "\n")
 
     def _attempt(self, work: Callable[[], None], what: str, shared: bool = False) -> None:

@@ -50,7 +50,8 @@ class Tracker(Hook):
             raise UserError(f"the {self.library} hook needs its library. Install tunerhub's extra `{self.library}`.")
 
     def before_train(self, run: Run) -> None:
-        self.clock, self.working = Clock(self.options.interval), run.is_main
+        self.clock = Clock(self.options.interval)
+        self.working = run.is_main
         self._try(lambda: self.open(run))
         self.opened = self.working
         if run.metrics:
@@ -64,7 +65,8 @@ class Tracker(Hook):
         self._send(run.step, "eval", run.metrics)
 
     def after_train(self, run: Run) -> None:
-        self.working, self.opened = self.opened, False
+        self.working = self.opened  # What was opened is closed, even if sending has failed since.
+        self.opened = False
         self._try(lambda: self.close(run))
 
     def _send(self, step: int, group: str, row: Mapping[str, float]) -> None:
@@ -155,7 +157,8 @@ class WeightsAndBiases(Tracker):
         self.record = run.work_dir / "wandb" / "sent.json"
         self.record.parent.mkdir(exist_ok=True)
         self.sent = self._sent_before()
-        if (last := self.sent.get("train", 0)) > run.step:
+        last = self.sent.get("train", 0)
+        if last > run.step:
             console.note(f"wandb has the steps up to {last} from an earlier start, so they are not sent again.")
 
     def _sent_before(self) -> dict[str, int]:

@@ -109,10 +109,10 @@ class Checkpoints:
             if stored["format"] > FORMAT:
                 raise UserError(f"{path} has format {stored['format']}, from a newer tunerhub. Upgrade to resume it.")
             manifest = _AS_JSON.validate_python(stored)
-            for name, checksum in manifest.checksums.items() if verify else ():
-                if owned.checksum(path / name) != checksum:
+            for name, checksum in manifest.checksums.items():
+                if verify and owned.checksum(path / name) != checksum:
                     raise Damaged(f"{name} has changed since it was written")
-        except UserError:
+        except UserError:  # It is a ValueError.
             raise
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
             raise Damaged(cause(error)) from error
@@ -132,18 +132,22 @@ class Checkpoints:
 
     def set_aside_after(self, step: int) -> None:
         """Later checkpoints are damaged ones. They are kept, under names that no run reads."""
-        for later in (other for other in self.steps() if other > step):
+        for later in self.steps():
+            if later <= step:
+                continue
             name = f"damaged-{self.path(later).name}"
             names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
             disk.move(self.path(later), owned.free_name(self.folder / name for name in names))
 
     def prune(self, keep: int | None, spared: Collection[int]) -> None:
-        for step in self.steps()[:-keep] if keep else ():
+        """Delete all but the latest `keep`, and those that are spared. With None, all stay."""
+        older = self.steps()[:-keep] if keep else []
+        for step in older:
+            if step in spared or step in self._not_ours:
+                continue
             try:
-                if step in spared or step in self._not_ours or owned.remove(self.path(step)):
-                    continue
+                if not owned.remove(self.path(step)):
+                    self._not_ours.add(step)
+                    console.note(f"{self.path(step)} may have been changed since it was written, so it is not deleted.")
             except disk.InUse:
                 console.note(f"{self.path(step)} is in use, so it is not deleted yet.")
-                continue
-            self._not_ours.add(step)
-            console.note(f"{self.path(step)} may have been changed since it was written, so it is not deleted.")

@@ -28,10 +28,14 @@ from tunerhub.textfile import read_json_object, read_text, reading
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.config, self.metrics = path / "config.yaml", path / "metrics.jsonl"
-        self.summary, self.model = path / "summary.json", path / "model"
+        self.config = path / "config.yaml"
+        self.metrics = path / "metrics.jsonl"
+        self.summary = path / "summary.json"
+        self.model = path / "model"
         self.checkpoints = Checkpoints(path / "checkpoints")
-        self.gathered, self.report, self.answers = path / "gathered", path / "report.html", path / "answers.json"
+        self.gathered = path / "gathered"
+        self.report = path / "report.html"
+        self.answers = path / "answers.json"
         self.trained = path / "trained_examples.bin"
         self._lock = path / ".lock"
 
@@ -54,10 +58,13 @@ class RunFolder:
         path = Path(name).expanduser()
         if not os.path.isdir(path):  # noqa: PTH112 (pathlib raises on text that is no path)
             return None
-        whole = path.resolve()
-        inside = {whole.name == "model": whole.parent, whole.parent.name == "checkpoints": whole.parent.parent}
-        folders = [cls(one) for one in (path, inside.get(True)) if one]
-        return next((folder for folder in folders if "run_digest" in folder.read_summary()), None)
+        resolved = path.resolve()
+        folders = [cls(path)]
+        if resolved.parent.name == "checkpoints":
+            folders.append(cls(resolved.parent.parent))
+        elif resolved.name == "model":
+            folders.append(cls(resolved.parent))
+        return next((folder for folder in folders if folder.read_summary()), None)
 
     def read_config(self) -> dict[str, Any]:
         """The saved tree as plain values. Nothing that it names is looked up."""
@@ -68,35 +75,39 @@ class RunFolder:
         return parsed(SavedConfig, self.read_config(), self.config)
 
     def saved_summary(self) -> Summary:
-        stored = self.read_summary()
-        return parsed(Summary, stored if "run_digest" in stored else {}, self.summary)  # Other tools use that name too.
+        return parsed(Summary, self.read_summary(), self.summary)
+
+    def read_summary(self) -> dict[str, Any]:
+        """Empty unless tunerhub wrote it. Other tools use the name summary.json too."""
+        try:
+            stored = read_json_object(self.summary)
+        except UserError:
+            return {}
+        return stored if "run_digest" in stored else {}
 
     def result(self) -> Result:
         summary = self.read_summary()
         return Result(self.path, self.model, summary["status"], summary["steps"], summary["metrics"], summary)
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        lines = self.metrics.read_text("utf-8", "replace").splitlines() if self.metrics.is_file() else []
-        return [json.loads(line) for line in lines if _step_of(line) < math.inf]
+        return [json.loads(line) for line in self._metric_lines() if _step_of(line) < math.inf]
 
-    def read_summary(self) -> dict[str, Any]:
-        try:
-            return read_json_object(self.summary)
-        except UserError:
-            return {}
+    def _metric_lines(self) -> list[str]:
+        return self.metrics.read_text("utf-8", "replace").splitlines() if self.metrics.is_file() else []
 
     def write_trained(self, examples: Examples, start: "RunFolder | None") -> None:
         """The digests by which `eval` knows a training example again, with those of the run that this one continues."""
-        earlier = [digests for run in (self, start) if run and (digests := run.read_trained()) is not None]
+        parts = [examples.records["digest"], self.read_trained(), start.read_trained() if start else None]
+        digests = np.unique(np.concatenate([part for part in parts if part is not None]))
         with disk.writing(self.trained):
-            np.unique(np.concatenate([examples.records["digest"], *earlier])).tofile(self.trained)
+            digests.tofile(self.trained)
 
     def read_trained(self) -> NDArray[np.uint64] | None:
         with reading(self.trained):
             return np.fromfile(self.trained, "<u8") if self.trained.is_file() else None
 
     def holds_run(self) -> bool:
-        return "run_digest" in self.read_summary() or self.checkpoints.are_ours()
+        return bool(self.read_summary()) or self.checkpoints.are_ours()
 
     def check_usable(self, resume: bool) -> None:
         """Refuse a folder that is busy, that we can't write to, or whose files we would overwrite."""
@@ -125,7 +136,8 @@ class RunFolder:
     def check_model_replaceable(self) -> None:
         """Before training, since at its end all that can be done for such files is to move them out of the way."""
         changed = owned.foreign(self.model) if owned.has_record(self.model) else []
-        if loaded := [name for name in changed if not is_bystander(name)]:
+        loaded = [name for name in changed if not is_bystander(name)]
+        if loaded:
             raise UserError(
                 f"{self.model} has been changed since it was written ({some(loaded)}), and going on would replace it. "
                 "Move that folder, or the changed files, elsewhere first."
@@ -153,7 +165,7 @@ class RunFolder:
         owned.clear_leftovers(self.path, [path.name for path in ours])
         owned.clear_leftovers(self.checkpoints.folder, ["step-*"])
         self.checkpoints.set_aside_after(step)
-        lines = self.metrics.read_text("utf-8", "replace").splitlines() if step and self.metrics.exists() else []
+        lines = self._metric_lines() if step else []
         disk.write_text(self.metrics, "".join(f"{line}\n" for line in lines if _step_of(line) <= step))
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:

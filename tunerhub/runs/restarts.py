@@ -20,11 +20,14 @@ def are_possible() -> bool:
 
 def is_restart(folder: RunFolder | None) -> bool:
     """Whether one of the present launchers has run other processes here before."""
-    before: list[list[object]] = []
+    recorded: list[list[object]] = []
     with suppress(OSError, ValueError):
-        before = json.loads((folder.path / _FILE).read_bytes()) if folder else []
-    own = _identity() if are_possible() else None  # On Windows, a parent that has ended can't be looked up.
-    return any(ranks.gather(own is not None and own not in before and any(one[0] == own[0] for one in before)))
+        recorded = json.loads((folder.path / _FILE).read_bytes()) if folder else []
+    was_restarted = False
+    if are_possible():  # On Windows, a parent that has ended can't be looked up.
+        identity = _identity()
+        was_restarted = identity not in recorded and identity[0] in [earlier[0] for earlier in recorded]
+    return any(ranks.gather(was_restarted))
 
 
 def record(folder: RunFolder) -> None:
@@ -34,5 +37,6 @@ def record(folder: RunFolder) -> None:
 
 
 def _identity() -> list[object]:
+    """This process's launcher, and its own id."""
     launcher = psutil.Process(os.getppid() or None)
     return [f"{socket.gethostname()} {launcher.pid} {launcher.create_time():.0f}", os.getpid()]

@@ -41,18 +41,20 @@ def check(
         saved = checkpoint.manifest.signature
         signature.check_settings(saved, config, checkpoint.path)
         signature.check_weights(saved, now, checkpoint.path)
-        if node := signature.other_examples(saved, now):
+        node = signature.other_examples(saved, now)
+        if node:
             raise UserError(
                 f"{node} now gives other examples than in {checkpoint.path}, so the run can't be resumed. "
-                f"{_why_other_examples(folder, checkpoint, config, data)} {_way_on(folder, checkpoint.path, config)}"
+                f"{_why_other_examples(folder, checkpoint, config, data)} "
+                f"{_how_to_go_on(folder, checkpoint.path, config)}"
             )
         signature.check_length(saved, now, config, checkpoint.path)
     elif stored.status == "finished" and not _is_same_run(stored, now, config):
         corrected = ", or by an earlier version whose examples a correction has changed"
-        earlier = corrected if _is_earlier(folder, None) else ""
+        earlier = corrected if _is_from_earlier_version(folder, None) else ""
         raise UserError(
             f"{folder.path} was finished with other settings or data{earlier}, and has no checkpoint to go on from. "
-            f"{_way_on(folder, folder.model, config)}"
+            f"{_how_to_go_on(folder, folder.model, config)}"
         )
 
 
@@ -62,15 +64,15 @@ def explaining(folder: RunFolder, checkpoint: Checkpoint | None, config: Section
     try:
         yield
     except UserError as error:
-        if not (checkpoint and _is_earlier(folder, checkpoint)):
+        if not (checkpoint and _is_from_earlier_version(folder, checkpoint)):
             raise
-        if _is_untouched(folder, checkpoint, config):
+        if _has_unchanged_files(folder, checkpoint, config):
             why = "Its data files have not changed since, so a correction in this version may be what refuses them."
         else:
             why = "If its data is as it was then, a correction in this version may be what refuses it."
         raise UserError(
             f"{error}\n{folder.path} was made by an earlier version of tunerhub. {why} If mending that changes the "
-            f"examples, the run can't be resumed. {_way_on(folder, checkpoint.path, config)}"
+            f"examples, the run can't be resumed. {_how_to_go_on(folder, checkpoint.path, config)}"
         ) from error
 
 
@@ -81,7 +83,7 @@ def _is_same_run(stored: Summary, now: signature.Signature, config: Section) -> 
     return stored.run_digest in (now.digest(), as_then.digest())
 
 
-def _is_earlier(folder: RunFolder, checkpoint: Checkpoint | None) -> bool:
+def _is_from_earlier_version(folder: RunFolder, checkpoint: Checkpoint | None) -> bool:
     if checkpoint:
         return checkpoint.manifest.signature.version != tunerhub.__version__
     version = folder.saved_summary().versions.get("tunerhub")
@@ -90,9 +92,9 @@ def _is_earlier(folder: RunFolder, checkpoint: Checkpoint | None) -> bool:
 
 def _why_other_examples(folder: RunFolder, checkpoint: Checkpoint, config: Section, data: Data) -> str:
     """A checkpoint knows examples, not files, so for an earlier version's run this goes by what else is known."""
-    if not _is_earlier(folder, checkpoint):
+    if not _is_from_earlier_version(folder, checkpoint):
         return "Its data or its tokenizer has changed; with those as they were, it resumes."
-    if _is_untouched(folder, checkpoint, config):
+    if _has_unchanged_files(folder, checkpoint, config):
         return (
             "An earlier version of tunerhub made it, and its data files have not changed since: "
             "a correction has changed the examples that they give."
@@ -106,7 +108,7 @@ def _why_other_examples(folder: RunFolder, checkpoint: Checkpoint, config: Secti
     )
 
 
-def _is_untouched(folder: RunFolder, checkpoint: Checkpoint, config: Section) -> bool:
+def _has_unchanged_files(folder: RunFolder, checkpoint: Checkpoint, config: Section) -> bool:
     """Whether the data is the local files that the run named, and they are older than its training."""
     if _other_data(folder, config):
         return False
@@ -122,15 +124,15 @@ def _is_untouched(folder: RunFolder, checkpoint: Checkpoint, config: Section) ->
 def _other_data(folder: RunFolder, config: Section) -> dict[str, Any]:
     """The data's nodes that differ from those in the run's own config."""
     saved = folder.saved_config().dataset
-    entries = {side: entry for side in _SIDES if (entry := config.find(f"dataset.{side}"))}
-    return {
-        entry.node: entry.saved()
-        for side, entry in entries.items()
-        if saved.get(side) not in (entry.saved(), entry.shown())
-    }
+    differing = {}
+    for side in _SIDES:
+        entry = config.find(f"dataset.{side}")
+        if entry and saved.get(side) not in (entry.saved(), entry.shown()):
+            differing[entry.node] = entry.saved()
+    return differing
 
 
-def _way_on(folder: RunFolder, weights: Path, config: Section) -> str:
+def _how_to_go_on(folder: RunFolder, weights: Path, config: Section) -> str:
     advice = "To go on from its weights, start a new run"
     if any(ROWS_IN_PYTHON in config.get(f"dataset.{side}") for side in _SIDES) or not folder.config.is_file():
         return f"{advice} with {weights} as its model, in another folder."

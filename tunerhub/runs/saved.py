@@ -47,6 +47,7 @@ class Start(_Record):
 class Audit(_Record):
     rows: int | None = None
     examples: int | None = None
+    val_examples: int = 0
     val_fingerprint: str | None = None
     findings: list[tuple[Level, str]] = []
 
@@ -56,6 +57,7 @@ class Summary(_Record):
     hooks_done: bool = False
     steps: int = 0
     model_step: int | None = None
+    higher_is_better: dict[str, bool] = {}
     run_digest: str | None = None
     start: Start = Start()
     versions: dict[str, str] = {}

@@ -43,12 +43,16 @@ def write(folder: Path, stem: str, items: Iterable[tuple[str, Any]]) -> tuple[di
 
 
 def check_finite(name: str, tensor: Tensor) -> None:
+    if not is_finite(tensor):
+        raise RunError(f"{name} is no longer finite, so it was not saved. A lower train.optimizer.lr may help.")
+
+
+def is_finite(tensor: Tensor) -> bool:
     if not (tensor.is_floating_point() and tensor.numel()):
-        return
+        return True
     values = tensor.detach().bfloat16() if tensor.itemsize == 1 else tensor.detach()  # 8-bit floats have no `aminmax`.
     # A NaN shows in both ends, and finding those takes a tenth of the time of a mask over the whole.
-    if not all(end.isfinite() for end in values.aminmax()):
-        raise RunError(f"{name} is no longer finite, so it was not saved. A lower train.optimizer.lr may help.")
+    return all(end.isfinite() for end in values.aminmax())
 
 
 class Shards(Mapping[str, Any]):

@@ -13,6 +13,11 @@ from tunerhub.errors import UserError, brief
 from tunerhub.hub import identity
 from tunerhub.models.source import ModelSource
 
+_PLACES = (
+    *("model.name", "model.base", "tuner.init_from", "train.work_dir"),
+    *("dataset.train", "dataset.val", "dataset.cache_dir"),
+)
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -43,23 +48,21 @@ class Signature:
 def weights(source: ModelSource, init_from: str | None) -> dict[str, str | None]:
     """Fingerprints of what a run starts from."""
     adapter = source.adapter.identity() if source.adapter else None
-    return {
-        "model.name": source.base.identity() + ("" if init_from else adapter or ""),
-        "tuner.init_from": init_from and (adapter or identity(Path(init_from).expanduser())),
-    }
+    if init_from:
+        return {
+            "model.name": source.base.identity(),
+            "tuner.init_from": adapter or identity(Path(init_from).expanduser()),
+        }
+    return {"model.name": source.base.identity() + (adapter or ""), "tuner.init_from": init_from}
 
 
 def common(root: Section) -> dict[str, Any]:
     """The settings that all ranks must share. Where files lie may differ, and their contents are compared instead."""
-    own = ("model.name", "model.base", "tuner.init_from", "dataset.train", "dataset.val", "dataset.cache_dir")
-    return {
-        one.node: one.compared()
-        for one in root.entries()
-        if one.node not in (*own, "train.work_dir") and not one.secret
-    }
+    return {entry.node: entry.compared() for entry in root.entries() if not (entry.node in _PLACES or entry.secret)}
 
 
 def fixed(root: Section) -> list[Entry]:
+    """The settings that may not change on resume."""
     return [
         entry
         for entry in root.entries()
@@ -75,8 +78,9 @@ def check_settings(saved: Signature, root: Section, checkpoint: object) -> None:
         if not newer and saved.settings.get(node) != entry.compared():
             was = brief(saved.settings.get(node))
             raise _refusal(f"{subject(node, entry.shown(), entry.layer)} was {was} in {checkpoint}")
-    if gone := next((node for node in saved.settings if node not in now and node.endswith(".type")), None):
-        raise _refusal(f"{gone.removesuffix('.type')} is removed, but was there in {checkpoint}")
+    for node in saved.settings:
+        if node.endswith(".type") and node not in now:
+            raise _refusal(f"{node.removesuffix('.type')} is removed, but was there in {checkpoint}")
 
 
 def check_weights(saved: Signature, now: Signature, checkpoint: object) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,8 +29,10 @@ class Question(NamedTuple):
 def question(example: Example) -> Question | None:
     """An example's last answer and all that precedes it. Plain text, which has loss throughout, asks nothing."""
     trained = np.flatnonzero(example.labels != IGNORE)
-    start = int(trained[np.r_[0, np.flatnonzero(np.diff(trained) > 1) + 1][-1]])
-    given, encoder_ids = example.input_ids[:start].tolist(), example.encoder_ids.tolist()
+    starts = trained[np.diff(trained, prepend=-2) > 1]  # Of each run of tokens with loss.
+    start = int(starts[-1])
+    given = example.input_ids[:start].tolist()
+    encoder_ids = example.encoder_ids.tolist()
     if not encoder_ids and start <= 1:
         return None
     prompt = Prompt(encoder_ids, given) if encoder_ids else Prompt(given)
@@ -49,49 +51,57 @@ def answers(
     executor: Executor, preprocessor: Preprocessor, examples: Sequence[Example], most: int | None = None
 ) -> list[Answer]:
     """Greedy ones, of at most `most` tokens, or twice the longest reference. Each is made on one rank; all get all."""
-    engine, model, tokenizer = executor.engine, executor.model, preprocessor.tokenizer
-    asked = {number: one for number, example in enumerate(examples) if (one := question(example.sides[0]))}
-    if not asked:
+    tokenizer = preprocessor.tokenizer
+    questions = {index: asked for index, example in enumerate(examples) if (asked := question(example.sides[0]))}
+    if not questions:
         return []
-    decoding = Decoding(most or max(32, 2 * max(len(one.reference) for one in asked.values())))
-    batches = _batches(executor, preprocessor, asked, decoding.max_new_tokens)
-    if engine.lockstep:
-        batches += [batches[-1]] * (-len(batches) % ranks.size())
-    made: dict[int, list[int]] = {}
-    with console.counting(f"answering {len(asked):,} prompts") as show:
-        for batch in batches[ranks.rank() :: ranks.size()]:
-            work = partial(generate.continuations, model, tokenizer, [asked[at].prompt for at in batch], decoding)
-            made.update(zip(batch, engine.call(work), strict=True))
-            show(len(made) * ranks.size())
-    made = {number: ids for part in ranks.gather(made) for number, ids in part.items()}
-    stops = generate.stop_ids(model)
+    longest = max(len(asked.reference) for asked in questions.values())
+    prompts = {index: asked.prompt for index, asked in questions.items()}
+    generated = _generate(executor, tokenizer, prompts, Decoding(most or max(32, 2 * longest)))
+    stops = generate.stop_ids(executor.model)
     # Other special tokens are a part of the answer, such as the tags around a tool call.
     hidden = {*stops, tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
 
     def text(ids: list[int]) -> str:
-        return tokenizer.decode([one for one in ids if one not in hidden]).strip()
+        return tokenizer.decode([token for token in ids if token not in hidden]).strip()
 
-    return [
-        Answer(at, tokenizer.decode(one.prompt.ids), text(one.reference), text(made[at]), made[at][-1] in stops)
-        for at, one in asked.items()
-        if at in made
-    ]
+    made = []
+    for index, ids in sorted(generated.items()):
+        prompt, reference = questions[index]
+        made.append(Answer(index, tokenizer.decode(prompt.ids), text(reference), text(ids), ids[-1] in stops))
+    return made
 
 
-def _batches(executor: Executor, preprocessor: Preprocessor, asked: dict[int, Question], new: int) -> list[list[int]]:
+def _generate(
+    executor: Executor, tokenizer: Any, prompts: dict[int, Prompt], decoding: Decoding
+) -> dict[int, list[int]]:
+    """By the prompts' keys. A prompt that leaves no room for an answer gets none."""
+    batches = _batches(executor, tokenizer, prompts, decoding.max_new_tokens)
+    if executor.engine.lockstep:
+        batches += [batches[-1]] * (-len(batches) % ranks.size())
+    generated: dict[int, list[int]] = {}
+    with console.counting(f"answering {len(prompts):,} prompts") as show:
+        for batch in batches[ranks.rank() :: ranks.size()]:
+            work = partial(generate.continuations, executor.model, tokenizer, [prompts[key] for key in batch], decoding)
+            generated.update(zip(batch, executor.engine.call(work), strict=True))
+            show(len(generated) * ranks.size())
+    return {key: ids for part in ranks.gather(generated) for key, ids in part.items()}
+
+
+def _batches(executor: Executor, tokenizer: Any, prompts: dict[int, Prompt], new_tokens: int) -> list[list[int]]:
     """Prompts of similar lengths, such that none changes another's answer or cuts it short."""
-    model, planner = executor.model, executor.planner
+    planner = executor.planner
     batches: list[list[int]] = []
-    last = None
-    may_pad = planner.path.packed or model.config.is_encoder_decoder  # Padding would enter a recurrent state.
-    for number in sorted(asked, key=lambda at: len(asked[at].prompt.ids)):
-        prompt = asked[number].prompt
-        if (room := generate.room(model, preprocessor.tokenizer, prompt, new)) < 1:
+    last_kind = None
+    may_pad = planner.path.packed or executor.model.config.is_encoder_decoder  # Padding would enter a recurrent state.
+    for key, prompt in sorted(prompts.items(), key=lambda item: len(item[1].ids)):
+        room = generate.room(executor.model, tokenizer, prompt, new_tokens)
+        if room < 1:
             continue
         kind = (room, len(prompt.decoder), None if may_pad else len(prompt.ids))
         rows = min(_MOST_ROWS, _TOKENS_PER_BUDGET * planner.agreed_budget.most // (len(prompt.ids) + room))
-        if kind != last or len(batches[-1]) >= rows or planner.path.unpadded:
+        if kind != last_kind or len(batches[-1]) >= rows or planner.path.unpadded:
             batches.append([])
-        batches[-1].append(number)
-        last = kind
+        batches[-1].append(key)
+        last_kind = kind
     return batches

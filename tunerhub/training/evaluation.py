@@ -19,9 +19,9 @@ from tunerhub.training.executor import EXAMPLES_AT_ONCE, Executor
 
 
 def metric(name: str, subject: str | None = None) -> type[Metric]:
-    found = registry.resolve("metrics", name, subject)
-    assert issubclass(found, Metric)
-    return found
+    component = registry.resolve("metrics", name, subject)
+    assert issubclass(component, Metric)
+    return component
 
 
 def check_metrics(names: Iterable[str], examples: Examples) -> None:
@@ -46,11 +46,11 @@ def evaluate(
     measures = _trainers_means(executor, examples, scored) if asks_trainer else {"loss": math.nan}
     chosen = [example.sides[0] for example in examples]
     log_probs, hits, rejected_log_probs = [], [], []
-    for example, (own_log_probs, own_hits) in zip(chosen, scored, strict=True):
-        log_probs.append(own_log_probs[: example.targets])
-        hits.append(own_hits[: example.targets].bool())
-        if len(own_log_probs) > example.targets:
-            rejected_log_probs.append(own_log_probs[example.targets :])
+    for example, (all_log_probs, all_hits) in zip(chosen, scored, strict=True):
+        log_probs.append(all_log_probs[: example.targets])
+        hits.append(all_hits[: example.targets].bool())
+        if len(all_log_probs) > example.targets:  # A pair's rejected tokens follow its chosen ones.
+            rejected_log_probs.append(all_log_probs[example.targets :])
     answers = answering.answers(executor, preprocessor, examples, max_new_tokens) if generates else ()
     return Evaluation(measures.pop("loss"), chosen, log_probs, hits, answers, rejected_log_probs, measures)
 

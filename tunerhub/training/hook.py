@@ -77,10 +77,12 @@ class Clock:
     """Says when an interval has passed. Every rank must ask, and all go by rank 0's time."""
 
     def __init__(self, interval: int | str) -> None:
-        self.interval, self.since = interval, time.monotonic()
+        self.interval = interval
+        self.since = time.monotonic()
 
     def is_due(self, run: "Run") -> bool:
-        if not (match := _TIME.fullmatch(str(self.interval))):
+        match = _TIME.fullmatch(str(self.interval))
+        if not match:
             return run.step % in_steps(self.interval, run.sampler.steps_per_epoch) == 0
         seconds = float(match.group(1)) * {"s": 1, "m": 60, "h": 3600}[match.group(2)]
         if ranks.on_main(lambda: time.monotonic() - self.since < seconds):

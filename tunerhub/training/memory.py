@@ -20,9 +20,11 @@ from tunerhub.forward.needs import Needs
 from tunerhub.models import placement
 
 # Larger passes than the first are no faster, and are made only to keep a shared prefix together.
-CPU_BUDGET, ACCELERATOR_BUDGET = Budget(usual=640, most=2048), Budget(usual=8192, most=16384)
+CPU_BUDGET = Budget(usual=640, most=2048)
+ACCELERATOR_BUDGET = Budget(usual=8192, most=16384)
 # The share of the free memory that a pass's tokens may plan on. A host that runs out kills without warning.
-CPU_SHARE, ACCELERATOR_SHARE = 0.25, 0.7
+CPU_SHARE = 0.25
+ACCELERATOR_SHARE = 0.7
 # With less room than this many tokens, recomputing in larger passes is the faster way.
 FEWEST_TOKENS = 256
 
@@ -38,7 +40,7 @@ class Lengths(NamedTuple):
     def of(cls, train: Examples, *others: Examples) -> Self:
         lengths = np.sort(train.records["length"]).astype(np.int64)
         typical = int(lengths[np.searchsorted(lengths.cumsum(), lengths.sum() / 2)])
-        return cls(min(typical, train.largest), max(one.largest for one in (train, *others)))
+        return cls(min(typical, train.largest), max(examples.largest for examples in (train, *others)))
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,8 @@ class Plan:
 
 
 def largest_budget(options: TrainOptions, device_type: str) -> Budget:
-    if (asked := options.micro_batch_tokens) != "auto":
-        return Budget(asked, asked)
+    if options.micro_batch_tokens != "auto":
+        return Budget(options.micro_batch_tokens, options.micro_batch_tokens)
     return CPU_BUDGET if device_type == "cpu" else ACCELERATOR_BUDGET
 
 
@@ -86,7 +88,7 @@ def plan(
     if options.gradient_checkpointing is True and not can_recompute:
         raise UserError("train.gradient_checkpointing is on, but this model can't do that.")
     share = CPU_SHARE if device_type == "cpu" else ACCELERATOR_SHARE
-    budget, automatic = largest_budget(options, device_type), options.micro_batch_tokens == "auto"
+    budget = largest_budget(options, device_type)
 
     def fits(tokens: int, recompute: bool) -> bool:
         fixed = needs.of(0, recompute)
@@ -96,26 +98,27 @@ def plan(
     usual = max(lengths.typical, min(FEWEST_TOKENS, budget.most, options.batch_size * lengths.largest))
     always = options.gradient_checkpointing is True or (may_choose and not fits(usual, recompute=False))
     # Halving, so that a little more or less free memory seldom changes how a resumed run cuts its updates.
-    while automatic and budget.most > FEWEST_TOKENS and not fits(budget.most, always):
+    while options.micro_batch_tokens == "auto" and budget.most > FEWEST_TOKENS and not fits(budget.most, always):
         budget = budget.halved()
     largest = max(lengths.largest, min(budget.most, options.batch_size * lengths.largest))
     if always or not may_choose or fits(largest, recompute=False):
         return Plan(budget, 0 if always else math.inf, free)
-    return Plan(budget, bisect_left(range(1, largest), True, key=lambda tokens: not fits(tokens, False)), free)
+    most_that_fit = bisect_left(range(1, largest), True, key=lambda tokens: not fits(tokens, recompute=False))
+    return Plan(budget, most_that_fit, free)
 
 
 def check_fits(chosen: Plan, needs: Needs, options: TrainOptions, largest: int, state: int) -> None:
     """For an unusual architecture the estimate may be a third too high, and a run that could fit is not refused."""
     asked = min(chosen.budget.most, options.batch_size * largest) if options.micro_batch_tokens != "auto" else 0
     tokens = max(largest, asked)
-    if (needed := needs.of(tokens, tokens > chosen.recompute_above)) * 0.66 <= chosen.free:
+    needed = needs.of(tokens, tokens > chosen.recompute_above)
+    if needed * 0.66 <= chosen.free:
         return
-    ways = [
-        *(["lower train.micro_batch_tokens"] if tokens > largest else ["lower preprocessor.sequence_length"]),
-        *(["set train.gradient_checkpointing=auto"] if options.gradient_checkpointing is False else []),
-        "use tuner.type=lora or qlora" if state > needed else "use tuner.type=qlora",
-        "spread the model with train.hooks.deepspeed",
-    ]
+    ways = ["lower train.micro_batch_tokens" if tokens > largest else "lower preprocessor.sequence_length"]
+    if options.gradient_checkpointing is False:
+        ways.append("set train.gradient_checkpointing=auto")
+    ways.append("use tuner.type=lora or qlora" if state > needed else "use tuner.type=qlora")
+    ways.append("spread the model with train.hooks.deepspeed")
     raise UserError(
         f"this run doesn't fit: {(chosen.free + state) / 1e9:.1f} GB are free beside the weights, but gradients and "
         f"optimizer take about {state / 1e9:.1f} GB, and a pass of {tokens:,} tokens {needed / 1e9:.1f} GB. "
@@ -125,16 +128,17 @@ def check_fits(chosen: Plan, needs: Needs, options: TrainOptions, largest: int, 
 
 def free_bytes(model: Any, device: torch.device) -> int:
     """The least that any rank has. A model that is spread over devices has the room of them all."""
-    devices = {one.device for one in model.parameters() if one.device.type == device.type} or {device}
-    if known := list(filter(None, map(placement.device_memory, devices))):
-        free = sum(own for own, _ in known)
+    devices = {weight.device for weight in model.parameters() if weight.device.type == device.type} or {device}
+    known = list(filter(None, map(placement.device_memory, devices)))
+    if known:
+        free = sum(device_free for device_free, _ in known)
     else:
-        free = host.free_bytes() // (int(os.environ.get("LOCAL_WORLD_SIZE") or 1) if ranks.size() > 1 else 1)
+        ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE") or 1) if ranks.size() > 1 else 1
+        free = host.free_bytes() // ranks_here
     return min(ranks.gather(free))
 
 
 def peak(device: torch.device) -> int:
     """The accelerator's, where it keeps count; else the process's resident memory."""
-    if ask := getattr(torch.get_device_module(device), "max_memory_allocated", None):
-        return ask(device)
-    return host.peak_bytes()
+    module = torch.get_device_module(device)
+    return module.max_memory_allocated(device) if hasattr(module, "max_memory_allocated") else host.peak_bytes()

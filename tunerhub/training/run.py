@@ -101,8 +101,10 @@ class Run:
             raise UserError("a hook asked for an evaluation, but there is no validation data.")
         watched = (name for hook in self.hooks.values() for name in hook.watches())
         names = ["loss", *self.executor.trainer.metrics, *metrics, *watched]
-        if wanted := [name for name in dict.fromkeys(names) if name not in self.metrics]:
-            generates, examples = any(evaluation.metric(name).generates for name in wanted), list(self.data.val)
+        wanted = [name for name in dict.fromkeys(names) if name not in self.metrics]
+        if wanted:
+            generates = any(evaluation.metric(name).generates for name in wanted)
+            examples = list(self.data.val)
             result = evaluation.evaluate(self.executor, self.data.preprocessor, examples, generates, max_new_tokens)
             self.metrics |= evaluation.compute(result, wanted)
             self.state.higher_is_better |= {name: evaluation.metric(name).higher_is_better for name in wanted}
@@ -110,7 +112,8 @@ class Run:
 
     def answer(self, prompt: str, max_new_tokens: int = 64) -> str:
         """The model's greedy answer to a user's message."""
-        messages, decoding = [{"role": "user", "content": prompt}], generate.Decoding(max_new_tokens)
+        messages = [{"role": "user", "content": prompt}]
+        decoding = generate.Decoding(max_new_tokens)
         with torch.no_grad():
             return self.engine.call(lambda: generate.reply(self.model, self.data.preprocessor, messages, decoding)).text
 
@@ -126,11 +129,11 @@ class Run:
 
     def agree(self) -> None:
         """What a hook has asked for on any rank holds on all."""
-        reasons, wanted, bests = zip(
-            *ranks.gather((self.state.stop_reason, self.checkpoint_wanted, self.state.best_step)), strict=True
-        )
+        requests = ranks.gather((self.state.stop_reason, self.checkpoint_wanted, self.state.best_step))
+        reasons, wanted, bests = zip(*requests, strict=True)
         self.state.stop_reason = next((reason for reason in reasons if reason is not None), None)
-        self.checkpoint_wanted, self.state.best_step = any(wanted), max(filter(None, bests), default=None)
+        self.checkpoint_wanted = any(wanted)
+        self.state.best_step = max(filter(None, bests), default=None)
 
     def notify(self, event: Event) -> None:
         hooks = sorted(self.hooks.values(), key=lambda hook: get_args(Phase).index(hook.phase))

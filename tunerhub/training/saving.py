@@ -38,7 +38,8 @@ def restore(run: Run, checkpoint: Checkpoint) -> None:
     if run.total_steps > manifest.signature.total_steps:
         run.state.stop_reason = None
     for key, hook in run.hooks.items():
-        if (saved := manifest.hooks.get(key)) and saved["class"] == type(hook).__qualname__:
+        saved = manifest.hooks.get(key)
+        if saved and saved["class"] == type(hook).__qualname__:
             hook.load_state_dict(saved["state"])
 
 
@@ -61,12 +62,14 @@ def save_model(run: Run) -> int:
 
 
 def _earlier_best(run: Run) -> Checkpoint | None:
-    if (step := run.state.best_step or run.step) == run.step:
+    step = run.state.best_step
+    if not step or step == run.step:
         return None
     try:
         return run.folder.checkpoints.read(step)
     except Damaged as reason:
-        best, last = run.folder.checkpoints.path(step), run.folder.checkpoints.path(run.step)
+        best = run.folder.checkpoints.path(step)
+        last = run.folder.checkpoints.path(run.step)
         raise RunError(
             f"the best checkpoint, {best}, is damaged ({reason}), so {run.folder.model} can't be written. Restore it "
             f"and resume, or take the last weights: {last} opens wherever a model does."
@@ -78,7 +81,7 @@ def _save_from_parts(run: Run) -> None:
     tensors = run.writer.tuner.saved(run.model)
     wholes = ((name, run.engine.whole(tensor)) for name, tensor in tensors.items())
     if run.is_main:
-        own = {name: tensor.data for name, tensor in tensors.items()}
+        parts = {name: tensor.data for name, tensor in tensors.items()}
         with disk.scratch_folder(run.folder.gathered) as folder:
             shards.write(folder, "weights", wholes)
             try:
@@ -87,9 +90,9 @@ def _save_from_parts(run: Run) -> None:
                 run.writer.save(run.folder.model)
             finally:
                 for name, tensor in tensors.items():
-                    tensor.data = own[name]
+                    tensor.data = parts[name]
     else:
-        deque(wholes, maxlen=0)
+        deque(wholes, maxlen=0)  # Each gives its part.
     ranks.gather(None)
 
 

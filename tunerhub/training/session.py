@@ -32,7 +32,9 @@ def execute(run: Run, resume: bool) -> Result:
             console.say(f"resuming from {start.path}")
         elif resume:
             console.note(f"{run.folder.path} has no checkpoint, so the run starts from the beginning.")
-        run.status, run.metrics, run.error = "running", {}, None
+        run.status = "running"
+        run.metrics = {}
+        run.error = None
         run.state.train_seconds += seconds
         restarts.record(run.folder)
         with signals.held() as held, ranks.training(lambda: _failed(run)):
@@ -45,7 +47,8 @@ def _claim(run: Run, resume: bool, lock: ExitStack) -> Result | Checkpoint | Non
     folder = run.folder
     lock.enter_context(folder.locked())
     folder.check_free(resume)  # Another run may have come and gone while the model loaded.
-    if result := resuming.finished(folder, run.signature, run.config):
+    result = resuming.finished(folder, run.signature, run.config)
+    if result:
         return result
     checkpoint = folder.checkpoints.newest()
     resuming.check(folder, checkpoint, run.signature, run.config, run.data)
@@ -59,7 +62,8 @@ def _prepare_trainer(run: Run, start: Checkpoint | None) -> float:
     """Before a checkpoint's weights are loaded, so that a run made longer still has its first ones as a reference."""
     started = time.perf_counter()
     trainer = run.executor.trainer
-    if start and (saved := start.trainer_state()):
+    saved = start.trainer_state() if start else None
+    if saved:
         trainer.load_state_dict(saved)
 
     def to_come() -> Iterator[Example]:
@@ -95,15 +99,22 @@ def _train(run: Run, held: signals.Signals) -> None:
         raise
     finally:
         run.notify("after_train")
-        if run.status != "finished" and (steps := run.folder.checkpoints.steps()):
-            command = console.command_line("tunerhub", "train", str(run.folder.config), "--resume")
-            console.say(f"the last checkpoint is of step {steps[-1]}. Go on with: {command}")
-            if ranks.size() > 1:
-                again = " The launcher does that itself while it has restarts left." if restarts.are_possible() else ""
-                console.say(f"add the launch flags to go on with {ranks.size()} ranks.{again}")
+        if run.status != "finished":
+            _say_how_to_resume(run)
         if held.agreed and isinstance(sys.exception(), KeyboardInterrupt | Stopped):
             ranks.gather(None)  # A launcher ends the other ranks as soon as one has left.
     summary.write(run, model_step, hooks_done=True)
+
+
+def _say_how_to_resume(run: Run) -> None:
+    steps = run.folder.checkpoints.steps()
+    if not steps:
+        return
+    command = console.command_line("tunerhub", "train", str(run.folder.config), "--resume")
+    console.say(f"the last checkpoint is of step {steps[-1]}. Go on with: {command}")
+    if ranks.size() > 1:
+        again = " The launcher does that itself while it has restarts left." if restarts.are_possible() else ""
+        console.say(f"add the launch flags to go on with {ranks.size()} ranks.{again}")
 
 
 def _failed(run: Run, status: Literal["stopped", "failed"] = "failed") -> None:

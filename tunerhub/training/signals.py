@@ -11,7 +11,8 @@ from tunerhub.distributed import ranks
 from tunerhub.errors import Stopped
 
 # Only Windows has SIGBREAK, which is Ctrl-Break, and it has neither SIGUSR1 nor SIGHUP.
-STOP_SIGNALS = [one for one in signal.Signals if one.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGBREAK")]
+_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGBREAK")
+STOP_SIGNALS = [number for number in signal.Signals if number.name in _NAMES]
 
 
 class Signals:
@@ -51,9 +52,9 @@ def held() -> Iterator[Signals]:
     signals = Signals()
     in_main_thread = threading.current_thread() is threading.main_thread()
     wanted = [number for number in STOP_SIGNALS if not is_hangup_under_nohup(number)]
-    before = {number: signal.signal(number, signals.handle) for number in wanted if in_main_thread}
+    handlers = {number: signal.signal(number, signals.handle) for number in wanted if in_main_thread}
     try:
         yield signals
     finally:
-        for number, handler in before.items():
+        for number, handler in handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -53,9 +53,10 @@ def write(run: Run, model_step: int | None = None, hooks_done: bool = False) -> 
 def _origins(run: Run) -> dict[str, str]:
     """The layer that set each node that isn't a default. A resume from the run's own config.yaml changes none."""
     now = {entry.node: entry.layer.label for entry in run.config.entries() if entry.layer is not DEFAULT}
-    own = {node for node, label in now.items() if Path(label).name == run.folder.config.name}
-    before = run.folder.saved_summary().origins
-    return now if before is None else before | {node: label for node, label in now.items() if node not in own}
+    earlier = run.folder.saved_summary().origins
+    if earlier is None:
+        return now
+    return earlier | {node: label for node, label in now.items() if Path(label).name != run.folder.config.name}
 
 
 def _audit(data: Data) -> dict[str, Any]:

@@ -48,7 +48,8 @@ def curves(lines: Sequence[Points], noisy: bool) -> str:
 
 def histogram(buckets: Sequence[Sequence[int]]) -> str:
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        axes, (low, high, count) = _axes("tokens"), np.array(buckets).T
+        low, high, count = np.array(buckets).T
+        axes = _axes("tokens")
         axes.bar((low + high) / 2, count, 0.9 * (high - low + 1), color=colour(0))
         axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
         return _svg(axes)
@@ -72,7 +73,8 @@ def _tick(value: float) -> str:
 
 
 def _svg(axes: Axes) -> str:
-    written, figure = io.StringIO(), axes.get_figure(root=True)
+    written = io.StringIO()
+    figure = axes.get_figure(root=True)
     assert figure is not None
     figure.savefig(
         written, format="svg", transparent=True, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
@@ -82,8 +84,11 @@ def _svg(axes: Axes) -> str:
 
 def _moving_average(values: np.ndarray, reach: int) -> np.ndarray:
     """Centred, over a window that narrows at the start, so that it neither lags nor hides the first values."""
-    sums, at = np.r_[0, values.cumsum()], np.arange(len(values))
-    low, high = at - np.minimum(at, reach), np.minimum(len(values), at + np.minimum(at, reach) + 1)
+    sums = np.r_[0, values.cumsum()]
+    centres = np.arange(len(values))
+    reaches = np.minimum(centres, reach)
+    low = centres - reaches
+    high = np.minimum(len(values), centres + reaches + 1)
     return (sums[high] - sums[low]) / (high - low)
 
 

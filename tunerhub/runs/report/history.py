@@ -1,4 +1,4 @@
-"""A run as its folder describes it. Nothing that the files name is imported."""
+"""What runs measured, as their folders tell it, and how they rank. Nothing that the files name is imported."""
 
 import json
 import os
@@ -13,6 +13,7 @@ from tunerhub.data.sides import ALSO_TRAINED
 from tunerhub.errors import UserError, suggest
 from tunerhub.models.source import ADAPTER_CONFIG
 from tunerhub.runs.folder import RunFolder
+from tunerhub.runs.saved import Summary
 from tunerhub.textfile import read_json_object
 
 # What differs between any two runs, and decides nothing.
@@ -42,14 +43,18 @@ class Change(NamedTuple):
 
 
 def verdict(before: float, after: float, higher_is_better: bool) -> str:
-    return "same" if before == after else "better" if (after > before) == higher_is_better else "worse"
+    if before == after:
+        return "same"
+    return "better" if (after > before) == higher_is_better else "worse"
 
 
 @dataclass(frozen=True)
 class History:
     name: str
     folder: RunFolder
+    saved: Summary
     summary: dict[str, Any]
+    """All of summary.json, for showing."""
     settings: dict[str, Any]
     """By dotted node."""
     rows: list[dict[str, Any]]
@@ -57,12 +62,15 @@ class History:
 
     @classmethod
     def read(cls, path: Path, name: str | None = None) -> "History":
-        if (folder := RunFolder.behind(str(path))) is None:
+        folder = RunFolder.behind(str(path))
+        if folder is None:
             raise UserError(f"{path} is not a run: it has no summary.json from tunerhub.")
         answers = read_json_object(folder.answers).get("answers", []) if folder.answers.is_file() else []
         settings = dict(flattened(folder.read_config()))
         name = name or folder.path.resolve().name
-        return cls(name, folder, folder.read_summary(), settings, folder.read_metrics(), answers)
+        return cls(
+            name, folder, folder.saved_summary(), folder.read_summary(), settings, folder.read_metrics(), answers
+        )
 
     def series(self, key: str) -> list[tuple[int, float]]:
         return [(row["step"], row[key]) for row in self.rows if isinstance(row.get(key), int | float)]
@@ -72,9 +80,10 @@ class History:
 
     def origin(self, node: str) -> str:
         """The layer that set a node, or the mapping that it is in."""
-        origins, parts = self.summary.get("origins", {}), node.split(".")
-        above = (".".join(parts[:end]) for end in range(len(parts), 0, -1))
-        return next((origins[one] for one in above if one in origins), DEFAULT.source)
+        origins = self.saved.origins or {}
+        while node and node not in origins:
+            node = node.rpartition(".")[0]
+        return origins.get(node, DEFAULT.source)
 
     def nodes(self, defaults: bool) -> list[str]:
         return [node for node in self.settings if (self.origin(node) == DEFAULT.source) == defaults]
@@ -86,17 +95,18 @@ class History:
         return sorted(layers) if isinstance(layers, list) else layers
 
     def change(self, key: str) -> Change | None:
-        saved = self.summary.get("model_step")
-        if not (points := [point for point in self.series(key) if saved is None or point[0] <= saved]):
+        model_step = self.saved.model_step
+        points = [(step, value) for step, value in self.series(key) if model_step is None or step <= model_step]
+        if not points:
             return None
-        higher = self.summary.get("higher_is_better", {}).get(key.removeprefix("eval_"), key != "loss")
-        is_held_out = key.startswith("eval_") and ALSO_TRAINED not in str(self.summary.get("audit", {}).get("findings"))
-        return Change(key, *points[0], *points[-1], higher, is_held_out)
+        higher_is_better = self.saved.higher_is_better.get(key.removeprefix("eval_"), key != "loss")
+        has_leak = any(ALSO_TRAINED in message for _, message in self.saved.audit.findings)
+        return Change(key, *points[0], *points[-1], higher_is_better, key.startswith("eval_") and not has_leak)
 
     def changes(self) -> list[Change]:
         """Of the validation metrics, and then of the training loss."""
-        names = [*(key for key in self.columns() if key.startswith("eval_")), "loss"]
-        return [change for key in names if (change := self.change(key))]
+        keys = [key for key in self.columns() if key.startswith("eval_")]
+        return list(filter(None, map(self.change, [*keys, "loss"])))
 
 
 @dataclass(frozen=True)
@@ -132,7 +142,9 @@ def rank(runs: list[History], metric: str | None = None) -> Ranking:
 
     def badness(run: History) -> tuple[bool, float]:
         change = run.change(key)
-        return (True, 0) if change is None else (False, -change.last if change.higher_is_better else change.last)
+        if change is None:
+            return True, 0
+        return False, -change.last if change.higher_is_better else change.last
 
     caution = _why_not_comparable(runs, key)
     return Ranking(key, runs if caution else sorted(runs, key=badness), _differing(runs), caution)
@@ -152,13 +164,13 @@ def _why_not_comparable(runs: list[History], key: str) -> str | None:
         return None
     if key == "loss":
         return "No run has validation data, and training losses are of different batches, so they are not ranked."
-    if _varies([run.summary.get("audit", {}).get("val_fingerprint") for run in measured]):
+    if _varies([run.saved.audit.val_fingerprint for run in measured]):
         return "The runs were validated on different examples, so they are not ranked."
     leaky = [run.name for run in measured if (change := run.change(key)) and not change.is_held_out]
     if 0 < len(leaky) < len(measured):
         return f"{leaky[0]} was validated on rows that it trained on, and others were not, so they are not ranked."
-    trainers = _varies([str(run.settings.get("trainer.type")).replace("auto", "sft") for run in measured])
-    if trainers and key in (*_SCALED, "eval_reward_accuracy"):
+    trainers = [str(run.settings.get("trainer.type")).replace("auto", "sft") for run in measured]
+    if _varies(trainers) and key in (*_SCALED, "eval_reward_accuracy"):
         return f"The runs' {key} is of different trainers, so they are not ranked by it."
     options = [node for node in _differing(measured) if node.startswith("trainer.") and node != "trainer.type"]
     if options and key in _SCALED:

@@ -3,7 +3,7 @@
 import datetime
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 
@@ -16,11 +16,6 @@ _TITLES = {"loss": "Training loss", "lr": "Learning rate", "grad_norm": "Gradien
 _LAST = ("lr", "grad_norm", "tokens_per_second")
 
 
-class Chart(NamedTuple):
-    title: str
-    svg: str
-
-
 def write(path: Path, ranking: Ranking) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("tunerhub.runs.report", ""),
@@ -30,12 +25,12 @@ def write(path: Path, ranking: Ranking) -> None:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters |= {"title": title, "number": number, "setting": _setting, "duration": _duration}
-    runs = ranking.runs
-    lengths = runs[0].summary.get("audit", {}).get("lengths") if len(runs) == 1 else None
+    run = ranking.runs[0] if len(ranking.runs) == 1 else None
+    lengths = run.summary.get("audit", {}).get("lengths") if run else None
     page = environment.get_template("page.html").render(
         ranking=ranking,
-        run=runs[0] if len(runs) == 1 else None,
-        charts=_charts(runs),
+        run=run,
+        charts=_charts(ranking.runs),
         lengths=lengths and charts.histogram(lengths),
         colour=charts.colour,
     )
@@ -47,17 +42,21 @@ def title(key: str) -> str:
 
 
 def number(value: float) -> str:
-    return f"{value:,}" if isinstance(value, int) else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.4g}"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.4g}"
 
 
-def _charts(runs: list[History]) -> list[Chart]:
+def _charts(runs: list[History]) -> dict[str, str]:
+    """The SVG of each column of metrics.jsonl that has numbers."""
     keys = dict.fromkeys(key for run in runs for key in run.columns())
     ordered = sorted(keys, key=lambda key: (key != "loss", not key.startswith("eval_"), key in _LAST))
-    drawn = {key: lines for key in ordered if any(lines := [run.series(key) for run in runs])}
-    return [
-        Chart(title(key), charts.curves(lines, noisy=key != "lr" and not key.startswith("eval_")))
-        for key, lines in drawn.items()
-    ]
+    drawn = {}
+    for key in ordered:
+        lines = [run.series(key) for run in runs]
+        if any(lines):
+            drawn[key] = charts.curves(lines, noisy=key != "lr" and not key.startswith("eval_"))
+    return drawn
 
 
 def _setting(value: Any) -> str:
