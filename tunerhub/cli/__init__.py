@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from tunerhub import console  # --help and --version have exited by now, without waiting for rich.
 
     # Until training starts there is nothing to save, but the exit status and the clean-up should be the same.
-    before = {number: signal.signal(number, _stop) for number in _STOP_SIGNALS}
+    handlers = {number: signal.signal(number, _stop) for number in _STOP_SIGNALS}
     try:
         module, function = arguments.handler.split(":")
         getattr(_imported(f"tunerhub.cli.{module}"), function)(arguments)
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE
     finally:
-        for number, handler in before.items():
+        for number, handler in handlers.items():
             signal.signal(number, handler)
     return 0
 

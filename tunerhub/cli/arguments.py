@@ -27,37 +27,49 @@ _TORCHRUN = (
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     root = _parser()
-    foreign: list[tuple[str, str]] = []
     # DeepSpeed's launcher puts --local_rank before the command.
-    launcher, rest = argparse.Namespace(), argv[1:] if argv and re.match("--local[-_]rank=", argv[0]) else argv
-    try:
-        if rest and rest[0] in ("train", "config", "preview", "plan"):
-            alone = argparse.ArgumentParser(prog=f"tunerhub {rest[0]}", add_help=False, allow_abbrev=False)
-            launcher, argv = _launch_arguments(alone).parse_known_args(rest)
-            rest, foreign = flags.take(argv)
-    except UserError as error:
-        root.exit(2, f"error: {error}\n")
-    arguments, unknown = root.parse_known_args(rest, argparse.Namespace(modelscope=foreign))
-    given = {key: value for key, value in vars(launcher).items() if value}
-    if vars(launcher):
-        given = launchers.with_variables(given)
-    vars(arguments).update(given, for_ranks=argv)
-    arguments.launch = [
-        f"--{key.replace('_', '-')}" + f"={value}" * (value is not True) for key, value in given.items()
-    ]
-    if given and rest[0] == "train":
-        arguments.handler = "launch:launch"
+    words = argv[1:] if argv and re.match("--local[-_]rank=", argv[0]) else argv
+    describes_run = bool(words) and words[0] in ("train", "config", "preview", "plan")
+    launch_flags: dict[str, Any] = {}
+    modelscope_flags: list[tuple[str, str]] = []
+    if describes_run:
+        launch_flags, argv = _take_launch_flags(words)
+        try:
+            words, modelscope_flags = flags.take(argv)
+        except UserError as error:
+            root.exit(2, f"error: {error}\n")
+    arguments, unknown = root.parse_known_args(words)
     if unknown:
         command = arguments.parser
         command.error(f"unrecognized arguments: {' '.join(unknown)}. {_hint(unknown[0], command)}")
+    if describes_run:
+        launch_flags = launchers.with_variables(launch_flags)
+    vars(arguments).update(launch_flags, for_ranks=argv, modelscope=modelscope_flags)
+    arguments.launch = [_as_flag(key, value) for key, value in launch_flags.items()]
+    if launch_flags and words[0] == "train":
+        arguments.handler = "launch:launch"
     return arguments
+
+
+def _take_launch_flags(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """The flags for torchrun, and the other words, which each rank gets."""
+    parser = argparse.ArgumentParser(prog=f"tunerhub {words[0]}", add_help=False, allow_abbrev=False)
+    _launch_arguments(parser)
+    parsed, others = parser.parse_known_args(words)
+    return {key: value for key, value in vars(parsed).items() if value}, others
+
+
+def _as_flag(key: str, value: object) -> str:
+    flag = f"--{key.replace('_', '-')}"
+    return flag if value is True else f"{flag}={value}"
 
 
 def _hint(word: str, command: argparse.ArgumentParser) -> str:
     """Only a flag that the command's help shows is offered. The dashes that all flags share are no likeness."""
     shown = ["help", *re.findall(r"--([\w-]+)", command.format_usage())]
-    found = nearest(word.partition("=")[0].lstrip("-").replace("_", "-"), shown) if word.startswith("-") else None
-    return f"Did you mean '--{found}'?" if found else f"`{command.prog} --help` lists what it takes."
+    typed = word.partition("=")[0].lstrip("-").replace("_", "-")
+    meant = nearest(typed, shown) if word.startswith("-") else None
+    return f"Did you mean '--{meant}'?" if meant else f"`{command.prog} --help` lists what it takes."
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -178,17 +190,17 @@ def _export_arguments(command: argparse.ArgumentParser) -> None:
     add("--tolerance", type=_within(0, 100), metavar="GAP", help="the largest gap in logits that passes the check")
 
 
-def _launch_arguments(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
+def _launch_arguments(command: argparse.ArgumentParser) -> None:
     others = ", ".join(f"--{name}" for name in _TORCHRUN)
     group = command.add_argument_group(
         "several processes", f"These hand over to torchrun, as do --standalone, {others}."
     )
     for name, (value, summary) in _LAUNCH.items():
         group.add_argument(f"--{name}", metavar=value, help=summary)
-    for name in {*_TORCHRUN, *(name.replace("-", "_") for name in (*_LAUNCH, *_TORCHRUN))} - _LAUNCH.keys():
+    with_underscores = {name.replace("-", "_") for name in (*_LAUNCH, *_TORCHRUN)}
+    for name in {*_TORCHRUN, *with_underscores} - _LAUNCH.keys():
         group.add_argument(f"--{name}", help=argparse.SUPPRESS)
     group.add_argument("--standalone", action="store_true", help=argparse.SUPPRESS)
-    return command
 
 
 def _count(text: str) -> int:

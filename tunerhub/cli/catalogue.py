@@ -15,23 +15,20 @@ from tunerhub.config.schema import Settings, Slot
 
 
 def list_names(arguments: Namespace) -> None:
-    found = {
-        kind: [{"name": name, "package": package} for name, package in _packages(kind)]
-        for kind in ([arguments.kind] if arguments.kind else registry.NOUNS)
-    }
+    kinds = [arguments.kind] if arguments.kind else list(registry.NOUNS)
     if arguments.json:
-        print(json.dumps(found, indent=2))
+        listing = {kind: [{"name": name, "package": package} for name, package in _packages(kind)] for kind in kinds}
+        print(json.dumps(listing, indent=2))
     else:
-        rows = [(kind, one["name"], one["package"]) for kind, names in found.items() for one in names]
-        columns(rows, ("dim", "bold", ""))
+        columns([(kind, name, package) for kind in kinds for name, package in _packages(kind)], ("dim", "bold", ""))
 
 
 def explain(arguments: Namespace) -> None:
     registry.check_kind(arguments.kind)
-    slots = (mark for field in Settings.model_fields.values() for mark in field.metadata if isinstance(mark, Slot))
-    meanings = {(slot.kind, "auto"): slot.auto for slot in slots}
-    component = registry.resolve(arguments.kind, meanings.get((arguments.kind, arguments.name)) or arguments.name)
+    component = registry.resolve(arguments.kind, _meaning(arguments.kind, arguments.name))
     stdout.print(Text.assemble((arguments.name, "bold"), ": ", inspect.cleandoc(component.__doc__ or "")))
+    if arguments.kind == "hooks" and not hasattr(component, "phase"):
+        stdout.print("It stands under train.hooks, but hears no events: it names the run's one engine.")
     for name, field in component.Options.model_fields.items():
         default = values.default(field)
         shown = "required" if field.is_required() else f"= {json.dumps(to_jsonable_python(default, fallback=str))}"
@@ -42,6 +39,15 @@ def explain(arguments: Namespace) -> None:
             stdout.print(f"      {' '.join(field.description.split())}")
     if not component.Options.model_fields:
         stdout.print("\n  It has no options.")
+
+
+def _meaning(kind: str, name: str) -> str:
+    """`auto` may be no component itself, and stand for a default one."""
+    for field in Settings.model_fields.values():
+        for mark in field.metadata:
+            if isinstance(mark, Slot) and mark.kind == kind and mark.auto and name == "auto":
+                return mark.auto
+    return name
 
 
 def _packages(kind: str) -> list[tuple[str, str]]:

@@ -3,7 +3,7 @@
 import json
 from argparse import Namespace
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 
 from tunerhub import console
 from tunerhub.cli.output import columns, stdout
@@ -19,18 +19,19 @@ def doctor(arguments: Namespace) -> None:
         print(json.dumps(asdict(findings), indent=2))
     else:
         _show(findings)
-    if failed := [check.name for check in findings.checks if check.status == "failed"]:
+    failed = [check.name for check in findings.checks if check.status == "failed"]
+    if failed:
         raise RunError(f"these checks failed: {some(failed, 6)}.")
 
 
 def _show(findings: Findings) -> None:
     rows = [(name, version) for name, version in findings.versions.items() if version]
     rows.append(("not found", ", ".join(name for name, version in findings.versions.items() if not version)))
-    for one in findings.devices:
-        memory = f", {one['memory_bytes'] / 1e9:.1f} GB" if one["memory_bytes"] else ""
-        rows.append((one["device"], one["name"] + memory))
+    for device in findings.devices:
+        memory = f", {device['memory_bytes'] / 1e9:.1f} GB" if device["memory_bytes"] else ""
+        rows.append((device["device"], device["name"] + memory))
     columns(rows, ("cyan", ""))
     stdout.print()
-    columns(((one.name, one.status, one.detail) for one in findings.checks), ("cyan", "bold", ""))
+    columns(map(astuple, findings.checks), ("cyan", "bold", ""))
     counts = Counter(check.status for check in findings.checks)
     stdout.print(f"\n{counts['ok']} ok, {counts['failed']} failed, {counts['skipped']} skipped")

@@ -28,6 +28,7 @@ from tunerhub.training.signals import STOP_SIGNALS, is_hangup_under_nohup
 
 # torchrun would kill the ranks 30 s after a signal. The user's own flags follow these, and win.
 _DEFAULTS = ["--shutdown-timeout=3600"]
+_ELASTIC = "torch.distributed.elastic"
 _QUIET_SECONDS = 2
 # A rank that ends with one of these has given its reason, or was told to stop.
 _EXPLAINED = {2, -signal.SIGTERM, *(128 + number for number in STOP_SIGNALS)}
@@ -40,12 +41,11 @@ def launch(arguments: Namespace) -> None:
     options = torchrun.parse([*_DEFAULTS, *arguments.launch, "--module", "tunerhub", *arguments.for_ranks])
     passed_on = [number.name for number in STOP_SIGNALS if not is_hangup_under_nohup(number)]
     options.signals_to_handle = ",".join([*passed_on, "SIGQUIT"])  # torchrun's own list lacks SIGUSR1.
-    count, nodes = _counts(options)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, min(cores, psutil.cpu_count(logical=False) or cores) // count)))
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # The ranks say what went wrong.
-    for name in [name for name in logging.root.manager.loggerDict if name.startswith("torch.distributed.elastic.")]:
-        logging.getLogger(name).setLevel(logging.CRITICAL)
+    ranks_here, nodes = _counts(options)
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _physical_cores() // ranks_here)))
+    for name in [_ELASTIC, *logging.root.manager.loggerDict]:
+        if name == _ELASTIC or name.startswith(f"{_ELASTIC}."):
+            logging.getLogger(name).setLevel(logging.CRITICAL)  # The ranks say what went wrong.
     signal.signal(signal.SIGINT, signal.default_int_handler)  # As torchrun heeds it later, even in the background.
     try:
         with _all_nodes(options, nodes):
@@ -58,6 +58,12 @@ def launch(arguments: Namespace) -> None:
         raise UserError(f"torchrun refuses its flags: {error}") from error
     except (DistError, RendezvousError) as error:
         raise RunError(f"the launcher could not reach the other nodes ({cause(error)}).") from error
+
+
+def _physical_cores() -> int:
+    """Of those that this process may use."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
 def _counts(options: Namespace) -> tuple[int, int]:
@@ -86,11 +92,12 @@ def _all_nodes(options: Namespace, nodes: int) -> Iterator[Store | None]:
     if nodes == 1:
         yield None
         return
-    where, store = options.rdzv_endpoint or options.master_addr, None
+    where = options.rdzv_endpoint or options.master_addr
+    store = None
     if options.rdzv_backend == "static":
         address, port = parse_rendezvous_endpoint(where, options.master_port or torchrun.DEFAULT_PORT)
-        given = re.search(r"\btimeout=(\d+)", options.rdzv_conf)
-        limit = int(given[1]) if given else joining.JOIN_SECONDS
+        timeout = re.search(r"\btimeout=(\d+)", options.rdzv_conf)
+        limit = int(timeout[1]) if timeout else joining.JOIN_SECONDS
         meeting = joining.Meeting("node", options.node_rank, nodes, address, port, _QUIET_SECONDS, limit)
         store, _ = meeting.attend(serve=options.node_rank == 0)
         where = meeting.where
@@ -106,29 +113,32 @@ def _while_idle(message: str) -> Iterator[None]:
     """
     reader, writer = socket.socketpair()
     writer.setblocking(False)
-    before = signal.set_wakeup_fd(writer.fileno())
-
-    def watch() -> None:
-        idle, received = 0, 0
-        with reader:
-            while True:
-                if select.select([reader], [], [], 1)[0]:
-                    if not (numbers := reader.recv(1)):
-                        return
-                    received = received or numbers[0]
-                    continue
-                idle = 0 if psutil.Process().children() else idle + 1
-                if received and idle > 1:
-                    os._exit(128 + received)
-                if idle % joining.REMIND_SECONDS == 2 * _QUIET_SECONDS:
-                    console.note(message)
-
-    threading.Thread(target=watch, daemon=True).start()
+    earlier_file = signal.set_wakeup_fd(writer.fileno())
+    threading.Thread(target=_watch, args=(reader, message), daemon=True).start()
     try:
         yield
     finally:
-        signal.set_wakeup_fd(before)
+        signal.set_wakeup_fd(earlier_file)
         writer.close()
+
+
+def _watch(wake_ups: socket.socket, message: str) -> None:
+    """Each signal arrives as one byte, its number. The watch ends when the socket's other end is closed."""
+    idle_seconds = first_signal = 0
+    with wake_ups:
+        while True:
+            readable, _, _ = select.select([wake_ups], [], [], 1)
+            if readable:
+                received = wake_ups.recv(1)
+                if not received:
+                    return
+                first_signal = first_signal or received[0]
+                continue
+            idle_seconds = 0 if psutil.Process().children() else idle_seconds + 1
+            if first_signal and idle_seconds > 1:
+                os._exit(128 + first_signal)
+            if idle_seconds % joining.REMIND_SECONDS == 2 * _QUIET_SECONDS:
+                console.note(message)
 
 
 class _Agent(LocalElasticAgent):  # type: ignore[misc]

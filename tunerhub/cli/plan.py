@@ -15,7 +15,7 @@ from tunerhub.build.peek import peek
 from tunerhub.cli.output import columns, stdout
 from tunerhub.cli.training import layers_from, planned_ranks
 from tunerhub.commands.forecast import Forecast, Hardware, forecast
-from tunerhub.commands.plan_advice import Advice, Nodes, advise
+from tunerhub.commands.plan_advice import Nodes, advise
 from tunerhub.cpu import host
 from tunerhub.errors import UserError
 from tunerhub.models import placement
@@ -30,18 +30,18 @@ def plan(arguments: Namespace) -> None:
         count = _device_count(arguments)
         asked = completed(peek(layers_from(arguments), count), arguments.resume)
         hardware = _hardware(arguments, asked.get("train.device"), count)
-        found = forecast(asked, hardware, arguments.resume)
+        planned = forecast(asked, hardware, arguments.resume)
 
         def with_nodes(nodes: Nodes) -> Forecast:
             typed = Namespace(**vars(arguments) | {"cfg": [*(arguments.cfg or ()), *nodes]})
             return forecast(completed(peek(layers_from(typed), count), arguments.resume), hardware, arguments.resume)
 
-        advice = [] if found.fits else advise(found, with_nodes)
+        advice = {} if planned.fits else advise(planned, with_nodes)
     if arguments.json:
-        nodes = [" ".join(one.nodes) for one in advice]
-        print(json.dumps({"fits": found.fits, "bytes": _bytes(found), "steps": found.steps, "advice": nodes}, indent=2))
+        shown = {"fits": planned.fits, "bytes": _bytes(planned) | {"total": planned.total}, "steps": planned.steps}
+        print(json.dumps(shown | {"advice": [" ".join(nodes) for nodes in advice]}, indent=2))
     else:
-        _show(found, advice)
+        _show(planned, advice)
 
 
 def _device_count(arguments: Namespace) -> int:
@@ -55,8 +55,9 @@ def _hardware(arguments: Namespace, named: str, count: int) -> Hardware:
     if arguments.gpu_memory:
         return Hardware(torch.device("cuda"), _size(arguments.gpu_memory) - DRIVER_BYTES, count)
     device = placement.choose_device(named)
-    if known := placement.device_memory(device):
-        return Hardware(device, known[0], count)
+    memory = placement.device_memory(device)
+    if memory:
+        return Hardware(device, memory[0], count)
     if arguments.gpus or device.type != "cpu":
         raise UserError("there is no GPU here to ask for its memory. Give that with --gpu-memory, such as 24GB.")
     console.note("this is a plan for this machine's CPU. For a GPU, add --gpu-memory, such as 24GB.")
@@ -68,34 +69,38 @@ def _size(text: str) -> int:
         size = int(TypeAdapter(ByteSize).validate_python(text.upper()))
     except ValidationError:
         size = 0
-    if size <= DRIVER_BYTES or not text.replace(" ", "").upper().rstrip("KMGTIB").replace(".", "", 1).isdecimal():
+    number = text.replace(" ", "").upper().rstrip("KMGTIB")
+    if size <= DRIVER_BYTES or not number.replace(".", "", 1).isdecimal():
         raise UserError(f"--gpu-memory {text!r} is not the size of a GPU. Write it as 24GB, 22.5GiB or 23028MiB.")
     return size
 
 
-def _bytes(found: Forecast) -> dict[str, int]:
-    held = {part: getattr(found.held, part) for part in ("weights", "gradients", "optimizer")}
-    return held | {"activations": found.activations, "total": found.total}
+def _bytes(planned: Forecast) -> dict[str, int]:
+    held = {part: getattr(planned.held, part) for part in ("weights", "gradients", "optimizer")}
+    return held | {"activations": planned.activations}
 
 
-def _show(found: Forecast, advice: list[Advice]) -> None:
-    hardware, settings = found.hardware, found.settings
-    kind = "rank" if hardware.device.type == "cpu" else "GPU"
-    where = f"each of {hardware.count} {kind}s" if hardware.count > 1 else "the CPU" if kind == "rank" else "the GPU"
-    verdict = "fits" if found.fits else "does not fit"
-    stdout.print(f"{verdict}: about {_gb(found.total)} of the {_gb(hardware.memory)} usable on {where}", style="bold")
-    notes = {"activations": f"with {_gb(found.process)} for Python and the libraries" if found.process else ""}
-    parts = [(f"  {part}", _gb(size).rjust(9), notes.get(part, "")) for part, size in _bytes(found).items()]
-    columns(parts[:-1], ("cyan", "", "dim"))
-    precision = str(found.dtype).removeprefix("torch.")
-    stdout.print(f"{settings.tuner.name}: {found.steps:,} steps in {precision}" + f"; {found.passes}" * found.fits)
-    if not found.fits and found.total <= hardware.memory:
+def _show(planned: Forecast, advice: dict[Nodes, Forecast]) -> None:
+    hardware = planned.hardware
+    if hardware.device.type == "cpu":
+        where = f"each of {hardware.count} ranks" if hardware.count > 1 else "the CPU"
+    else:
+        where = f"each of {hardware.count} GPUs" if hardware.count > 1 else "the GPU"
+    verdict = "fits" if planned.fits else "does not fit"
+    stdout.print(f"{verdict}: about {_gb(planned.total)} of the {_gb(hardware.memory)} usable on {where}", style="bold")
+    notes = {"activations": f"with {_gb(planned.process)} for Python and the libraries" if planned.process else ""}
+    parts = [(f"  {part}", _gb(size).rjust(9), notes.get(part, "")) for part, size in _bytes(planned).items()]
+    columns(parts, ("cyan", "", "dim"))
+    precision = str(planned.dtype).removeprefix("torch.")
+    passes = f"; {planned.passes}" if planned.fits else ""
+    stdout.print(f"{planned.settings.tuner.name}: {planned.steps:,} steps in {precision}{passes}")
+    if not planned.fits and planned.total <= hardware.memory:
         stdout.print("that leaves too little room for the estimate's error")
     if advice:
         stdout.print("it fits with any one of these, added at the end:")
-        rows = [(f"  --cfg {console.command_line(*one.nodes)}", _gb(one.forecast.total)) for one in advice]
+        rows = [(f"  --cfg {console.command_line(*nodes)}", _gb(changed.total)) for nodes, changed in advice.items()]
         columns(rows, ("", "dim"), widest=100)
-    elif not found.fits:
+    elif not planned.fits:
         stdout.print("no settings were found with which it fits. It needs more memory, or a smaller model.")
 
 

@@ -1,6 +1,7 @@
 """`tunerhub preview`."""
 
 import json
+import math
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
@@ -38,20 +39,23 @@ def preview(arguments: Namespace) -> None:
     for index, example in enumerate(islice(in_file_order, 3 if arguments.rows is None else arguments.rows)):
         title = f"{in_file_order.place(index)}: {len(example):,} tokens, {example.targets:,} with loss"
         stdout.print(f"\n── {printable(title)}", style="bold")
-        tokenizer = result.data.preprocessor.tokenizer
-        if len(example.encoder_ids):
-            no_loss = np.full_like(example.encoder_ids, IGNORE)
-            stdout.print("encoder:", _marked(Example(example.encoder_ids, no_loss), tokenizer))
-            stdout.print("decoder:", _marked(example, tokenizer))
-        elif len(example.sequences) == 2:
-            for name, side in zip(("chosen:", "rejected:"), example.sides, strict=True):
-                stdout.print(name, style="cyan")
-                stdout.print(_marked(side, tokenizer))
-        else:
-            stdout.print(_marked(example, tokenizer))
-        if example.extras:
-            stdout.print(Text(f"extras: {printable(brief(_listed(example.extras), 200))}"))
+        _show_example(example, result.data.preprocessor.tokenizer)
     _show_audit(result)
+
+
+def _show_example(example: Example, tokenizer: Any) -> None:
+    if len(example.encoder_ids):
+        no_loss = np.full_like(example.encoder_ids, IGNORE)
+        stdout.print("encoder:", _marked(Example(example.encoder_ids, no_loss), tokenizer))
+        stdout.print("decoder:", _marked(example, tokenizer))
+    elif len(example.sequences) == 2:
+        for name, side in zip(("chosen:", "rejected:"), example.sides, strict=True):
+            stdout.print(name, style="cyan")
+            stdout.print(_marked(side, tokenizer))
+    else:
+        stdout.print(_marked(example, tokenizer))
+    if example.extras:
+        stdout.print(Text(f"extras: {printable(brief(_listed(example.extras), 200))}"))
 
 
 def _as_json(example: Example) -> dict[str, Any]:
@@ -77,16 +81,16 @@ def _in_colour() -> bool:
 def _marked(example: Example, tokenizer: Any) -> Text:
     """Runs of context and of trained tokens. Where a label is not the token itself, both are shown."""
     text = Text()
-    kinds = np.where(
-        example.labels == IGNORE, "context", np.where(example.labels == example.input_ids, "same", "other")
-    )
-    for kind, run in groupby(range(len(kinds)), key=kinds.__getitem__):
-        at = list(run)
-        piece = _decode(example.input_ids, at[0], at[-1] + 1, tokenizer)
+    kinds = np.select([example.labels == IGNORE, example.labels == example.input_ids], ["context", "same"], "other")
+    end = 0
+    for kind, run in groupby(kinds):
+        start = end
+        end += len(list(run))
+        piece = _decode(example.input_ids, start, end, tokenizer)
         if len(piece) > _LONGEST_RUN:
-            piece = f"{piece[: _LONGEST_RUN // 2]} [… {len(at):,} tokens in all …] {piece[-_LONGEST_RUN // 2 :]}"
+            piece = f"{piece[: _LONGEST_RUN // 2]} [… {end - start:,} tokens in all …] {piece[-_LONGEST_RUN // 2 :]}"
         if kind != "context":
-            trained = piece if kind == "same" else tokenizer.decode(example.labels[at])
+            trained = piece if kind == "same" else tokenizer.decode(example.labels[start:end])
             text.append(printable(trained if _in_colour() else OPEN + trained + CLOSE), "green")
         if kind != "same":
             text.append(printable(piece), "dim")
@@ -101,8 +105,10 @@ def _decode(ids: Any, start: int, end: int, tokenizer: Any) -> str:
 
 
 def _show_audit(result: command.Preview) -> None:
-    data, records = result.data, result.data.train.records
-    tokens, targets = int(records["length"].sum()), int(records["targets"].sum())
+    data = result.data
+    records = data.train.records
+    tokens = int(records["length"].sum())
+    targets = int(records["targets"].sum())
     held_out = f", and {len(data.val):,} for validation" if data.val else ""
     stdout.print("\n── audit", style="bold")
     stdout.print(f"{data.stats.rows:,} rows gave {len(data.train):,} training examples{held_out}.")
@@ -112,8 +118,9 @@ def _show_audit(result: command.Preview) -> None:
         stdout.print(f"With shared prefixes computed once, {share:.0%} of the tokens go through the model.")
     stdout.print("\nlength in tokens", style="bold")
     buckets = audit.histogram(data.train)
+    fullest = max(bucket.examples for bucket in buckets)
     for bucket in buckets:
-        bar = "█" * -(-30 * bucket.examples // max(other.examples for other in buckets))
+        bar = "█" * math.ceil(30 * bucket.examples / fullest)
         stdout.print(Text.assemble(f"{bucket.low:>7,} to {bucket.high:<7,}", (bar, "cyan"), f" {bucket.examples:,}"))
     stdout.print()
     findings = audit.findings(data)

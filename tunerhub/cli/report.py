@@ -9,7 +9,9 @@ from tunerhub import console
 from tunerhub.cli.output import columns, stdout
 from tunerhub.console import printable
 from tunerhub.errors import UserError
+from tunerhub.models.source import ADAPTER_CONFIG
 from tunerhub.runs.report import history
+from tunerhub.runs.report.history import History, Ranking
 from tunerhub.runs.saved import Result
 
 _OURS = "· tunerhub</title>"
@@ -26,52 +28,47 @@ def report(arguments: Namespace) -> None:
     page.write(path, ranking)
     if ranking.caution:
         console.note(ranking.caution)
-    rows: list[dict[str, Any]] = [
-        {
-            "run": str(run.folder.path),
-            "status": run.summary["status"],
-            "value": change.last if (change := run.change(ranking.key)) else None,
-            "metrics": {one.name: one.last for one in run.changes()},
-            "settings": {node: run.settings.get(node) for node in ranking.differing},
-        }
-        for run in ranking.runs
-    ]
+    rows = [_row(run, ranking) for run in ranking.runs]
     if arguments.json:
         keys = {"metric": ranking.key, "ranked_by": None if ranking.caution else ranking.key}
         print(json.dumps({"report": str(path), **keys, "runs": rows}, indent=2, default=str))
         return
-    cells = [
-        (run.name, "-" if row["value"] is None else f"{row['value']:.4f}", *map(_shown, row["settings"].values()))
-        for run, row in zip(ranking.runs, rows, strict=True)
-    ]
-    columns([("run", ranking.key, *ranking.differing), *cells], ("cyan", "bold", *[""] * len(ranking.differing)))
+    table = [("run", ranking.key, *ranking.differing)]
+    for run, row in zip(ranking.runs, rows, strict=True):
+        settings = [json.dumps(value, ensure_ascii=False, default=str) for value in row["settings"].values()]
+        table.append((run.name, "-" if row["value"] is None else f"{row['value']:.4f}", *settings))
+    columns(table, ["cyan", "bold"] + [""] * len(ranking.differing))
     stdout.print(printable(f"report: {path}"))
+
+
+def _row(run: History, ranking: Ranking) -> dict[str, Any]:
+    ranked = run.change(ranking.key)
+    return {
+        "run": str(run.folder.path),
+        "status": run.saved.status,
+        "value": ranked.last if ranked else None,
+        "metrics": {change.name: change.last for change in run.changes()},
+        "settings": {node: run.settings.get(node) for node in ranking.differing},
+    }
 
 
 def closing(result: Result) -> None:
     """What improved, where the files are, and what to type next."""
-    run, summary = history.History.read(result.work_dir), result.summary
-    reason = f" ({summary['stop_reason']})" if summary["stop_reason"] else ""
+    run = History.read(result.work_dir)
+    reason = f" ({run.summary['stop_reason']})" if run.summary["stop_reason"] else ""
     stdout.print(printable(f"finished after {result.steps} steps{reason}"), style="bold")
-    columns(
-        [
-            (
-                f"  {one.name}",
-                f"{one.first:.4f} at step {one.first_step}  ->" * bool(one.verdict),
-                f"{one.last:.4f} at step {one.step}",
-                one.verdict,
-            )
-            for one in run.changes()
-        ],
-        ("cyan", "", "bold", "dim"),
-    )
-    stdout.print(printable(f"model: {result.model_dir}  (step {summary['model_step']})"))
+    rows = []
+    for change in run.changes():
+        first = f"{change.first:.4f} at step {change.first_step}  ->" if change.verdict else ""
+        rows.append((f"  {change.name}", first, f"{change.last:.4f} at step {change.step}", change.verdict))
+    columns(rows, ("cyan", "", "bold", "dim"))
+    stdout.print(printable(f"model: {result.model_dir}  (step {run.saved.model_step})"))
     if run.folder.report.is_file():
         stdout.print(printable(f"report: {run.folder.report}"))
     name = str(result.work_dir)
     name = f"./{name}" if name.startswith("-") else name
-    data = [] if summary.get("audit", {}).get("val_examples") else ["--data", "HELD_OUT.jsonl"]
-    merge = ["--merge"] * (result.model_dir / "adapter_config.json").exists()
+    data = [] if run.saved.audit.val_examples else ["--data", "HELD_OUT.jsonl"]
+    merge = ["--merge"] if (result.model_dir / ADAPTER_CONFIG).exists() else []
     stdout.print("next:")
     for command in (
         ["eval", name, *data, "--baseline"],
@@ -79,7 +76,3 @@ def closing(result: Result) -> None:
         ["export", name, "--to", str(Path(name, "export")), *merge],
     ):
         stdout.print(printable(f"  tunerhub {console.command_line(*command)}"))
-
-
-def _shown(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)

@@ -35,11 +35,11 @@ _SHORTHANDS = {
 
 
 def layers_from(arguments: Namespace) -> list[Layer]:
-    flags = [
-        layers.from_python(f"--{flag.replace('_', '-')}", {node: value}, Trust.LITERAL)
-        for flag, node in _SHORTHANDS.items()
-        if (value := getattr(arguments, flag)) is not None
-    ]
+    flags = []
+    for flag, node in _SHORTHANDS.items():
+        value = getattr(arguments, flag)
+        if value is not None:
+            flags.append(layers.from_python(f"--{flag.replace('_', '-')}", {node: value}, Trust.LITERAL))
     flags += [from_flag(flag, value) for flag, value in arguments.modelscope]
     return user_layers(arguments.files, *flags, layers.from_command_line(arguments.cfg or ()))
 
@@ -76,6 +76,6 @@ def config(arguments: Namespace) -> None:
         root = configure(asked, resume=arguments.resume, must_find=False).config
     if arguments.json:
         print(json.dumps(root.as_dict(), indent=2))
-    else:
-        rows = [(one.node, json.dumps(one.shown(), ensure_ascii=False), one.layer.label) for one in root.entries()]
-        columns(rows, ("cyan", "", "dim"), widest=48)
+        return
+    rows = [(entry.node, json.dumps(entry.shown(), ensure_ascii=False), entry.layer.label) for entry in root.entries()]
+    columns(rows, ("cyan", "", "dim"), widest=48)

@@ -24,51 +24,65 @@ from tunerhub.runs.report.history import verdict
 from tunerhub.training.evaluation import metric
 
 
-def _layers(arguments: Namespace, **flags: str) -> list[Layer]:
-    given = {node: value for flag, node in flags.items() if (value := getattr(arguments, flag)) is not None}
+def _layers(arguments: Namespace, flags: dict[str, str | None]) -> list[Layer]:
+    """`flags` has the value of each flag that stands for a node, under that node."""
+    given = {node: value for node, value in flags.items() if value is not None}
     return [layers.from_python("a flag", given, Trust.LITERAL), layers.from_command_line(arguments.cfg or ())]
 
 
 def evaluate(arguments: Namespace) -> None:
-    saved = Path(arguments.predictions).expanduser() if arguments.predictions else None
-    if saved and (os.path.lexists(saved) or not (saved.parent.is_dir() and os.access(saved.parent, os.W_OK))):
-        raise UserError(f"--predictions {saved} must be a new file in a folder that can be written to.")
-    names = [name for given in arguments.metrics or () for name in given.split(",") if name]
-    options = (arguments.baseline, arguments.base, bool(saved), arguments.max_new_tokens)
-    with redirect_stdout(sys.stderr):  # A plugin may print.
-        request = evaluating.Request(arguments.model, arguments.data or (), names, *options)
-        result = evaluating.evaluate(request, _layers(arguments))
-    if saved:
-        disk.write_new(saved, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in _predictions(result)))
-        console.say(f"the answers are in {saved}")
-    own, other = result.model, result.baseline
-    if arguments.json:
-        baseline = other and {"model": other.name, "metrics": finite(other.metrics)}
-        counted = {"model": own.name, "examples": len(result.examples), "metrics": finite(own.metrics)}
-        print(json.dumps(counted | {"trained_examples": result.trained, "baseline": baseline}, indent=2))
-        return
-    stdout.print(
-        printable(f"{own.name} on {len(result.examples):,} examples" + (f", and {other.name}" if other else ""))
+    file = Path(arguments.predictions).expanduser() if arguments.predictions else None
+    if file and (os.path.lexists(file) or not (file.parent.is_dir() and os.access(file.parent, os.W_OK))):
+        raise UserError(f"--predictions {file} must be a new file in a folder that can be written to.")
+    request = evaluating.Request(
+        arguments.model,
+        data=arguments.data or (),
+        metrics=[name for given in arguments.metrics or () for name in given.split(",") if name],
+        baseline=arguments.baseline,
+        base=arguments.base,
+        generates=bool(file),
+        max_new_tokens=arguments.max_new_tokens,
     )
-    is_held_out = result.trained == 0
+    with redirect_stdout(sys.stderr):  # A plugin may print.
+        result = evaluating.evaluate(request, _layers(arguments, {}))
+    if file:
+        disk.write_new(file, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in _predictions(result)))
+        console.say(f"the answers are in {file}")
+    if arguments.json:
+        baseline = result.baseline and {"model": result.baseline.name, "metrics": finite(result.baseline.metrics)}
+        shown = {"model": result.model.name, "examples": len(result.examples), "metrics": finite(result.model.metrics)}
+        print(json.dumps(shown | {"trained_examples": result.trained, "baseline": baseline}, indent=2))
+    else:
+        _show_metrics(result)
+
+
+def _show_metrics(result: evaluating.Comparison) -> None:
+    beside = f", and {result.baseline.name}" if result.baseline else ""
+    stdout.print(printable(f"{result.model.name} on {len(result.examples):,} examples{beside}"))
     if result.trained:
         stdout.print(f"the run trained on {result.trained:,} of them, so this says nothing of new rows")
-    elif other and not is_held_out:
+    if not result.baseline:
+        columns([(name, f"{value:.4f}") for name, value in result.model.metrics.items()], ("cyan", "bold"))
+        return
+    if result.trained is None:
         stdout.print("nothing shows that it didn't train on them, so there is no verdict")
-    if other:
-        rows = [(name, f"{other.metrics[name]:.4f}", f"{value:.4f}") for name, value in own.metrics.items()]
-        verdicts = [verdict(float(row[1]), float(row[2]), metric(row[0]).higher_is_better) for row in rows]
-        marked = [(*row, said if is_held_out else "") for row, said in zip(rows, verdicts, strict=True)]
-        columns([("", "baseline", "tuned", ""), *marked], ("cyan", "", "bold", "dim"))
-    else:
-        columns([(name, f"{value:.4f}") for name, value in own.metrics.items()], ("cyan", "bold"))
+    rows = [("", "baseline", "tuned", "")]
+    for name, value in result.model.metrics.items():
+        before = round(result.baseline.metrics[name], 4)  # The verdict goes by the digits that are shown.
+        after = round(value, 4)
+        judged = verdict(before, after, metric(name).higher_is_better) if result.trained == 0 else ""
+        rows.append((name, f"{before:.4f}", f"{after:.4f}", judged))
+    columns(rows, ("cyan", "", "bold", "dim"))
 
 
 def _predictions(result: evaluating.Comparison) -> Iterator[dict[str, Any]]:
-    untuned = {one.example: one.prediction for one in result.baseline.evaluation.answers} if result.baseline else {}
+    baseline_answers = result.baseline.evaluation.answers if result.baseline else ()
+    untuned = {answer.example: answer.prediction for answer in baseline_answers}
     for answer in result.model.evaluation.answers:
         row = {"row": printable(str(result.examples.place(answer.example)))} | answer._asdict()
-        yield row | ({"baseline": untuned.get(answer.example)} if result.baseline else {})
+        if result.baseline:
+            row["baseline"] = untuned.get(answer.example)
+        yield row
 
 
 def chat(arguments: Namespace) -> None:
@@ -76,7 +90,7 @@ def chat(arguments: Namespace) -> None:
         raise UserError("--top-p is for sampling. Set --temperature too.")
     decoding = Decoding(arguments.max_new_tokens, arguments.temperature, arguments.top_p)
     with redirect_stdout(sys.stderr):
-        given = _layers(arguments, base="model.base", system="preprocessor.system")
+        given = _layers(arguments, {"model.base": arguments.base, "preprocessor.system": arguments.system})
         conversation = Conversation(arguments.model, given, decoding, arguments.seed)
     if arguments.prompt is not None:
         _turn(conversation, arguments.prompt)
@@ -127,7 +141,7 @@ def export(arguments: Namespace) -> None:
     options = {key: getattr(arguments, key) for key in ("merge", "dtype", "push", "public", "overwrite", "tolerance")}
     request = exporting.Request(arguments.model, Path(arguments.to).expanduser(), **options)
     with redirect_stdout(sys.stderr):
-        result = exporting.export(request, _layers(arguments, base="model.base"))
+        result = exporting.export(request, _layers(arguments, {"model.base": arguments.base}))
     stdout.print(printable(f"wrote {result.what} to {request.to}"))
     stdout.print(result.check)
     if request.push:

@@ -26,10 +26,14 @@ class Conversation:
         self.messages: list[Message] = []
         self.remarks: list[str] = []
         """What the user should know about the last turn."""
-        torch.seed() if seed is None else torch.manual_seed(seed)
+        if seed is None:
+            torch.seed()
+        else:
+            torch.manual_seed(seed)
         if not self.preprocessor.converses:
             console.note("the model has no chat template or was trained on plain text, so it continues what you write.")
-        if form := provenance.prompt_format(self.saved):
+        form = provenance.prompt_format(self.saved)
+        if form:
             console.note(f"the model was trained on prompts of the form {form!r}. Write yours so too.")
 
     def ask(self, text: str, show: Callable[[str], None] | None = None) -> str:
@@ -41,8 +45,8 @@ class Conversation:
         with quiet_libraries(), autocast(self.saved.engine.device, self.saved.engine.dtype):
             reply = generate.reply(self.model, self.preprocessor, asked, self.decoding, show)
         self.messages = [*asked, {"role": "assistant", "content": reply.text}]
-        found = sorted(self.preprocessor.findings)
-        self.remarks = [message for level, message in found if level in ("warning", "incomplete")]
+        findings = sorted(self.preprocessor.findings)
+        self.remarks = [message for level, message in findings if level in ("warning", "incomplete")]
         if not reply.finished:
             self.remarks.append("the answer had not ended at --max-new-tokens, or at the model's own limit")
         return reply.text

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tunerhub import console
 from tunerhub.build.facts import Scoring
 from tunerhub.build.saved_model import SavedModel, inherited_preprocessor, may_inherit
 from tunerhub.build.trainer_choice import check_examples
-from tunerhub.commands import baseline, trained_rows
+from tunerhub.commands import baseline
 from tunerhub.config.layers import Layer, Trust, from_python
+from tunerhub.config.schema import DatasetOptions
 from tunerhub.data.store import Examples
 from tunerhub.errors import UserError
 from tunerhub.generation import generate
@@ -17,12 +20,14 @@ from tunerhub.metrics.base import Evaluation
 from tunerhub.models.quiet import quiet_libraries
 from tunerhub.preprocessors import audit, pipeline
 from tunerhub.runs.folder import RunFolder
-from tunerhub.runs.saved import ROWS_IN_PYTHON
+from tunerhub.runs.saved import ROWS_IN_PYTHON, SavedConfig
 from tunerhub.trainers.base import Trainer
 from tunerhub.training import evaluation
 from tunerhub.training.executor import Executor
 
 USUAL_METRICS = ("loss", "perplexity", "token_accuracy")
+# The options that say where a file has its rows' parts, or name the run's plugins again.
+_READING = ("src_txt", "tgt_txt", "rejected_txt", "ignore", "type", "plugins")
 
 
 @dataclass(frozen=True)
@@ -83,25 +88,26 @@ def evaluate(request: Request, given: Sequence[Layer] = ()) -> Comparison:
         return executor
 
     def measure(saved: SavedModel) -> Measured:
-        preprocessor, most = tuned.encoder.preprocessor, request.max_new_tokens
-        result = evaluation.evaluate(load(saved), preprocessor, list(examples), generates, most, with_loss)
+        result = evaluation.evaluate(
+            load(saved), tuned.encoder.preprocessor, list(examples), generates, request.max_new_tokens, with_loss
+        )
         _say_what_is_missing(saved.name, result, generates)
         return Measured(saved.name, result, evaluation.compute(result, dict.fromkeys(names)))
 
     if start and not request.baseline:
         load(start)  # Only as the reference. One model is in memory at a time.
     before = measure(start) if start and request.baseline else None
-    return Comparison(examples, measure(tuned), before, trained_rows.count(tuned, examples))
+    return Comparison(examples, measure(tuned), before, _count_trained(tuned, examples))
 
 
 def _open(request: Request, given: Sequence[Layer], needs_trainer: bool) -> tuple[SavedModel, bool]:
     """The model with its run's data, preprocessor and trainer, and whether it had to do without that trainer."""
     run = RunFolder.behind(request.model)
-    trainer = run.saved_config().trainer if run else {}
+    config = run.saved_config() if run else SavedConfig()
+    trainer = config.trainer
     may_use = may_inherit("trainers", "trainer", trainer.get("type"), given, needs_trainer)
     layers = []
     if run:
-        config = run.saved_config()
         nodes: dict[str, Any] = {"hub": config.hub, "dataset": config.dataset}
         if request.data:  # Its rows are cut at the run's length, so as many of them may be.
             nodes = {"dataset": {key: value for key, value in config.dataset.items() if key == "max_dropped"}}
@@ -116,7 +122,8 @@ def _open(request: Request, given: Sequence[Layer], needs_trainer: bool) -> tupl
 
 
 def _examples(saved: SavedModel) -> Examples:
-    options, run = saved.settings.dataset, saved.run
+    options = saved.settings.dataset
+    run = saved.run
     entry = saved.job.config.find("dataset.val")
     if not (run and entry and entry.layer.source == str(run.config)):
         if not options.val:
@@ -129,11 +136,32 @@ def _examples(saved: SavedModel) -> Examples:
         raise UserError("the run had no validation data. Name some with --data.")
     if ROWS_IN_PYTHON in (*options.train, *options.val):
         raise UserError("the run's rows were passed in Python. Name a file of validation rows with --data.")
-    found = pipeline.prepare(saved.settings, saved.encoder, validated_on=recorded).val
-    if found is None or found.fingerprint() != recorded:
+    val = pipeline.prepare(saved.settings, saved.encoder, validated_on=recorded).val
+    if val is None or val.fingerprint() != recorded:
         raise UserError("the run's data no longer gives the examples that it was validated on. Name some with --data.")
-    console.say(f"data: the run's {len(found):,} validation examples")
-    return found
+    console.say(f"data: the run's {len(val):,} validation examples")
+    return val
+
+
+def _count_trained(saved: SavedModel, examples: Examples) -> int | None:
+    """None without a run, if rows are now encoded in another way, or if a run of format 1 has lost its data."""
+    if saved.run is None:
+        return None
+    typed = [entry.node for entry in saved.job.config.entries() if entry.layer.source == "--cfg"]
+    if any(node.startswith("preprocessor.") and node.split(".")[1] not in _READING for node in typed):
+        return None
+    digests = saved.run.read_trained()
+    if digests is not None:
+        return int(np.isin(examples.records["digest"], digests).sum())
+    config = saved.run.saved_config()
+    audited = saved.run.saved_summary().audit
+    settings = saved.settings.model_copy(update={"dataset": DatasetOptions(**config.dataset), "hub": config.hub})
+    try:
+        with console.silenced():
+            data = pipeline.prepare(settings, saved.encoder, validated_on=audited.val_fingerprint)
+    except UserError:
+        return None
+    return int(examples.among(data.train).sum()) if len(data.train) == audited.examples else None
 
 
 def _executor(saved: SavedModel, tuned: SavedModel, trainer: Trainer, examples: Examples) -> Executor:
@@ -145,7 +173,9 @@ def _executor(saved: SavedModel, tuned: SavedModel, trainer: Trainer, examples: 
 
 
 def _say_what_is_missing(name: str, result: Evaluation, generates: bool) -> None:
-    if generates and (lacking := len(result.examples) - len(result.answers)):
+    lacking = len(result.examples) - len(result.answers)
+    if generates and lacking:
         console.warn(f"{lacking:,} examples have no prompt to answer, and count only in the metrics of likelihood.")
-    if cut := sum(not answer.finished for answer in result.answers):
+    cut = sum(not answer.finished for answer in result.answers)
+    if cut:
         console.note(f"{name}: {cut:,} of {len(result.answers):,} answers had not ended at the limit on new tokens.")

@@ -52,12 +52,15 @@ def _check_replaceable(request: Request) -> None:
     to = request.to
     if to.exists() and not to.is_dir():
         raise UserError(f"can't export to {to}, which is a file. Name a new or empty folder.")
-    if not (held := {path.name for path in to.glob("*")}):
+    held = {path.name for path in to.glob("*")}
+    if not held:
         return
     record = read_json_object(to / ADAPTER_RECORD) if ADAPTER_RECORD in held else {}
-    if others := sorted(held - {*(record.get("files") or ()), owned.RECORD}):
+    others = sorted(held - {*(record.get("files") or ()), owned.RECORD})
+    if others:
         raise UserError(f"{to} holds {some(others)}, which no export wrote. Name a new or empty folder.")
-    if owned.has_record(to) and (changed := owned.foreign(to)):
+    changed = owned.foreign(to) if owned.has_record(to) else []
+    if changed:
         raise UserError(
             f"{to} has been changed since it was exported ({some(changed)}), and --overwrite never replaces such work. "
             "Move the changed files elsewhere, or name another folder."
@@ -66,23 +69,23 @@ def _check_replaceable(request: Request) -> None:
         raise UserError(f"{to} already holds an export. Replace it with --overwrite, or name another folder.")
 
 
+@quiet_libraries()
 def export(request: Request, given: Sequence[Layer] = ()) -> Exported:
-    with quiet_libraries():
-        given = [*inherited_preprocessor(request.model, given, whole=False, needed=False), *given]
-        saved = SavedModel(request.model, given)
-        if request.to.resolve() in [one.folder.resolve() for one in (saved.source.base, saved.source.named)]:
-            raise UserError(f"{request.to} is the model that the export is made from. Name another folder.")
-        whole = request.merge or not saved.has_adapter
-        if request.dtype != "auto" and not whole:
-            raise UserError("--dtype is for a whole model, but an adapter is exported as it was trained. Add --merge.")
-        destination = check_request(request, saved.settings.hub)
-        to = request.to.resolve()
-        with disk.claimed(to):
-            with owned.replacing(to, check=lambda: _check_replaceable(request)) as folder:
-                result = write_checked(saved, given, folder, request.dtype if whole else None, request.tolerance)
-                title = request.push.rpartition("://")[2] if request.push else to.name
-                provenance.write_card(folder, title, saved, whole, result.check)
-                provenance.write_record(folder, saved, result.gap)
-            if destination:
-                destination.upload(request.to)
+    given = [*inherited_preprocessor(request.model, given, whole=False, needed=False), *given]
+    saved = SavedModel(request.model, given)
+    to = request.to.resolve()
+    if to in (saved.source.base.folder.resolve(), saved.source.named.folder.resolve()):
+        raise UserError(f"{request.to} is the model that the export is made from. Name another folder.")
+    whole = request.merge or not saved.has_adapter
+    if request.dtype != "auto" and not whole:
+        raise UserError("--dtype is for a whole model, but an adapter is exported as it was trained. Add --merge.")
+    destination = check_request(request, saved.settings.hub)
+    with disk.claimed(to):
+        with owned.replacing(to, check=lambda: _check_replaceable(request)) as folder:
+            result = write_checked(saved, given, folder, request.dtype if whole else None, request.tolerance)
+            title = request.push.rpartition("://")[2] if request.push else to.name
+            provenance.write_card(folder, title, saved, whole, result.check)
+            provenance.write_record(folder, saved, result.gap)
+        if destination:
+            destination.upload(request.to)
     return result

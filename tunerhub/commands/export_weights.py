@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,17 @@ import torch
 
 from tunerhub import console
 from tunerhub.build.saved_model import SavedModel
-from tunerhub.commands import kept_tensors
 from tunerhub.config.layers import Layer, from_python
-from tunerhub.errors import RunError, UserError
-from tunerhub.export import check, merge
+from tunerhub.errors import RunError, UserError, some
+from tunerhub.export import check, merge, unloaded
 from tunerhub.export.weight_files import WholeModel
 from tunerhub.libraries.transformers import keep_soft_caps
 from tunerhub.models import padding, streaming
+from tunerhub.models.family import ModelFamily
 from tunerhub.models.placement import DTYPES
+from tunerhub.models.source import are_other_weights, find_model
+from tunerhub.runs.folder import RunFolder
+from tunerhub.textfile import read_json_object
 from tunerhub.tuners import rslora
 from tunerhub.tuners.lora import Lora
 
@@ -52,14 +55,15 @@ def write_checked(
 ) -> Exported:
     """`precision` is a whole model's, as --dtype names it. With none, an adapter is written."""
     with _placing(saved):
-        ready = _keeping_the_training(saved, precision, is_strict=tolerance is None)
+        ready = _in_safe_precision(saved, precision, is_strict=tolerance is None)
         dtype, probe, trained = ready.dtype, ready.probe, ready.trained
         _write(saved, ready, folder)
         del ready  # Under a device map, its memory is needed for the copy.
         how, reopened = _reopen(saved, given, folder, is_whole=bool(dtype))
         tolerance = _usual_tolerance(saved, dtype) if tolerance is None else tolerance
         gap = check.compare(trained, probe.of_files(folder, reopened), tolerance)
-    what = f"a {'merged' if saved.has_adapter else 'whole'} model in {_NAMES[dtype]}" if dtype else "an adapter"
+    kind = "merged" if saved.has_adapter else "whole"
+    what = f"a {kind} model in {_NAMES[dtype]}" if dtype else "an adapter"
     said = f"Reopened with {how}, it has the trained model's prompt and stop tokens, and its logits differ by"
     return Exported(what, f"{said} {gap:.2g} of their spread (at most {tolerance:g} passes).", gap)
 
@@ -70,20 +74,57 @@ def _placing(saved: SavedModel) -> Iterator[None]:
     if saved.settings.model.device_map:
         yield
         return
-    own = saved.engine.device, saved.engine.dtype
+    device, dtype = saved.engine.device, saved.engine.dtype
     saved.engine.device = streaming.CPU
     try:
-        with streaming.streamed(quantise_on=own[0]):
+        with streaming.streamed(quantise_on=device):
             yield
     finally:
-        saved.engine.device, saved.engine.dtype = own  # The card's sample is for those.
+        saved.engine.device, saved.engine.dtype = device, dtype  # The card's sample is for those.
 
 
 def _write(saved: SavedModel, ready: _Ready, folder: Path) -> None:
-    tuner = WholeModel(kept_tensors.find(saved, ready.model)) if ready.dtype else saved.tuner
+    tuner = WholeModel(_unloaded_tensors(saved, ready.model)) if ready.dtype else saved.tuner
     saved.build_writer(ready.model, ready.probe.preprocessor, tuner).write(folder)
     if not ready.dtype:
         rslora.fold(folder, ready.model)
+
+
+def _unloaded_tensors(saved: SavedModel, model: Any) -> dict[str, torch.Tensor]:
+    """Those that transformers never loads, from the model's folder, that which full tuning made it from, and so on."""
+    if type(saved.family).load_model is not ModelFamily.load_model:
+        return {}  # Such a family gives the tensors other names, and accounts for them all.
+    kept: dict[str, torch.Tensor] = {}
+    folder: Path | None = saved.source.base.folder
+    seen = set()
+    while folder and folder not in seen:
+        seen.add(folder)
+        kept = unloaded.tensors(folder, model) | kept
+        run = RunFolder.behind(str(folder))
+        folder = _began_with(run, saved.source.config.get("model_type")) if run else None
+    if kept:
+        console.note(f"the export keeps the base's {some(sorted(kept), 2)}, which transformers never loads or trains.")
+    return kept
+
+
+def _began_with(run: RunFolder, model_type: object) -> Path | None:
+    """No weights are downloaded for this."""
+    config = run.saved_config()
+    began = config.model
+    if not began.name:
+        return None
+    checkpoint = run.checkpoints.newest(verify=False)
+    then = checkpoint.manifest.signature.contents.get("model.name") if checkpoint else None
+    with suppress(UserError):
+        base = find_model(began.name, began.revision, "model.name", config.hub)
+        is_same_kind = read_json_object(base.folder / "config.json").get("model_type") == model_type
+        if is_same_kind and unloaded.weight_files(base.folder) and not are_other_weights(then or "", base.identity()):
+            return base.folder
+    console.note(
+        f"{began.name}, which {run.path} began with, is no longer at hand as it was. If it had tensors that "
+        "transformers never loads, such as mtp, the export lacks them."
+    )
+    return None
 
 
 def _reopen(saved: SavedModel, given: Sequence[Layer], folder: Path, is_whole: bool) -> tuple[str, Any]:
@@ -103,10 +144,11 @@ def _reopen(saved: SavedModel, given: Sequence[Layer], folder: Path, is_whole: b
     return "stock transformers" if is_whole else "stock transformers and peft", model
 
 
-def _keeping_the_training(saved: SavedModel, precision: str | None, is_strict: bool) -> _Ready:
+def _in_safe_precision(saved: SavedModel, precision: str | None, is_strict: bool) -> _Ready:
+    """The model in a precision whose rounding does not undo its training."""
     # The training is all in a whole model's own weights, and with no base at hand its loss could not be measured.
     stored = None if saved.has_adapter else saved.model_config.dtype
-    if precision == "auto" and stored == torch.float32 != saved.engine.dtype:
+    if precision == "auto" and stored == torch.float32 and saved.engine.dtype != torch.float32:
         return _ready(saved, torch.float32)
     usual = stored if stored in _NAMES and saved.engine.dtype != torch.float32 else saved.engine.dtype
     if usual == torch.float16 and saved.settings.model.dtype == "auto" and saved.model_config.dtype == torch.bfloat16:
@@ -125,7 +167,8 @@ def _ready(saved: SavedModel, dtype: torch.dtype | None) -> _Ready:
     # On a CPU all is computed in fp32, so that the check sees the weights' rounding and no other.
     saved.engine.dtype = torch.float32 if saved.engine.device.type == "cpu" else dtype or saved.engine.dtype
     probe = check.Probe(saved.prompter(), saved.length_limit, saved.placement)
-    model, lost = saved.load(), None
+    model = saved.load()
+    lost = None
     if dtype and any(weight.is_meta for weight in model.parameters()):
         raise UserError("model.device_map left some weights offloaded. Without it, an export needs little memory.")
     trained = probe.of_trained(model)

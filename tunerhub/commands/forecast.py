@@ -72,13 +72,16 @@ class Forecast:
 
 def forecast(asked: Asked, hardware: Hardware, resume: bool = False) -> Forecast:
     builder = Builder(configure(asked, resume=resume))
-    settings, options, device = builder.settings, builder.settings.train, hardware.device
+    settings = builder.settings
+    options = settings.train
+    device = hardware.device
     data = builder.training_data()
     sampler = Sampler.of(options, len(data.train))
     steps = options.max_steps or options.max_epochs * sampler.steps_per_epoch
 
     # One process that spreads its layers has the room of all the devices, and each holds its share.
-    spread, ranks = (hardware.count, 1) if settings.model.device_map else (1, hardware.count)
+    spread = hardware.count if settings.model.device_map else 1
+    ranks = hardware.count // spread
     engine = engine_choice(settings)
     sharding = engine.sharding(settings, ranks) if engine else Sharding(ranks)
     dtype = builder.precision_on(device)
@@ -93,23 +96,17 @@ def forecast(asked: Asked, hardware: Hardware, resume: bool = False) -> Forecast
     needed = needs.estimate(model, path, dtype, device, longest)
     process = psutil.Process().memory_info().rss if device.type == "cpu" else 0
     free = hardware.memory * spread - process - held.total
-    chosen = memory.plan(options, needed, free, lengths, device.type, model.supports_gradient_checkpointing)
+    passes = memory.plan(options, needed, free, lengths, device.type, model.supports_gradient_checkpointing)
 
-    planner = PassPlanner(
-        path, chosen.budget, chosen.recompute_above, bool(settings.trainer.build().options.router_loss)
-    )
+    has_router_loss = bool(settings.trainer.build().options.router_loss)
+    planner = PassPlanner(path, passes.budget, passes.recompute_above, has_router_loss)
     has_dropout = any(isinstance(module, torch.nn.Dropout) and module.p for module in model.modules())
     threads = 1 if has_dropout else executor.usable_threads(model, path, device, sharding)
     shares = [share for update in _updates(data, sampler, steps) for share in planner.shares(update, ranks) if share]
     plans = [planner.simple(share) if sharding.stage else planner.cheapest(share, threads) for share in shares]
-    peaks = [_peak_of_each_thread(plan, needed, held) for plan in plans]
-    peak = sum(map(max, zip_longest(*peaks, fillvalue=0)))  # Each thread keeps a heap of its own.
-    if device.type == "cpu":
-        peak = int(peak * _HEAP_FACTOR)
-    each = Footprint(*(part // spread for part in (held.weights, held.gradients, held.optimizer, held.to_come)))
-    return Forecast(
-        settings, hardware, dtype, each, peak // spread + process, process, steps, chosen, needed, lengths.largest
-    )
+    activations = _peak(plans, needed, held, device) // spread + process
+    share = Footprint(*(part // spread for part in (held.weights, held.gradients, held.optimizer, held.to_come)))
+    return Forecast(settings, hardware, dtype, share, activations, process, steps, passes, needed, lengths.largest)
 
 
 def _tuned_sketch(builder: Builder, data: Data, where: Placement, optimizer: Optimizer, sharding: Sharding) -> Any:
@@ -124,8 +121,10 @@ def _tuned_sketch(builder: Builder, data: Data, where: Placement, optimizer: Opt
         model = tuner.tune(model, rows, replace(builder.source, adapter=None), builder.family)
     is_rounded = sharding.rounds_weights(model, where.dtype)
     for weight in model.parameters():
-        if is_rounded or weight.requires_grad:
-            weight.data = weight.to(where.dtype if is_rounded else trained_as(weight.dtype, optimizer, where.dtype))
+        if is_rounded:
+            weight.data = weight.to(where.dtype)
+        elif weight.requires_grad:
+            weight.data = weight.to(trained_as(weight.dtype, optimizer, where.dtype))
     return model
 
 
@@ -145,12 +144,18 @@ def _updates(data: Data, sampler: Sampler, steps: int) -> Iterator[list[Example]
     yield [used[int(used.records["length"].argmax())]]
 
 
+def _peak(plans: list[PassPlan], needed: needs.Needs, held: Footprint, device: torch.device) -> int:
+    peaks = [_peak_of_each_thread(plan, needed, held) for plan in plans]
+    peak = sum(map(max, zip_longest(*peaks, fillvalue=0)))  # Each thread keeps a heap of its own.
+    return int(peak * _HEAP_FACTOR) if device.type == "cpu" else peak
+
+
 def _peak_of_each_thread(plan: PassPlan, needed: needs.Needs, held: Footprint) -> list[int]:
     """Threads have gradients of their own, and the first holds a shared prefix throughout."""
     own_gradients = held.gradients if len(plan.queues) > 1 else 0
     peaks = []
     for queue in plan.passes():
-        sizes = (needed.of(this.batch.size, this.recomputes, _keys(this.batch)) for this in queue)
+        sizes = (needed.of(pass_.batch.size, pass_.recomputes, _keys(pass_.batch)) for pass_ in queue)
         peaks.append(max(sizes, default=0) + own_gradients)
     if plan.prefix:
         peaks[0] += int(needed.kept.of(plan.prefix.size, _keys(plan.prefix)))
@@ -161,4 +166,4 @@ def _keys(batch: Batch) -> float:
     """How many a query reads, on average."""
     if not batch.segments:
         return batch.input_ids.shape[1]
-    return sum((len(one.path) - one.shared) * len(one.path) for one in batch.segments) / batch.size
+    return sum((len(segment.path) - segment.shared) * len(segment.path) for segment in batch.segments) / batch.size

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,25 +22,27 @@ _GREETING = "Hello!"
 
 def write_card(folder: Path, title: str, saved: SavedModel, whole: bool, verdict: str) -> None:
     run = saved.run
-    config, summary = (run.read_config(), run.read_summary()) if run else ({}, {})
-    source, began = saved.source, _run_config(saved).model
     on_hub = _base_on_hub(saved)
-    base = str(on_hub["name"]).partition("://")[2] if on_hub else source.base.name
-    named = re.fullmatch(r"step-(\d+)", source.named.folder.name)
-    step = int(named[1]) if named else summary.get("model_step")
+    if on_hub:
+        base = str(on_hub["name"]).partition("://")[2]
+    elif saved.has_adapter:
+        base = saved.source.base.name
+    else:
+        base = _run_config(saved).model.name or saved.source.base.name
+    step = _step(saved)
     rows = [row for row in run.read_metrics() if row["step"] == step] if run else []
     form = prompt_format(saved)
     plugin = saved.needed_plugin(as_adapter=not whole)
     card = Card(
         name=title,
-        base=base if on_hub or saved.has_adapter else began.name or base,
+        base=base,
         base_is_on_hub=bool(on_hub),
         is_adapter=not whole,
         sample=_sample(folder, saved, whole, plugin, form),
         check=verdict,
         remarks=_remarks(folder, saved, whole, plugin, form),
-        config=config,
-        summary=summary,
+        config=run.read_config() if run else {},
+        summary=run.read_summary() if run else {},
         step=step,
         results={key: value for row in rows for key, value in row.items() if key == "loss" or key.startswith("eval_")},
     )
@@ -51,9 +54,10 @@ def write_record(folder: Path, saved: SavedModel, gap: float) -> None:
     path = folder / ADAPTER_RECORD
     record: dict[str, object] = {"format": RECORD_FORMAT, "base_on_hub": _base_on_hub(saved)}
     record |= read_json_object(path) if path.exists() else {}
-    if form := prompt_format(saved):
+    form = prompt_format(saved)
+    if form:
         record["prompt_format"] = form
-    files = sorted({ADAPTER_RECORD, *(one.name for one in folder.iterdir())})
+    files = sorted({ADAPTER_RECORD, *(file.name for file in folder.iterdir())})
     path.write_text(json.dumps(record | {"logit_gap": gap, "files": files}, indent=2) + "\n", "utf-8")
 
 
@@ -66,8 +70,16 @@ def _run_config(saved: SavedModel) -> SavedConfig:
     return saved.run.saved_config() if saved.run else SavedConfig()
 
 
+def _step(saved: SavedModel) -> int | None:
+    checkpoint = re.fullmatch(r"step-(\d+)", saved.source.named.folder.name)
+    if checkpoint:
+        return int(checkpoint[1])
+    return saved.run.saved_summary().model_step if saved.run else None
+
+
 def _sample(folder: Path, saved: SavedModel, whole: bool, plugin: str | None, form: str | None) -> Sample:
-    preprocessor, loading = saved.encoder.preprocessor, saved.settings.model
+    preprocessor = saved.encoder.preprocessor
+    loading = saved.settings.model
     prompt = _GREETING
     if form:
         prompt = shapes.fill(form, cells.by_key(dict.fromkeys(shapes.columns_in(form), _GREETING)), "src_txt")
@@ -97,18 +109,20 @@ def _model_class(folder: Path, saved: SavedModel, whole: bool) -> str:
 
 def _affixes(saved: SavedModel) -> dict[str, str]:
     """What stands around an encoder-decoder's prompt. It has no template to write that."""
-    keys = (
-        ("system", "source_prefix", "source_suffix", "decoder_prefix") if saved.model_config.is_encoder_decoder else ()
-    )
-    return {key: value for key in keys if (value := getattr(saved.settings.preprocessor.options, key, None))}
+    if not saved.model_config.is_encoder_decoder:
+        return {}
+    options = saved.settings.preprocessor.options
+    keys = ("system", "source_prefix", "source_suffix", "decoder_prefix")
+    return {key: getattr(options, key) for key in keys if getattr(options, key, None)}
 
 
 def _base_on_hub(saved: SavedModel) -> dict[str, Any] | None:
     config = _run_config(saved)
-    name, revision = config.model.name, config.model.revision
-    if saved.has_adapter or not name:
+    began = config.model
+    if saved.has_adapter or not began.name:
         return saved.source.base_on_hub()
-    return {"name": name if "://" in name else f"{config.hub}://{name}", "revision": revision} if revision else None
+    name = began.name if "://" in began.name else f"{config.hub}://{began.name}"
+    return {"name": name, "revision": began.revision} if began.revision else None
 
 
 def _arguments(quantization: Any) -> dict[str, Any]:
@@ -117,16 +131,27 @@ def _arguments(quantization: Any) -> dict[str, Any]:
     return {key: chosen[key] for key in (four if chosen["load_in_4bit"] else ["load_in_8bit"])}
 
 
-def _beyond_plain_lora(adapter: dict[str, Any]) -> list[str]:
-    """What vLLM's loader of adapters and llama.cpp's converter refuse, or would give the wrong scale."""
-    parts = {
+def _adapter_remarks(folder: Path, saved: SavedModel) -> Iterator[str]:
+    overrides = saved.settings.model.config_overrides
+    if overrides:
+        yield f"The base must be loaded with these changes to its config: {code(json.dumps(overrides))}."
+    adapter = read_json_object(folder / ADAPTER_CONFIG)
+    # What vLLM's loader of adapters and llama.cpp's converter refuse, or would give the wrong scale.
+    beyond_plain_lora = {
         "embedding rows": adapter.get("trainable_token_indices"),
         "whole modules": adapter.get("modules_to_save"),
         "DoRA's magnitudes": adapter.get("use_dora"),
         "biases": adapter.get("bias", "none") != "none" or adapter.get("lora_bias"),
         "an alpha or rank that differs by layer": adapter.get("alpha_pattern") or adapter.get("rank_pattern"),
     }
-    return [part for part, is_there in parts.items() if is_there]
+    carried = [part for part, is_there in beyond_plain_lora.items() if is_there]
+    if carried:
+        yield (
+            f"This adapter carries {' and '.join(carried)}, which vLLM and llama.cpp can't take in an adapter. "
+            f"For those, merge it first, with {code('tunerhub export --merge')}."
+        )
+    if getattr(saved.tuner.options, "rslora", False):
+        yield "It was trained with rsLoRA, whose scale is written into `lora_alpha`, for llama.cpp's sake."
 
 
 def _remarks(folder: Path, saved: SavedModel, whole: bool, plugin: str | None, form: str | None) -> list[str]:
@@ -134,19 +159,13 @@ def _remarks(folder: Path, saved: SavedModel, whole: bool, plugin: str | None, f
     remarks = []
     if plugin:
         remarks.append(f"This needs tunerhub with the plugin {code(plugin)}; transformers alone can't open it.")
-    if not whole and (overrides := saved.settings.model.config_overrides):
-        remarks.append(f"The base must be loaded with these changes to its config: {code(json.dumps(overrides))}.")
-    if not whole and (extras := _beyond_plain_lora(read_json_object(folder / ADAPTER_CONFIG))):
-        remarks.append(
-            f"This adapter carries {' and '.join(extras)}, which vLLM and llama.cpp can't take in an adapter. "
-            f"For those, merge it first, with {code('tunerhub export --merge')}."
-        )
-    if not whole and getattr(saved.tuner.options, "rslora", False):
-        remarks.append("It was trained with rsLoRA, whose scale is written into `lora_alpha`, for llama.cpp's sake.")
+    if not whole:
+        remarks += _adapter_remarks(folder, saved)
     if form:
         shown = code(json.dumps(form, ensure_ascii=False))
         remarks.append(f"It was trained on prompts of the form {shown}. Put your own text in place of the fields.")
-    if affixes := _affixes(saved):
+    affixes = _affixes(saved)
+    if affixes:
         shown = code(json.dumps(affixes, ensure_ascii=False))
         remarks.append(f"An encoder-decoder has no template, so add these to each prompt as in training: {shown}.")
     for remark in remarks:

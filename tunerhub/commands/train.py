@@ -76,7 +76,8 @@ def build_trainer(
     """Load all that a run needs. An object takes the place of what the config names, and is changed in place."""
     given, objects = _inputs((), cfg, model, tokenizer, train_dataset, val_dataset, None)
     with ranks.together(), quiet_libraries():
-        return Training(*_plan(given, objects, resume))
+        plan, resume = _plan(given, objects, resume)
+        return Training(plan, resume)
 
 
 def train(
@@ -90,7 +91,9 @@ def train(
     resume: bool = False,
 ) -> Result:
     """Do what `tunerhub train` does. `data` and `val_data` are names as in the config, or the rows themselves."""
-    return run_layers(*_inputs(files, cfg, model, tokenizer, data, val_data, work_dir), resume)[0]
+    given, objects = _inputs(files, cfg, model, tokenizer, data, val_data, work_dir)
+    result, _ = run_layers(given, objects, resume)
+    return result
 
 
 def run_layers(given: list[Layer], objects: Objects, resume: bool) -> tuple[Result, tuple[str, str] | None]:
