@@ -25,7 +25,7 @@ CHECKS = {
     "lr_schedulers": testing.check_schedule,
     "metrics": testing.check_metric,
 }
-APART = ("deepspeed", "wandb")  # One makes the updates, and the other draws a new id for each run.
+APART = ("deepspeed", "wandb")  # One names an engine, and the other draws a new id for each run.
 BUILT_IN = [(kind, name) for kind, names in registry.BUILT_IN.items() for name in names if name not in APART]
 ARGUMENTS = {
     "text": {"rows": [{"text": "The quick brown fox"}, {"text": "and the lazy dog."}]},
@@ -57,6 +57,53 @@ def test_a_built_in_component_keeps_its_contract(kind, name, llama, t5):
     Path("tunerhub.yaml").write_text("this file: is not read")
     check(kind, name, t5 if name == "seq2seq" else llama, **ARGUMENTS.get(name, {}))
     assert [path.name for path in Path().iterdir() if path.name != ".cache"] == ["tunerhub.yaml"]
+
+
+class WithWeights(tunerhub.Preprocessor):
+    """Reads a text and its weight."""
+
+    def encode(self, row):
+        return [Example(self.tokenizer.encode(row["text"]), extras={"weight": row["weight"]})]
+
+
+class Weighted(tunerhub.Trainer):
+    """Weighs each example's tokens."""
+
+    preprocessor = "with_weights"
+    extras = ("weight",)
+
+    def loss(self, scores):
+        weights = [example.extras["weight"] for example in scores.examples]
+        return -sum(weight * log_probs.sum() for weight, log_probs in zip(weights, scores.by_example(), strict=True))
+
+
+class WeightedByBatch(Weighted):
+    """Divides by the weights of a micro-batch."""
+
+    def loss(self, scores):
+        return super().loss(scores) / sum(example.extras["weight"] for example in scores.examples)
+
+
+def test_a_trainer_is_checked_on_its_own_preprocessor_and_extras(llama):
+    tunerhub.register("preprocessors", "with_weights")(WithWeights)
+    tunerhub.register("trainers", "weighted")(Weighted)
+    tunerhub.register("trainers", "by_batch")(WeightedByBatch)
+    texts = ["The quick brown fox", "and the lazy dog are well.", "Hello there", "The answer is three."]
+    rows = [{"text": text, "weight": 0.5 + number} for number, text in enumerate(texts)]
+    testing.check_trainer("weighted", model=llama, rows=rows)
+    with pytest.raises(ContractError, match="the loss depends on how an update is cut"):
+        testing.check_trainer("by_batch", model=llama, rows=rows)
+    with pytest.raises(ContractError, match="needs the extra 'weight'"):
+        testing.check_trainer("weighted", model=llama, cfg={"preprocessor.type": "chat"})
+
+
+def test_an_engine_is_listed_and_explained_with_the_hooks_but_not_checked_as_one(cli):
+    assert "deepspeed" in cli("list", "hooks")[1]
+    explained = cli("explain", "hooks", "deepspeed")[1]
+    assert "hears no events" in explained and "offload_optimizer" in explained
+    assert "hears no events" not in cli("explain", "hooks", "logging")[1]
+    with pytest.raises(tunerhub.UserError, match="'deepspeed' names the run's engine"):
+        testing.check_hook("deepspeed")
 
 
 class Greedy(ModelFamily):

@@ -41,20 +41,25 @@ class Case:
 
 def prepare(folder: Path, least_rows: int, seed: int = 0) -> Case:
     """The model is made if `folder` doesn't hold it yet."""
-    tokenizer, model = tiny_tokenizer(), folder / f"model-{seed}"
+    tokenizer = tiny_tokenizer()
+    model = folder / f"model-{seed}"
     if not model.exists():
         file = tiny_model(model, "qwen3", tokenizer, seed, **_SHAPE) / "model.safetensors"
         # Values that every precision holds exactly, so that all of them start from the same model.
-        weights = {name: one.bfloat16().half().float() for name, one in load_file(file).items()}
+        weights = {name: weight.bfloat16().half().float() for name, weight in load_file(file).items()}
         file.unlink()
         save_file(weights, file, metadata={"format": "pt"})
-    draw, ordinary = random.Random(seed), range(len(tokenizer.get_added_vocab()), len(tokenizer))
+    draw = random.Random(seed)
+    ordinary = range(len(tokenizer.get_added_vocab()), len(tokenizer))
 
     def update() -> list[Row]:
-        rows, prefix, question = [], draw.choices(ordinary, k=_PREFIX), draw.choices(ordinary, k=5)
-        for at in range(max(least_rows, len(_LENGTHS))):
-            asked, answered = _LENGTHS[at % len(_LENGTHS)]
-            prompt = prefix + (question * (at % 2) + draw.choices(ordinary, k=asked))[:asked]
+        prefix = draw.choices(ordinary, k=_PREFIX)
+        question = draw.choices(ordinary, k=5)
+        rows = []
+        for index in range(max(least_rows, len(_LENGTHS))):
+            asked, answered = _LENGTHS[index % len(_LENGTHS)]
+            also_shared = question if index % 2 else []
+            prompt = prefix + (also_shared + draw.choices(ordinary, k=asked))[:asked]
             answer = [*draw.choices(ordinary, k=answered - 1), tokenizer.eos_token_id]
             rows.append({"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer})
         return rows

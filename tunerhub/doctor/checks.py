@@ -52,24 +52,26 @@ class Exam:
         return Trial(self.case, work_dir, tuner, {"model.dtype": self.precision, **nodes})
 
     def judge(self, trial: Trial, against: Outcome | None = None, whose: str = "the textbook's") -> str:
-        found = trial.outcome()
-        weights, loss = gaps(found, against or textbook.train(self.case, trial.tuner, found.start, self.device))
+        outcome = trial.outcome()
+        expected = against or textbook.train(self.case, trial.tuner, outcome.start, self.device)
+        weights, loss = gaps(outcome, expected)
         tf32 = self.precision == "fp32" and hardware.uses_tf32(self.device)
         limit = TOLERANCE["fp16" if tf32 else self.precision]
-        detail = f"updates differ from {whose} by {weights:.1e} (limit {limit:.1e}{', as TF32 is on' * tf32})"
+        why = ", as TF32 is on" if tf32 else ""
+        detail = f"updates differ from {whose} by {weights:.1e} (limit {limit:.1e}{why})"
         if not (weights <= limit and loss <= limit * LOSS_SHARE):
-            raise _Failed(f"{detail}, and losses by {loss:.1e} (limit {limit * LOSS_SHARE:.1e}); {trial.way()}")
-        return f"{detail}; {trial.way()}"
+            raise _Failed(f"{detail}, and losses by {loss:.1e} (limit {limit * LOSS_SHARE:.1e}); {trial.path_taken()}")
+        return f"{detail}; {trial.path_taken()}"
 
 
-def gaps(found: Outcome, expected: Outcome) -> tuple[float, float]:
+def gaps(actual: Outcome, expected: Outcome) -> tuple[float, float]:
     """The largest relative differences in any tensor's change, and in any step's loss. NaN if there is one."""
-    if found.end.keys() != expected.end.keys() or len(found.losses) != len(expected.losses):
+    if actual.end.keys() != expected.end.keys() or len(actual.losses) != len(expected.losses):
         return math.inf, math.inf
     changes = [
-        (found.end[name] - end).norm() / (end - expected.start[name]).norm() for name, end in expected.end.items()
+        (actual.end[name] - end).norm() / (end - expected.start[name]).norm() for name, end in expected.end.items()
     ]
-    losses = torch.tensor(found.losses, dtype=torch.float64) / torch.tensor(expected.losses, dtype=torch.float64) - 1
+    losses = torch.tensor(actual.losses, dtype=torch.float64) / torch.tensor(expected.losses, dtype=torch.float64) - 1
     return float(torch.stack(changes).max()), float(losses.abs().max())
 
 
@@ -102,7 +104,8 @@ def _device(device: torch.device) -> str:
 
 def _ranks(device: torch.device) -> str:
     """As large as a bucket of gradients, since a link between GPUs may carry only small messages."""
-    values, group = torch.full((1 << 23,), ranks.rank() + 1.0, device=device), ranks.group_for(device)
+    values = torch.full((1 << 23,), ranks.rank() + 1.0, device=device)
+    group = ranks.group_for(device)
     distributed.all_reduce(values, group=group)
     right = ranks.gather(bool(values.eq(sum(range(ranks.size() + 1))).all()))
     if not all(right):
@@ -136,7 +139,9 @@ def _flash(exam: Exam) -> str:
     trial = exam.trial("lora", {"train.packing": "on", **_SMALL_PASSES}).train()
     detail = exam.judge(trial)
     if trial.kernels != {FLASH}:
-        raise _Failed(f"the results are right, but slow, since not every layer took the flash kernel: {trial.way()}")
+        raise _Failed(
+            f"the results are right, but slow, since not every layer took the flash kernel: {trial.path_taken()}"
+        )
     return detail
 
 
@@ -152,8 +157,9 @@ def _together(stage: int, tuner: str, exam: Exam) -> str:
         _require("deepspeed")
     trial = exam.trial(tuner, {"train.hooks.deepspeed.stage": stage} if stage else {}).train()
     digests = ranks.gather(hashlib.sha256(save(trial.weights[case.STEPS])).digest())
-    if strays := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
-        raise _Failed(f"rank {strays[0]} ends with other weights than rank 0")
+    for rank, digest in enumerate(digests):
+        if digest != digests[0]:
+            raise _Failed(f"rank {rank} ends with other weights than rank 0")
     return exam.judge(trial, whose="those of one process") if ranks.is_main() else ""
 
 

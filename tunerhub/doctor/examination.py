@@ -56,15 +56,18 @@ def examine(processes: int, tell: Callable[[Check], None] = lambda check: None) 
 
 
 def _checks(folder: Path, processes: int, findings: Findings) -> Generator[Check, None, None]:
-    alone = [f"{kind} {one}" for one in PRECISIONS for kind in ALONE if (kind, one) != ("flash", "fp32")]
+    alone = [name for name in _in_each_precision(ALONE) if name != "flash fp32"]
     yield from _group(folder, ["device", *alone], 1, findings)
     if processes == 1:
         yield Check("ranks", "skipped", "this is one process; --nproc-per-node N checks DDP and ZeRO")
     elif findings.checks[0].status == "failed":
         yield Check("ranks", "skipped", "the check 'device' failed")
     else:
-        together = [f"{kind} {one}" for one in PRECISIONS for kind in TOGETHER]
-        yield from _group(folder, ["ranks", *together], processes, findings)
+        yield from _group(folder, ["ranks", *_in_each_precision(TOGETHER)], processes, findings)
+
+
+def _in_each_precision(kinds: Sequence[str]) -> list[str]:
+    return [f"{kind} {precision}" for precision in PRECISIONS for kind in kinds]
 
 
 def _group(folder: Path, names: Sequence[str], processes: int, findings: Findings) -> Iterator[Check]:
@@ -77,7 +80,8 @@ def _group(folder: Path, names: Sequence[str], processes: int, findings: Finding
                     findings.versions |= message["versions"]
                     findings.devices = message["devices"]
                     continue
-                yield (check := Check(pending.pop(0), message["status"], message["detail"]))
+                check = Check(pending.pop(0), message["status"], message["detail"])
+                yield check
                 if check.name == names[0] and check.status == "failed":
                     yield from (Check(name, "skipped", f"the check {check.name!r} failed") for name in pending)
                     return
@@ -91,24 +95,33 @@ def _messages(folder: Path, names: Sequence[str], processes: int) -> Generator[d
     (place / "messages").touch()
     with ExitStack() as stack, (place / "messages").open(encoding="utf-8") as messages:
         workers = _start(place, names, processes, stack)
-        left, line, deadline = len(names), "", time.monotonic() + PATIENCE_SECONDS
-        while left:
+        checks_left = len(names)
+        line = ""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while checks_left:
             statuses = [worker.poll() for worker in workers]  # Before reading, or a last message could be missed.
-            if (line := line + messages.readline()).endswith("\n"):
-                yield (message := json.loads(line))
-                left, line, deadline = left - ("status" in message), "", time.monotonic() + PATIENCE_SECONDS
+            line += messages.readline()
+            if line.endswith("\n"):
+                message = json.loads(line)
+                yield message
+                if "status" in message:
+                    checks_left -= 1
+                line = ""
+                deadline = time.monotonic() + PATIENCE_SECONDS
             elif None not in statuses or time.monotonic() > deadline:
-                yield {"status": "failed", "detail": _fate(place, statuses), "last": True}
+                yield {"status": "failed", "detail": _how_it_ended(place, statuses), "last": True}
                 return
             else:
-                deadline = min(deadline, time.monotonic() + GRACE_SECONDS) if any(statuses) else deadline
+                if any(statuses):
+                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
                 time.sleep(0.05)
 
 
 def _start(place: Path, names: Sequence[str], processes: int, stack: ExitStack) -> list[subprocess.Popen[bytes]]:
     """They run in an empty folder, where there is no tunerhub.yaml, and none outlives the stack."""
     python = os.environ.get("PYTHON_EXEC", sys.executable)  # As under torchrun.
-    shared, workers = _environment(place, processes), []
+    shared = _environment(place, processes)
+    workers = []
     for rank in range(processes):
         with (place / f"log-{rank}").open("wb") as log:
             worker = subprocess.Popen(
@@ -127,19 +140,21 @@ def _start(place: Path, names: Sequence[str], processes: int, stack: ExitStack) 
 
 def _environment(place: Path, processes: int) -> dict[str, str]:
     """The user's own, which may be what is wrong, but for a launcher's variables and where caches go."""
-    own = {name: value for name, value in os.environ.items() if not re.match("TORCHELASTIC_|LOCAL_RANK$", name)}
-    own |= dict.fromkeys(_CACHES, str(place)) | dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(processes))
-    own |= {"HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(str(Path(one).absolute()) for one in sys.path)}
+    variables = {name: value for name, value in os.environ.items() if not re.match("TORCHELASTIC_|LOCAL_RANK$", name)}
+    variables |= dict.fromkeys(_CACHES, str(place))
+    variables |= {"WORLD_SIZE": str(processes), "LOCAL_WORLD_SIZE": str(processes), "HF_HUB_OFFLINE": "1"}
+    variables["PYTHONPATH"] = os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path)
+    variables.setdefault("OMP_NUM_THREADS", "1")  # Tiny models gain nothing from threads.
     if processes > 1:
         with socket.create_server(("127.0.0.1", 0)) as server:
-            own |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1])}
-    return {"OMP_NUM_THREADS": "1"} | own  # Tiny models gain nothing from threads.
+            variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1])}
+    return variables
 
 
-def _fate(place: Path, statuses: Sequence[int | None]) -> str:
+def _how_it_ended(place: Path, statuses: Sequence[int | None]) -> str:
     """A rank that a signal ended is the likeliest cause of the others' end."""
-    ended = sorted((status, rank) for rank, status in enumerate(statuses) if status)
-    status, rank = ended[0] if ended else (statuses[0], 0)
+    failures = [(status, rank) for rank, status in enumerate(statuses) if status]
+    status, rank = min(failures) if failures else (statuses[0], 0)
     if status is None:
         how = f"gave no result within {PATIENCE_SECONDS:g} s"
     else:

@@ -9,30 +9,32 @@ import torch
 
 
 def versions() -> dict[str, str | None]:
-    found = {"torch": str(torch.__version__), "cuda": torch.version.cuda, "rocm": torch.version.hip, "nccl": None}
+    nccl = None
     with suppress(AttributeError, RuntimeError):  # A build without NCCL lacks the function behind this.
-        found["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
-    return found
+        nccl = ".".join(map(str, torch.cuda.nccl.version()))
+    return {"torch": str(torch.__version__), "cuda": torch.version.cuda, "rocm": torch.version.hip, "nccl": nccl}
 
 
 def devices() -> list[dict[str, Any]]:
     """The accelerators, and then the CPU."""
-    accelerator, found = torch.accelerator.current_accelerator(check_available=True), []
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    accelerators = []
     if accelerator:
-        found = [_described(torch.device(accelerator.type, at)) for at in range(torch.accelerator.device_count())]
+        for index in range(torch.accelerator.device_count()):
+            accelerators.append(_described(torch.device(accelerator.type, index)))
     name = f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}, {psutil.cpu_count()} cores"
-    return [*found, {"device": "cpu", "name": name, "memory_bytes": psutil.virtual_memory().total}]
+    return [*accelerators, {"device": "cpu", "name": name, "memory_bytes": psutil.virtual_memory().total}]
 
 
 def _described(device: torch.device) -> dict[str, Any]:
     try:
-        own = torch.get_device_module(device).get_device_properties(device)
+        properties = torch.get_device_module(device).get_device_properties(device)
     except AttributeError:  # Apple's has none.
         return {"device": str(device), "name": device.type, "memory_bytes": None}
     except RuntimeError as error:
         return {"device": str(device), "name": f"unknown ({type(error).__name__})", "memory_bytes": None}
-    name = f"{own.name}, compute capability {own.major}.{own.minor}" if device.type == "cuda" else own.name
-    return {"device": str(device), "name": name, "memory_bytes": own.total_memory}
+    capability = f", compute capability {properties.major}.{properties.minor}" if device.type == "cuda" else ""
+    return {"device": str(device), "name": properties.name + capability, "memory_bytes": properties.total_memory}
 
 
 def has_bf16(device: torch.device) -> bool:

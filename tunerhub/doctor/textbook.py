@@ -33,10 +33,12 @@ def train(case: Case, tuner: str, adapter: Mapping[str, Tensor], device: torch.d
         _round_to_four_bits(model, device)
     if tuner != "full":
         model = get_peft_model(model, LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear"))
-    weights = {saved_name(name): one for name, one in model.named_parameters() if one.requires_grad}
-    for name in [name for name in weights if ".lora_A." in name]:
-        weights[name].data.copy_(adapter[name])
-    start, losses = {name: one.detach().clone() for name, one in weights.items()}, []
+    weights = {saved_name(name): weight for name, weight in model.named_parameters() if weight.requires_grad}
+    for name, weight in weights.items():
+        if ".lora_A." in name:
+            weight.data.copy_(adapter[name])
+    start = {name: weight.detach().clone() for name, weight in weights.items()}
+    losses = []
     optimizer = torch.optim.SGD(weights.values(), lr=SGD["lr"], momentum=SGD["momentum"])
     for rows in case.updates:
         loss = torch.cat([_token_losses(model, row) for row in rows]).mean()
@@ -44,7 +46,7 @@ def train(case: Case, tuner: str, adapter: Mapping[str, Tensor], device: torch.d
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-    return Outcome(start, {name: one.detach() for name, one in weights.items()}, losses)
+    return Outcome(start, {name: weight.detach() for name, weight in weights.items()}, losses)
 
 
 def saved_name(parameter: str) -> str:
@@ -63,6 +65,7 @@ def _round_to_four_bits(model: Any, device: torch.device) -> None:
 
     for weight in [layer.weight.data for layer in model.model.modules() if isinstance(layer, nn.Linear)]:
         rounded = dequantize_4bit(*quantize_4bit(weight.to(device), compress_statistics=True, quant_type="nf4")).cpu()
-        if not (error := float((rounded - weight).norm() / weight.norm())) <= MOST_QUANTISATION_ERROR:
+        error = float((rounded - weight).norm() / weight.norm())
+        if not error <= MOST_QUANTISATION_ERROR:
             raise RunError(f"bitsandbytes changes a weight by {error:.2g} of its size; NF4 explains 0.09.")
         weight.copy_(rounded)

@@ -20,7 +20,8 @@ from tunerhub.forward import varlen
 from tunerhub.testing.bench import WATCHER, watching
 from tunerhub.training.run import Run
 
-FLASH, SDPA = "the flash kernel", "SDPA"
+FLASH = "the flash kernel"
+SDPA = "SDPA"
 _NODES = {
     "train.optimizer": {"type": "sgd", **SGD},
     "train.lr_scheduler.type": "constant",
@@ -58,7 +59,8 @@ class Trial:
         runs: list[Run] = []
 
         def watch(run: Run) -> None:
-            self.began_at = self.began_at if runs else run.step
+            if not runs:
+                self.began_at = run.step
             runs.append(run)
             self._record(run)
             if run.step == interrupt_at:
@@ -79,11 +81,10 @@ class Trial:
         [file] = (self.work_dir / "model").glob("*.safetensors")
         return Outcome(self.weights[0], load_file(file), list(self.losses.values()))
 
-    def way(self) -> str:
+    def path_taken(self) -> str:
         """Any fall-back shows here."""
-        return "; ".join(
-            [f"{self.path} with {' and '.join(sorted(self.kernels)) or 'no fused attention'}", *self.notes]
-        )
+        kernels = " and ".join(sorted(self.kernels)) or "no fused attention"
+        return "; ".join([f"{self.path} with {kernels}", *self.notes])
 
     def _config(self) -> dict[str, Any]:
         adapter = {} if self.tuner == "full" else {"rank": RANK, "alpha": ALPHA}
@@ -98,8 +99,10 @@ class Trial:
         }
 
     def _record(self, run: Run) -> None:
-        whole = {name: run.engine.whole(one) for name, one in run.engine.trained.items()}
-        self.weights[run.step] = {saved_name(name): one.detach().to("cpu", copy=True) for name, one in whole.items()}
+        self.weights[run.step] = {
+            saved_name(name): run.engine.whole(weight).detach().to("cpu", copy=True)
+            for name, weight in run.engine.trained.items()
+        }
         self.path = str(run.executor.scorer.path)
         if run.update:
             self.losses[run.step] = run.update.loss

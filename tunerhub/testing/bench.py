@@ -68,8 +68,12 @@ class Trace:
     losses: dict[int, float] = field(default_factory=dict)
 
     @property
+    def steps(self) -> int:
+        return max(self.weights)
+
+    @property
     def last(self) -> Weights:
-        return self.weights[max(self.weights)]
+        return self.weights[self.steps]
 
     @property
     def examples(self) -> list[Example]:
@@ -87,18 +91,18 @@ class Bench:
     validates: bool = False
 
     def config(self, *changes: Nodes) -> Config:
-        own = {"model.name": self.model, "dataset.cache_dir": self.folder / "cache"}
+        places = {"model.name": self.model, "dataset.cache_dir": self.folder / "cache"}
         files = []
         # A file a layer, so that they merge as layers do, and so that ./tunerhub.yaml is not read.
-        for number, nodes in enumerate([_NODES | own, *self.layers, *changes]):
+        for number, nodes in enumerate([_NODES | places, *self.layers, *changes]):
             files.append(self.folder / f"layer-{number}.json")
             files[-1].write_text(json.dumps(dict(nodes), default=str), "utf-8")
         return load_config(*files)
 
     def build(self, *changes: Nodes, resume: bool = False) -> Any:
-        rows = [copy.deepcopy(list(self.rows)) for _ in range(2)]
-        val = rows[1] if self.validates else None
-        return build_trainer(self.config(*changes), train_dataset=rows[0], val_dataset=val, resume=resume)
+        train = copy.deepcopy(list(self.rows))
+        val = copy.deepcopy(train) if self.validates else None
+        return build_trainer(self.config(*changes), train_dataset=train, val_dataset=val, resume=resume)
 
     def train(self, *changes: Nodes, work_dir: Path | None = None, crash_at: int | None = None) -> Trace:
         """A `work_dir` that holds a run is resumed."""
@@ -107,7 +111,7 @@ class Bench:
         def watch(run: Run) -> None:
             trace.run = run
             named = run.model.named_parameters()
-            trace.weights[run.step] = {name: one.detach().clone() for name, one in named if one.requires_grad}
+            trace.weights[run.step] = {name: weight.detach().clone() for name, weight in named if weight.requires_grad}
             if run.update:
                 trace.losses[run.step] = run.update.loss
             if run.step == crash_at:
@@ -132,14 +136,15 @@ class Bench:
 
     def require_exact_resume(self, whole: Trace, advice: str) -> Trace:
         """Crash half-way, go on from the checkpoint with new objects, and return that second start."""
-        saved = max(whole.weights) // 2
+        saved = whole.steps // 2
         if not saved:
             return whole
-        work_dir, often = self.folder / "resumed", {"train.hooks.checkpoint.interval": saved}
-        self.train(often, work_dir=work_dir, crash_at=saved + 1)
+        work_dir = self.folder / "resumed"
+        self.train({"train.hooks.checkpoint.interval": saved}, work_dir=work_dir, crash_at=saved + 1)
         resumed = self.train(work_dir=work_dir)
-        ends = max(whole.weights), max(resumed.weights)
-        self.contract.require(ends[0] == ends[1], f"a run of {ends[0]} steps makes {ends[1]} if resumed. {advice}")
+        self.contract.require(
+            whole.steps == resumed.steps, f"a run of {whole.steps} steps makes {resumed.steps} if resumed. {advice}"
+        )
         difference = gap(whole.last, resumed.last)
         self.contract.require(not difference, f"a resumed run's weights differ by {difference:.2g}. {advice}")
         return resumed
@@ -148,19 +153,21 @@ class Bench:
         """Compare the first update with the same one made an example at a time on the plain path."""
         cut = self.train({"train": {"micro_batch_tokens": 1, "packing": "off", "max_steps": 1}})
         problem = "depends on how an update is cut into micro-batches"
-        losses = whole.losses[1], cut.losses[1]
+        together, apart = whole.losses[1], cut.losses[1]
         self.contract.require(
-            math.isclose(*losses, rel_tol=1e-4, abs_tol=1e-6),
-            f"the loss {problem}: {losses[0]:.6g} together, but {losses[1]:.6g} one example at a time. {advice}",
+            math.isclose(together, apart, rel_tol=1e-4, abs_tol=1e-6),
+            f"the loss {problem}: {together:.6g} together, but {apart:.6g} one example at a time. {advice}",
         )
-        moved, difference = gap(whole.weights[0], whole.weights[1]), gap(whole.weights[1], cut.weights[1])
+        moved = gap(whole.weights[0], whole.weights[1])
+        difference = gap(whole.weights[1], cut.weights[1])
         self.contract.require(difference <= 1e-3 * moved + 1e-6, f"the gradient {problem}. {advice}")
 
     def require_same_logits(self, trace: Trace, reopened: Any, advice: str) -> None:
         for sequence in sequences_of(trace.examples)[:3]:
             with self.contract.attempting("running the saved model"):
-                ours, theirs = _logits(trace.run.model, sequence), _logits(reopened.eval(), sequence)
-            difference = float((ours - theirs).abs().max()) if ours.shape == theirs.shape else math.inf
+                trained = _logits(trace.run.model, sequence)
+                saved = _logits(reopened.eval(), sequence)
+            difference = float((trained - saved).abs().max()) if trained.shape == saved.shape else math.inf
             self.contract.require(
                 difference <= 1e-4, f"the saved model's logits differ by {difference:.2g} from the trained. {advice}"
             )
@@ -185,7 +192,7 @@ def gap(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> float:
     if first.keys() != second.keys():
         return math.inf
     gaps = ((first[name].detach().float() - second[name].detach().float()).abs().max() for name in first)
-    return max((float(one.nan_to_num(math.inf)) for one in gaps), default=0.0)
+    return max((float(largest.nan_to_num(math.inf)) for largest in gaps), default=0.0)
 
 
 @torch.no_grad()

@@ -16,7 +16,9 @@ class ContractError(AssertionError):
 
 class Contract:
     def __init__(self, kind: str, name: str, options: Nodes | None = None) -> None:
-        self.kind, self.name, self.options = kind, name, dict(options or {})
+        self.kind = kind
+        self.name = name
+        self.options = dict(options or {})
         self.component: Any = registry.resolve(kind, name)
         self.require(self.component.__doc__, "its class has no docstring, which `tunerhub explain` shows.")
         fields = self.component.Options.model_fields

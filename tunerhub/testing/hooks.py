@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, get_args
 from unittest import mock
 
+from tunerhub.errors import UserError
 from tunerhub.testing.bench import Bench, Rows, Trace, bench, gap
 from tunerhub.testing.contract import Contract, Nodes
-from tunerhub.training.hook import Phase
+from tunerhub.training.hook import Hook, Phase
 from tunerhub.training.run import Event
 
 _KEY = "checked"
@@ -32,6 +33,8 @@ def check_hook(
     The runs have four steps and validation data. Choose options under which the hook acts within them.
     """
     contract = Contract("hooks", name, options)
+    if not issubclass(contract.component, Hook):
+        raise UserError(f"{name!r} names the run's engine, and hears no events. `tunerhub doctor` checks engines.")
     phase = contract.component.phase
     contract.require(phase in get_args(Phase), f"its phase is {phase!r}, not one of {', '.join(get_args(Phase))}.")
     with bench(contract, {}, model, rows, cfg) as runs:
@@ -40,7 +43,7 @@ def check_hook(
         runs.layers.append({f"train.hooks.{_KEY}": contract.node()})
         with _on_rank(contract, main=True) as calls:
             whole = runs.train()
-        same = not gap(whole.last, without.weights[max(whole.weights)])
+        same = not gap(whole.last, without.weights[whole.steps])
         contract.require(same, "the weights differ from those of a run without it. A hook never does the update.")
         state = _state(whole)
         contract.require(json.loads(json.dumps(state)) == state, f"its state does not survive JSON: {state!r}.")
@@ -53,10 +56,11 @@ def check_hook(
 def _check_other_rank(runs: Bench, on_main: Calls, without: Trace) -> None:
     with _on_rank(runs.contract, main=False) as calls:
         other = runs.train()
-    odd = next((call for call in (*on_main, *calls) if on_main.count(call) != calls.count(call)), None)
-    if odd:
-        raise runs.contract.broken(
-            f"at step {odd[0]} it calls run.{odd[1]} on some ranks only, so the others would wait for ever."
+    for call in (*on_main, *calls):
+        step, method = call
+        runs.contract.require(
+            on_main.count(call) == calls.count(call),
+            f"at step {step} it calls run.{method} on some ranks only, so the others would wait for ever.",
         )
     written = sorted(_names(other) - _names(without))
     runs.contract.require(not written, f"it writes {', '.join(written)} where run.is_main is false.")
@@ -70,7 +74,7 @@ def _names(trace: Trace) -> set[str]:
     return {path.name for path in trace.run.work_dir.iterdir()}
 
 
-class _Seen:
+class _RankView:
     """A run as one rank's hook sees it, noting the requests that all ranks must make together."""
 
     def __init__(self, run: Any, main: bool, calls: Calls) -> None:
@@ -91,8 +95,8 @@ def _on_rank(contract: Contract, main: bool) -> Iterator[Calls]:
 
     def wrapped(event: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
         def call(hook: Any, run: Any) -> None:
-            ours = hook is run.hooks[_KEY] and not isinstance(run, _Seen)
-            event(hook, _Seen(run, main, calls) if ours else run)
+            ours = hook is run.hooks[_KEY] and not isinstance(run, _RankView)
+            event(hook, _RankView(run, main, calls) if ours else run)
 
         return call
 

@@ -31,7 +31,8 @@ def check_model(name: str, model: str | Path, *, rows: Rows | None = None, cfg: 
     """
     contract = Contract("models", name)
     with contract.attempting("`recognises`"):
-        stored, recognises = read_json_object(Path(model, "config.json")), contract.component.recognises
+        stored = read_json_object(Path(model, "config.json"))
+        recognises = contract.component.recognises
         contract.require(name == GENERIC or recognises(stored), f"it does not recognise the config.json of {model}.")
         for other in ({}, {"model_type": "no-such-model", "architectures": None}):
             contract.require(not recognises(other), f"it recognises {other}, and would take other families' models.")
@@ -45,8 +46,8 @@ def check_model(name: str, model: str | Path, *, rows: Rows | None = None, cfg: 
         runs.require_learning(adapted)
         runs.require_any_cut(adapted, "One example must not see another or its padding, and dropout must be off.")
         # A whole model may be saved as a native architecture, which is no longer the family's.
-        whole = runs.train(_FULL, {"train.max_steps": 1}), _FULL | {"model.type": "auto"}
-        for trace, nodes in ((adapted, {}), whole):
+        whole = runs.train(_FULL, {"train.max_steps": 1})
+        for trace, nodes in ((adapted, {}), (whole, _FULL | {"model.type": "auto"})):
             with contract.attempting("opening the saved model"):
                 reopened = runs.build(nodes, {"model.name": trace.run.work_dir})
             runs.require_same_logits(trace, reopened.model, "What is converted on loading must not be so twice.")
@@ -94,8 +95,10 @@ def check_tuner(
         whole = runs.train()
         runs.require_learning(whole)
         state = contract.build().state(whole.run.model)
-        contract.require(not (lost := sorted(whole.last.keys() - state)), f"`state` lacks what trains: {some(lost)}.")
-        before, after = _new_row(runs.build()), _new_row(whole.run)
+        lost = sorted(whole.last.keys() - state)
+        contract.require(not lost, f"`state` lacks what trains: {some(lost)}.")
+        before = _new_row(runs.build())
+        after = _new_row(whole.run)
         contract.require(gap(before, after), "an added token's embedding does not train. See `token_ids` of `apply`.")
         with contract.attempting("opening the saved model"), quiet_libraries():
             reopened = reopen(whole.run.work_dir / "model") if reopen else open_stock(whole)
@@ -105,7 +108,8 @@ def check_tuner(
 
 def open_stock(trace: Trace) -> Any:
     """A run's model/, as it opens where tunerhub is not installed."""
-    folder, trained = trace.run.work_dir / "model", trace.run.model.config
+    folder = trace.run.work_dir / "model"
+    trained = trace.run.model.config
     if not (folder / ADAPTER_CONFIG).is_file():
         return parts.auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=torch.float32)
     auto = peft.AutoPeftModelForSeq2SeqLM if trained.is_encoder_decoder else peft.AutoPeftModelForCausalLM

@@ -20,13 +20,17 @@ def check_trainer(
     rows: Rows | None = None,
     cfg: Nodes | None = None,
 ) -> None:
-    """The loss is a sum that no cut changes, `count` adds up, the weights move, and a resume is exact."""
+    """The loss is a sum that no cut changes, `count` adds up, the weights move, and a resume is exact.
+
+    A trainer with a preprocessor or extras of its own needs `rows` of the shape that it reads.
+    """
     contract = Contract("trainers", name, options)
     rows = rows or (PAIRS if contract.component.compares else None)
     with bench(contract, {"trainer": contract.node()}, model, rows, cfg) as runs:
         whole = runs.train()
-        trainer, examples = contract.build(), whole.examples
-        together, apart = trainer.count(examples), sum(trainer.count([example]) for example in examples)
+        trainer = contract.build()
+        together = trainer.count(whole.examples)
+        apart = sum(trainer.count([example]) for example in whole.examples)
         contract.require(together == apart, f"`count` is {together} for all examples, but sums to {apart} over them.")
         runs.require_learning(whole)
         runs.require_any_cut(whole, "`loss` must return a sum, never a mean, and the model must have no dropout.")
@@ -37,7 +41,8 @@ def check_metric(name: str) -> None:
     """It is a finite number, a pure function of the examples in any order, and knows which way is better."""
     contract = Contract("metrics", name)
     with contract.attempting("`compute`"):
-        metric, given = contract.build(), _evaluation(3.0)
+        metric = contract.build()
+        given = _evaluation(3.0)
         poor = float(metric.compute(given))
         contract.require(math.isfinite(poor), f"`compute` gave {poor}.")
         untouched = all(map(torch.equal, given.log_probs, _evaluation(3.0).log_probs))
@@ -60,12 +65,14 @@ def _evaluation(surprise: float) -> Evaluation:
     right = '{"item": "seven blue umbrellas", "city": "Porto"}'
     said = [right if surprise < 1 or number == 1 else "seven red hats" for number in range(len(examples))]
     answers = [Answer(number, "What was ordered?", right, text, True) for number, text in enumerate(said)]
-    hits = [one > -2 for one in log_probs]
-    rejected, measures = [torch.tensor([-2.0])] * len(examples), {"reward_margin": 1 - surprise, "reward_accuracy": 0.5}
+    hits = [values > -2 for values in log_probs]
+    rejected = [torch.tensor([-2.0])] * len(examples)
+    measures = {"reward_margin": 1 - surprise, "reward_accuracy": 0.5}
     return Evaluation(-float(torch.cat(log_probs).mean()), examples, log_probs, hits, answers, rejected, measures)
 
 
 def _reversed(given: Evaluation) -> Evaluation:
-    answers = [one._replace(example=len(given.examples) - 1 - one.example) for one in given.answers[::-1]]
-    turned = {"examples": given.examples[::-1], "log_probs": given.log_probs[::-1], "hits": given.hits[::-1]}
-    return replace(given, answers=answers, **turned)  # type: ignore[arg-type]
+    answers = [answer._replace(example=len(given.examples) - 1 - answer.example) for answer in given.answers[::-1]]
+    return replace(
+        given, examples=given.examples[::-1], log_probs=given.log_probs[::-1], hits=given.hits[::-1], answers=answers
+    )

@@ -45,10 +45,11 @@ def check_optimizer(
 
 
 def _descend(contract: Contract, tensors: list[Tensor], factor: float = 1.0) -> list[Tensor]:
-    parameters, component = [nn.Parameter(tensor.clone()) for tensor in tensors], contract.build()
+    parameters = [nn.Parameter(tensor.clone()) for tensor in tensors]
+    component = contract.build()
     optimizer = component.build(parameters)
     contract.require(isinstance(optimizer, torch.optim.Optimizer), "`build` must return a torch optimizer.")
-    held = [id(one) for group in optimizer.param_groups for one in group["params"]]
+    held = [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
     contract.require(sorted(held) == sorted(map(id, parameters)), "it must hold just the parameters that it is given.")
     rates = [group["lr"] for group in optimizer.param_groups]
     contract.require(component.options.lr in rates, f"lr is {component.options.lr}, but its groups have {rates}.")
@@ -71,12 +72,13 @@ def check_schedule(name: str, options: Nodes | None = None) -> None:
             schedule.fit(timeline)
             resumed.fit(timeline)
             factors = {step: schedule.factor(step) for step in steps}
-            again = [{step: one.factor(step) for step in reversed(steps)} for one in (schedule, resumed)]
+            again = {step: schedule.factor(step) for step in reversed(steps)}
+            afresh = {step: resumed.factor(step) for step in reversed(steps)}
         for step, factor in factors.items():
             where = f"step {step} of {timeline.total}"
             # The base class lifts what is zero or less to epsilon, which still wastes the step.
             contract.require(sys.float_info.epsilon < factor < math.inf, f"{where} has no finite rate above zero.")
             contract.require(
-                all(other[step] == factor for other in again),
+                factor == again[step] == afresh[step],
                 f"the rate of {where} depends on earlier calls, so a resumed run would get another.",
             )

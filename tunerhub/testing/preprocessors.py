@@ -35,9 +35,11 @@ def check_preprocessor(
     """
     contract = Contract("preprocessors", name, options)
     is_plugin = issubclass(contract.component, PreprocessorPlugin)
-    node = f"preprocessor.plugins.{name if name.isidentifier() else 'checked'}" if is_plugin else "preprocessor"
+    key = name if name.isidentifier() else "checked"
+    node = f"preprocessor.plugins.{key}" if is_plugin else "preprocessor"
     with bench(contract, {node: contract.node()}, model, rows, cfg) as runs:
-        (_check_plugin if is_plugin else _check_encoder)(runs)
+        check = _check_plugin if is_plugin else _check_encoder
+        check(runs)
         trace = runs.train({"train.max_steps": 2})
         if is_plugin:
             with contract.attempting("opening the saved model"), quiet_libraries():
@@ -46,21 +48,22 @@ def check_preprocessor(
 
 
 def _check_encoder(runs: Bench) -> None:
-    contract, rows = runs.contract, copy.deepcopy(list(runs.rows))
+    contract = runs.contract
+    rows = copy.deepcopy(list(runs.rows))
     with contract.attempting("encoding"):
         first, second = _prepared(runs), _prepared(runs)
         _check_cache_key(contract, first, second)
         encoded = [first.encode(row) for row in rows]
         contract.require(rows == list(runs.rows), "`encode` changes the row that it is given.")
         for number, examples in enumerate(encoded, 1):
-            listed = isinstance(examples, list) and all(isinstance(one, Example) for one in examples)
+            listed = isinstance(examples, list) and all(isinstance(example, Example) for example in examples)
             contract.require(listed, f"`encode` gave {brief(examples)} for row {number}, not a list of Examples.")
             for example in examples:
                 _check_example(contract, example, len(first.tokenizer), f"row {number}")
         backwards = [second.encode(row) for row in reversed(rows)][::-1]
-    for number, pair in enumerate(zip(encoded, backwards, strict=True), 1):
-        digests = [[example.digest() for example in examples] for examples in pair]
-        contract.require(digests[0] == digests[1], f"the examples of row {number} depend on chance or on other rows.")
+    for number, (examples, again) in enumerate(zip(encoded, backwards, strict=True), 1):
+        same = list(map(Example.digest, examples)) == list(map(Example.digest, again))
+        contract.require(same, f"the examples of row {number} depend on chance or on other rows.")
     with contract.attempting(f"refusing the row {_STRANGE_ROW} by a RowError"):
         try:
             made = first.encode(dict(_STRANGE_ROW))
@@ -79,7 +82,8 @@ def _prepared(runs: Bench) -> Any:
 
 
 def _check_example(contract: Contract, example: Example, vocabulary: int, place: str) -> None:
-    ids, labels, trained = example.input_ids, example.labels, example.labels != IGNORE
+    ids, labels = example.input_ids, example.labels
+    trained = labels != IGNORE
     strange = [str(index) for index in (*example.encoder_ids, *ids, *labels[trained]) if not 0 <= index < vocabulary]
     contract.require(not strange, f"{place} has ids that the tokenizer lacks: {some(strange)}.")
     aligned = np.array_equal(labels[trained], ids[trained])
@@ -90,7 +94,8 @@ def _check_example(contract: Contract, example: Example, vocabulary: int, place:
 def _check_plugin(runs: Bench) -> None:
     contract = runs.contract
     with contract.attempting("editing the tokenizer"):
-        first, second, tokenizer = contract.build(), contract.build(), AutoTokenizer.from_pretrained(runs.model)
+        first, second = contract.build(), contract.build()
+        tokenizer = AutoTokenizer.from_pretrained(runs.model)
         _check_cache_key(contract, first, second)
         before = tokenizer.get_vocab()
         first.edit_tokenizer(tokenizer)
@@ -102,7 +107,9 @@ def _check_plugin(runs: Bench) -> None:
             "`edit_tokenizer` adds more to a tokenizer that it has edited, as it would when a result is trained on.",
         )
     with contract.attempting("editing the rows"):
-        edited, again, val = (list(one.edit_rows(iter(copy.deepcopy(runs.rows)))) for one in (first, second, first))
+        edited = list(first.edit_rows(iter(copy.deepcopy(runs.rows))))
+        again = list(second.edit_rows(iter(copy.deepcopy(runs.rows))))
+        val = list(first.edit_rows(iter(copy.deepcopy(runs.rows))))
     contract.require(all(isinstance(row, dict) for row in edited), "`edit_rows` must yield dicts.")
     contract.require(edited == again, "`edit_rows` gives other rows each time, so a run could not resume.")
     contract.require(
@@ -111,5 +118,5 @@ def _check_plugin(runs: Bench) -> None:
 
 
 def _check_cache_key(contract: Contract, first: Any, second: Any) -> None:
-    keys = {json.dumps(one.cache_key(), default=repr) for one in (first, second) if one.cacheable}
+    keys = {json.dumps(instance.cache_key(), default=repr) for instance in (first, second) if instance.cacheable}
     contract.require(len(keys) < 2, "its `cache_key` differs between equal instances, so the cache would never hit.")

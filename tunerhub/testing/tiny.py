@@ -79,6 +79,9 @@ def tiny_model(
 
 def _shrunk(usual: Any, vocabulary: dict[str, Any]) -> dict[str, Any]:
     shape = {key: value for key, value in _SHAPE.items() if key in vars(usual) or key in usual.attribute_map}
-    inner = {key: sub for key in usual.sub_configs if (sub := getattr(usual, key, None))}
-    of_text = {key: vocabulary if hasattr(sub.get_text_config(), "vocab_size") else {} for key, sub in inner.items()}
-    return shape | vocabulary | {key: _shrunk(sub, of_text[key]) for key, sub in inner.items()}
+    settings = shape | vocabulary
+    for key in usual.sub_configs:
+        inner = getattr(usual, key, None)
+        if inner:
+            settings[key] = _shrunk(inner, vocabulary if hasattr(inner.get_text_config(), "vocab_size") else {})
+    return settings
