@@ -88,7 +88,8 @@ class Baichuan2(Baichuan):
     def _template(self, location: Location, pieces: list[str]) -> str | None:
         path = location.folder / "generation_config.json"
         ids = json.loads(path.read_bytes()) if path.is_file() else {}
-        markers = {
-            role: pieces[ids[key]] if (key := f"{role}_token_id") in ids else usual for role, usual in _MARKERS.items()
-        }
+        markers = dict(_MARKERS)
+        for role in markers:
+            if f"{role}_token_id" in ids:
+                markers[role] = pieces[ids[f"{role}_token_id"]]
         return f"{{% set markers = {json.dumps(markers)} %}}{_TEMPLATE}"

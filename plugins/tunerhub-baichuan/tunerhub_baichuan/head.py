@@ -21,7 +21,8 @@ _BLOCK = 8192
 
 def unit_rows(rows: Tensor, dtype: torch.dtype) -> Tensor:
     """Divided in fp32, a block at a time, since the whole head would take 2 GB so."""
-    return torch.cat([functional.normalize(one.float(), dim=-1, eps=_SHORTEST).to(dtype) for one in rows.split(_BLOCK)])
+    blocks = [functional.normalize(block.float(), dim=-1, eps=_SHORTEST).to(dtype) for block in rows.split(_BLOCK)]
+    return torch.cat(blocks)
 
 
 def normalise_what_trains(head: nn.Module) -> None:

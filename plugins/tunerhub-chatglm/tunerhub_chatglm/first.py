@@ -57,7 +57,8 @@ class ChatGLM(PortedFamily):
         self, tensors: dict[str, Tensor], config: PreTrainedConfig, placement: Placement
     ) -> dict[str, Tensor]:
         state = super().convert_weights(tensors, config, placement)
-        head, embedding = state.get("lm_head.weight"), state.get("transformer.word_embeddings.weight")
+        head = state.get("lm_head.weight")
+        embedding = state.get("transformer.word_embeddings.weight")
         # The config claims a tie, yet the release stores both matrices. Tying them is right only if they are equal.
         if config.tie_word_embeddings and head is not None and embedding is not None:
             config.tie_word_embeddings = torch.equal(head, embedding)
@@ -68,7 +69,8 @@ class ChatGLM(PortedFamily):
     def build_tokenizer(self, location: Location, settings: Mapping[str, Any]) -> PreTrainedTokenizerBase:
         if settings.get("num_image_tokens", 20000):
             raise UserError(f"{location.name} is an early tokenizer: its config doesn't set num_image_tokens to 0.")
-        pieces, frame = SentencePieces(location, "ice_text.model"), ["[gMASK]", "<sop>", "<eop>"]
+        pieces = SentencePieces(location, "ice_text.model")
+        frame = ["[gMASK]", "<sop>", "<eop>"]
         # The frame keeps the white space beside it, as when a prompt and an answer are encoded apart.
         others = [AddedToken(text, lstrip=True, rstrip=True, special=True) for text in ("<unk>", "<pad>", "[MASK]")]
         backend = pieces.backend([*frame, *others], _SPELLED)

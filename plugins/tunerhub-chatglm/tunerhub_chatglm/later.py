@@ -62,12 +62,14 @@ class _Later(PortedFamily):
         }
 
     def layout(self, config: PreTrainedConfig) -> Layout:
-        queries, keys = (heads * config.head_dim for heads in (config.num_attention_heads, config.num_key_value_heads))
+        queries = config.num_attention_heads * config.head_dim
+        keys = config.num_key_value_heads * config.head_dim
         return Layout(_RENAMED, {"query_key_value": {"q_proj": queries, "k_proj": keys, "v_proj": keys}})
 
     def build_tokenizer(self, location: Location, settings: Mapping[str, Any]) -> PreTrainedTokenizerBase:
         pieces = SentencePieces(location, "tokenizer.model")
-        if taken := {_END, *_START, *self.roles}.intersection(pieces.names):
+        taken = {_END, *_START, *self.roles}.intersection(pieces.names)
+        if taken:
             raise UserError(f"the tokenizer.model of {location.name} already has {min(taken)}, so it isn't ChatGLM's.")
         pieces.names[pieces.names.index("</s>")] = _END
         backend = pieces.backend(["<unk>", _END, *_START, *self.roles])
@@ -124,7 +126,8 @@ class ChatGLM3(_Later):
 
     def load_model(self, source: ModelSource, config: PreTrainedConfig, placement: Placement) -> PreTrainedModel:
         model = super().load_model(source, config, placement)
-        if isinstance(end := model.generation_config.eos_token_id, int):
+        end = model.generation_config.eos_token_id
+        if isinstance(end, int):
             # An answer also ends where the next role starts. The publisher's code knows that, but not its files.
             known = self.load_tokenizer(source).get_added_vocab()
             ends = [known[role] for role in ("<|user|>", "<|observation|>") if role in known]

@@ -20,7 +20,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from tunerhub import UserError
-from tunerhub_chatglm.positions import angles, locate, rotate, visible
+from tunerhub_chatglm.positions import locate, rotary_angles, rotate, visible
 
 # Meant as the root of twice the depth, but the publisher's code takes the depth as 28 whatever the config says.
 _RESIDUAL_SCALE = math.sqrt(56)
@@ -56,17 +56,18 @@ class ChatGLM6BConfig(PreTrainedConfig):  # type: ignore[misc]
 class Attention(nn.Module):
     """It stays outside transformers' attention interface, so that nothing can swap in a causal kernel."""
 
-    def __init__(self, config: ChatGLM6BConfig, number: int) -> None:
+    def __init__(self, config: ChatGLM6BConfig, layer_index: int) -> None:
         super().__init__()
-        self.heads, self.number = config.num_attention_heads, number
+        self.heads = config.num_attention_heads
+        self.layer_index = layer_index
         self.query_key_value = nn.Linear(config.hidden_size, 3 * config.hidden_size)
         self.dense = nn.Linear(config.hidden_size, config.hidden_size)
 
-    def forward(self, states: Tensor, turns: Tensor, mask: Tensor, cache: Cache | None) -> Tensor:
+    def forward(self, states: Tensor, angles: Tensor, mask: Tensor, cache: Cache | None) -> Tensor:
         query, key, value = self.query_key_value(states).unflatten(-1, (self.heads, 3, -1)).transpose(1, 2).unbind(3)
-        query, key = rotate(query, turns), rotate(key, turns)
+        query, key = rotate(query, angles), rotate(key, angles)
         if cache is not None:
-            key, value = cache.update(key, value, self.number)
+            key, value = cache.update(key, value, self.layer_index)
         mixed = functional.scaled_dot_product_attention(query, key, value, mask.to(query.device))
         return self.dense(mixed.transpose(1, 2).flatten(2))
 
@@ -82,18 +83,18 @@ class Mlp(nn.Module):
 
 
 class Block(GradientCheckpointingLayer):  # type: ignore[misc]
-    def __init__(self, config: ChatGLM6BConfig, number: int) -> None:
+    def __init__(self, config: ChatGLM6BConfig, layer_index: int) -> None:
         super().__init__()
         self.input_layernorm = nn.LayerNorm(config.hidden_size, config.layernorm_epsilon)
-        self.attention = Attention(config, number)
+        self.attention = Attention(config, layer_index)
         self.post_attention_layernorm = nn.LayerNorm(config.hidden_size, config.layernorm_epsilon)
         self.mlp = Mlp(config)
 
-    def forward(self, states: Tensor, turns: Tensor, mask: Tensor, layer_past: Cache | None = None) -> Tensor:
+    def forward(self, states: Tensor, angles: Tensor, mask: Tensor, layer_past: Cache | None = None) -> Tensor:
         """Under this name, every release of transformers withholds the cache from a layer that is checkpointed."""
         # Each residual is taken after its norm.
         states = self.input_layernorm(states)
-        attended = self.attention(states, turns, mask, layer_past)
+        attended = self.attention(states, angles, mask, layer_past)
         states = self.post_attention_layernorm(_RESIDUAL_SCALE * states + attended)
         return _RESIDUAL_SCALE * states + self.mlp(states)
 
@@ -102,13 +103,13 @@ class Stack(nn.Module):
     def __init__(self, config: ChatGLM6BConfig) -> None:
         super().__init__()
         self.word_embeddings = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(Block(config, number) for number in range(config.num_layers))
+        self.layers = nn.ModuleList(Block(config, layer_index) for layer_index in range(config.num_layers))
         self.final_layernorm = nn.LayerNorm(config.hidden_size, config.layernorm_epsilon)
 
-    def forward(self, input_ids: Tensor, turns: Tensor, mask: Tensor, cache: Cache | None) -> Tensor:
+    def forward(self, input_ids: Tensor, angles: Tensor, mask: Tensor, cache: Cache | None) -> Tensor:
         states = self.word_embeddings(input_ids)
         for layer in self.layers:
-            states = layer(states, turns, mask, layer_past=cache)
+            states = layer(states, angles, mask, layer_past=cache)
         return self.final_layernorm(states)
 
 
@@ -156,8 +157,8 @@ class ChatGLM6BForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[mi
             raise ValueError("ChatGLM-6B takes two positions a token, as position_ids of shape [batch, 2, tokens]")
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
-        turns = angles(position_ids, self.config.hidden_size // self.config.num_attention_heads)
-        states = self.transformer(input_ids, turns, visible(position_ids, attention_mask, past), cache)
+        angles = rotary_angles(position_ids, self.config.hidden_size // self.config.num_attention_heads)
+        states = self.transformer(input_ids, angles, visible(position_ids, attention_mask, past), cache)
         logits = self.lm_head(states[:, -logits_to_keep:])
         loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
         return CausalLMOutputWithPast(loss=loss, logits=logits, **{_CACHE: cache})

@@ -15,8 +15,10 @@ def locate(ids: Tensor, attention_mask: Tensor | None, config: Any) -> Tensor:
     real = torch.ones_like(ids, dtype=torch.bool) if attention_mask is None else attention_mask.to(ids.device).bool()
     index = (real.cumsum(1) - 1).clamp_min(0)
     in_answer = ((ids == config.bos_token_id) & real).cumsum(1) > 0
-    general, short = ((ids == token) & real & ~in_answer for token in (config.gmask_token_id, config.mask_token_id))
-    blanks = torch.where(general.any(1, keepdim=True), general, short)
+    in_prompt = real & ~in_answer
+    gmasks = (ids == config.gmask_token_id) & in_prompt
+    masks = (ids == config.mask_token_id) & in_prompt
+    blanks = torch.where(gmasks.any(1, keepdim=True), gmasks, masks)
     blank = index.gather(1, blanks.int().argmax(1, keepdim=True))
     return torch.stack([torch.where(in_answer, blank, index), in_answer.cumsum(1)], dim=1)
 
@@ -31,7 +33,7 @@ def visible(positions: Tensor, attention_mask: Tensor | None, past: int) -> Tens
     return allowed[:, None]
 
 
-def angles(positions: Tensor, head_size: int) -> Tensor:
+def rotary_angles(positions: Tensor, head_size: int) -> Tensor:
     """The turn of each pair of components, as [batch, 1, tokens, 2, head_size / 4]."""
     width = head_size // 2
     # The model learnt with frequencies that were rounded to fp16.
@@ -39,8 +41,8 @@ def angles(positions: Tensor, head_size: int) -> Tensor:
     return positions.transpose(1, 2)[:, None, :, :, None] * frequencies.to(positions.device)
 
 
-def rotate(states: Tensor, turns: Tensor) -> Tensor:
+def rotate(states: Tensor, angles: Tensor) -> Tensor:
     """Each half of a head turns by one position, and within a half, component j pairs with j + width / 2."""
     first, second = states.unflatten(-1, (2, 2, -1)).unbind(-2)
-    cos, sin = turns.cos().to(states), turns.sin().to(states)
+    cos, sin = angles.cos().to(states), angles.sin().to(states)
     return torch.stack([first * cos - second * sin, second * cos + first * sin], dim=-2).flatten(-3)

@@ -41,9 +41,9 @@ class Prompt(PreprocessorPlugin):
     def _framed(self, example: Example, preprocessor: Preprocessor) -> Example:
         preprocessor.report("note", "[gMASK]<sop> is put before the first token with loss")
         ids, labels = example.input_ids, example.labels
-        at = int(np.argmax(labels != _NO_LOSS))
-        if ids[at - 1] in (self._gmask, self._mask):
-            return Example(np.insert(ids, at, self._start), np.insert(labels, at, _NO_LOSS))
-        if at == 1 and not getattr(preprocessor.options, "tgt_txt", None):
-            at = 0  # A document has no prompt: its first token lacks loss only because nothing came before it.
-        return Example(np.insert(ids, at, [self._gmask, self._start]), np.insert(labels, at, [_NO_LOSS] * 2))
+        start = int(np.argmax(labels != _NO_LOSS))
+        if ids[start - 1] in (self._gmask, self._mask):
+            return Example(np.insert(ids, start, self._start), np.insert(labels, start, _NO_LOSS))
+        if start == 1 and not getattr(preprocessor.options, "tgt_txt", None):
+            start = 0  # A document has no prompt: its first token lacks loss only because nothing came before it.
+        return Example(np.insert(ids, start, [self._gmask, self._start]), np.insert(labels, start, [_NO_LOSS] * 2))
