@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 
 from tunerhub import console
 from tunerhub.component import Mark
-from tunerhub.hooks.watching import Best, MetricName
+from tunerhub.hooks.best_metric import Best, MetricName
 from tunerhub.training.hook import Clock, Hook, Interval
 from tunerhub.training.run import Run
 
@@ -37,7 +37,8 @@ class Checkpointing(Hook):
     def before_train(self, run: Run) -> None:
         self.clock = Clock(self.options.interval or run.total_steps)
         run.keep_checkpoints = self.options.keep
-        if self.outdated and (step := run.state.best_step):
+        step = run.state.best_step
+        if self.outdated and step:
             console.warn(f"the best was chosen by {self.outdated}, but no longer is. Step {step}'s checkpoint stays.")
             run.state.former_bests.append(step)
             run.state.best_step = None
