@@ -181,6 +181,15 @@ def test_revisions_are_kept_apart_and_share_what_is_the_same(hub, llama):
     assert hub.served.count("model.safetensors") == 2
 
 
+def test_an_older_clients_folder_is_neither_used_nor_overwritten(hub, llama):
+    older = Path(os.environ["MODELSCOPE_CACHE"], "models/me/model")
+    shutil.copytree(tiny_model("other", seed=1), older)
+    before = contents(older)
+    hub.push("me/model", llama)
+    folder = locate(MODEL, None, "model.name").download("*")
+    assert contents(folder) == contents(llama) and contents(older) == before
+
+
 def test_what_is_cached_works_offline(hub, llama, chats, dead_url, monkeypatch, capsys):
     hub.push("me/model", llama)
     hub.push("me/set", {"train.csv": table("a", "b"), "test.csv": table("c")}, "dataset")

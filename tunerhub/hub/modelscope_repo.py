@@ -1,7 +1,11 @@
 """A repository on ModelScope's hub at one revision, through the official client.
 
-The client keeps a branch's files in one folder and overwrites them as the branch moves. Here a revision is first
-resolved to a commit, whose folder never changes, and its listing is kept so that it opens offline.
+The client's `download_repo` fetches, checks and locks the files. Three things that it lacks are done here:
+
+- It overwrites a branch's folder as the branch moves. So a revision is first resolved to a commit.
+- It keeps no listing, and offline takes any folder that isn't empty for the whole repository. So the listing is kept,
+  which tells a missing file from one that doesn't exist, and holds the digests that identify a model.
+- It downloads each revision anew. So a file that another revision has is linked.
 """
 
 import hashlib
@@ -54,19 +58,17 @@ class Repository:
     """How messages name the repository."""
 
     def fetch(self, names: Iterable[str]) -> Path:
-        lacking = [name for name in names if not (self._has(name) or self._reuse(name))]
-        if (size := sum(self.files[name].size for name in lacking)) >= _WORTH_TELLING_BYTES:
-            console.say(f"downloading {size / 1e6:,.0f} MB of {self.id} from ModelScope")
+        # The client would read all of a cached file to check it, at every start.
+        lacking = [name for name in names if not (self._has(name) or self._link(name))]
         if lacking:
-            hub = api(self.subject)
-            for name in lacking:
-                self._download(hub, name)
+            self._download(lacking)
         return self.folder
 
     def _has(self, name: str) -> bool:
-        return (path := self.folder / name).is_file() and path.stat().st_size == self.files[name].size
+        path = self.folder / name
+        return path.is_file() and path.stat().st_size == self.files[name].size
 
-    def _reuse(self, name: str) -> bool:
+    def _link(self, name: str) -> bool:
         """Link the same file from another revision, so that an edit to a README costs no download of weights."""
         size, sha256 = self.files[name]
         for other in [folder / name for folder in self.folder.parent.glob("*")]:
@@ -77,15 +79,20 @@ class Repository:
                     return True
         return False
 
-    def _download(self, hub: Any, name: str) -> None:
-        """The client locks the file, checks its digest and renames it into place, so ranks may race here."""
-        size, sha256 = self.files[name]
-        checks = {"expected_sha256": sha256 or None, "file_size": size}
+    def _download(self, names: list[str]) -> None:
+        """The client locks each file, checks its digest and renames it into place, so ranks may race here."""
+        size = sum(self.files[name].size for name in names)
+        if size >= _WORTH_TELLING_BYTES:
+            console.say(f"downloading {size / 1e6:,.0f} MB of {self.id} from ModelScope")
+        entries = [{"Path": name, "Size": self.files[name].size, "Sha256": self.files[name].sha256} for name in names]
+        hub = api(self.subject)
         try:
             with quiet():
-                hub.download_file(self.id, self.kind, name, revision=self.revision, local_dir=self.folder, **checks)
+                # Without `local_dir` it would use an older client's folder, whatever revision that holds.
+                hub.download_repo(self.id, self.kind, revision=self.revision, local_dir=self.folder, file_list=entries)
         except (client(self.subject).HubError, OSError) as error:
-            reason = explained(error)
+            name, failure = min(getattr(error, "failed_files", {names[0]: error}).items())
+            reason = explained(failure)
             raise UserError(f"{self.subject}: {name} could not be fetched from ModelScope ({reason}).") from error
 
 
