@@ -4,9 +4,8 @@ from pathlib import Path, PureWindowsPath
 
 from tunerhub.errors import UserError
 from tunerhub.hub import location, modelscope_model
-from tunerhub.hub.location import Location, identity, weight_files
+from tunerhub.hub.location import PROCESSOR_FILES, Location, identity, weight_files
 from tunerhub.hub.names import HUGGING_FACE, MODELSCOPE, split_prefix
-from tunerhub.hub.partial_cache import PROCESSOR_FILES
 
 __all__ = ["PROCESSOR_FILES", "Location", "identity", "locate", "weight_files"]
 

@@ -12,17 +12,18 @@ _NO_CONNECTION = {"ProxyError", "ConnectError", "ConnectTimeout"}
 
 def explained(error: BaseException) -> str:
     """The error's cause, and the way out if a proxy or Xet is behind it."""
-    for one in _chain(error):
-        if any(frame.f_code.co_name == "xet_get" for frame, _ in traceback.walk_tb(one.__traceback__)):
-            return f"Xet's transfer failed with {cause(one)}; HF_HUB_DISABLE_XET=1 downloads without Xet"
-        # The variable's value is not shown, since it may hold a password.
-        if type(one).__name__ in _NO_CONNECTION and (variable := next(filter(os.getenv, _PROXY_VARIABLES), None)):
-            return f"{cause(one)}; check the proxy that {variable} names"
+    # Only the variable's name is shown, since its value may hold a password.
+    proxy = next(filter(os.getenv, _PROXY_VARIABLES), None)
+    for failure in _chain(error):
+        if any(frame.f_code.co_name == "xet_get" for frame, _ in traceback.walk_tb(failure.__traceback__)):
+            return f"Xet's transfer failed with {cause(failure)}; HF_HUB_DISABLE_XET=1 downloads without Xet"
+        if proxy and type(failure).__name__ in _NO_CONNECTION:
+            return f"{cause(failure)}; check the proxy that {proxy} names"
     return cause(error)
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:
-    """With the errors that it was raised in place of. transformers' own may say only that a file is missing."""
+    """The error and those that led to it, since transformers' own may say only that a file is missing."""
     chain: list[BaseException] = []
     while error and error not in chain:
         chain.append(error)

@@ -1,27 +1,35 @@
 """Where a model's files are, for a local folder and for Hugging Face's hub."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from fnmatch import fnmatchcase
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from tunerhub.errors import UserError
-from tunerhub.hub import partial_cache
+from tunerhub import console
+from tunerhub.errors import UserError, some
 from tunerhub.hub.failures import explained
 from tunerhub.hub.names import HUGGING_FACE
-from tunerhub.hub.partial_cache import PROCESSOR_FILES
-from tunerhub.textfile import reading
+from tunerhub.textfile import read_json_object, reading
 
+PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"]
 # Enough to tell what a repository is and how to configure it. An adapter is small, so it comes whole.
 DESCRIBING_FILES = [
     *("config.json", "configuration.json", "generation_config.json", "tokenizer_config.json"),
     *("adapter_config.json", "tunerhub.json", "chat_template.json"),
     *PROCESSOR_FILES,
 ]
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# What a model still works without, and what it then loses.
+_OPTIONAL_FILES = {
+    "configuration.json": "any settings that it bundles are not used",
+    **dict.fromkeys(PROCESSOR_FILES, "results get no copy of it"),
+}
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,10 @@ class Location:
         return identity(self.folder)
 
 
+def matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
+    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
 def weight_files(folder: Path) -> list[Path]:
     files = [*folder.glob("*.safetensors"), *folder.glob("*model*.bin")]
     return sorted(file for file in files if not file.name.startswith("optimizer"))
@@ -90,7 +102,7 @@ def _snapshot(name: str, revision: str | None, patterns: list[str], subject: str
     try:
         return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
     except hub_errors.IncompleteSnapshotError as error:
-        partial_cache.check(name, Path(error.snapshot_path), patterns, subject)
+        _check_partial_cache(name, Path(error.snapshot_path), patterns, subject)
         return Path(error.snapshot_path)
     except hub_errors.GatedRepoError as error:
         raise UserError(f"{subject} is gated. Accept its terms on the hub, then run `hf auth login`.") from error
@@ -102,3 +114,40 @@ def _snapshot(name: str, revision: str | None, patterns: list[str], subject: str
         ) from error
     except Exception as error:
         raise UserError(f"{subject} is not a folder, and the hub did not supply it ({explained(error)}).") from error
+
+
+def _check_partial_cache(name: str, folder: Path, patterns: list[str], subject: str) -> None:
+    """Offline, compare the cache with the hub's cached listing. Other tools fetch fewer files than tunerhub."""
+    listed = [file.path for file in huggingface_hub.get_cached_repo_tree(name, revision=folder.name)]
+    absent = [file for file in matching(listed, patterns) if not (folder / file).is_file()]
+    lacking = [file for file in absent if not _has_substitute(folder, file)]
+    needed = [file for file in lacking if file not in _OPTIONAL_FILES]
+    if needed:
+        raise UserError(
+            f"{subject}: the hub is out of reach, and the cache lacks {some(needed, 8)}. "
+            f"With a connection, run `{_download_command(name, folder, lacking)}`."
+        )
+    for file in lacking:
+        _warn_not_cached(name, folder, file)
+
+
+def _has_substitute(folder: Path, file: str) -> bool:
+    if file.startswith("adapter_model."):
+        return any((folder / weights).is_file() for weights in ADAPTER_WEIGHTS)
+    if file != "chat_template.json":  # The processor's, which is read only if the tokenizer has none.
+        return False
+    settings = folder / "tokenizer_config.json"
+    in_settings = settings.is_file() and bool(read_json_object(settings).get("chat_template"))
+    return in_settings or (folder / "chat_template.jinja").is_file()
+
+
+@cache  # A command looks its model up several times.
+def _warn_not_cached(name: str, folder: Path, file: str) -> None:
+    console.warn(
+        f"{name} has a {file}, but it is not in the cache and the hub is out of reach, so {_OPTIONAL_FILES[file]}. "
+        f"With a connection, `{_download_command(name, folder, [file])}` fetches it."
+    )
+
+
+def _download_command(name: str, folder: Path, files: list[str]) -> str:
+    return console.command_line("hf", "download", name, *files, "--revision", folder.name)

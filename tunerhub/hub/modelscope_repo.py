@@ -41,6 +41,11 @@ class File(NamedTuple):
     sha256: str
 
 
+class _Listing(NamedTuple):
+    revision: str
+    files: dict[str, File]
+
+
 class _Unreachable(UserError):
     pass
 
@@ -101,7 +106,7 @@ def open_repository(repo: str, kind: Kind, revision: str | None, subject: str) -
         raise UserError(f"{subject} is neither a local path nor a ModelScope id (owner/name).")
     home = Path(client(subject).HubConfig().cache_dir, f"{kind}s", repo.replace("/", "--"))
     asked = revision or _DEFAULT_BRANCH
-    listing = _kept(home, asked)
+    listing = _read_listing(home, asked)
     if listing is None or not _COMMIT.fullmatch(asked):
         try:
             listing = _resolve(repo, kind, asked, subject)
@@ -110,7 +115,8 @@ def open_repository(repo: str, kind: Kind, revision: str | None, subject: str) -
                 raise UserError(f"{error} There is no cached copy of {asked!r}.") from error
             console.note(f"ModelScope can't be reached, so {repo} is as it was when last fetched.")
         else:
-            _keep(home, asked, *listing)
+            _write_listing(home, asked, listing)
+            _write_listing(home, listing.revision, listing)
     pinned, files = listing
     snapshot = pinned if _COMMIT.fullmatch(pinned) else f"files-{digest(files)}"
     return Repository(repo, kind, pinned, files, home / "snapshots" / snapshot, subject)
@@ -120,22 +126,23 @@ def digest(files: dict[str, File]) -> str:
     return hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def _resolve(repo: str, kind: Kind, revision: str, subject: str) -> tuple[str, dict[str, File]]:
+def _resolve(repo: str, kind: Kind, revision: str, subject: str) -> _Listing:
     entries = _list(repo, kind, revision, subject)
-    if not (files := _files(entries)):
+    files = _files(entries)
+    if not files:
         if revision != _DEFAULT_BRANCH and _list(repo, kind, _DEFAULT_BRANCH, subject):
             raise UserError(f"{subject} has no revision {revision!r} on ModelScope.")
         noun = "model" if kind == "model" else "data set"
         raise UserError(f"{subject} is neither a local path nor a {noun} on ModelScope. If it is private, {LOG_IN}.")
     if _COMMIT.fullmatch(revision):
-        return revision, files
+        return _Listing(revision, files)
     # The client tells only each file's last commit. The newest is the head, unless that merged or only deleted.
     newest = max(entry.get("CommittedDate") or 0 for entry in entries)
     heads = {str(entry.get("Revision")) for entry in entries if (entry.get("CommittedDate") or 0) == newest}
     for commit in sorted(filter(_COMMIT.fullmatch, heads)):
         if _files(_list(repo, kind, commit, subject)) == files:
-            return commit, files
-    return revision, files
+            return _Listing(commit, files)
+    return _Listing(revision, files)
 
 
 def _list(repo: str, kind: Kind, revision: str, subject: str) -> list[dict[str, Any]]:
@@ -168,22 +175,21 @@ def _listing_file(home: Path, revision: str) -> Path:
     return home / "tunerhub" / f"{quote(revision, safe='')}.json"
 
 
-def _kept(home: Path, revision: str) -> tuple[str, dict[str, File]] | None:
+def _read_listing(home: Path, revision: str) -> _Listing | None:
     try:
         pinned, files = json.loads(_listing_file(home, revision).read_bytes())
     except (OSError, ValueError):
         return None
-    return pinned, {name: File(*file) for name, file in files.items()}
+    return _Listing(pinned, {name: File(*file) for name, file in files.items()})
 
 
-def _keep(home: Path, asked: str, pinned: str, files: dict[str, File]) -> None:
-    for revision in {asked, pinned}:
-        if _kept(home, revision) != (pinned, files):
-            path = _listing_file(home, revision)
-            with disk.writing(path):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with FileLock(path.with_suffix(".lock")):
-                    disk.write_text(path, json.dumps([pinned, files]))
+def _write_listing(home: Path, revision: str, listing: _Listing) -> None:
+    if _read_listing(home, revision) != listing:
+        path = _listing_file(home, revision)
+        with disk.writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):
+                disk.write_text(path, json.dumps(listing))
 
 
 def client(subject: str) -> ModuleType:
@@ -204,7 +210,8 @@ def api(subject: str) -> Any:
 def quiet() -> Iterator[None]:
     """The client logs each retry, and has no switch for its progress bars, which would litter a log file."""
     logger = logging.getLogger("modelscope_hub")
-    level, watched = logger.level, console.stderr.is_terminal or console.stderr.is_jupyter
+    level = logger.level
+    watched = console.stderr.is_terminal or console.stderr.is_jupyter
     logger.setLevel(logging.CRITICAL)
     try:
         with nullcontext() if watched else redirect_stderr(io.StringIO()):

@@ -4,14 +4,16 @@ import re
 
 from tunerhub.errors import UserError, suggest
 
-HUGGING_FACE, MODELSCOPE = "huggingface", "modelscope"
+HUGGING_FACE = "huggingface"
+MODELSCOPE = "modelscope"
 
 _PREFIXED = re.compile(r"(\w{2,})://(.*)", re.DOTALL)  # One letter is a drive.
 
 
 def split_prefix(name: str, subject: str) -> tuple[str | None, str]:
     """The hub that a name such as modelscope://owner/name picks, if any, and the rest of the name."""
-    if not (match := _PREFIXED.fullmatch(name)):
+    match = _PREFIXED.fullmatch(name)
+    if not match:
         return None, name
     if match[1] not in (HUGGING_FACE, MODELSCOPE):
         hint = suggest(f"{match[1]}://", [f"{HUGGING_FACE}://", f"{MODELSCOPE}://"])

@@ -2,8 +2,9 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,32 +12,37 @@ import huggingface_hub
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
 from tunerhub.errors import RunError, UserError, some
-from tunerhub.hub import modelscope_repo, tokens
+from tunerhub.hub import modelscope_repo
 from tunerhub.hub.failures import explained
 from tunerhub.hub.names import MODELSCOPE, split_prefix
 
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _MESSAGE = "Upload a model exported by tunerhub"
 # What the hubs put in a repository when it is made.
-_STARTERS = {".gitattributes", "README.md", "configuration.json"}
+_INITIAL_FILES = {".gitattributes", "README.md", "configuration.json"}
+_KNOWN_ENTITIES = ("user", "org", "model", "dataset", "space")
 
 
+@dataclass
 class Destination(ABC):
-    def __init__(self, name: str, repo: str, public: bool, overwrite: bool) -> None:
-        self.name, self.repo, self.public, self.overwrite = name, repo, public, overwrite
+    name: str
+    repo: str
+    public: bool
+    overwrite: bool
 
     def check(self) -> bool:
         """Whether the repository exists. Refuses one that would show or lose more than the user has asked for."""
         with self._reporting(UserError, "can't be uploaded to"):
             account = self._account()
-            found = self._look()
-            self._check_rights(account, exists=found is not None)
-        if found is None:
+            existing = self._look()
+            self._check_rights(account, exists=existing is not None)
+        if existing is None:
             return False
-        private, files = found
+        private, files = existing
         if not (private or self.public):
             raise UserError(f"{self.name} exists and is public. Allow that with --public, or name another repository.")
-        if (held := sorted(files - _STARTERS)) and not self.overwrite:
+        held = sorted(files - _INITIAL_FILES)
+        if held and not self.overwrite:
             raise UserError(f"{self.name} already holds {some(held)}. Replace its files with --overwrite.")
         if self.public and private:
             raise UserError(f"{self.name} exists and is private. Make it public on the hub, or leave out --public.")
@@ -51,7 +57,8 @@ class Destination(ABC):
         with self._reporting(RunError, "took the upload, but could not be listed to check it"):
             _, held = self._look() or (True, set())
         sent = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
-        if left := sorted(held - sent - {".gitattributes"}):
+        left = sorted(held - sent - {".gitattributes"})
+        if left:
             raise RunError(
                 f"{self.name} took the upload, but did not delete {some(left, 12)}, which may be loaded in place of "
                 f"the new files. Delete them on the hub. The export is whole in {folder}."
@@ -88,7 +95,7 @@ class _HuggingFace(Destination):
         return huggingface_hub.HfApi().whoami()
 
     def _check_rights(self, account: Any, exists: bool) -> None:
-        reason = tokens.why_not_writable(account, self.repo, exists)
+        reason = _why_not_writable(account, self.repo, exists)
         if exists and not reason and self._refuses_writing():
             reason = "the hub does not let this token write to it"
         if reason:
@@ -119,6 +126,30 @@ class _HuggingFace(Destination):
         api.upload_folder(repo_id=self.repo, folder_path=folder, commit_message=_MESSAGE, delete_patterns=stale)
 
 
+def _why_not_writable(account: Mapping[str, Any], repo: str, exists: bool) -> str | None:
+    """By Hugging Face's answer to `whoami`. In doubt, a token may write."""
+    token = (account.get("auth") or {}).get("accessToken") or {}
+    owner = repo.partition("/")[0]
+    if token.get("role") == "read":
+        return "the token is read-only"
+    scopes = (token.get("fineGrained") or {}).get("scoped")
+    if scopes is not None and not any(_allows_writing(scope, repo) for scope in scopes):
+        return f"the fine-grained token has no write access to {repo} or to {owner}'s repositories"
+    if token.get("role") == "write" and not exists and "orgs" in account:
+        writable = [account, *(org for org in account["orgs"] if org.get("roleInOrg") != "read")]
+        if owner.lower() not in [str(namespace.get("name")).lower() for namespace in writable]:
+            return f"the token is {account.get('name')}'s, who can't make a repository under {owner}"
+    return None
+
+
+def _allows_writing(scope: Mapping[str, Any], repo: str) -> bool:
+    entity = scope.get("entity") or {}
+    is_known = entity.get("type") in _KNOWN_ENTITIES and entity.get("name")
+    if is_known and entity["name"].lower() not in (repo.lower(), repo.lower().partition("/")[0]):
+        return False
+    return any(right.startswith("repo.") and right.endswith(".write") for right in scope.get("permissions") or ())
+
+
 class _ModelScope(Destination):
     def _account(self) -> Any:
         if not modelscope_repo.client(self.name).HubConfig().token:
@@ -130,7 +161,8 @@ class _ModelScope(Destination):
         """ModelScope's client can't ask what a token may do."""
 
     def _look(self) -> tuple[bool, set[str]] | None:
-        api, client = modelscope_repo.api(self.name), modelscope_repo.client(self.name)
+        api = modelscope_repo.api(self.name)
+        client = modelscope_repo.client(self.name)
         with modelscope_repo.quiet():
             try:
                 about = api.get_repo(self.repo, "model")
