@@ -21,7 +21,7 @@ def is_broken_pipe(error: OSError) -> bool:
     return on_windows or isinstance(error, BrokenPipeError)
 
 
-class _Lasting(Console):
+class _PipeSafeConsole(Console):
     def print(self, *objects: Any, **options: Any) -> None:
         try:
             super().print(*objects, **options)
@@ -37,9 +37,9 @@ class _Lasting(Console):
 
 
 # Markup is off because messages quote users' text, in which `[PAD]` is not a style.
-stderr: Console = _Lasting(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-errors: Console = _Lasting(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-"""Apart, because a rank that is otherwise silent may be the one to give the reason for a failure."""
+stderr: Console = _PipeSafeConsole(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+errors: Console = _PipeSafeConsole(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+"""Separate, because a rank that is otherwise silent may be the one to give the reason for a failure."""
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -67,7 +67,7 @@ def warn(message: str) -> None:
 
 
 def warn_on_any_rank(message: str) -> None:
-    """For what rank 0, which says all else, knows nothing of."""
+    """Usually only rank 0 prints. This is for what happens on another rank alone."""
     _labelled("warning", "yellow", message, errors)
 
 
@@ -79,12 +79,14 @@ def error(message: str) -> None:
 def counting(what: str) -> Iterator[Callable[[int], None]]:
     """Show a growing count: in place on a terminal, else as a line now and then. Quick work shows nothing."""
     interval = 0.2 if stderr.is_terminal else 10.0
-    shown_at, shown = time.monotonic(), False
+    shown_at = time.monotonic()
+    shown = False
 
     def show(count: int) -> None:
         nonlocal shown_at, shown
         if time.monotonic() - shown_at > interval and not stderr.quiet:
-            shown_at, shown = time.monotonic(), True
+            shown_at = time.monotonic()
+            shown = True
             stderr.print(f"{what}: {count:,}", end="" if stderr.is_terminal else "\n")
             stderr.file.write("\r" if stderr.is_terminal else "")
 
@@ -98,7 +100,8 @@ def counting(what: str) -> Iterator[Callable[[int], None]]:
 @contextmanager
 def silenced() -> Iterator[None]:
     """For a first look at something whose notes will come again."""
-    before, stderr.quiet = stderr.quiet, True
+    before = stderr.quiet
+    stderr.quiet = True
     try:
         yield
     finally:

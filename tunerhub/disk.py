@@ -37,18 +37,18 @@ def writing(path: Path) -> Iterator[None]:
 
 def move(path: Path, target: Path) -> Path:
     """Rename a file or a folder. A file takes the place of another."""
-    pauses = iter(_PAUSES)
+    pauses = list(_PAUSES)
     while True:
         try:
             return path.replace(target)
         except PermissionError as error:
             if sys.platform != "win32":
                 raise
-            if (pause := next(pauses, None)) is None:
+            if not pauses:
                 held = target if target.exists() else path
                 raise InUse(f"{held} is in use or read-only. Close what has it open, and try again.") from error
         gc.collect()  # A model that is no longer used may still have its files mapped.
-        time.sleep(pause)  # A virus scanner opens each new file for a moment.
+        time.sleep(pauses.pop(0))  # A virus scanner opens each new file for a moment.
 
 
 def write_text(path: Path, text: str) -> None:

@@ -26,18 +26,25 @@ class Stopped(SystemExit):
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     """The choice that a word is a misspelling of: most of it is the same, or its letters are swapped."""
-    by_lower, word = {choice.lower(): choice for choice in choices}, word.lower()
+    word = word.lower()
+    by_lower = {choice.lower(): choice for choice in choices}
     swapped = [choice for choice in by_lower if sorted(choice) == sorted(word)]
-    found = difflib.get_close_matches(word, by_lower, 1, cutoff=0.75) or difflib.get_close_matches(word, swapped, 1)
-    return by_lower[found[0]] if found else None
+    close = difflib.get_close_matches(word, by_lower, 1, cutoff=0.75) or difflib.get_close_matches(word, swapped, 1)
+    return by_lower[close[0]] if close else None
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid spelling. Empty if none is near."""
+    spelling = nearest(word, choices)
+    return f"Did you mean {spelling!r}?" if spelling else ""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest valid spelling, or else lists the choices."""
     listed = list(dict.fromkeys(choices))
-    if found := nearest(word, listed):
-        return f"Did you mean {found!r}?"
-    return f"Choose from: {', '.join(listed)}." if listed else "There are none to choose from."
+    if not listed:
+        return "There are none to choose from."
+    return did_you_mean(word, listed) or f"Choose from: {', '.join(listed)}."
 
 
 def brief(value: object, width: int = 80) -> str:

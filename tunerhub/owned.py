@@ -30,8 +30,8 @@ class _Written:
     """Of a large file, which is read again only if its time has changed, as in a copy."""
 
     def matches(self, file: Path) -> bool:
-        found = file.stat()
-        return found.st_size == self.size and (found.st_mtime_ns == self.modified or checksum(file) == self.crc32)
+        stat = file.stat()
+        return stat.st_size == self.size and (stat.st_mtime_ns == self.modified or checksum(file) == self.crc32)
 
 
 _AS_JSON = TypeAdapter(dict[str, _Written])
@@ -127,7 +127,7 @@ def _dispose(path: Path, stays: Callable[[str], bool] = lambda name: False) -> N
     if not os.path.lexists(old):
         return
     if old.is_dir() and not old.is_symlink():
-        _delete_own(old, path)
+        _delete_ours(old, path)
         for entry in list(old.iterdir()):
             if stays(entry.name) and not os.path.lexists(path / entry.name):
                 disk.move(entry, path / entry.name)
@@ -139,7 +139,7 @@ def _dispose(path: Path, stays: Callable[[str], bool] = lambda name: False) -> N
     console.note(f"{path} had files that may be someone's own work. They are kept in {kept}: {what}.")
 
 
-def _delete_own(old: Path, new: Path) -> None:
+def _delete_ours(old: Path, new: Path) -> None:
     """The record goes last, so that this can be finished after a kill."""
     record = _read_record(old)
     for name in sorted(_names(old), key=lambda name: name == RECORD):
@@ -170,7 +170,7 @@ def _is_plain_file(path: Path) -> bool:
 
 
 def _names(folder: Path) -> list[str]:
-    """Of all files and links, at any depth, spelt alike on every system."""
+    """The relative paths of all files and links, at any depth, spelt alike on every system."""
     paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
@@ -185,7 +185,7 @@ def _read_record(folder: Path) -> dict[str, _Written]:
 def _write_record(folder: Path, known: Mapping[str, int]) -> None:
     record = {}
     for name in _names(folder):
-        found = (folder / name).stat()
+        stat = (folder / name).stat()
         crc32 = known[name] if name in known else checksum(folder / name)
-        record[name] = _Written(found.st_size, crc32, found.st_mtime_ns if found.st_size >= LARGE_BYTES else None)
+        record[name] = _Written(stat.st_size, crc32, stat.st_mtime_ns if stat.st_size >= LARGE_BYTES else None)
     (folder / RECORD).write_bytes(_AS_JSON.dump_json(record, indent=1, exclude_none=True) + b"\n")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
-from typing import TypeVar
+from typing import TypeGuard, TypeVar
 
 from tunerhub import libraries
 from tunerhub.component import Component
@@ -108,13 +108,6 @@ class Claim:
     load: Callable[[], object]
 
 
-_BUILT_IN_CLAIMS = {
-    kind: [
-        Claim(name, "tunerhub", functools.partial(pkgutil.resolve_name, f"tunerhub.{target}"))
-        for name, target in targets.items()
-    ]
-    for kind, targets in BUILT_IN.items()
-}
 _registered: dict[tuple[str, str, str], Claim] = {}
 
 
@@ -140,9 +133,14 @@ def check_kind(kind: str) -> None:
 def claims(kind: str) -> list[Claim]:
     """Every name of a kind, with the package behind it."""
     check_kind(kind)
+    built_in = [
+        Claim(name, "tunerhub", functools.partial(pkgutil.resolve_name, f"tunerhub.{target}"))
+        for name, target in BUILT_IN[kind].items()
+    ]
     points = _entry_points(tuple(sys.path))
-    found = [Claim(one.name, package, one.load) for one, package, _ in points if one.group == f"tunerhub.{kind}"]
-    return _BUILT_IN_CLAIMS[kind] + found + [claim for key, claim in _registered.items() if key[0] == kind]
+    group = f"tunerhub.{kind}"
+    installed = [Claim(point.name, package, point.load) for point, package, _ in points if point.group == group]
+    return built_in + installed + [claim for key, claim in _registered.items() if key[0] == kind]
 
 
 def names(kind: str) -> list[str]:
@@ -167,13 +165,14 @@ def resolve(kind: str, name: str, subject: str | None = None) -> type[Component]
     if any(other is not loaded[0] for other in loaded):
         packages = " and ".join(claim.package for claim in candidates)
         raise UserError(f"{subject} is claimed by {packages}. Uninstall one, or name the class as file.py:Class.")
-    found, package = loaded[0], candidates[0].package
-    if isinstance(found, BaseException):
-        failed = UserError(f"{subject} could not be loaded from {package}: {cause(found)}")
-        raise libraries.explain(found, subject) or failed from found
-    if not (isinstance(found, type) and issubclass(found, Component) and _is_of_kind(found, kind)):
-        raise UserError(f"{subject} is {found!r} in {package}, which doesn't subclass the base class of {kind}.")
-    return found
+    result = loaded[0]
+    package = candidates[0].package
+    if isinstance(result, BaseException):
+        failed = UserError(f"{subject} could not be loaded from {package}: {cause(result)}")
+        raise libraries.explain(result, subject) or failed from result
+    if not _is_of_kind(result, kind):
+        raise UserError(f"{subject} is {result!r} in {package}, which doesn't subclass the base class of {kind}.")
+    return result
 
 
 def plugin_versions() -> dict[str, str]:
@@ -191,7 +190,7 @@ def package_of(cls: type) -> str:
     return top if file.name == "__init__.py" else file.name
 
 
-def _is_of_kind(cls: object, kind: str) -> bool:
+def _is_of_kind(cls: object, kind: str) -> TypeGuard[type[Component]]:
     return isinstance(cls, type) and issubclass(cls, Component) and getattr(cls, "kind", None) == kind
 
 
@@ -208,7 +207,9 @@ def _attempt(claim: Claim) -> object:
 def _entry_points(search_path: tuple[str, ...]) -> list[tuple[metadata.EntryPoint, str, str | None]]:
     """Each with its package and version. Scanning reads files, so it is repeated only when `sys.path` changes."""
     points = (point for kind in NOUNS for point in metadata.entry_points(group=f"tunerhub.{kind}"))
-    return [(one, one.dist.name, one.dist.version) if one.dist else (one, one.module, None) for one in points]
+    return [
+        (point, point.dist.name, point.dist.version) if point.dist else (point, point.module, None) for point in points
+    ]
 
 
 def _class_in_file(name: str) -> object:

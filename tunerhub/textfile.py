@@ -48,11 +48,11 @@ class RepeatedKeyError(ValueError):
 
 def unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     """An `object_pairs_hook` for `json`, which by itself keeps a key's last value."""
-    found = dict(pairs)
-    if len(found) < len(pairs):
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise RepeatedKeyError(f"the key {brief(key, 60)} is given twice in one object")
-    return found
+    return mapping
 
 
 @contextmanager
@@ -129,13 +129,14 @@ def detect_encoding(path: Path) -> str:
     guesses = chardet.detect_all(
         sample, ignore_threshold=True, prefer_superset=True, compat_names=False, no_match_encoding=None
     )
-    best, least = guesses[0]["encoding"], guesses[0]["confidence"] / _CLEAR_LEAD
+    best = guesses[0]["encoding"]
     if best is None:
         raise UserError(f"{path} is not text in any known encoding. {_NAME_THE_ENCODING}")
     if best.startswith("utf"):
         return best
     if _is_damaged_utf8(sample):
         raise _undecodable(path, "utf-8")
+    least = guesses[0]["confidence"] / _CLEAR_LEAD
     close = [str(guess["encoding"]) for guess in guesses if guess["confidence"] >= least]
     if "cp1252" in close and not _NOT_WESTERN.search(sample):
         return "cp1252"  # A few accents fit a dozen code pages, and this is by far the commonest.
@@ -158,14 +159,17 @@ def _sample(path: Path) -> bytes:
 
 def _is_damaged_utf8(sample: bytes) -> bool:
     """One bad byte rules UTF-8 out for chardet, and any other encoding would garble all the good characters."""
-    whole = sample.decode("utf-8", "ignore")
-    good = len(whole) - len(whole.encode("ascii", "ignore"))
-    return good > len(sample) - len(whole.encode())
+    text = sample.decode("utf-8", "ignore")
+    good_characters = len(text) - len(text.encode("ascii", "ignore"))
+    bad_bytes = len(sample) - len(text.encode())
+    return good_characters > bad_bytes
 
 
 def _undecodable(path: Path, encoding: str) -> UserError:
     """The error for the first bad byte. Finding its line takes another reading."""
-    decoder, line, problem = codecs.getincrementaldecoder(encoding)(), 1, "the file ends inside a character"
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line = 1
+    problem = "the file ends inside a character"
     with reading(path), open_bytes(path) as file:
         try:
             while block := file.read(_SAMPLE_BYTES):

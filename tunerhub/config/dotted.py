@@ -40,6 +40,7 @@ def overlay(old: Any, new: Any) -> Any:
     if not isinstance(new, Mapping):
         return new
     merged = dict(values.as_mapping(old) or {})
-    for key, value in split(new) if isinstance(new, _Rest) else new.items():
+    items = split(new) if isinstance(new, _Rest) else new.items()
+    for key, value in items:
         merged[key] = overlay(merged.get(key), value)
     return {key: value for key, value in merged.items() if value is not DELETED}

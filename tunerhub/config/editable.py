@@ -31,11 +31,13 @@ class Node(dict[str, Any]):
 
     def _edits(self) -> Iterator[tuple[str, Any]]:
         loaded = vars(self)["_loaded"]
+        assigned = vars(self)["_assigned"]
         for key, value in self.items():
-            if isinstance(value, Node) and key not in vars(self)["_assigned"]:
-                if inner := dict(value._edits()):
+            if isinstance(value, Node) and key not in assigned:
+                inner = dict(value._edits())
+                if inner:
                     yield key, inner
-            elif key in vars(self)["_assigned"] or key not in loaded or value != loaded[key]:
+            elif key in assigned or key not in loaded or value != loaded[key]:
                 yield key, _replacing(loaded.get(key), value)
         yield from ((key, DELETED) for key in loaded if key not in self and loaded[key] is not None)
 

@@ -40,8 +40,8 @@ def resolve(entry: Entry, root: Section) -> Any:
     if _resolved_length(entry.node, dict(flattened(tree)), {}) > MAX_CHARACTERS:
         raise values.BadValue(f"refers to more than the limit of {MAX_CHARACTERS:,} characters.")
     try:
-        found = OmegaConf.select(OmegaConf.create(tree), entry.node, default="???")
-        value = OmegaConf.to_container(found, resolve=True) if OmegaConf.is_config(found) else found
+        selected = OmegaConf.select(OmegaConf.create(tree), entry.node, default="???")
+        value = OmegaConf.to_container(selected, resolve=True) if OmegaConf.is_config(selected) else selected
     except OmegaConfBaseException as error:
         raise _bad(error) from None
     return values.read(_as_typed(value, entry.value), entry.info)

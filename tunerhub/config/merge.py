@@ -30,6 +30,10 @@ class Given(NamedTuple):
     value: Any
     layer: Layer
 
+    @property
+    def is_bundled(self) -> bool:
+        return self.layer.trust is Trust.BUNDLE
+
 
 class Problem(NamedTuple):
     """A value that can't be used."""
@@ -67,9 +71,10 @@ def merge(layers: Sequence[Layer], refused: Sequence[Problem] = (), forgiving: b
             entry.value = None
         entry.pending = False
     for asked, rival in _RIVALS:
-        mine, theirs = root.find(asked), root.find(rival)
-        if mine and theirs and theirs.layer.trust is Trust.BUNDLE and mine.layer.trust not in _NOT_USERS:
-            theirs.value, theirs.layer = None, mine.layer
+        users, bundled = root.find(asked), root.find(rival)
+        if users and bundled and bundled.layer.trust is Trust.BUNDLE and users.layer.trust not in _NOT_USERS:
+            bundled.value = None
+            bundled.layer = users.layer
     unused = [f"{source}: not used: {some(dict.fromkeys(nodes), 12)}." for source, nodes in merger.unused.items()]
     return Merged(root, unused + merger.notes, merger.problems)
 
@@ -87,7 +92,7 @@ class _Merger:
         self.fail(node, given, f"{subject(node, value, given.layer)} {problem}")
 
     def fail(self, node: str, given: Given, message: str) -> None:
-        if given.layer.trust is Trust.BUNDLE:
+        if given.is_bundled:
             node = given.layer.spelling or node
             self.unused[given.layer.source].append(node if node.isprintable() else ascii(node))
         elif self.forgiving:
@@ -97,22 +102,22 @@ class _Merger:
 
     def children(self, node: str, given: list[Given], removable: bool = False) -> dict[str, list[Given]]:
         """What each layer gave to each key under a node, weakest first."""
-        found: dict[str, list[Given]] = defaultdict(list)
+        by_key: dict[str, list[Given]] = defaultdict(list)
         for value, layer in given:
             mapping = {} if values.is_null(value) else values.as_mapping(value)
             if mapping is None:
                 self.reject(node, Given(value, layer), f"is not valid: expected nodes under it, as in {node}.NAME.")
             for key, item in dotted.split(mapping or {}):
                 if item is DELETED and not removable:
-                    found[key] = []
+                    by_key[key] = []
                 else:
-                    found[key].append(Given(None if item is DELETED else item, layer))
-        return found
+                    by_key[key].append(Given(None if item is DELETED else item, layer))
+        return by_key
 
     def section(self, node: str, options: type[BaseOptions], given: dict[str, list[Given]]) -> Section:
         for key in [key for key in given if key not in options.model_fields]:
-            for one in given[key]:
-                self.unknown(node, key, one, options)
+            for setting in given[key]:
+                self.unknown(node, key, setting, options)
         section = Section(node, options)
         for key, info in options.model_fields.items():
             section.children[key] = self.field(dotted.join(node, key), info, given.get(key, []))
@@ -121,7 +126,8 @@ class _Merger:
     def unknown(self, node: str, key: str, given: Given, options: type[BaseOptions]) -> None:
         full, value = dotted.rejoined(dotted.join(node, key), given.value)
         hint = "Put a space after the colon." if ":" in key else suggest(key, options.model_fields)
-        if (home := _homes().get(full.rpartition(".")[2])) and (home != full) and key == full.rpartition(".")[2]:
+        home = _homes().get(key)
+        if home and home != full and key == full.rpartition(".")[2]:
             hint = f"Did you mean {home!r}?"
         self.reject(full, Given(value, given.layer), f"is not an option. {hint}")
 
@@ -136,7 +142,8 @@ class _Merger:
         return self.value(node, info, given)
 
     def value(self, node: str, info: FieldInfo, given: list[Given]) -> Entry:
-        entry, written = Entry(node, values.default(info), DEFAULT, info), None
+        entry = Entry(node, values.default(info), DEFAULT, info)
+        written = None
         for value, layer in given:
             combined = dotted.overlay(written, value)
             pending = layer.trust is Trust.USER and not entry.has(Mark.VERBATIM) and interpolate.refers(combined)
@@ -165,43 +172,37 @@ class _Merger:
         self.drop_stale(node, slot, types, options, component)
         section = self.section(node, component.Options, options)
         named = Entry(f"{node}.type", str(types[-1].value), types[-1].layer, _TYPE_FIELD)
-        section.children, section.component = {"type": named, **section.children}, component
-        downloaded = [one for one in given if one.layer.trust is Trust.BUNDLE]
-        if downloaded and not _builds(section):  # Options that are each valid may not be so together.
-            self.fail(node, downloaded[0], "")
-            return self.slot(node, slot, [one for one in given if one not in downloaded], named_by)
+        section.children = {"type": named, **section.children}
+        section.component = component
+        bundled = [setting for setting in given if setting.is_bundled]
+        if bundled and not _builds(section):  # Options that are each valid may not be so together.
+            self.fail(node, bundled[0], "")
+            return self.slot(node, slot, [setting for setting in given if not setting.is_bundled], named_by)
         return section
 
     def usable(self, node: str, slot: Slot, given: list[Given]) -> list[Given]:
         """A download may name only built-in types. With any other, its options mean nothing here either."""
         kept = []
-        for one in given:
-            name = one.value.get("type", slot.default) if isinstance(one.value, Mapping) else slot.default
-            if one.layer.trust is Trust.BUNDLE and name != slot.default:
-                try:
-                    if str(name) not in registry.BUILT_IN[slot.kind]:
-                        raise UserError("not built in")
-                    _component(node, slot, Given(name, one.layer))
-                except UserError:
-                    self.fail(f"{node} (type {str(name)[:40]!r})", one, "")
-                    continue
-            kept.append(one)
+        for setting in given:
+            name = setting.value.get("type", slot.default) if isinstance(setting.value, Mapping) else slot.default
+            if setting.is_bundled and name != slot.default and not _is_built_in(node, slot, Given(name, setting.layer)):
+                self.fail(f"{node} (type {str(name)[:40]!r})", setting, "")
+            else:
+                kept.append(setting)
         return kept
 
     def drop_stale(
         self, node: str, slot: Slot, types: list[Given], options: dict[str, list[Given]], new: type[Component]
     ) -> None:
         """Forget the options that weaker layers gave to an earlier type, if the final type lacks them."""
-        final, dropped = types[-1], []
+        final = types[-1]
+        replaced = [old for old in types if old.value != final.value]
+        dropped = []
         for key in [key for key in options if key not in new.Options.model_fields]:
-            stale = [
-                one
-                for one in options[key]
-                if self.strength[one.layer] < self.strength[final.layer]
-                and any(old.value != final.value and _had(node, slot, old, key) for old in types[:-1])
-            ]
-            dropped += [f"{key} (from {one.layer.label})" for one in stale if one.value is not DELETED]
-            options[key] = [one for one in options[key] if one not in stale]
+            weaker = [setting for setting in options[key] if self.strength[setting.layer] < self.strength[final.layer]]
+            if weaker and any(_has_option(node, slot, old, key) for old in replaced):
+                dropped += [f"{key} (from {layer.label})" for value, layer in weaker if value is not DELETED]
+                options[key] = [setting for setting in options[key] if setting not in weaker]
         if dropped:
             self.notes.append(
                 f"{subject(f'{node}.type', final.value, final.layer)} has no use for {', '.join(dropped)}; dropped."
@@ -209,24 +210,24 @@ class _Merger:
 
     def slots(self, node: str, slots: Slots, given: list[Given]) -> Section:
         section = Section(node, None)
-        for key, givens in {
-            **{key: [] for key in slots.defaults},
-            **self.children(node, given, removable=True),
-        }.items():
-            child, is_default = dotted.join(node, key), key in slots.defaults
+        by_key = self.children(node, given, removable=True)
+        for key in dict.fromkeys([*slots.defaults, *by_key]):
+            child = dotted.join(node, key)
+            present = is_default = key in slots.defaults
             live: list[Given] = []
-            present = is_default
-            for one in givens:
-                value = _switched(one.value)
+            for setting in by_key.get(key, []):
+                value = _switched(setting.value)
                 only_tunes = is_default and isinstance(value, Mapping) and value.get("type", key) == key
-                if one.layer.trust is Trust.BUNDLE and not only_tunes:
-                    self.fail(child, one, "")
+                if setting.is_bundled and not only_tunes:
+                    self.fail(child, setting, "")
                 elif value is not None:
-                    live, present = [*live, Given(value, one.layer)], True
+                    live.append(Given(value, setting.layer))
+                    present = True
                 elif present:
-                    live, present = [], False
+                    live.clear()
+                    present = False
                 elif not is_default:  # A default may be removed twice, as by a run's saved config and by its command.
-                    self.removes_nothing(child, key, one, [*slots.defaults, *registry.names(slots.kind)])
+                    self.removes_nothing(child, key, setting, [*slots.defaults, *registry.names(slots.kind)])
             if present:
                 named_by = DEFAULT if is_default else live[0].layer
                 section.children[key] = self.slot(child, Slot(slots.kind, key), live, named_by)
@@ -251,6 +252,13 @@ def _component(node: str, slot: Slot, named: Given) -> type[Component]:
     return component
 
 
+def _is_built_in(node: str, slot: Slot, named: Given) -> bool:
+    try:
+        return str(named.value) in registry.BUILT_IN[slot.kind] and bool(_component(node, slot, named))
+    except UserError:
+        return False
+
+
 def _builds(section: Section) -> bool:
     try:
         return any(entry.pending for entry in section.entries()) or bool(section.build())
@@ -258,7 +266,7 @@ def _builds(section: Section) -> bool:
         return False
 
 
-def _had(node: str, slot: Slot, old: Given, key: str) -> bool:
+def _has_option(node: str, slot: Slot, old: Given, key: str) -> bool:
     try:
         return key in _component(node, slot, old).Options.model_fields
     except UserError:

@@ -90,25 +90,30 @@ class Section:
 
     def settle(self, node: str, value: Any, source: str) -> None:
         """Replace `auto`, or the like, with what it came to."""
-        if entry := self.find(node):
-            entry.value, entry.layer = value, Layer(source)
+        entry = self.find(node)
+        if entry:
+            entry.value = value
+            entry.layer = Layer(source)
 
     def as_dict(self, spell: Callable[[Entry], Any] = Entry.shown, secrets: bool = True) -> dict[str, Any]:
         tree: dict[str, Any] = {}
         for key, child in self.children.items():
             if isinstance(child, Section):
                 tree[key] = child.as_dict(spell, secrets)
-            elif child is None or secrets or not child.secret:
-                tree[key] = child and spell(child)
+            elif child is None:
+                tree[key] = None
+            elif secrets or not child.secret:
+                tree[key] = spell(child)
         return tree
 
     def build(self) -> Any:
         """The validated object that this node stands for."""
-        built = {
-            key: child.build() if isinstance(child, Section) else child.value
-            for key, child in self.children.items()
-            if isinstance(child, Section) or (child is not None and (key == "type" or child.layer is not DEFAULT))
-        }
+        built = {}
+        for key, child in self.children.items():
+            if isinstance(child, Section):
+                built[key] = child.build()
+            elif child and (key == "type" or child.layer is not DEFAULT):
+                built[key] = child.value
         if self.options is None:
             return built
         name = built.pop("type") if self.component else ""
@@ -135,11 +140,11 @@ def escape(text: str) -> str:
 
 def flattened(tree: dict[str, Any], node: str = "") -> list[tuple[str, Any]]:
     """A config's values by their dotted names."""
-    found: list[tuple[str, Any]] = []
+    leaves: list[tuple[str, Any]] = []
     for key, value in tree.items():
         name = f"{node}.{key}" if node else str(key)
-        found += flattened(value, name) if isinstance(value, dict) and value else [(name, value)]
-    return found
+        leaves += flattened(value, name) if isinstance(value, dict) and value else [(name, value)]
+    return leaves
 
 
 def map_text(value: Any, change: Callable[[str], Any]) -> Any:

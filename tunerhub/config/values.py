@@ -11,9 +11,13 @@ from pydantic.fields import FieldInfo
 
 from tunerhub.config import yaml_text
 from tunerhub.config.yaml_text import NUMBER, Blank, Typed
-from tunerhub.errors import suggest
+from tunerhub.errors import did_you_mean, suggest
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_QUOTED = re.compile(r"""(['"]).*\1""", re.DOTALL)
+# A quoted string at the start of an item, or else one character.
+_TOKEN = re.compile(r"""(?<![^\s,:\[{])(?:"(?:\\.|[^"\\])*"|'[^']*')|.""", re.DOTALL)
+_NESTING = {"[": 1, "{": 1, "]": -1, "}": -1}
 # Not every `_token`: pad_token and its like are settings, and must be saved.
 _SERVICES = "hub|hf|auth|access|api|bot|bearer|refresh|session|wandb|slack|github|modelscope"
 _SECRET_NAME = re.compile(rf"(^|({_SERVICES})_)token$|({_SERVICES}|private)_?key$|password|secret", re.IGNORECASE)
@@ -54,6 +58,7 @@ def alternatives(annotation: Any) -> list[Any]:
 def describe(annotation: Any) -> str:
     """A type in the words of the docs."""
     words = {int: "integer", float: "number", str: "text", SecretStr: "secret", bool: "true | false", Any: "any"}
+    words[types.NoneType] = "null"
     parts = []
     for option in alternatives(annotation):
         origin = get_origin(option) or option
@@ -64,7 +69,7 @@ def describe(annotation: Any) -> str:
         elif origin is dict or _is_model(option):
             parts.append("mapping")
         else:
-            parts.append("null" if option is types.NoneType else words.get(option) or option.__name__)
+            parts.append(words.get(option) or option.__name__)
     return " | ".join(parts)
 
 
@@ -77,7 +82,9 @@ def as_mapping(value: Any) -> Mapping[str, Any] | None:
 
 def as_list(value: Any) -> list[Any] | None:
     """A list, which on the command line is written `[a, b]`."""
-    return _split(value) if _is_bracketed(value) else value if isinstance(value, list) else None
+    if _is_bracketed(value):
+        return _split(value)
+    return value if isinstance(value, list) else None
 
 
 def is_null(value: Any) -> bool:
@@ -106,19 +113,27 @@ def _shape(value: Any, annotation: Any) -> Any:
     if isinstance(value, str) and value in literals:
         return literals[value]
     model = next(filter(_is_model, options), None)
-    if (model or by_origin.keys() & {dict, Any}) and (mapping := as_mapping(value)) is not None:
+    mapping = as_mapping(value) if model or by_origin.keys() & {dict, Any} else None
+    if mapping is not None:
         return _shape_mapping(mapping, model, by_origin.get(dict))
     sequence = next((by_origin[kind] for kind in (list, tuple, set) if kind in by_origin), None)
-    if sequence is not None and (isinstance(value, list) or str not in by_origin or _is_bracketed(value)):
-        items = value if isinstance(value, list) else _split(value) if isinstance(value, Typed) else [value]
-        return [_shape(item, next(iter(get_args(sequence)), Any)) for item in items]
-    if Any in by_origin and (isinstance(value, list) or _is_bracketed(value)):
+    is_list = isinstance(value, list) or _is_bracketed(value)
+    if sequence is not None and (is_list or str not in by_origin):
+        item_type = next(iter(get_args(sequence)), Any)
+        return [_shape(item, item_type) for item in _items(value)]
+    if Any in by_origin and is_list:
         return _shape(value, list)
     if isinstance(value, Typed):
         value = _scalar(value, set(by_origin))
     if isinstance(value, bool) and by_origin.keys() & {int, float} and bool not in by_origin:
         raise BadValue(f"is not valid: expected {describe(annotation)}.")
     return value
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, Typed):
+        return _split(value)
+    return value if isinstance(value, list) else [value]
 
 
 def _shape_mapping(mapping: Mapping[str, Any], model: type[BaseModel] | None, dict_type: Any) -> dict[str, Any]:
@@ -133,8 +148,9 @@ def _shape_mapping(mapping: Mapping[str, Any], model: type[BaseModel] | None, di
             shaped[str(key)] = read(item, model.model_fields[key])
         except BadValue as problem:
             raise BadValue(f"has a {key} that {problem}") from None
-    if lacking := [key for key, field in model.model_fields.items() if field.is_required() and key not in shaped]:
-        raise BadValue(f"lacks the key {lacking[0]!r}.")
+    for key, field in model.model_fields.items():
+        if field.is_required() and key not in shaped:
+            raise BadValue(f"lacks the key {key!r}.")
     return shaped
 
 
@@ -155,18 +171,15 @@ def _is_bracketed(value: Any) -> bool:
 def _split(text: Typed) -> list[str]:
     """The items of `[a, b]` or `a,b`. An item in quotes is exactly its text."""
     pieces = _cut(text[1:-1] if _is_bracketed(text) else text)
-    return [
-        yaml_text.load(piece, "--cfg") if len(piece) > 1 and piece[0] == piece[-1] in "'\"" else Typed(piece)
-        for piece in pieces
-        if piece
-    ]
+    return [yaml_text.load(piece, "--cfg") if _QUOTED.fullmatch(piece) else Typed(piece) for piece in pieces if piece]
 
 
 def _cut(text: str) -> list[str]:
     """Split at the commas that are outside brackets and quotes."""
-    pieces, depth = [""], 0
-    for token in re.findall(r"""(?<![^\s,:\[{])(?:"(?:\\.|[^"\\])*"|'[^']*')|.""", text, re.DOTALL):
-        depth = max(0, depth + (token in ("[", "{")) - (token in ("]", "}")))
+    pieces = [""]
+    depth = 0
+    for token in _TOKEN.findall(text):
+        depth = max(0, depth + _NESTING.get(token, 0))
         if token == "," and depth == 0:
             pieces.append("")
         else:
@@ -184,7 +197,7 @@ def _explain(error: ValidationError, value: Any, annotation: Any) -> str:
         if not problem["type"].endswith(("_type", "_parsing", "literal_error", "from_float")):
             return f"is not valid: {problem['msg'].replace('Input', 'it')}."
     choices = [str(choice) for option in options if get_origin(option) is Literal for choice in get_args(option)]
-    hint = suggest(value, choices) if choices and isinstance(value, str) else ""
+    hint = did_you_mean(value, choices) if isinstance(value, str) else ""
     if str in options and isinstance(value, list | dict):
         hint = "Put text that starts with a bracket in quotes."
-    return f"is not valid: expected {describe(annotation)}. {'' if hint.startswith('Choose') else hint}".strip()
+    return f"is not valid: expected {describe(annotation)}. {hint}".strip()

@@ -13,6 +13,7 @@ from tunerhub.errors import UserError
 MAX_VALUES = 100_000
 NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?$", re.ASCII)
 _TAG = "tag:yaml.org,2002:"
+_KEYWORDS = ("yes", "no", "on", "off", "true", "false", "null", "none")
 
 
 class Typed(str):
@@ -38,9 +39,8 @@ class _Loader(yaml.SafeLoader):
 
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        bare = text.isprintable() and not NUMBER.match(text) and text.lower() not in ("yes", "no", "on", "off")
-        ambiguous = text.lower() in ("true", "false", "null", "none") or text.startswith(("[", "{"))
-        return self.represent_scalar(f"{_TAG}str", text, style=None if bare and not ambiguous else '"')
+        ambiguous = NUMBER.match(text) or text.lower() in _KEYWORDS or text.startswith(("[", "{"))
+        return self.represent_scalar(f"{_TAG}str", text, style='"' if ambiguous or not text.isprintable() else None)
 
     def ignore_aliases(self, data: Any) -> bool:
         return True
@@ -71,7 +71,7 @@ def load(text: str, source: str) -> Any:
 
 
 def plain(text: str, source: str) -> Any:
-    """What `dump` wrote, which quotes any text that YAML's own rules would misread."""
+    """Read what `dump` wrote by YAML's own rules. That is safe, since it quotes any text that they would misread."""
     load(text, source)
     return yaml.safe_load(text)
 
@@ -82,10 +82,12 @@ def dump(tree: Any) -> str:
 
 def _check(root: yaml.Node, source: str) -> None:
     """Refuse a key given twice, and aliases that expand without end."""
-    pending, count = [root], 0
+    pending = [root]
+    count = 0
     while pending:
         node = pending.pop()
-        if (count := count + 1) > MAX_VALUES:
+        count += 1
+        if count > MAX_VALUES:
             raise UserError(f"{source} expands to more than {MAX_VALUES:,} values.")
         if isinstance(node, yaml.SequenceNode):
             pending += node.value

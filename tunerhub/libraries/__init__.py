@@ -7,16 +7,7 @@ from types import ModuleType
 
 from tunerhub.errors import UserError, cause
 
-_PACKAGES = {
-    "bitsandbytes": "bitsandbytes",
-    "datasets": "datasets",
-    "nltk": "nltk",
-    "openpyxl": "openpyxl",
-    "pyarrow": "pyarrow",
-    "rouge_score": "rouge-score",
-    "sacrebleu": "sacrebleu",
-}
-"""What pip calls each top module."""
+_TOP_MODULES = ("bitsandbytes", "datasets", "nltk", "openpyxl", "pyarrow", "rouge_score", "sacrebleu")
 
 
 def require(module: str, subject: str) -> ModuleType:
@@ -30,7 +21,7 @@ def require(module: str, subject: str) -> ModuleType:
 def explain(error: BaseException, subject: str) -> UserError | None:
     """The same error as `require` raises, if this one says that such a library is missing."""
     module = (error.name or "") if isinstance(error, ImportError) else ""
-    return _unusable(module, subject, error) if module.partition(".")[0] in _PACKAGES else None
+    return _unusable(module, subject, error) if module.partition(".")[0] in _TOP_MODULES else None
 
 
 @functools.cache
@@ -43,7 +34,7 @@ def version(package: str) -> str | None:
 
 
 def _unusable(module: str, subject: str, error: BaseException) -> UserError:
-    package = _PACKAGES[module.partition(".")[0]]
+    package = module.partition(".")[0].replace("_", "-")
     return UserError(
         f"{subject} needs {package}, which can't be imported ({cause(error)}). "
         f"Install it with `pip install --upgrade {package}`."

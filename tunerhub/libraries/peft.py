@@ -17,7 +17,8 @@ def misread_layers(model: nn.Module, config: LoraConfig) -> set[str]:
     To peft 0.21, any name that ends in `down_proj` means the experts of transformers 4, even a dense layer's.
     """
     layers = {name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-    if not (named := layers.intersection(config.target_modules or ())):
+    named = layers.intersection(config.target_modules or ())
+    if not named:
         return set()
     converted = LoraConfig(target_modules=sorted(named))
     try:
