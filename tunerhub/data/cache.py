@@ -22,16 +22,16 @@ _NAME = re.compile(r"(?P<unfinished>\.partial-)?(?P<key>[0-9a-f]{32})")
 def mark_in_use(file: BinaryIO) -> None:
     """A map of the file inherits this lock, so it lasts as long as the examples do, however the process ends."""
     with suppress(OSError):  # Where files can't be locked, `Cache.remove` can't lock them either, and leaves them.
-        _lock(file, alone=False)
+        _lock(file, exclusive=False)
         os.utime(file.name)
 
 
-def _lock(file: BinaryIO, alone: bool) -> None:
+def _lock(file: BinaryIO, exclusive: bool) -> None:
     """On Windows the examples are read and not mapped, so no entry stays in use."""
     if sys.platform != "win32":
         import fcntl
 
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
 
 
 class Cache:
@@ -59,10 +59,10 @@ class Cache:
         """Whether the name is free afterwards. An entry stays if it is in use, or holds anything that isn't ours."""
         folder = self.root / name
         with suppress(OSError):
-            files = _own_files(folder)
+            files = _entry_files(folder)
             for path in files:
                 with path.open("r+b") as file:  # NFS locks only a file that is open for writing.
-                    _lock(file, alone=True)
+                    _lock(file, exclusive=True)
             for path in files:
                 path.unlink()
             folder.rmdir()
@@ -71,12 +71,14 @@ class Cache:
     def trim(self, most_bytes: float) -> None:
         """Remove the least recently used entries until the rest fit."""
         entries = []
-        for named in filter(None, (_NAME.fullmatch(path.name) for path in self.root.iterdir())):
+        for folder in self.root.iterdir():
+            match = _NAME.fullmatch(folder.name)
             with suppress(OSError):  # Another process may be removing it.
-                stats = [path.stat() for path in _own_files(self.root / named[0])]
-                if stats and (named["unfinished"] or _is_whole(self.root / named[0])):
-                    used, size = max(stat.st_mtime_ns for stat in stats), sum(stat.st_size for stat in stats)
-                    entries.append((used, size, named[0], named["key"]))
+                if match and (match["unfinished"] or _is_whole(folder)):
+                    stats = [path.stat() for path in _entry_files(folder)]
+                    if stats:
+                        last_used = max(stat.st_mtime_ns for stat in stats)
+                        entries.append((last_used, sum(stat.st_size for stat in stats), folder.name, match["key"]))
         total = sum(size for _, size, _, _ in entries)
         for _, size, name, key in sorted(entries):
             if total <= most_bytes:
@@ -90,7 +92,7 @@ def _is_whole(folder: Path) -> bool:
     return all((folder / name).exists() for name in ("ids", "records", MANIFEST))
 
 
-def _own_files(folder: Path) -> list[Path]:
+def _entry_files(folder: Path) -> list[Path]:
     """An entry's files; none if the folder is a link, or holds anything else."""
     files = [] if folder.is_symlink() else sorted(folder.iterdir())
     is_ours = all(path.name in _FILES and path.is_file() and not path.is_symlink() for path in files)

@@ -3,6 +3,7 @@
 import mimetypes
 import re
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from fsspec.utils import glob_translate
@@ -29,6 +30,11 @@ def holds_no_rows(file: Path) -> bool:
     return file.suffix.lower() in _TOOLING or file.name.startswith("_") or kind.startswith(("image", "audio", "video"))
 
 
+def glob_matches(names: Iterable[str], pattern: str) -> list[str]:
+    """As `datasets` reads a glob: only `**` crosses folders."""
+    return list(filter(re.compile(glob_translate(pattern)).match, names))
+
+
 def by_split(relative: Iterable[Path], wanted: str | None = None) -> dict[str, list[Path]]:
     """The splits that `datasets` finds, and a `wanted` one that names hold as a word. The rest go under ""."""
     names = {file: file.as_posix().lower() for file in relative}
@@ -52,12 +58,13 @@ def _splits_of_datasets(names: dict[Path, str]) -> dict[str, list[Path]]:
     if not any("/" in name for name in names.values()):
         names = {file: f"data/{name}" for file, name in names.items()}  # It knows shards by their name only there.
 
-    def matching(pattern: str) -> list[str]:
-        return list(filter(re.compile(glob_translate(pattern)).match, names.values()))
-
+    matching = partial(glob_matches, names.values())
     # The public `get_data_patterns` looks only at a disk, and a repository's files are not on one yet.
     patterns = data_files._get_data_files_patterns(matching) if names else data_files.DEFAULT_PATTERNS_ALL
     if patterns == data_files.DEFAULT_PATTERNS_ALL:
         return {}
-    found = {str(split): {name for glob in globs for name in matching(glob)} for split, globs in patterns.items()}
-    return {split: [file for file, name in names.items() if name in chosen] for split, chosen in found.items()}
+    splits = {}
+    for split, globs in patterns.items():
+        matched = {name for glob in globs for name in matching(glob)}
+        splits[str(split)] = [file for file, name in names.items() if name in matched]
+    return splits

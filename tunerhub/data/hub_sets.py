@@ -9,6 +9,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import huggingface_hub
+
 from tunerhub import disk, libraries
 from tunerhub.config.schema import Source
 from tunerhub.data.readers.request import choose_split
@@ -44,7 +46,8 @@ def from_hub(repo: str, source: Source, side: str) -> Remote | Iterable[Any]:
     )
     if Path(repo).exists():  # `datasets` would read that, and not the hub.
         raise UserError(f"dataset.{side}: the local {repo} hides {source.name!r}. Move it, or start elsewhere.")
-    offline, listing = datasets.config.HF_HUB_OFFLINE, _listing(repo, source, side)
+    offline = datasets.config.HF_HUB_OFFLINE
+    listing = _listing(repo, source, side)
     with _asking_the_hub(source, side):
         if offline and listing.is_file():
             return _remote(json.loads(listing.read_bytes()), source, side)
@@ -71,28 +74,25 @@ def _has_reading_options(config: Any) -> bool:
     """Whether the set's card says how to read its files, as with `column_names` or `field`."""
     import datasets
 
-    usual, general = type(config)(), {field.name for field in fields(datasets.BuilderConfig)}
-    own = {field.name for field in fields(config)} - general - {"features"}
-    return any(getattr(config, name) != getattr(usual, name) for name in own)
+    defaults = type(config)()
+    general = {field.name for field in fields(datasets.BuilderConfig)}
+    options = {field.name for field in fields(config)} - general - {"features"}
+    return any(getattr(config, name) != getattr(defaults, name) for name in options)
 
 
 def _listing(repo: str, source: Source, side: str) -> Path:
     """Where a split's addresses are kept. Offline, the files in the cache alone can't show that they are all."""
-    from huggingface_hub import cached_assets_path
-
     key = hashlib.sha256(repr((source.subset, source.split, source.revision, side)).encode()).hexdigest()
-    return cached_assets_path("tunerhub", repo, "splits") / f"{key[:32]}.json"
+    return huggingface_hub.cached_assets_path("tunerhub", repo, "splits") / f"{key[:32]}.json"
 
 
 def _remote(urls: list[str], source: Source, side: str) -> Remote:
-    from huggingface_hub import hf_hub_download
-
     # An address is hf://datasets/OWNER/SET@COMMIT/PATH.
     repo, _, rest = urls[0].removeprefix("hf://datasets/").partition("@")
     commit = rest.partition("/")[0]
 
     def download(name: str) -> Path:
-        return Path(hf_hub_download(repo, name, repo_type="dataset", revision=commit))
+        return Path(huggingface_hub.hf_hub_download(repo, name, repo_type="dataset", revision=commit))
 
     def fetch(names: list[str]) -> list[Path]:
         with _asking_the_hub(source, side), ThreadPoolExecutor(_DOWNLOADS) as pool:

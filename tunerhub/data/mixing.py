@@ -15,24 +15,25 @@ def hold_out(
     """Training and validation examples, the latter for one source if named. A row's examples go to one side."""
     _, firsts, row_of = np.unique(examples.records["unit"], return_index=True, return_inverse=True)
     rows = examples.records[firsts]
-    own = np.ones(len(rows), bool) if source is None else rows["source"] == source
-    total = int(own.sum())
+    eligible = np.ones(len(rows), bool) if source is None else rows["source"] == source
+    total = int(eligible.sum())
     count = int(size) if size >= 1 else max(1, round(size * total))
     if count >= total:
         raise UserError(f"{node} = {size:g} would hold out all {total} rows, leaving none to train on.")
     keys = rows["prompt" if by_prompt else "unit"]
-    if len(np.unique(keys[own])) == 1:
+    if len(np.unique(keys[eligible])) == 1:
         keys = rows["digest"]  # A prompt that every row has, such as "Write a poem.", tells none apart.
-    if len(np.unique(keys[own])) == 1:
+    if len(np.unique(keys[eligible])) == 1:
         raise UserError(f"{node} = {size:g} can hold nothing out: all {total} rows give the same example. Set it to 0.")
-    held = np.isin(keys, _whole_groups(keys[own], count))[row_of]
+    held = np.isin(keys, _whole_groups(keys[eligible], count))[row_of]
     return examples.select(~held), examples.select(held)
 
 
 def _whole_groups(keys: NDArray[np.uint64], count: int) -> NDArray[np.uint64]:
-    """The keys of rows in a fixed random order, up to `count` rows with their repeats; or else of the fewest."""
+    """Keys drawn in a fixed random order, which at most `count` rows have in all. If none fits, the rarest key."""
     distinct, group_of, sizes = np.unique(keys, return_inverse=True, return_counts=True)
-    chosen, left = set(), count
+    chosen = set()
+    left = count
     for group in _shuffled(group_of):
         if group not in chosen and sizes[group] <= left:
             chosen.add(group)
@@ -48,15 +49,13 @@ def weigh(examples: Examples, weights: Sequence[float]) -> Examples:
         return examples
     picked = []
     for source, weight in enumerate(weights):
-        own = np.flatnonzero(examples.records["source"] == source)
-        units = examples.records["unit"][own]
-        extra = max(round(weight % 1 * len(np.unique(units))), int(weight < 1))
-        picked += [np.tile(own, int(weight)), own[_pick(units, extra)]]
+        indices = np.flatnonzero(examples.records["source"] == source)
+        units = examples.records["unit"][indices]
+        distinct = _shuffled(np.unique(units))
+        repeats, fraction = divmod(weight, 1)
+        extra = max(round(fraction * len(distinct)), 0 if repeats else 1)
+        picked += [np.tile(indices, int(repeats)), indices[np.isin(units, distinct[:extra])]]
     return examples.select(np.concatenate(picked))
-
-
-def _pick(units: NDArray[np.int64], count: int) -> NDArray[np.bool_]:
-    return np.isin(units, _shuffled(np.unique(units))[:count])
 
 
 def _shuffled(values: NDArray[np.int64]) -> NDArray[np.int64]:

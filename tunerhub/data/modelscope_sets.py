@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from fsspec.utils import glob_translate
 
 from tunerhub import console
 from tunerhub.config.schema import Source
@@ -31,17 +30,18 @@ _ADVICE = "Download the rows yourself, and name their files."
 def split_files(repo: str, source: Source, side: str) -> Remote:
     repository = open_repository(repo, "dataset", source.revision, f"dataset.{side}: {source.name!r}")
     manifest = _manifest(repository)
-    names = [name for name in repository.files if manifest is None or name != _own_file(repository, ".json")]
+    names = [name for name in repository.files if manifest is None or name != _named_after(repository, ".json")]
     subsets = _from_card(repository, names, source) or manifest
     splits = _choose_subset(subsets, source) if subsets else _from_names(repository, names, source)
     split = choose_split(splits, source, side)
     chosen: list[str] = []
     for pattern in splits[split]:
-        if not (found := _matching(names, pattern)):
+        matches = _matching(names, pattern)
+        if not matches:
             raise UserError(
                 f"{source.name} takes its split {split!r} from {pattern!r}, which is not in its repository. {_ADVICE}"
             )
-        chosen += found
+        chosen += matches
 
     def fetch(wanted: list[str]) -> list[Path]:
         folder = repository.fetch(wanted)
@@ -50,27 +50,28 @@ def split_files(repo: str, source: Source, side: str) -> Remote:
     return Remote(list(dict.fromkeys(chosen)), fetch)
 
 
-def _own_file(repository: Repository, suffix: str) -> str:
+def _named_after(repository: Repository, suffix: str) -> str:
     return repository.id.partition("/")[2] + suffix
 
 
 def _manifest(repository: Repository) -> dict[str, Splits] | None:
     """The older layout: <name>.json holds {subset: {split: {"meta": file}}}. None if that file is absent or is data."""
-    name = _own_file(repository, ".json")
+    name = _named_after(repository, ".json")
     if name not in repository.files or repository.files[name].size > _MAX_MANIFEST_BYTES:
         return None
+    subsets: dict[str, Splits] = {}
     try:
         stored = json.loads((repository.fetch([name]) / name).read_bytes())
-        entries = [(subset, split, entry) for subset in stored.keys() for split, entry in stored[subset].items()]  # noqa: SIM118
-        if not all(entry.keys() & {"meta", "file"} or not entry for _, _, entry in entries):
-            return None
+        for subset, splits in stored.items():
+            for split, entry in splits.items():
+                if entry.keys() and not entry.keys() & {"meta", "file"}:
+                    return None
+                # Beside `meta`, `file` is an archive of the pictures or sounds that the rows refer to.
+                file = entry.get("meta") or entry.get("file")
+                if file:
+                    subsets.setdefault(subset, {})[split] = [str(file)]
     except (json.JSONDecodeError, UnicodeError, AttributeError):
         return None
-    subsets: dict[str, Splits] = {}
-    for subset, split, entry in entries:
-        # Beside `meta`, `file` is an archive of the pictures or sounds that the rows refer to.
-        if file := entry.get("meta") or entry.get("file"):
-            subsets.setdefault(subset, {})[split] = [str(file)]
     return subsets
 
 
@@ -84,20 +85,21 @@ def _from_card(repository: Repository, names: list[str], source: Source) -> dict
     try:
         # With this loader a subset called 2020 or no stays text.
         listed = yaml.load(match[1], yaml.BaseLoader)["configs"]
-        configs = [one for one in listed if isinstance(one, dict) and one.keys() & {"data_files", "data_dir"}]
-        subsets = {one.get("config_name", "default"): _card_splits(one, names) for one in configs}
+        configs = [entry for entry in listed if isinstance(entry, dict) and entry.keys() & {"data_files", "data_dir"}]
+        subsets = {config.get("config_name", "default"): _card_splits(config, names) for config in configs}
     except (yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{source.name}: the `configs` in its README can't be read ({cause(error)}).") from error
-    usual = [one.get("config_name", "default") for one in configs if str(one.get("default")).lower() == "true"]
+    usual = [config.get("config_name", "default") for config in configs if str(config.get("default")).lower() == "true"]
     return {usual[0]: subsets[usual[0]]} if usual and not source.subset else subsets
 
 
 def _card_splits(config: dict[str, Any], names: list[str]) -> Splits:
-    folder, files = Path(config.get("data_dir", "")), config.get("data_files")
+    folder = Path(config.get("data_dir", ""))
+    files = config.get("data_files")
     if not files:
         return _named_splits([Path(name) for name in names], folder) or {"train": [(folder / "**").as_posix()]}
-    if isinstance(files, list) and all(isinstance(one, dict) for one in files):
-        files = {one["split"]: one["path"] for one in files}
+    if isinstance(files, list) and all(isinstance(entry, dict) for entry in files):
+        files = {entry["split"]: entry["path"] for entry in files}
     splits = files if isinstance(files, dict) else {"train": files}
     return {
         split: [(folder / path).as_posix() for path in ([paths] if isinstance(paths, str) else paths)]
@@ -106,7 +108,8 @@ def _card_splits(config: dict[str, Any], names: list[str]) -> Splits:
 
 
 def _choose_subset(subsets: dict[str, Splits], source: Source) -> Splits:
-    if (wanted := source.subset or "default") in subsets:
+    wanted = source.subset or "default"
+    if wanted in subsets:
         return subsets[wanted]
     if wanted != "default":
         raise UserError(f"{source.name} has no subset {wanted!r}. {suggest(wanted, subsets)}")
@@ -120,14 +123,16 @@ def _choose_subset(subsets: dict[str, Splits], source: Source) -> Splits:
 
 def _from_names(repository: Repository, names: list[str], source: Source) -> Splits:
     """With no list of files, a subset is a folder."""
-    files, folder = [Path(name) for name in names], Path()
+    files = [Path(name) for name in names]
+    folder = Path()
     if source.subset not in (None, "default"):
         folders = {parent.name: parent for file in reversed(files) for parent in file.parents[:-1]}
         if source.subset not in folders:
             raise UserError(f"{source.name} has no subset {source.subset!r}. {suggest(str(source.subset), folders)}")
         folder = folders[source.subset]
-    script = _own_file(repository, ".py")
-    if not (splits := _named_splits(files, folder, source.split)):
+    script = _named_after(repository, ".py")
+    splits = _named_splits(files, folder, source.split)
+    if not splits:
         lack = f"only the loading script {script}, which tunerhub never runs" if script in names else "no data files"
         raise UserError(f"{source.name} has {lack}. {_ADVICE}")
     if script in names:
@@ -157,6 +162,6 @@ def _matching(names: list[str], pattern: str) -> list[str]:
     if pattern in names:
         return [pattern]
     try:
-        return [name for name in filter(re.compile(glob_translate(pattern)).match, names) if _is_data(Path(name))]
+        return [name for name in file_names.glob_matches(names, pattern) if _is_data(Path(name))]
     except ValueError:  # A `**` inside a name.
         return []

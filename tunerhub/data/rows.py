@@ -4,7 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Mapping
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tunerhub.errors import UserError
 from tunerhub.textfile import MAX_CHARACTERS
@@ -89,7 +89,8 @@ def from_table(cell: Any) -> Any:
         parsed = parse_cell(cell)
     except ValueError:
         return cell
-    return parsed if all(map(is_message, parsed if isinstance(parsed, list) else [parsed])) else cell
+    items = parsed if isinstance(parsed, list) else [parsed]
+    return parsed if all(map(is_message, items)) else cell
 
 
 def as_row(value: object, place: Place) -> Row:
@@ -110,17 +111,9 @@ def too_deep(place: Place) -> UserError:
     return UserError(f"{place}: the row is nested deeper than the limit of {MAX_DEPTH} levels.")
 
 
-def check_stretches(file: IO[bytes], row_end: re.Pattern[bytes], label: str) -> None:
-    """Refuse a row past the limit before a library reads the file, which would hold that row whole."""
-    unbroken = 0
-    while block := file.read(1 << 20):
-        unbroken = 0 if row_end.search(block) else unbroken + len(block)
-        if unbroken > MAX_ROW_BYTES:
-            raise too_long(label)
-
-
 def check_limits(value: object, place: Place) -> None:
-    level, size = [value], 0
+    level = [value]
+    size = 0
     for _ in range(MAX_DEPTH + 1):
         below: list[object] = []
         for item in level:
@@ -132,6 +125,7 @@ def check_limits(value: object, place: Place) -> None:
                 below += item
         if size + len(below) > MAX_ROW_CHARACTERS:
             raise too_long(place)
-        if not (level := below):
+        if not below:
             return
+        level = below
     raise too_deep(place)

@@ -12,9 +12,13 @@ from tunerhub.config.schema import TrainOptions
 
 class Sampler:
     def __init__(self, size: int, batch_size: int, seed: int, shuffle: bool) -> None:
-        self.size, self.batch_size, self.seed, self.shuffle = size, batch_size, seed, shuffle
+        self.size = size
+        self.batch_size = batch_size
+        self.seed = seed
+        self.shuffle = shuffle
         self.steps_per_epoch = math.ceil(size / batch_size)
-        self._epoch, self._order = -1, np.arange(size)
+        self._epoch = -1
+        self._order = np.arange(size)
 
     @classmethod
     def of(cls, options: TrainOptions, size: int) -> Self:
@@ -30,7 +34,8 @@ class Sampler:
         epoch, within = divmod(step - 1, self.steps_per_epoch)
         if self.shuffle and epoch != self._epoch:
             # NumPy promises that RandomState, unlike Generator, gives the same numbers in every release.
-            self._epoch, self._order = epoch, np.random.RandomState([self.seed, epoch]).permutation(self.size)
+            self._order = np.random.RandomState([self.seed, epoch]).permutation(self.size)
+            self._epoch = epoch
         return self._order[within * self.batch_size : (within + 1) * self.batch_size]
 
     def used_in(self, steps: range) -> NDArray[np.bool_]:

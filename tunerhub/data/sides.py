@@ -23,27 +23,31 @@ class Encoded:
 
     def divide(self, stats: DataStats, validated_on: str | None = None) -> tuple[Examples, Examples | None]:
         """The training and validation examples. `validated_on` is the latter's fingerprint in a run that has begun."""
-        train, val = self._by_row() if validated_on else (self.train, None)
-        # A run's examples can't change, so one that began with a prompt on both sides keeps it there.
+        val = None
+        if validated_on:  # A run's examples can't change, so one that began with a prompt on both sides keeps it there.
+            train, val = self._hold_out(self.val, self.options.val_size, "dataset.val_size", by_prompt=False)
         if val is None or val.fingerprint() != validated_on:
             train, val = self._by_prompt(stats)
-        if val is not None and (trained := val.among(train)).any():
+        if val is None:
+            return train, None
+        trained = val.among(train)
+        if trained.any():
             first = val.place(int(trained.argmax()))
             stats.count("warning", f"{ALSO_TRAINED}, so the metrics get no verdict", first, int(trained.sum()))
         return train, val
 
-    def _by_row(self) -> tuple[Examples, Examples | None]:
-        return self._hold_out(self.val, self.options.val_size, "dataset.val_size", by_prompt=False)
-
     def _by_prompt(self, stats: DataStats) -> tuple[Examples, Examples | None]:
-        options, given = self.options, self.val
-        if given is not None and options.val_fallback and given.among(self.train).all():
+        options = self.options
+        if self.val is not None and options.val_fallback and self.val.among(self.train).all():
             stats.count("note", "dataset.val has only training rows, so dataset.val_fallback holds some out.", "", 0)
             train, val = self._hold_out(None, options.val_fallback, "dataset.val_fallback", by_prompt=True)
         else:
-            train, val = self._hold_out(given, options.val_size, "dataset.val_size", by_prompt=True)
+            train, val = self._hold_out(self.val, options.val_size, "dataset.val_size", by_prompt=True)
+        if val is None:
+            return train, None
         # Trained examples would flatter the metrics. If there are no others, the user is following the fit to them.
-        if val is not None and (trained := val.among(train)).any() and not trained.all():
+        trained = val.among(train)
+        if trained.any() and not trained.all():
             reason = "left out of validation, since the training data has it too"
             stats.count("removed", reason, val.place(int(trained.argmax())), int(trained.sum()))
             val = val.select(~trained)

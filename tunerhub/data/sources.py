@@ -18,7 +18,7 @@ from tunerhub.data.readers.columnar import plain_row
 from tunerhub.data.readers.request import Request, choose_split
 from tunerhub.data.rows import Place, Row, as_row, column_key
 from tunerhub.data.stats import Level
-from tunerhub.errors import UserError, some, suggest
+from tunerhub.errors import UserError, did_you_mean, some, suggest
 from tunerhub.hub.names import HUGGING_FACE, MODELSCOPE, split_prefix
 from tunerhub.textfile import reading
 
@@ -36,7 +36,8 @@ class Opened:
 
     def rows(self) -> Iterator[Row]:
         renames = {column_key(old): new for old, new in self.source.columns.items()}
-        unseen, row = set(renames), None
+        unseen = set(renames)
+        row = None
         for row in islice(self.read(), self.source.limit):
             if renames:
                 keys = {key: column_key(key) for key in row.data}
@@ -60,9 +61,9 @@ def from_memory(rows: Iterable[Any], name: str, limit: int | None = None) -> Ope
 
     def read() -> Iterator[Row]:
         records = rows.to_dict("records") if hasattr(rows, "iloc") else rows  # type: ignore[attr-defined]
+        is_columnar = hasattr(rows, "features") or hasattr(rows, "iloc")
         for number, record in enumerate(records, 1):
-            record = plain_row(record) if hasattr(rows, "features") or hasattr(rows, "iloc") else record
-            yield as_row(record, Place(f"{name}, row", number))
+            yield as_row(plain_row(record) if is_columnar else record, Place(f"{name}, row", number))
 
     return Opened(Source(name=name, limit=limit), read, None)
 
@@ -78,14 +79,15 @@ def open_source(
     if any((path / marker).is_file() for marker in ("state.json", "dataset_dict.json")):
         data_set = from_memory(hub_sets.from_disk(path, source, side), source.name)
         return Opened(source, data_set.read, partial(_digests, sorted(path.rglob("*.*"))))
-    if not chosen and (files := _local_files(source, side)) is not None:
+    files = None if chosen else _local_files(source, side)
+    if files is not None:
         return _from_files(source, side, columns, files)
     find = modelscope_sets.split_files if (chosen or hub) == MODELSCOPE else hub_sets.from_hub
-    found = find(repo, source, side)
-    if not isinstance(found, Remote):
-        read = from_memory(found, source.name).read
-        return Opened(source, partial(hub_sets.while_downloading, read, source, side), None)
-    return _from_files(source, side, columns, _fetch_needed(found, source, side, columns))
+    split = find(repo, source, side)
+    if isinstance(split, Remote):
+        return _from_files(source, side, columns, _fetch_needed(split, source, side, columns))
+    read = from_memory(split, source.name).read
+    return Opened(source, partial(hub_sets.while_downloading, read, source, side), None)
 
 
 def _from_files(source: Source, side: str, columns: frozenset[str], files: Mapping[str, Path]) -> Opened:
@@ -104,7 +106,8 @@ def _fetch_needed(remote: Remote, source: Source, side: str, columns: frozenset[
     labels = [f"{source.name}/{name}" for name in remote.names]
     if source.limit is None or len(labels) == 1:
         return dict(zip(labels, remote.fetch(remote.names), strict=True))
-    files, lacking = {}, source.limit
+    files = {}
+    lacking = source.limit
     for name, label in zip(remote.names, labels, strict=True):
         [files[label]] = remote.fetch([name])
         rows = _from_files(source, side, columns, {label: files[label]}).read()
@@ -129,7 +132,8 @@ def _digests(files: Iterable[Path]) -> list[tuple[str, str]]:
 
 def _local_files(source: Source, side: str) -> dict[str, Path] | None:
     """The files by their names in messages, or None for a hub id."""
-    name, path = source.name, Path(source.name).expanduser()
+    name = source.name
+    path = Path(name).expanduser()
     if path.is_file():
         return {name: path}
     if path.is_dir():
@@ -138,16 +142,14 @@ def _local_files(source: Source, side: str) -> dict[str, Path] | None:
         raise UserError(f"dataset.{side}: {name} is a pipe or a device. Save the data to a file first.")
     if glob.has_magic(name):
         matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (Path.glob takes no absolute pattern)
-        if files := {match: Path(match) for match in matches if Path(match).is_file()}:
+        files = {match: Path(match) for match in matches if Path(match).is_file()}
+        if files:
             return files
         raise UserError(f"dataset.{side}: no file matches {name!r}.")
     if _HUB_ID.fullmatch(name) and readers.suffix(path) not in readers.SUFFIXES and not name.startswith("."):
         return None
-    near = [
-        str(path.with_name(file.name)) for file in path.parent.glob("*") if readers.suffix(file) in readers.SUFFIXES
-    ]
-    hint = suggest(name, near) if near else ""
-    raise UserError(f"dataset.{side}: there is no file {name!r}. {hint if hint.startswith('Did') else ''}".strip())
+    siblings = [str(file) for file in path.parent.glob("*") if readers.suffix(file) in readers.SUFFIXES]
+    raise UserError(f"dataset.{side}: there is no file {name!r}. {did_you_mean(name, siblings)}".strip())
 
 
 def _folder_files(folder: Path, source: Source, side: str) -> list[Path]:
@@ -156,7 +158,8 @@ def _folder_files(folder: Path, source: Source, side: str) -> list[Path]:
     files = [file for file in visible if readers.suffix(file) in readers.SUFFIXES]
     if not files:
         raise UserError(f"dataset.{side}: the folder {source.name} has no data files ({some(readers.SUFFIXES, 7)}).")
-    if unread := [file for file in sorted(set(visible) - set(files)) if not file_names.holds_no_rows(file)]:
+    unread = [file for file in sorted(set(visible) - set(files)) if not file_names.holds_no_rows(file)]
+    if unread:
         raise UserError(
             f"dataset.{side}: the folder {source.name} has files of no known format ({some(map(str, unread))}). "
             f"Name the files to read with a glob, as in '{folder / f'*{files[0].suffix}'}'."

@@ -1,5 +1,6 @@
 """Sharing an update's examples between ranks, so that the busiest computes as few tokens as it can."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -16,16 +17,17 @@ def shares(examples: Sequence[Example], ranks: int, packed: bool, budget: int) -
         return [list(examples)]
     ordered, lengths, common = packing.in_order(examples)
     if not packed:
-        lengths, common = np.array([len(example) for example in ordered]), np.zeros_like(common)
+        lengths = np.array([len(example) for example in ordered])
+        common = np.zeros_like(common)
     common[lengths > budget] = 0  # Such an example gets a pass of its own.
 
     def loads(owners: Index) -> tuple[int, int]:
-        each = [_cost(np.flatnonzero(owners == rank), lengths, common) for rank in range(ranks)]
-        return max(each), sum(each)
+        costs = [_cost(np.flatnonzero(owners == rank), lengths, common) for rank in range(ranks)]
+        return max(costs), sum(costs)
 
     # Neighbours share prefixes, which the first plan keeps together; the second balances better.
     owners = min(_in_runs(lengths, common, ranks), _longest_first(lengths, common, ranks), key=loads)
-    return [[ordered[at] for at in np.flatnonzero(owners == rank)] for rank in range(ranks)]
+    return [[ordered[index] for index in np.flatnonzero(owners == rank)] for rank in range(ranks)]
 
 
 def _cost(members: Index, lengths: Index, common: Index) -> int:
@@ -36,30 +38,31 @@ def _cost(members: Index, lengths: Index, common: Index) -> int:
 def _in_runs(lengths: Index, common: Index, ranks: int) -> Index:
     """Each rank takes a run of neighbours, under the lowest limit that needs no more ranks than there are."""
 
-    def under(limit: int) -> Index:
-        owners, rank, load = np.zeros(len(lengths), np.int64), 0, 0
-        for at, (length, shared) in enumerate(zip(lengths.tolist(), common.tolist(), strict=True)):
+    def assign(limit: int) -> Index:
+        owners = np.zeros(len(lengths), np.int64)
+        rank = load = 0
+        for index, (length, shared) in enumerate(zip(lengths.tolist(), common.tolist(), strict=True)):
             load += length - shared
             if load > limit:
-                rank, load = rank + 1, length
-            owners[at] = rank
+                rank += 1
+                load = length
+            owners[index] = rank
         return owners
 
-    low, high = int(lengths.max()), int(lengths.sum())
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if under(middle)[-1] < ranks else (middle + 1, high)
-    return under(low)
+    limits = range(int(lengths.max()), int(lengths.sum()))
+    return assign(limits.start + bisect_left(limits, True, key=lambda limit: bool(assign(limit)[-1] < ranks)))
 
 
 def _longest_first(lengths: Index, common: Index, ranks: int) -> Index:
     """Each example in turn goes where the load ends up lowest, counting the prefix that is there already."""
-    owners, loads = np.full(len(lengths), ranks), np.zeros(ranks, np.int64)
-    for at in np.argsort(-lengths, kind="stable"):
-        before, after = np.minimum.accumulate(common[at:0:-1])[::-1], np.minimum.accumulate(common[at + 1 :])
-        there = np.zeros(ranks + 1, np.int64)
-        np.maximum.at(there, owners, np.r_[before, 0, after])
-        with_it = loads + lengths[at] - there[:ranks]
-        owners[at] = with_it.argmin()
-        loads[owners[at]] = with_it.min()
+    owners = np.full(len(lengths), ranks)  # One past the last rank stands for none yet.
+    loads = np.zeros(ranks, np.int64)
+    for index in np.argsort(-lengths, kind="stable"):
+        shared_before = np.minimum.accumulate(common[index:0:-1])[::-1]
+        shared_after = np.minimum.accumulate(common[index + 1 :])
+        shared_on_rank = np.zeros(ranks + 1, np.int64)
+        np.maximum.at(shared_on_rank, owners, np.r_[shared_before, 0, shared_after])
+        new_loads = loads + lengths[index] - shared_on_rank[:ranks]
+        owners[index] = new_loads.argmin()
+        loads[owners[index]] = new_loads.min()
     return owners

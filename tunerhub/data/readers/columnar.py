@@ -18,7 +18,8 @@ def read_parquet(request: Request) -> Iterator[Row]:
     parquet = libraries.require("pyarrow.parquet", f"reading {request.path}")
 
     def batches(file: IO[bytes]) -> Iterator[Any]:
-        reader, first = parquet.ParquetFile(file), 1
+        reader = parquet.ParquetFile(file)
+        first = 1
         for index in range(reader.num_row_groups):
             group = reader.metadata.row_group(index)
             # Parquet states its unpacked sizes, so a group whose average row is too long need not be unpacked.

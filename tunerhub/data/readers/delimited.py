@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator
 from itertools import islice, pairwise
+from typing import Final
 
 from tunerhub.data.readers import table
 from tunerhub.data.readers.request import Request
@@ -40,14 +41,16 @@ def read(request: Request, encoding: str) -> Iterator[Row]:
 
 def _tsv_is_quoted(request: Request, encoding: str) -> bool:
     """Spreadsheets quote a TSV's cells, and scripts mostly don't. A quote that no writer would need is text."""
-    width, needless = 0, False  # The width stays 0 until a line has a tab, since titles have none.
+    width = 0  # It stays 0 until a line has a tab, since titles have none.
+    needless = False
     for _, cells in _records(request, encoding, "\t", None, quoted=False):
         opening = [cell for cell in cells if cell.startswith('"')]
         needless = needless or any("," not in cell or not cell.endswith('"') for cell in opening)
         broken_line = needless and cells and len(cells) != width
         if any('""' in cell for cell in opening) or (opening and not width) or broken_line:
             return True
-        width = width or (len(cells) if len(cells) > 1 else 0)
+        if not width and len(cells) > 1:
+            width = len(cells)
     if needless:
         advice = f"If they only mark cells, use {{name: {request.label}, format: csv}}"
         request.report("note", f"the quotes in {request.label} were kept as text. {advice}")
@@ -59,7 +62,8 @@ def _records(
 ) -> Iterator[table.Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with open_text(request.path, encoding, newline) as file:
-        line, size = 1, 0
+        line = 1
+        size = 0
 
         def lines() -> Iterator[str]:
             nonlocal size
@@ -69,18 +73,14 @@ def _records(
                     raise too_long(request.place(line))
                 yield text
 
-        reader = csv.reader(
-            lines(),
-            delimiter=delimiter,
-            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-            skipinitialspace=spaced,
-            strict=True,
-        )
+        quoting: Final = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        reader = csv.reader(lines(), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True)
         try:
             for cells in reader:
                 if cells != ["\x1a"]:
                     yield request.place(line), cells
-                line, size = reader.line_num + 1, 0
+                line = reader.line_num + 1
+                size = 0
         except csv.Error as error:
             raise UserError(
                 f"{request.place(line)}: a quoted cell is not closed properly ({error}). "
@@ -91,10 +91,10 @@ def _records(
 def _is_spaced(start: str, delimiter: str, request: Request) -> bool:
     """Whether the delimiter is really `, `: the rows have the space too, not only the header."""
     records = _sample(start, delimiter)
-    at = next((at for at, cells in enumerate(records) if table.known_cells(cells, request.columns) > 1), None)
-    if at is None or not all(cell.startswith(" ") for cell in records[at][1:]):
+    header = next((index for index, cells in enumerate(records) if table.known_cells(cells, request.columns) > 1), None)
+    if header is None or not all(cell.startswith(" ") for cell in records[header][1:]):
         return False
-    unquoted = re.sub(r'"[^"]*("|$)', '"', start).split("\n", at + 1)[-1]
+    unquoted = re.sub(r'"[^"]*("|$)', '"', start).split("\n", header + 1)[-1]
     return not re.search(rf'{re.escape(delimiter)}[^ "\r\n]', unquoted)
 
 
@@ -111,8 +111,8 @@ def _fit(start: str, delimiter: str, request: Request) -> tuple[int, float]:
     records = _sample(start, delimiter)
     if not any(cell.strip() for cells in records for cell in cells):
         return 0, 0.0
-    at = table.header_index(records, request.columns)
-    header, below = records[at], records[at:]
-    even = sum(len(cells) == len(header) for cells in below) / len(below)
+    records = records[table.header_index(records, request.columns) :]
+    header = records[0]
+    even = sum(len(cells) == len(header) for cells in records) / len(records)
     known = table.known_cells(header, request.columns)
     return known, even if known or len(header) > 1 else 0.0

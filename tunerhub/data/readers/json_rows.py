@@ -30,26 +30,30 @@ class _Stream:
     """A window on the file that grows only as far as one value needs."""
 
     def __init__(self, file: IO[str], request: Request) -> None:
-        self.file, self.request = file, request
-        self.text, self.at, self.line = "", 0, 1
+        self.file = file
+        self.request = request
+        self.text = ""
+        self.position = 0
+        self.line = 1
 
     @property
     def place(self) -> Place:
         return self.request.place(self.line)
 
     def advance(self, to: int) -> None:
-        self.line += self.text.count("\n", self.at, to)
-        self.at = to
+        self.line += self.text.count("\n", self.position, to)
+        self.position = to
 
     def grow(self, limit: int = MAX_ROW_CHARACTERS) -> bool:
-        held = len(self.text) - self.at
+        held = len(self.text) - self.position
         more = self.file.read(max(_BLOCK, min(held, limit - held)))
-        self.text, self.at = self.text[self.at :] + more, 0
+        self.text = self.text[self.position :] + more
+        self.position = 0
         return bool(more)
 
     def peek(self) -> str:
         """The first character of the next value, or nothing at the end of the file."""
-        while not (match := _CONTENT.search(self.text, self.at)):
+        while not (match := _CONTENT.search(self.text, self.position)):
             self.advance(len(self.text))
             if not self.grow():
                 return ""
@@ -67,13 +71,13 @@ class _Stream:
     def _decode(self, decoder: json.JSONDecoder, limit: int) -> Any:
         while True:
             try:
-                value, end = decoder.raw_decode(self.text, self.at)
+                value, end = decoder.raw_decode(self.text, self.position)
             except json.JSONDecodeError as error:
-                lines = self.text.count("\n", self.at, error.pos)
+                lines = self.text.count("\n", self.position, error.pos)
                 cut_short = error.msg.startswith("Unterminated") or len(self.text) - error.pos < 16
                 if cut_short and len(self.text) - error.pos > MAX_ROW_CHARACTERS:
                     raise too_long(self.request.place(self.line + lines)) from None
-                if cut_short and len(self.text) - self.at > limit:
+                if cut_short and len(self.text) - self.position > limit:
                     raise (too_long if limit == MAX_ROW_CHARACTERS else _too_large)(self.place) from None
                 if not (cut_short and self.grow(limit)):
                     where = f"line {self.line + lines}" if lines else f"column {error.colno}"
@@ -89,19 +93,20 @@ class _Stream:
                 return value
 
     def at_line_end(self) -> bool:
-        return self.text[self.at : self.at + 1] in ("", "\n")
+        return self.text[self.position : self.position + 1] in ("", "\n")
 
     def skip_row(self) -> None:
         """Go past a malformed row: its line, or if it is pretty-printed, up to the next one that starts as it did."""
-        indent = self.at - self.text.rfind("\n", 0, self.at) - 1
-        pretty = re.match(r"[\[{][ \t]*\n", self.text[self.at : self.at + 80])
+        indent = self.position - self.text.rfind("\n", 0, self.position) - 1
+        pretty = re.match(r"[\[{][ \t]*\n", self.text[self.position : self.position + 80])
         boundary = re.compile(rf"\n[ \t]{{0,{indent}}}(?=[\[{{])" if pretty else r"\n")
-        place, passed = self.place, 0
-        while not (match := boundary.search(self.text, self.at)):
-            passed += len(self.text) - self.at
+        place = self.place
+        passed = 0
+        while not (match := boundary.search(self.text, self.position)):
+            passed += len(self.text) - self.position
             if passed > MAX_ROW_CHARACTERS:
                 raise too_long(place)
-            self.advance(max(self.at, len(self.text) - indent - 1))
+            self.advance(max(self.position, len(self.text) - indent - 1))
             if not self.grow():
                 self.advance(len(self.text))
                 return
@@ -119,7 +124,8 @@ def read(request: Request, encoding: str) -> Iterator[Row]:
     # A bare list of messages is one row, not an array of rows.
     arrays_are_rows = _starts_with_conversation(request, encoding)
     with open_text(request.path, encoding) as file:
-        stream, first = _Stream(file, request), True
+        stream = _Stream(file, request)
+        first = True
         while start := stream.peek():
             yield from _array(stream) if start == "[" and not arrays_are_rows else _top_value(stream, first)
             first = False
@@ -130,14 +136,15 @@ def _starts_with_conversation(request: Request, encoding: str) -> bool:
         stream = _Stream(file, request)
         if stream.peek() != "[":
             return False
-        stream.advance(stream.at + 1)
+        stream.advance(stream.position + 1)
         with suppress(_Malformed, RepeatedKeyError):
             return bool(stream.peek()) and is_message(stream.value(MAX_ROW_CHARACTERS))
     return False
 
 
 def _top_value(stream: _Stream, first: bool) -> Iterator[Row]:
-    place, request = stream.place, stream.request
+    place = stream.place
+    request = stream.request
     limit = min(MAX_WRAPPER_CHARACTERS, most_characters(request.path)) if first else MAX_ROW_CHARACTERS
     try:
         value = stream.value(limit)
@@ -158,11 +165,12 @@ def _top_value(stream: _Stream, first: bool) -> Iterator[Row]:
 
 
 def _array(stream: _Stream) -> Iterator[Row]:
-    stream.advance(stream.at + 1)
-    opened, number = stream.line, 0
+    stream.advance(stream.position + 1)
+    opening_line = stream.line
+    number = 0
     while (start := stream.peek()) != "]":
         number += 1
-        place = stream.place if stream.line > opened else stream.request.place(number, "row")
+        place = stream.place if stream.line > opening_line else stream.request.place(number, "row")
         if not start:
             raise UserError(f"{stream.place}: the file ends before its array does. Was it cut short?")
         try:
@@ -172,4 +180,4 @@ def _array(stream: _Stream) -> Iterator[Row]:
         except _Malformed as problem:
             # Inside an array there is no telling where the next row starts, so this can't be skipped.
             raise UserError(f"{place}: {problem}.") from None
-    stream.advance(stream.at + 1)
+    stream.advance(stream.position + 1)

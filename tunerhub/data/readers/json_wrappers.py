@@ -17,9 +17,10 @@ def unwrap(value: Any, request: Request) -> list[Any] | None:
     split = request.source.split
     if split and isinstance(value.get(split), list):
         lists = {split: value[split]}
-    elif (rows := _from_data_frame(value, request)) is not None:
-        return rows
     else:
+        frame = _from_data_frame(value, request)
+        if frame is not None:
+            return frame
         lists = _candidates(value, request)
     if not lists:
         return None
@@ -35,23 +36,23 @@ def unwrap(value: Any, request: Request) -> list[Any] | None:
 
 def _candidates(value: dict[str, Any], request: Request) -> dict[str, list[Any]]:
     """The lists that may be the rows, going by their names or else by their columns."""
-    found = _lists_of_rows(value)
-    beside = value.keys() - found.keys()
-    own = [key for key in beside if column_key(key) in request.columns - _SHARED_BY_ROWS]
-    full = {key: rows for key, rows in found.items() if _is_full_row(rows[0], request)}
-    if len(own) > 1 or (own and (not full or isinstance(value[own[0]], list))):
+    lists = _lists_of_rows(value)
+    # Known columns beside the lists suggest that the object itself is the row.
+    columns = [key for key in value.keys() - lists.keys() if column_key(key) in request.columns - _SHARED_BY_ROWS]
+    full = {key: rows for key, rows in lists.items() if _is_full_row(rows[0], request)}
+    if len(columns) > 1 or (columns and (not full or isinstance(value[columns[0]], list))):
         return {}
-    named = {key: rows for key, rows in found.items() if _names_rows(key)}
-    if not found and all(_names_rows(key) and isinstance(item, list) and item for key, item in value.items()):
-        return {} if any(_is_turn(item[0]) for item in value.values()) else value
+    named = {key: rows for key, rows in lists.items() if _names_rows(key)}
+    has_turns = any(isinstance(item, list) and item and _is_turn(item[0]) for item in value.values())
+    if not lists and all(_names_rows(key) and isinstance(item, list) and item for key, item in value.items()):
+        return {} if has_turns else value
     if not named and request.is_json_lines:
         return {}
-    known = {key: rows for key, rows in found.items() if _has_columns(rows[0], request)}
+    known = {key: rows for key, rows in lists.items() if _has_columns(rows[0], request)}
     if full or named:
         return full or known or named
     # One known column says little: the parts of a message have a `text` too.
-    has_turns = any(isinstance(item, list) and item and _is_turn(item[0]) for item in value.values())
-    return known if len(known) == len(found) and not has_turns else {}
+    return known if len(known) == len(lists) and not has_turns else {}
 
 
 def _names_rows(key: str) -> bool:
@@ -67,11 +68,11 @@ def _is_turn(value: Any) -> bool:
 
 def _lists_of_rows(value: dict[str, Any]) -> dict[str, list[Any]]:
     """By key, or by the path of keys where one object holds several."""
-    found = {key: item for key, item in value.items() if _is_rows(item) and column_key(key) not in _PARTS_OF_A_ROW}
+    lists = {key: item for key, item in value.items() if _is_rows(item) and column_key(key) not in _PARTS_OF_A_ROW}
     for key, item in value.items():
         inner = _lists_of_rows(item) if isinstance(item, dict) and not _is_turn(item) else {}
-        found |= {key if len(inner) == 1 else f"{key}.{name}": rows for name, rows in inner.items()}
-    return found
+        lists |= {key if len(inner) == 1 else f"{key}.{name}": rows for name, rows in inner.items()}
+    return lists
 
 
 def _is_rows(value: Any) -> bool:

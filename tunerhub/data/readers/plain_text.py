@@ -12,7 +12,10 @@ DOCUMENT_CHARACTERS = 2_000_000
 
 def read(request: Request, encoding: str) -> Iterator[Row]:
     with open_text(request.path, encoding) as file:
-        line, text, unbroken, limit = 1, "", 0, most_characters(request.path)
+        limit = most_characters(request.path)
+        line = 1
+        text = ""
+        unbroken = 0
         while text := text + file.read(DOCUMENT_CHARACTERS - len(text)):
             end = len(text) if len(text) < DOCUMENT_CHARACTERS else _last_break(text)
             unbroken = 0 if "\n" in text else unbroken + end
@@ -20,11 +23,13 @@ def read(request: Request, encoding: str) -> Iterator[Row]:
                 raise too_long(request.place(line))
             if text[:end].strip():
                 yield Row(request.place(line), {"text": text[:end]}, divisible=True)
-            line, text = line + text.count("\n", 0, end), text[end:]
+            line += text.count("\n", 0, end)
+            text = text[end:]
 
 
 def _last_break(text: str) -> int:
     for mark in ("\n\n", "\n", " "):
-        if (at := text.rfind(mark, len(text) // 2)) >= 0:
-            return at + len(mark)
+        index = text.rfind(mark, len(text) // 2)
+        if index >= 0:
+            return index + len(mark)
     return len(text)

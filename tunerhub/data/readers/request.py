@@ -37,16 +37,10 @@ class Request:
 def choose_split(splits: Collection[str], source: Source, side: str) -> str:
     """The split that the user named, or else the usual one for this side."""
     wanted = (source.split,) if source.split else SPLIT_NAMES[side]
-    if chosen := next(
-        (
-            split
-            for name in wanted
-            for split in splits
-            if split.lower().endswith(f".{name}") or split.lower() == name.lower()
-        ),
-        None,
-    ):
-        return chosen
+    for name in wanted:
+        for split in splits:
+            if split.lower().endswith(f".{name}") or split.lower() == name.lower():
+                return split
     if len(splits) == 1 and not source.split:
         [only] = splits
         if side != "train" or set(re.split(r"[\W_]", only.lower())).isdisjoint(SPLIT_NAMES["val"]):

@@ -22,8 +22,8 @@ def header_index(records: Sequence[Sequence[str]], columns: frozenset[str]) -> i
     first = next(index for index, cells in enumerate(records) if _filled(cells) >= usual)
     if known_cells(records[first], columns):
         # A table whose rows are mostly fuller than its header still has its names at the top.
-        return next((at for at in range(first) if known_cells(records[at], columns) >= 2), first)
-    known = (at for at, cells in enumerate(records) if known_cells(cells, columns) >= (2 if at > 1 else 1))
+        return next((index for index in range(first) if known_cells(records[index], columns) >= 2), first)
+    known = (index for index, cells in enumerate(records) if known_cells(cells, columns) >= (2 if index > 1 else 1))
     return next(known, first)
 
 
@@ -34,22 +34,24 @@ def rows(records: Iterable[Record], request: Request, pad: bool = False) -> Iter
     first = list(islice(filled, HEADER_SEARCH))
     if not first:
         return
-    at = header_index([cells for _, cells in first], columns)
-    place, header = first[at]
-    if at:
+    skipped = header_index([cells for _, cells in first], columns)
+    place, header = first[skipped]
+    if skipped:
         request.report("note", f"{place} is the header; {brief(' '.join(first[0][1]).strip(), 50)} above it is skipped")
     keys = [column_key(name) for name in header]
-    if twice := next((key for key in keys if key in columns and keys.count(key) > 1), None):
-        raise UserError(f"{place}: two columns are named {twice!r}. Rename one.")
+    for key in keys:
+        if key in columns and keys.count(key) > 1:
+            raise UserError(f"{place}: two columns are named {key!r}. Rename one.")
     width = max(index for index, key in enumerate(keys) if key) + 1
     names = [name.strip() if column_key(name) else f"Unnamed: {index}" for index, name in enumerate(header)]
     unnamed = {name for name, key in zip(names, keys, strict=True) if not key}
-    for place, cells in chain(first[at + 1 :], filled):
+    for place, cells in chain(first[skipped + 1 :], filled):
+        lacking = [key for key in keys[len(cells) :] if key in columns]
         if _filled(cells[width:]):
             problem = f"the row has more cells than the header's {width}. A cell with a delimiter in it needs quotes"
             yield Row(place, {}, problem)
-        elif not pad and (lacking := next((key for key in keys[len(cells) :] if key in columns), None)):
-            yield Row(place, {}, f"the row ends before its {lacking!r} cell")
+        elif lacking and not pad:
+            yield Row(place, {}, f"the row ends before its {lacking[0]!r} cell")
         elif width == 1 or list(cells) != list(header):  # Joining files repeats the header.
             named = {name: from_table(cell) for name, cell in zip(names, chain(cells, repeat("")), strict=False)}
             if any(cell.strip() for key, cell in zip(keys, cells, strict=False) if key):

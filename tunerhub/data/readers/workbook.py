@@ -13,7 +13,7 @@ from typing import IO, Any
 from tunerhub import libraries
 from tunerhub.data.readers import table
 from tunerhub.data.readers.request import SPLIT_NAMES, Request, choose_split
-from tunerhub.data.rows import MAX_ROW_BYTES, Row, check_stretches, column_key
+from tunerhub.data.rows import MAX_ROW_BYTES, Row, column_key, too_long
 from tunerhub.errors import UserError, cause, suggest
 from tunerhub.textfile import open_bytes
 
@@ -60,7 +60,11 @@ def _check_sizes(file: IO[bytes], request: Request) -> None:
             if part.file_size <= MAX_ROW_BYTES or _NEVER_READ.match(part.filename):
                 continue
             with archive.open(part) as content:
-                check_stretches(content, _ROW_OR_TEXT_END, f"{request.label}, {part.filename}")
+                unbroken = 0
+                while block := content.read(1 << 20):
+                    unbroken = 0 if _ROW_OR_TEXT_END.search(block) else unbroken + len(block)
+                    if unbroken > MAX_ROW_BYTES:
+                        raise too_long(f"{request.label}, {part.filename}")
             if part.file_size > MAX_SHARED_BYTES and "worksheets/" not in part.filename:
                 raise UserError(
                     f"{request.label}: {part.filename} unpacks to more than the limit of {MAX_SHARED_BYTES:,} bytes. "
@@ -82,15 +86,16 @@ def _calculated(records: Iterator[table.Record], formulas: Any) -> Iterator[tabl
 
 
 def _choose(sheets: dict[str, Any], request: Request) -> Any:
-    if wanted := request.source.subset:
+    wanted = request.source.subset
+    if wanted:
         if wanted not in sheets:
             raise UserError(f"{request.label} has no sheet {wanted!r}. {suggest(wanted, sheets)}")
         return sheets[wanted]
-    known = {
-        title: max(table.known_cells(cells, request.columns) for cells in start)
-        for title, sheet in sheets.items()
-        if (start := [cells for _, cells in islice(_records(sheet, request), table.HEADER_SEARCH) if any(cells)])
-    }
+    known = {}
+    for title, sheet in sheets.items():
+        start = [cells for _, cells in islice(_records(sheet, request), table.HEADER_SEARCH) if any(cells)]
+        if start:
+            known[title] = max(table.known_cells(cells, request.columns) for cells in start)
     likely = [title for title, count in known.items() if count >= min(2, max(known.values()))] or list(sheets)[:1]
     if len(likely) == 1:
         return sheets[likely[0]]
@@ -120,11 +125,12 @@ def _shown(cell: Any) -> str:
         return value.date().isoformat()
     if not isinstance(value, int | float):
         return str(value)
-    if not (style := _PLAIN_FORMAT.fullmatch(cell.number_format or "")):
+    style = _PLAIN_FORMAT.fullmatch(cell.number_format or "")
+    if not style:
         return f"{value:.15g}" if isinstance(value, float) else str(value)
     grouped, zeros, decimals, percent = style.groups("")
     width = len(zeros) + (len(decimals) + 1 if decimals else 0)
-    number = (Decimal(f"{value:.15g}") * (100 if percent else 1)).quantize(
-        Decimal(10) ** -len(decimals), ROUND_HALF_UP, Context(400)
-    )
-    return f"{number:0{width}{',' if grouped else ''}.{len(decimals)}f}{percent}"
+    number = Decimal(f"{value:.15g}") * (100 if percent else 1)
+    rounded = number.quantize(Decimal(10) ** -len(decimals), ROUND_HALF_UP, Context(400))
+    separator = "," if grouped else ""
+    return f"{rounded:0{width}{separator}.{len(decimals)}f}{percent}"
