@@ -20,7 +20,10 @@ _NODES = {
     "scheduler.params.cos_min_ratio": "train.lr_scheduler.min_ratio",
     "train_batch_size": "train.batch_size",
 }
-_BATCH = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_MICRO_BATCH = "train_micro_batch_size_per_gpu"
+_ACCUMULATION = "gradient_accumulation_steps"
+_OFFLOADS = ("offload_optimizer", "offload_param")
+_BLOCKS = (ZERO, "optimizer", "scheduler", "fp16", "bf16")
 # What DeepSpeed must be told, for its update to be the one that the config describes.
 _FIXED = {
     "data_types.grad_accum_dtype": "fp32",
@@ -44,7 +47,7 @@ _NEUTRAL = {
 }
 # The blocks that are read, or that only watch or speed up the training. Any other must be switched off.
 _TAKEN = {
-    *(ZERO, "optimizer", "scheduler", "fp16", "bf16", "gradient_clipping", "train_batch_size", *_BATCH),
+    *(*_BLOCKS, "gradient_clipping", "train_batch_size", _MICRO_BATCH, _ACCUMULATION),
     *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "timers", "flops_profiler"),
     *("comms_logger", "tensorboard", "wandb", "comet", "csv_monitor", "activation_checkpointing", "checkpoint", "aio"),
     *(key.partition(".")[0] for key in _FIXED),
@@ -59,31 +62,22 @@ class ZeroConfig:
         if "bfloat16" in self.stored:  # These three are older spellings, which DeepSpeed still takes.
             self.stored.setdefault("bf16", self.stored.pop("bfloat16"))
         for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
-            if (on := self.get(f"{ZERO}.{old}")) is not None:
+            on = self.get(f"{ZERO}.{old}")
+            if on is not None:
                 zero = {key: value for key, value in self.stored[ZERO].items() if key != old}
                 self.stored[ZERO] = {new: {"device": "cpu" if on else "none"}} | zero
-        for key in (
-            ZERO,
-            "optimizer",
-            "scheduler",
-            "fp16",
-            "bf16",
-            f"{ZERO}.offload_optimizer",
-            f"{ZERO}.offload_param",
-        ):
+        for key in (*_BLOCKS, *(f"{ZERO}.{offload}" for offload in _OFFLOADS)):
             if not isinstance(self.get(key), Mapping | None):
                 raise UserError(f"{self.name}: {key} must be an object, but is {self.get(key)!r}.")
         self._refuse_other_updates()
-        for key in ("offload_optimizer", "offload_param"):
-            if (device := self.get(f"{ZERO}.{key}.device")) not in (None, "none", "cpu"):
+        for key in _OFFLOADS:
+            device = self.get(f"{ZERO}.{key}.device")
+            if device not in (None, "none", "cpu"):
                 raise UserError(f"{self.name}: {ZERO}.{key}.device = {device!r} can't be used; cpu can.")
 
     def _refuse_other_updates(self) -> None:
-        others = [key for key in self.stored if key not in _TAKEN and not key.startswith(("_", "#", "comment"))]
-        for key in others:
-            block = self.get(key)
-            is_off = block is False or block is None or (block == 1 and key.endswith("_size"))
-            if block.get("enabled", True) and block if isinstance(block, Mapping) else not is_off:
+        for key in self.stored:
+            if key not in _TAKEN and not key.startswith(("_", "#", "comment")) and not _is_off(key, self.get(key)):
                 raise UserError(f"{self.name}: {key} can't be used; tunerhub takes only ZeRO from DeepSpeed.")
         for key, value in (self.get(ZERO) or {}).items():
             if key.startswith(_INEXACT_ZERO) and value not in (None, False, "auto"):
@@ -91,14 +85,15 @@ class ZeroConfig:
         for block in ("optimizer.params", "scheduler.params"):
             for name in self.get(block) or ():
                 key = f"{block}.{name}"
-                if key not in _NODES and (value := self.get(key)) not in (None, *_NEUTRAL.get(name, ())):
+                value = self.get(key)
+                if key not in _NODES and value not in (None, *_NEUTRAL.get(name, ())):
                     raise UserError(
                         f"{self.name}: {key} = {value!r} can't be honoured. Remove it, and describe the update in "
                         "train.optimizer, train.lr_scheduler and train.max_steps."
                     )
-        if self.get(_BATCH[1]) not in (None, 1) and not (self.get(_BATCH[0]) or self.get("train_batch_size")):
+        if self.get(_ACCUMULATION) not in (None, 1) and not (self.get(_MICRO_BATCH) or self.get("train_batch_size")):
             raise UserError(
-                f"{self.name}: {_BATCH[1]} alone doesn't say how many examples an update has. "
+                f"{self.name}: {_ACCUMULATION} alone doesn't say how many examples an update has. "
                 "Remove it, and set train.batch_size."
             )
 
@@ -111,21 +106,25 @@ class ZeroConfig:
 
     def settings(self, node: str, ranks: int) -> Iterator[tuple[str, str, Any]]:
         """Each key that says something about training, with the config node that says the same and its value."""
-        if (stage := self.get(f"{ZERO}.stage")) is not None:
-            yield f"{ZERO}.stage", f"{node}.stage", stage
-        for key in ("offload_optimizer", "offload_param"):
-            if device := self.get(f"{ZERO}.{key}.device"):
+        if self.get(f"{ZERO}.stage") is not None:
+            yield f"{ZERO}.stage", f"{node}.stage", self.get(f"{ZERO}.stage")
+        for key in _OFFLOADS:
+            device = self.get(f"{ZERO}.{key}.device")
+            if device:
                 yield f"{ZERO}.{key}.device", f"{node}.{key}", device == "cpu"
-        if kind := self.get("optimizer.type"):
-            yield "optimizer.type", "train.optimizer.type", _OPTIMIZERS.get(str(kind).lower(), kind)
-        if kind := self.get("scheduler.type"):
-            yield "scheduler.type", "train.lr_scheduler.type", _SCHEDULES.get(str(kind), kind)
-        yield from ((key, other, value) for key, other in _NODES.items() if (value := self.get(key)) is not None)
-        each, times = map(self.get, _BATCH)
-        if isinstance(each, int) and isinstance(times or 1, int) and self.get("train_batch_size") is None:
-            yield _BATCH[0], "train.batch_size", each * (times or 1) * ranks
-        if (limit := self.get("gradient_clipping")) is not None:
-            yield "gradient_clipping", "train.max_grad_norm", limit or None
+        optimizer = self.get("optimizer.type")
+        if optimizer:
+            yield "optimizer.type", "train.optimizer.type", _OPTIMIZERS.get(str(optimizer).lower(), optimizer)
+        scheduler = self.get("scheduler.type")
+        if scheduler:
+            yield "scheduler.type", "train.lr_scheduler.type", _SCHEDULES.get(str(scheduler), scheduler)
+        yield from ((key, ours, self.get(key)) for key, ours in _NODES.items() if self.get(key) is not None)
+        micro_batch = self.get(_MICRO_BATCH)
+        accumulation = self.get(_ACCUMULATION) or 1
+        if isinstance(micro_batch, int) and isinstance(accumulation, int) and self.get("train_batch_size") is None:
+            yield _MICRO_BATCH, "train.batch_size", micro_batch * accumulation * ranks
+        if self.get("gradient_clipping") is not None:
+            yield "gradient_clipping", "train.max_grad_norm", self.get("gradient_clipping") or None
         switches = {dtype: self.get(f"{dtype}.enabled") for dtype in ("bf16", "fp16")}
         yield from ((f"{dtype}.enabled", "model.dtype", dtype) for dtype, on in switches.items() if on)
         if all(on is False for on in switches.values()):
@@ -133,7 +132,7 @@ class ZeroConfig:
 
     def overruled(self, dtype: str) -> list[str]:
         """The keys on precision that are not obeyed, since the config or the engine decides that."""
-        keys = [key for key, value in _FIXED.items() if self.get(key) not in (None, value) and "zero_" not in key[:5]]
+        keys = [key for key in _FIXED if self.get(key) not in (None, _FIXED[key]) and not key.startswith("zero_")]
         if self.get(f"{dtype}.enabled") is False:
             keys.append(f"{dtype}.enabled")
         if dtype == "fp16" and self.get("fp16.loss_scale"):
@@ -143,7 +142,7 @@ class ZeroConfig:
     def complete(
         self, stage: int, offload: Mapping[str, bool], hidden: int, trained: float = math.inf
     ) -> dict[str, Any]:
-        """Without its precision and its clipping, which the engine adds."""
+        """The config that DeepSpeed is given, but for its precision and its clipping, which the engine adds."""
         ours = ("optimizer", "scheduler", "fp16", "bf16", "train_batch_size", "steps_per_print")
         config = _without_auto({key: copy.deepcopy(value) for key, value in self.stored.items() if key not in ours})
         zero = config.setdefault(ZERO, {})
@@ -161,8 +160,15 @@ class ZeroConfig:
             zero[key] = {**(zero.get(key) or {}), "device": "cpu"} if on else None
         for key, value in _FIXED.items():
             parent, _, last = key.rpartition(".")
-            (config.setdefault(parent, {}) if parent else config)[last] = value
-        return config | dict.fromkeys(_BATCH, 1)
+            block = config.setdefault(parent, {}) if parent else config
+            block[last] = value
+        return config | {_MICRO_BATCH: 1, _ACCUMULATION: 1}
+
+
+def _is_off(key: str, value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return not value or not value.get("enabled", True)
+    return value is False or value is None or (value == 1 and key.endswith("_size"))
 
 
 def _without_auto(tree: dict[str, Any]) -> dict[str, Any]:

@@ -31,14 +31,14 @@ def layers_from_configs(configs: Mapping[str, ZeroConfig], users: Section, ranks
             layers.append(Layer("the model's folder", ((f"{hook}.config", config.name),), Trust.LITERAL))
         passed_over: set[str] = set()
         for key, node, value in config.settings(hook, ranks):
-            own = _set_by_user(users, node) or _set_by_user(users, _RIVALS.get(node, node))
-            if own and (own.node, own.shown()) != (node, value):
-                theirs = subject(own.node, own.shown(), own.layer)
+            entry = _set_by_user(users, node) or _set_by_user(users, _RIVALS.get(node, node))
+            if entry and (entry.node, entry.shown()) != (node, value):
+                winner = subject(entry.node, entry.shown(), entry.layer)
                 console.warn(
-                    f"{config.name}: {key} = {config.get(key)!r} is not used, because {theirs} says otherwise."
+                    f"{config.name}: {key} = {config.get(key)!r} is not used, because {winner} says otherwise."
                 )
-                passed_over.add(node.removesuffix("type"))
-            elif not own and (node.endswith(".lr") or not node.startswith(tuple(passed_over))):
+                passed_over.add(node.removesuffix("type"))  # A type's options go with it, except for the rate.
+            elif not entry and (node.endswith(".lr") or not node.startswith(tuple(passed_over))):
                 layers.append(Layer(config.name, ((node, value),), Trust.LITERAL, key))
     return layers
 

@@ -1,6 +1,5 @@
 """The data flags, `dataset_json_file`, and the preprocessor's options."""
 
-import json
 import os
 import re
 from pathlib import Path
@@ -12,7 +11,7 @@ from tunerhub.compat.modelscope.leaves import Leaf, Leaves
 from tunerhub.config import interpolate
 from tunerhub.config.schema import Source
 from tunerhub.errors import UserError
-from tunerhub.textfile import read_text
+from tunerhub.textfile import read_json
 
 IDLE = [f"preprocessor.{key}" for key in ("padding", "use_fast", "keep_original_columns", "val")]
 _PREPROCESSORS = ("text-gen-tokenizer", "text-gen-jieba-tokenizer", "text2text-gen-tokenizer")
@@ -54,18 +53,22 @@ class _Entry(BaseModel):
 
 def sources(leaves: Leaves) -> None:
     columns = {leaf: key for key in ("instruction", "input", "output") if (leaf := leaves.take(key))}
-    shared = leaves.take("dataset.name"), leaves.take("dataset.subset")
-    path = leaves.peek("preprocessor.src_txt")
-    if (
-        path and path.layer.source == "--src_txt" and _exists(path.value) and "." in path.value
-    ):  # The llama script's meaning.
+    shared_name = leaves.take("dataset.name")
+    shared_subset = leaves.take("dataset.subset")
+    src_txt = leaves.peek("preprocessor.src_txt")
+    # To the llama script, this flag names the data file.
+    if src_txt and src_txt.layer.source == "--src_txt" and _exists(src_txt.value) and "." in src_txt.value:
         leaves.move("dataset.train", "preprocessor.src_txt")
     for side, modes in (("train", ["train"]), ("val", ["val", "eval"])):
-        name, subset = leaves.take(f"{side}_dataset_name"), leaves.take(f"{side}_subset_name") or shared[1]
+        name = leaves.take(f"{side}_dataset_name")
+        subset = leaves.take(f"{side}_subset_name") or shared_subset
         split = leaves.take(f"{side}_split", *(f"dataset.split_{mode}" for mode in modes))
-        name = name or (shared[0] if side == "train" or split else None)
+        if not name and (side == "train" or split):
+            name = shared_name
         _side(leaves, side, name, {"subset": subset, "split": split}, columns)
-    if (leaf := leaves.take("dataset_json_file")) and (file := leaves.read(leaf, str)):
+    leaf = leaves.take("dataset_json_file")
+    file = leaves.read(leaf, str)
+    if leaf and file:
         try:
             for side, entries in _from_file(Path(file).expanduser()).items():
                 leaves.put(f"dataset.{side}", entries, leaf)
@@ -88,14 +91,18 @@ def _side(
     leaves: Leaves, side: str, name: Leaf | None, options: dict[str, Leaf | None], columns: dict[Leaf, str]
 ) -> None:
     """Options given without a name apply to the sources that a layer names in tunerhub's way."""
-    owner, given = leaves.take(f"{side}_dataset_namespace"), [*filter(None, options.values()), *columns]
-    own, trains_on = leaves.peek(f"dataset.{side}"), leaves.peek("train_dataset_name", "dataset.name", "dataset.train")
+    owner = leaves.take(f"{side}_dataset_namespace")
+    given = [*filter(None, options.values()), *columns]
+    native = leaves.peek(f"dataset.{side}")
+    trains_on = leaves.peek("train_dataset_name", "dataset.name", "dataset.train")
     # Validation that refers to the training source must not take on the split that a flag gives that.
-    follows = not name and own is not None and own.value == "${dataset.train}" and trains_on is not None
-    if follows:
-        name, owner = trains_on, leaves.peek("train_dataset_namespace")
+    reference = native if not name and trains_on and native and native.value == "${dataset.train}" else None
+    if reference:
+        name = trains_on
+        owner = leaves.peek("train_dataset_namespace")
         given += filter(None, [leaves.peek("train_split", "dataset.split_train")])
-    if not (name := name or own):
+    name = name or native
+    if not name:
         for leaf in [leaf for leaf in options.values() if leaf and leaf.node != "dataset.subset"]:
             leaves.refuse(leaf, f"has no data set to apply to. Name one with --{side}_dataset_name.")
         return
@@ -108,15 +115,18 @@ def _side(
         return
     else:
         listed = leaves.read(name, list[str | Source], [])
-        entries = [{"name": one} if isinstance(one, str) else one.model_dump(exclude_defaults=True) for one in listed]
+        entries = [
+            {"name": entry} if isinstance(entry, str) else entry.model_dump(exclude_defaults=True) for entry in listed
+        ]
     extra: dict[str, Any] = {key: value for key, leaf in options.items() if (value := leaves.read(leaf, str))}
     if extra.get("subset") == "default":
         del extra["subset"]
-    if renames := {str(leaf.value): key for leaf, key in columns.items() if leaf.value != key}:
+    renames = {str(leaf.value): key for leaf, key in columns.items() if leaf.value != key}
+    if renames:
         extra["columns"] = renames
-    if own and follows:
-        own.claimed = True
-    leaves.put(f"dataset.{side}", [entry | extra for entry in entries], name, owner, own if follows else None, *given)
+    if reference:
+        reference.claimed = True
+    leaves.put(f"dataset.{side}", [entry | extra for entry in entries], name, owner, reference, *given)
 
 
 def _located(name: str, namespace: str, hub: str = "modelscope") -> str:
@@ -131,10 +141,7 @@ def _exists(name: object) -> bool:
 
 
 def _from_file(path: Path) -> dict[str, list[dict[str, Any]]]:
-    try:
-        listed = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+    listed = read_json(path)
     if not isinstance(listed, list):
         raise UserError(f"{path} must hold a list of entries, each with dataset, column_mapping and usage.")
     sides: dict[str, list[dict[str, Any]]] = {"train": [], "val": []}
@@ -145,17 +152,18 @@ def _from_file(path: Path) -> dict[str, list[dict[str, Any]]]:
             entry = _Entry.model_validate(stored)
             if isinstance(entry.usage, float) and not 0 < entry.usage < 1:
                 raise ValueError("usage must be train, val, or the training share, between 0 and 1")
-            found = entry.dataset.sources()
+            entries = entry.dataset.sources()
         except ValidationError as error:
             problem = error.errors()[0]
-            key = ".".join(map(str, problem["loc"][: 2 if problem["loc"][:1] == ("dataset",) else 1]))
+            depth = 2 if problem["loc"][:1] == ("dataset",) else 1
+            key = ".".join(map(str, problem["loc"][:depth]))
             raise UserError(f"{path}, entry {number}: {key or 'it'}: {problem['msg']}.") from None
         except ValueError as error:
             raise UserError(f"{path}, entry {number}: {error}.") from None
         options: dict[str, Any] = {"columns": entry.column_mapping, "other_columns": "drop"}
         if isinstance(entry.usage, float):
             options["val_size"] = round(1 - entry.usage, 12)
-        sides["val" if entry.usage == "val" else "train"] += [source | options for source in found]
+        sides["val" if entry.usage == "val" else "train"] += [source | options for source in entries]
     if not sides["train"]:
         raise UserError(f"{path} has no entry to train on.")
     return sides

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from tunerhub.errors import UserError
 
-_PERIOD, _BEST = "train.checkpoint.period", "train.checkpoint.best"
+_PERIOD = "train.checkpoint.period"
+_BEST = "train.checkpoint.best"
 _UPLOAD = {"push_to_hub": "", "repo_id": "hub_repo_id", "hub_token": "", "private_hub": "", "hub_revision": ""}
 _LOADER = {
     "per_device_{}_batch_size": "batch_size_per_gpu",
@@ -57,7 +58,8 @@ _SWITCHES = ("shuffle", "drop_last", "save_best", "push_to_hub", "private_hub", 
 
 def take(argv: Sequence[str]) -> tuple[list[str], list[tuple[str, str]]]:
     """Split off these flags, and `--any.node VALUE`. Returns the other arguments, and each flag with its value."""
-    rest, taken, pending = [], [], list(argv)
+    rest, taken = [], []
+    pending = list(argv)
     while pending:
         argument = pending.pop(0)
         flag, equals, value = argument.removeprefix("--").partition("=")
@@ -71,5 +73,10 @@ def take(argv: Sequence[str]) -> tuple[list[str], list[tuple[str, str]]]:
                 raise UserError(f"--{flag} needs a value.")
             value = "true"
         taken.append((flag, value))
-    order = {flag: at for at, flag in enumerate(FLAGS)}
-    return rest, sorted(taken, key=lambda pair: order.get(pair[0], -1 if pair[0].endswith(".type") else len(order)))
+    return rest, sorted(taken, key=lambda pair: _order(pair[0]))
+
+
+def _order(flag: str) -> int:
+    if flag in FLAGS:
+        return list(FLAGS).index(flag)
+    return -1 if flag.endswith(".type") else len(FLAGS)

@@ -6,12 +6,14 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from tunerhub import registry
 from tunerhub.compat.modelscope.leaves import Leaf, Leaves
-from tunerhub.compat.modelscope.optimizing import Unit, unit_of
+from tunerhub.compat.modelscope.optimizing import move_iterations, unit_of
 from tunerhub.config import values
 from tunerhub.errors import UserError
 from tunerhub.hub.names import MODELSCOPE
 
-_PERIOD, _BEST, _EARLY = "train.checkpoint.period", "train.checkpoint.best", "train.hooks.EarlyStopHook"
+_PERIOD = "train.checkpoint.period"
+_BEST = "train.checkpoint.best"
+_EARLY = "train.hooks.EarlyStopHook"
 _BOARD = "train.hooks.TensorboardHook"
 _METRICS = {"ppl": "perplexity", "loss-metric": "loss", "avg_loss": "loss"}
 _METRICS |= {"rouge-1": "rouge1", "rouge-l": "rouge", "bleu-4": "bleu"}
@@ -40,11 +42,13 @@ _REFUSED = {
 
 
 def saving(leaves: Leaves, accumulation: int) -> None:
-    unit, count = unit_of(leaves, _PERIOD, "save_strategy", accumulation), leaves.take(f"{_PERIOD}.interval")
+    unit = unit_of(leaves, _PERIOD, "save_strategy", accumulation)
+    count = leaves.take(f"{_PERIOD}.interval")
     interval = None if unit.strategy == "no" else unit.span(leaves.read(count, NonNegativeInt, 1)) or None
     leaves.put("train.hooks.checkpoint.interval", interval, count, *unit.because)
     leaves.move("train.hooks.checkpoint.keep", f"{_PERIOD}.max_checkpoint_num")
-    switch, metric = leaves.take(f"{_BEST}.save_best"), _followed(leaves, _BEST)
+    switch = leaves.take(f"{_BEST}.save_best")
+    metric = _followed(leaves, _BEST)
     if not leaves.read(switch, bool, True):
         leaves.put("train.hooks.checkpoint.best", None, switch)
     elif metric:
@@ -64,8 +68,10 @@ def _upload(leaves: Leaves, node: str) -> None:
     if not (switch and leaves.read(switch, bool)):
         leaves.ignore([f"{node}.hub_repo_id", f"{node}.private_hub"])
         return
-    repo, private = leaves.take(f"{node}.hub_repo_id"), leaves.take(f"{node}.private_hub")
-    if name := leaves.read(repo, str):
+    repo = leaves.take(f"{node}.hub_repo_id")
+    private = leaves.take(f"{node}.private_hub")
+    name = leaves.read(repo, str)
+    if name:
         leaves.put("train.hooks.export.push", name if "://" in name else f"{MODELSCOPE}://{name}", switch, repo)
         leaves.put("train.hooks.export.public", not leaves.read(private, bool, True), private)
     else:
@@ -73,16 +79,17 @@ def _upload(leaves: Leaves, node: str) -> None:
 
 
 def watching(leaves: Leaves, accumulation: int) -> None:
-    if count := leaves.read(leaf := leaves.take("train.logging.interval"), PositiveInt):
-        leaves.put("train.hooks.logging.interval", Unit("by_step", accumulation).span(count), leaf)
-    if named := [leaf for leaf in leaves.under("evaluation.metrics") if leaf.node.endswith(("metrics", ".type"))]:
+    move_iterations(leaves, "train.hooks.logging.interval", "train.logging.interval", accumulation)
+    named = [leaf for leaf in leaves.under("evaluation.metrics") if leaf.node.endswith(("metrics", ".type"))]
+    if named:
         leaves.take(*(leaf.node for leaf in named))
-        listed = leaves.read(named[-1], list[str | dict[str, Any]], [])
-        given = [_metric(one.get("type") if isinstance(one, dict) else one) for one in listed]
-        names = [name for one in given for name in (_TEXT_METRICS if one == "text-gen-metric" else [one])]
+        names: list[object] = []
+        for entry in leaves.read(named[-1], list[str | dict[str, Any]], []):
+            name = _metric(entry.get("type") if isinstance(entry, dict) else entry)
+            names.extend(_TEXT_METRICS if name == "text-gen-metric" else [name])
         leaves.put("train.hooks.evaluation.metrics", names, named[-1])
-    node = "evaluation.period"
-    unit, leaf = unit_of(leaves, node, "eval_strategy", accumulation), leaves.take(f"{node}.interval")
+    unit = unit_of(leaves, "evaluation.period", "eval_strategy", accumulation)
+    leaf = leaves.take("evaluation.period.interval")
     if unit.strategy == "no":
         leaves.put("train.hooks.evaluation", None, *unit.because, *named)
     else:
@@ -91,17 +98,16 @@ def watching(leaves: Leaves, accumulation: int) -> None:
 
 def others(leaves: Leaves, accumulation: int) -> None:
     for old, new in ((_EARLY, "early_stop"), ("train.hooks.DeepspeedHook", "deepspeed"), (_BOARD, "tensorboard")):
-        if leaf := leaves.take(old):
-            leaves.put(f"train.hooks.{new}", leaf.value, leaf)
-    if metric := _followed(leaves, _EARLY):
+        leaves.move(f"train.hooks.{new}", old)
+    metric = _followed(leaves, _EARLY)
+    if metric:
         leaves.put("train.hooks.early_stop.metric", _metric(metric.value), metric)
     for key in ("patience", "min_delta"):
         leaves.move(f"train.hooks.early_stop.{key}", f"{_EARLY}.{key}")
     leaves.move("train.hooks.deepspeed.config", "train.hooks.DeepspeedHook.config", "deepspeed")
     leaves.move("train.hooks.deepspeed.stage", "train.hooks.DeepspeedHook.zero_stage", "zero_stage")
     leaves.move("train.hooks.tensorboard.dir", f"{_BOARD}.out_dir")
-    if count := leaves.read(leaf := leaves.take(f"{_BOARD}.interval"), PositiveInt):
-        leaves.put("train.hooks.tensorboard.interval", Unit("by_step", accumulation).span(count), leaf)
+    move_iterations(leaves, "train.hooks.tensorboard.interval", f"{_BOARD}.interval", accumulation)
     for node, advice in _REFUSED.items():
         for leaf in leaves.under(node):
             if not values.is_null(leaf.value):
@@ -114,13 +120,16 @@ def _metric(name: object) -> object:
 
 def _followed(leaves: Leaves, node: str) -> Leaf | None:
     """The metric that a hook follows. Each metric knows which way is better, so a `rule` may only agree."""
-    metric, rule = leaves.take(f"{node}.metric_key"), leaves.take(f"{node}.rule")
+    metric = leaves.take(f"{node}.metric_key")
+    rule = leaves.take(f"{node}.rule")
     name = str(_metric(metric.value)) if metric else "loss"
-    if rule and (asked := leaves.read(rule, Literal["min", "max"])) and not registry.is_file(name):
+    asked = leaves.read(rule, Literal["min", "max"])
+    if rule and asked and not registry.is_file(name):
         try:
             higher = getattr(registry.resolve("metrics", name), "higher_is_better", True)
         except UserError:
             return metric  # The merge reports the name.
-        if asked != (right := "max" if higher else "min"):
+        right = "max" if higher else "min"
+        if asked != right:
             leaves.refuse(rule, f"would pick the worst {name}. Write {right}, or leave it out.")
     return metric

@@ -9,19 +9,10 @@ from pydantic.fields import FieldInfo
 
 from tunerhub.config import values
 from tunerhub.config.layers import DELETED, Layer, Trust
-from tunerhub.errors import suggest
+from tunerhub.errors import did_you_mean
 
 # Nodes that both configs have, and nodes that only ModelScope's has.
-_SHARED = {
-    "model",
-    "dataset",
-    "preprocessor",
-    "trainer",
-    "train",
-    "train.optimizer",
-    "train.lr_scheduler",
-    "train.hooks",
-}
+_SHARED = re.compile(r"model|dataset|preprocessor|trainer|train(\.(optimizer|lr_scheduler|hooks))?")
 _FOREIGN = re.compile(
     r"(evaluation|preprocessor\.(train|val)"
     r"|train\.(dataloader|checkpoint|logging|(optimizer|lr_scheduler)(\.options|_hook)|hooks\.([A-Z]\w*Hook|\d+)))(\.|$)"
@@ -54,8 +45,12 @@ class Leaf:
     value: Any
     layer: Layer
     claimed: bool = False
+    """The translation has dealt with it, so its layer doesn't keep it."""
     live: bool = True
     """False if it may not be used, or a stronger layer has deleted the node above it."""
+
+    def is_under(self, node: str) -> bool:
+        return f"{self.node}.".startswith(f"{node}.")
 
 
 @dataclass
@@ -73,8 +68,8 @@ class Leaves:
     def add(self, layer: Layer) -> None:
         layer = replace(layer, items=tuple(self._hooks_by_name("", layer.items)))
         self.layers.append(layer)
-        found = [Leaf(self._newest(node), node, value, layer) for node, value in _flattened("", layer.items)]
-        for leaf in found:
+        added = [Leaf(self._newest(node), node, value, layer) for node, value in _flattened("", layer.items)]
+        for leaf in added:
             parent, _, key = leaf.node.rpartition(".")
             if layer.trust is Trust.BUNDLE:
                 leaf.live = bool(_SAFE.match(leaf.node))
@@ -86,7 +81,7 @@ class Leaves:
             elif _FOREIGN.match(leaf.written) and values.is_null(leaf.value):
                 self._forget(leaf.node)
         # Within a layer, the new spelling wins over the old, and a type comes before its options.
-        self.all += sorted(found, key=lambda leaf: (not leaf.node.endswith(".type"), leaf.node == leaf.written))
+        self.all += sorted(added, key=lambda leaf: (not leaf.node.endswith(".type"), leaf.node == leaf.written))
 
     def peek(self, *nodes: str) -> Leaf | None:
         """The strongest value of any of these nodes."""
@@ -94,14 +89,14 @@ class Leaves:
         return next((leaf for leaf in reversed(self.all) if leaf.node in nodes and leaf.live), None)
 
     def take(self, *nodes: str) -> Leaf | None:
-        """The same, and no layer keeps these nodes."""
+        """Like `peek`, but claims every layer's value of these nodes."""
         for leaf in self.all:
             leaf.claimed |= leaf.node in nodes and leaf.live
         return self.peek(*nodes)
 
     def under(self, node: str) -> list[Leaf]:
         """What is still unclaimed at a node and below it."""
-        return [leaf for leaf in self.all if f"{leaf.node}.".startswith(f"{node}.") and leaf.live and not leaf.claimed]
+        return [leaf for leaf in self.all if leaf.is_under(node) and leaf.live and not leaf.claimed]
 
     def read(self, leaf: Leaf | None, annotation: Any, default: Any = None) -> Any:
         """Claim a value that the translation computes with."""
@@ -129,7 +124,8 @@ class Leaves:
         return all(self.layers.index(leaf.layer) > self.layers.index(other.layer) for other in others if other)
 
     def move(self, new: str, *old: str) -> None:
-        if leaf := self.take(*old):
+        leaf = self.take(*old)
+        if leaf:
             self.put(new, leaf.value, leaf)
 
     def refuse(self, leaf: Leaf, problem: str) -> None:
@@ -139,7 +135,7 @@ class Leaves:
     def ignore(self, nodes: Iterable[str]) -> None:
         for node in nodes:
             self._asked.add(node)
-            for leaf in [leaf for leaf in self.all if f"{leaf.node}.".startswith(f"{node}.") and not leaf.claimed]:
+            for leaf in [leaf for leaf in self.all if leaf.is_under(node) and not leaf.claimed]:
                 leaf.claimed = True
                 if leaf.layer.trust is not Trust.BUNDLE and node != "local_rank":  # A launcher passes that one.
                     self.idle.append(leaf.layer.source if leaf.layer.is_flag else leaf.written)
@@ -154,10 +150,8 @@ class Leaves:
             elif values.is_null(leaf.value) or (leaf.value == {} and not leaf.node.startswith("train.hooks.")):
                 leaf.claimed = True
             else:
-                hint = suggest(leaf.node, self._asked)
-                self.refuse(
-                    leaf, f"is not a ModelScope option that tunerhub knows. {hint * hint.startswith('Did')}".strip()
-                )
+                hint = did_you_mean(leaf.node, self._asked)
+                self.refuse(leaf, f"is not a ModelScope option that tunerhub knows. {hint}".strip())
 
     def rebuilt(self) -> list[Layer]:
         """Within a layer, tunerhub's own spelling of a node wins."""
@@ -165,17 +159,20 @@ class Leaves:
         result += [layer for owner, layer in self._put if owner is None]
         for layer in self.layers:
             claimed = {leaf.written for leaf in self.all if leaf.layer is layer and leaf.claimed}
-            at = result.index(layer) if layer in result else len(result)
+            index = result.index(layer) if layer in result else len(result)
             kept = replace(layer, items=tuple(_without("", layer.items, claimed)))
-            result[at : at + 1] = [*(new for owner, new in self._put if owner is layer), kept]
+            translated = [new for owner, new in self._put if owner is layer]
+            result[index : index + 1] = [*translated, kept]
         return result
 
     def _forget(self, node: str) -> None:
         for leaf in self.under(node):
-            leaf.live, leaf.claimed = False, True
+            leaf.live = False
+            leaf.claimed = True
 
     def _newest(self, node: str) -> str:
-        if (indexed := re.match(r"train\.hooks\.(\d+)", node)) and int(indexed[1]) < len(self._hook_order):
+        indexed = re.match(r"train\.hooks\.(\d+)", node)
+        if indexed and int(indexed[1]) < len(self._hook_order):
             node = f"train.hooks.{self._hook_order[int(indexed[1])]}{node[indexed.end() :]}"
         old = next((old for old in _OLD_NODES if f"{node}.".startswith(f"{old}.")), None)
         return _OLD_NODES[old] + node.removeprefix(old) if old else node
@@ -184,9 +181,10 @@ class Leaves:
         """A list of hooks becomes a mapping by type."""
         for key, value in items:
             node = f"{parent}{key}"
+            hooks = _typed_list(value) if node == "train.hooks" else None
             if node == "train" and isinstance(value, Mapping):
                 value = dict(self._hooks_by_name("train.", value.items()))
-            elif node == "train.hooks" and (hooks := _typed_list(value)) is not None:
+            elif hooks is not None:
                 value = {str(hook["type"]): {key: hook[key] for key in hook if key != "type"} for hook in hooks}
                 old = self._hook_order
                 self._hook_order = list(dict.fromkeys([*(name for name in value if name in old), *old, *value]))
@@ -200,12 +198,14 @@ def _typed_list(value: Any) -> Sequence[Mapping[str, Any]] | None:
 
 
 def _opened(node: str, value: Any) -> Mapping[str, Any] | None:
-    return values.as_mapping(value) if node in _SHARED or _FOREIGN.match(node) else None
+    return values.as_mapping(value) if _SHARED.fullmatch(node) or _FOREIGN.match(node) else None
 
 
 def _flattened(parent: str, items: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     for key, value in items:
-        if inner := _opened(node := f"{parent}{key}", value):
+        node = f"{parent}{key}"
+        inner = _opened(node, value)
+        if inner:
             yield from _flattened(f"{node}.", inner.items())
         else:
             yield node, value
@@ -214,8 +214,10 @@ def _flattened(parent: str, items: Iterable[tuple[str, Any]]) -> Iterator[tuple[
 def _without(parent: str, items: Iterable[tuple[str, Any]], gone: set[str]) -> Iterator[tuple[str, Any]]:
     for key, value in items:
         node = f"{parent}{key}"
-        if any(one.startswith(f"{node}.") for one in gone) and (inner := _opened(node, value)):
-            if kept := dict(_without(f"{node}.", inner.items(), gone)):
+        inner = _opened(node, value)
+        if inner and any(name.startswith(f"{node}.") for name in gone):
+            kept = dict(_without(f"{node}.", inner.items(), gone))
+            if kept:
                 yield key, kept
         elif node not in gone:
             yield key, value
