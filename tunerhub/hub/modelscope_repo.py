@@ -1,7 +1,11 @@
 """A repository on ModelScope's hub at one revision, through the official client.
 
-The client keeps a branch's files in one folder and overwrites them as the branch moves. Here a revision is first
-resolved to a commit, whose folder never changes, and its listing is kept so that it opens offline.
+The client's `download_repo` fetches, checks and locks the files. Three things that it lacks are done here:
+
+- It overwrites a branch's folder as the branch moves. So a revision is first resolved to a commit.
+- It keeps no listing, and offline takes any folder that isn't empty for the whole repository. So the listing is kept,
+  which tells a missing file from one that doesn't exist, and holds the digests that identify a model.
+- It downloads each revision anew. So a file that another revision has is linked.
 """
 
 import hashlib
@@ -37,6 +41,11 @@ class File(NamedTuple):
     sha256: str
 
 
+class _Listing(NamedTuple):
+    revision: str
+    files: dict[str, File]
+
+
 class _Unreachable(UserError):
     pass
 
@@ -54,19 +63,17 @@ class Repository:
     """How messages name the repository."""
 
     def fetch(self, names: Iterable[str]) -> Path:
-        lacking = [name for name in names if not (self._has(name) or self._reuse(name))]
-        if (size := sum(self.files[name].size for name in lacking)) >= _WORTH_TELLING_BYTES:
-            console.say(f"downloading {size / 1e6:,.0f} MB of {self.id} from ModelScope")
+        # The client would read all of a cached file to check it, at every start.
+        lacking = [name for name in names if not (self._has(name) or self._link(name))]
         if lacking:
-            hub = api(self.subject)
-            for name in lacking:
-                self._download(hub, name)
+            self._download(lacking)
         return self.folder
 
     def _has(self, name: str) -> bool:
-        return (path := self.folder / name).is_file() and path.stat().st_size == self.files[name].size
+        path = self.folder / name
+        return path.is_file() and path.stat().st_size == self.files[name].size
 
-    def _reuse(self, name: str) -> bool:
+    def _link(self, name: str) -> bool:
         """Link the same file from another revision, so that an edit to a README costs no download of weights."""
         size, sha256 = self.files[name]
         for other in [folder / name for folder in self.folder.parent.glob("*")]:
@@ -77,15 +84,20 @@ class Repository:
                     return True
         return False
 
-    def _download(self, hub: Any, name: str) -> None:
-        """The client locks the file, checks its digest and renames it into place, so ranks may race here."""
-        size, sha256 = self.files[name]
-        checks = {"expected_sha256": sha256 or None, "file_size": size}
+    def _download(self, names: list[str]) -> None:
+        """The client locks each file, checks its digest and renames it into place, so ranks may race here."""
+        size = sum(self.files[name].size for name in names)
+        if size >= _WORTH_TELLING_BYTES:
+            console.say(f"downloading {size / 1e6:,.0f} MB of {self.id} from ModelScope")
+        entries = [{"Path": name, "Size": self.files[name].size, "Sha256": self.files[name].sha256} for name in names]
+        hub = api(self.subject)
         try:
             with quiet():
-                hub.download_file(self.id, self.kind, name, revision=self.revision, local_dir=self.folder, **checks)
+                # Without `local_dir` it would use an older client's folder, whatever revision that holds.
+                hub.download_repo(self.id, self.kind, revision=self.revision, local_dir=self.folder, file_list=entries)
         except (client(self.subject).HubError, OSError) as error:
-            reason = explained(error)
+            name, failure = min(getattr(error, "failed_files", {names[0]: error}).items())
+            reason = explained(failure)
             raise UserError(f"{self.subject}: {name} could not be fetched from ModelScope ({reason}).") from error
 
 
@@ -94,7 +106,7 @@ def open_repository(repo: str, kind: Kind, revision: str | None, subject: str) -
         raise UserError(f"{subject} is neither a local path nor a ModelScope id (owner/name).")
     home = Path(client(subject).HubConfig().cache_dir, f"{kind}s", repo.replace("/", "--"))
     asked = revision or _DEFAULT_BRANCH
-    listing = _kept(home, asked)
+    listing = _read_listing(home, asked)
     if listing is None or not _COMMIT.fullmatch(asked):
         try:
             listing = _resolve(repo, kind, asked, subject)
@@ -103,7 +115,8 @@ def open_repository(repo: str, kind: Kind, revision: str | None, subject: str) -
                 raise UserError(f"{error} There is no cached copy of {asked!r}.") from error
             console.note(f"ModelScope can't be reached, so {repo} is as it was when last fetched.")
         else:
-            _keep(home, asked, *listing)
+            _write_listing(home, asked, listing)
+            _write_listing(home, listing.revision, listing)
     pinned, files = listing
     snapshot = pinned if _COMMIT.fullmatch(pinned) else f"files-{digest(files)}"
     return Repository(repo, kind, pinned, files, home / "snapshots" / snapshot, subject)
@@ -113,22 +126,23 @@ def digest(files: dict[str, File]) -> str:
     return hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def _resolve(repo: str, kind: Kind, revision: str, subject: str) -> tuple[str, dict[str, File]]:
+def _resolve(repo: str, kind: Kind, revision: str, subject: str) -> _Listing:
     entries = _list(repo, kind, revision, subject)
-    if not (files := _files(entries)):
+    files = _files(entries)
+    if not files:
         if revision != _DEFAULT_BRANCH and _list(repo, kind, _DEFAULT_BRANCH, subject):
             raise UserError(f"{subject} has no revision {revision!r} on ModelScope.")
         noun = "model" if kind == "model" else "data set"
         raise UserError(f"{subject} is neither a local path nor a {noun} on ModelScope. If it is private, {LOG_IN}.")
     if _COMMIT.fullmatch(revision):
-        return revision, files
+        return _Listing(revision, files)
     # The client tells only each file's last commit. The newest is the head, unless that merged or only deleted.
     newest = max(entry.get("CommittedDate") or 0 for entry in entries)
     heads = {str(entry.get("Revision")) for entry in entries if (entry.get("CommittedDate") or 0) == newest}
     for commit in sorted(filter(_COMMIT.fullmatch, heads)):
         if _files(_list(repo, kind, commit, subject)) == files:
-            return commit, files
-    return revision, files
+            return _Listing(commit, files)
+    return _Listing(revision, files)
 
 
 def _list(repo: str, kind: Kind, revision: str, subject: str) -> list[dict[str, Any]]:
@@ -161,22 +175,21 @@ def _listing_file(home: Path, revision: str) -> Path:
     return home / "tunerhub" / f"{quote(revision, safe='')}.json"
 
 
-def _kept(home: Path, revision: str) -> tuple[str, dict[str, File]] | None:
+def _read_listing(home: Path, revision: str) -> _Listing | None:
     try:
         pinned, files = json.loads(_listing_file(home, revision).read_bytes())
     except (OSError, ValueError):
         return None
-    return pinned, {name: File(*file) for name, file in files.items()}
+    return _Listing(pinned, {name: File(*file) for name, file in files.items()})
 
 
-def _keep(home: Path, asked: str, pinned: str, files: dict[str, File]) -> None:
-    for revision in {asked, pinned}:
-        if _kept(home, revision) != (pinned, files):
-            path = _listing_file(home, revision)
-            with disk.writing(path):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with FileLock(path.with_suffix(".lock")):
-                    disk.write_text(path, json.dumps([pinned, files]))
+def _write_listing(home: Path, revision: str, listing: _Listing) -> None:
+    if _read_listing(home, revision) != listing:
+        path = _listing_file(home, revision)
+        with disk.writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):
+                disk.write_text(path, json.dumps(listing))
 
 
 def client(subject: str) -> ModuleType:
@@ -197,7 +210,8 @@ def api(subject: str) -> Any:
 def quiet() -> Iterator[None]:
     """The client logs each retry, and has no switch for its progress bars, which would litter a log file."""
     logger = logging.getLogger("modelscope_hub")
-    level, watched = logger.level, console.stderr.is_terminal or console.stderr.is_jupyter
+    level = logger.level
+    watched = console.stderr.is_terminal or console.stderr.is_jupyter
     logger.setLevel(logging.CRITICAL)
     try:
         with nullcontext() if watched else redirect_stderr(io.StringIO()):
