@@ -19,7 +19,7 @@ from tunerhub.models.placement import Placement
 
 
 def model_of(config: Any, options: ModelOptions, placement: Placement) -> Any:
-    attention = None if options.attn_implementation != "eager" else "eager"  # Others may need a GPU to be named.
+    attention = "eager" if options.attn_implementation == "eager" else None  # Others may need a GPU to be named.
     with loading("architecture", str(options.name)), torch.device("meta"):
         model = parts.auto_class(config).from_config(
             copy.deepcopy(config),
@@ -28,7 +28,8 @@ def model_of(config: Any, options: ModelOptions, placement: Placement) -> Any:
             trust_remote_code=options.trust_remote_code,
         )
     stored = getattr(config, "quantization_config", None)
-    if bits := _bits(dict(stored or placement.quantization or {})):
+    bits = _bits(dict(stored or placement.quantization or {}))
+    if bits:
         for module in model.modules():
             if isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings():
                 quantised.sketch(module, bits)

@@ -47,11 +47,12 @@ class Deferred(Tensor):
         kwargs = kwargs or {}
         if (func.is_view and func is not _aten.view.dtype) or func is _aten._unsafe_view.default:
             return _view(func, *args, **kwargs)
-        if func in _PUT_OFF and (result := _PUT_OFF[func](*args, **kwargs)) is not None:
+        result = _DEFERRABLE[func](*args, **kwargs) if func in _DEFERRABLE else None
+        if result is not None:
             return result
-        for at, argument in enumerate(func._schema.arguments):
+        for position, argument in enumerate(func._schema.arguments):
             if argument.alias_info and argument.alias_info.is_write:
-                _hold(func, args[at] if at < len(args) else kwargs.get(argument.name))
+                _hold(func, args[position] if position < len(args) else kwargs.get(argument.name))
         args, kwargs = tree_map_only(Deferred, read, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -77,10 +78,10 @@ class Deferred(Tensor):
         return read(self).tolist()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        twin = defer(self.detach().clone())
-        twin.requires_grad_(self.requires_grad)
-        vars(twin).update(vars(self) | {"source": twin.source})
-        return twin
+        copy = defer(self.detach().clone())
+        copy.requires_grad_(self.requires_grad)
+        vars(copy).update(vars(self) | {"source": copy.source})
+        return copy
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Deferred({tuple(self.shape)}, {self.dtype})"
@@ -109,7 +110,8 @@ def read(tensor: Tensor) -> Tensor:
     """An ordinary tensor with its values."""
     if not isinstance(tensor, Deferred):
         return tensor
-    source, values = tensor.source, tensor.source.held
+    source = tensor.source
+    values = source.held
     if values is None:
         make = _make_stack if len(source.shape) > 2 else _make
         values = make(source.fill, source.shape, tensor.dtype, tensor.device)
@@ -123,8 +125,9 @@ def forget() -> None:
 
 @torch.no_grad()
 def _make(fill: Fill, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    values = torch.empty(shape, dtype=dtype, device=device)
     with torch.autocast(device.type, enabled=False):
-        fill(values := torch.empty(shape, dtype=dtype, device=device))
+        fill(values)
     return values
 
 
@@ -137,7 +140,8 @@ def _hold(func: Any, written: Any) -> None:
         if isinstance(tensor, Deferred):
             if torch.Tag.inplace_view in func.tags:
                 raise NotImplementedError(f"{func} would change the shape of a weight that is read from its file")
-            if (source := tensor.source).held is None:
+            source = tensor.source
+            if source.held is None:
                 source.held = _make(source.fill, source.shape, tensor.dtype, tensor.device)
 
 
@@ -151,7 +155,7 @@ def _is_whole(tensor: Deferred) -> bool:
     return tensor.shape == tensor.source.shape and tensor.is_contiguous()
 
 
-def _as_it_is_now(tensor: Tensor) -> Fill:
+def _snapshot(tensor: Tensor) -> Fill:
     """Later changes to the tensor don't reach this."""
     if not isinstance(tensor, Deferred) or tensor.source.held is not None:
         values = read(tensor).clone()
@@ -165,46 +169,48 @@ def _as_it_is_now(tensor: Tensor) -> Fill:
 def _copy(tensor: Deferred, dtype: Any = None, device: Any = None, **layout: Any) -> Deferred | None:
     if device not in (None, tensor.device):
         return None
-    dtype, fill, shape, own = dtype or tensor.dtype, _as_it_is_now(tensor), tensor.shape, tensor.dtype
-    if dtype == own or (own in (torch.bfloat16, torch.float16) and dtype == torch.float32):
-        return filled(shape, dtype, tensor.device, fill)
-    device = tensor.device
-    return computed(shape, dtype, device, lambda: _make(fill, shape, own, device).to(dtype))
+    fill = _snapshot(tensor)
+    shape, old_dtype, device = tensor.shape, tensor.dtype, tensor.device
+    dtype = dtype or old_dtype
+    if dtype == old_dtype or (old_dtype in (torch.bfloat16, torch.float16) and dtype == torch.float32):
+        return filled(shape, dtype, device, fill)
+    return computed(shape, dtype, device, lambda: _make(fill, shape, old_dtype, device).to(dtype))
 
 
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Deferred | None:
     first = tensors[0]
     dim %= first.ndim
-    if len({(one.dtype, one.device, one.ndim, one.shape[:dim], one.shape[dim + 1 :]) for one in tensors}) > 1:
+    if len({(part.dtype, part.device, part.ndim, part.shape[:dim], part.shape[dim + 1 :]) for part in tensors}) > 1:
         return None
-    shape, sizes = list(first.shape), [one.shape[dim] for one in tensors]
-    fills = [_as_it_is_now(one) for one in tensors]
+    sizes = [part.shape[dim] for part in tensors]
+    shape = list(first.shape)
     shape[dim] = sum(sizes)
-
-    def fill(out: Tensor) -> None:
-        for part, fill_part in zip(out.split(sizes, dim), fills, strict=True):
-            fill_part(part)
-
-    return filled(shape, first.dtype, first.device, fill)
+    return _joined(tensors, shape, lambda out: out.split(sizes, dim))
 
 
 def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Deferred | None:
-    if len({(one.dtype, one.device, one.shape) for one in tensors}) > 1:
+    if len({(part.dtype, part.device, part.shape) for part in tensors}) > 1:
         return None
-    first, fills = tensors[0], [_as_it_is_now(one) for one in tensors]
-    shape = list(first.shape)
-    shape.insert(dim % (first.ndim + 1), len(tensors))
+    shape = list(tensors[0].shape)
+    shape.insert(dim % (len(shape) + 1), len(tensors))
+    return _joined(tensors, shape, lambda out: out.unbind(dim))
+
+
+def _joined(tensors: Sequence[Tensor], shape: list[int], cut: Callable[[Tensor], Sequence[Tensor]]) -> Deferred:
+    """`cut` gives each tensor's place in the result."""
+    fills = [_snapshot(tensor) for tensor in tensors]
 
     def fill(out: Tensor) -> None:
-        for part, fill_part in zip(out.unbind(dim), fills, strict=True):
+        for part, fill_part in zip(cut(out), fills, strict=True):
             fill_part(part)
 
-    return filled(shape, first.dtype, first.device, fill)
+    return filled(shape, tensors[0].dtype, tensors[0].device, fill)
 
 
 def _index_copy(tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> Deferred:
     """How peft puts trained rows into an embedding."""
-    fill_rest, index, rows = _as_it_is_now(tensor), read(index).clone(), read(source).clone()
+    fill_rest = _snapshot(tensor)
+    index, rows = read(index).clone(), read(source).clone()
 
     def fill(out: Tensor) -> None:
         fill_rest(out)
@@ -217,7 +223,8 @@ def _overwrite(tensor: Tensor, value: Tensor, *_: Any) -> Tensor | None:
     """How peft loads a module that was trained whole."""
     if not (isinstance(tensor, Deferred) and _is_whole(tensor) and tensor.shape == value.shape):
         return None
-    if (converted := _copy(defer(value), tensor.dtype, tensor.device)) is None or tensor.source.held is not None:
+    converted = _copy(defer(value), tensor.dtype, tensor.device)
+    if converted is None or tensor.source.held is not None:
         return None
     tensor.source.fill = converted.source.fill
     return tensor
@@ -232,7 +239,7 @@ def _replace(tensor: Tensor, value: Tensor) -> Tensor | None:
     return tensor
 
 
-_PUT_OFF: dict[Any, Callable[..., Tensor | None]] = {
+_DEFERRABLE: dict[Any, Callable[..., Tensor | None]] = {
     _aten.clone.default: _copy,
     _aten._to_copy.default: _copy,
     _aten.cat.default: _cat,

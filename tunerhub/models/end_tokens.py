@@ -36,15 +36,15 @@ class _Positions(NamedTuple):
 def fit_rows(model: Any, data: Examples, ids: Sequence[int]) -> list[int]:
     """Returns the tokens whose rows it changed. They go in turn, since a tied row is also the next one's input."""
     chosen = np.argsort(data.records["length"] > _MOST_TOKENS, kind="stable")[:_EXAMPLES]
-    examples, fitted = [example.sides[0] for example in data.select(chosen)], []
+    examples = [example.sides[0] for example in data.select(chosen)]
+    fitted = []
     for index in ids:
         if any(example.input_ids[0] == index for example in examples):
             continue  # It also opens each text, and all that follows depends on that row.
-        found = _Positions(*map(torch.cat, zip(*(_positions(model, each, index) for each in examples), strict=True)))
-        found = _with_margins(found, ids)
-        if functional.logsigmoid(found.log_odds[found.is_target]).mean() < _LIKELY_ENOUGH:
+        positions = _with_margins(_joined([_positions(model, example, index) for example in examples]), ids)
+        if functional.logsigmoid(positions.log_odds[positions.is_target]).mean() < _LIKELY_ENOUGH:
             rows = model.get_output_embeddings().weight.data
-            rows[index] += _likeliest_change(found).to(rows)
+            rows[index] += _likeliest_change(positions).to(rows)
             fitted.append(index)
     return fitted
 
@@ -52,39 +52,47 @@ def fit_rows(model: Any, data: Examples, ids: Sequence[int]) -> list[int]:
 @torch.no_grad()
 def _positions(model: Any, example: Example, index: int) -> _Positions:
     ids, labels = (torch.tensor(array[-_MOST_TOKENS:]).long() for array in (example.input_ids, example.labels))
-    seen: list[Tensor] = []
-    with model.get_output_embeddings().register_forward_hook(lambda _, given, made: seen.extend((given[0], made))):
+    at_head: list[Tensor] = []
+    with model.get_output_embeddings().register_forward_hook(
+        lambda _, inputs, result: at_head.extend((inputs[0], result))
+    ):
         output = model(input_ids=ids[None].to(model.device), use_cache=False)
     places = torch.nonzero(labels[1:] != IGNORE).flatten()
-    states, unscaled, logits = (tensor[0, places].float() for tensor in (*seen, output.logits))
+    states, unscaled, logits = (tensor[0, places].float() for tensor in (*at_head, output.logits))
     states *= logits.norm() / unscaled.norm()  # Some models scale the head's output.
-    own = logits[:, index].clone()
+    token_logits = logits[:, index].clone()
     logits[:, index] = -math.inf
-    log_odds = own - logits.logsumexp(1)
+    log_odds = token_logits - logits.logsumexp(1)
     return _Positions(states.cpu(), log_odds.cpu(), labels[places + 1] == index, labels[places])
 
 
-def _with_margins(found: _Positions, end_ids: Sequence[int]) -> _Positions:
+def _joined(parts: Sequence[_Positions]) -> _Positions:
+    return _Positions(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _with_margins(positions: _Positions, end_ids: Sequence[int]) -> _Positions:
     """Makes the fit win by a margin where a rule decides the outcome, so that it holds on texts unlike the examples.
 
     No answer ends at its start, and the base's end token comes after the new one and nowhere else.
     """
-    is_start, is_after_end = found.previous == IGNORE, torch.isin(found.previous, torch.tensor(end_ids))
-    only_comes_after_end = is_after_end[found.is_target].all()
-    is_decided = (is_start & ~found.is_target) | is_after_end | only_comes_after_end
-    handicap = torch.where(found.is_target, -_MARGIN, _MARGIN)
-    return found._replace(log_odds=found.log_odds + handicap * is_decided)
+    is_start = positions.previous == IGNORE
+    is_after_end = torch.isin(positions.previous, torch.tensor(end_ids))
+    only_comes_after_end = is_after_end[positions.is_target].all()
+    is_decided = (is_start & ~positions.is_target) | is_after_end | only_comes_after_end
+    handicap = torch.where(positions.is_target, -_MARGIN, _MARGIN)
+    return positions._replace(log_odds=positions.log_odds + handicap * is_decided)
 
 
-def _likeliest_change(found: _Positions) -> Tensor:
-    size = found.states.norm(dim=1).mean()
-    states, change = found.states / size, torch.zeros(found.states.shape[1], requires_grad=True)
+def _likeliest_change(positions: _Positions) -> Tensor:
+    size = positions.states.norm(dim=1).mean()
+    states = positions.states / size
+    change = torch.zeros(states.shape[1], requires_grad=True)
     optimizer = torch.optim.LBFGS([change], max_iter=200, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        log_odds, targets = found.log_odds + states @ change, found.is_target.float()
-        value = functional.binary_cross_entropy_with_logits(log_odds, targets, reduction="sum")
+        log_odds = positions.log_odds + states @ change
+        value = functional.binary_cross_entropy_with_logits(log_odds, positions.is_target.float(), reduction="sum")
         value += _RIDGE * change.square().sum()
         value.backward()
         return value

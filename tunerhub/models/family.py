@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 from transformers import (
+    CONFIG_MAPPING,
     AutoConfig,
     AutoTokenizer,
     PreTrainedConfig,
@@ -20,13 +21,22 @@ from tunerhub.errors import RunError, UserError, cause, some, suggest
 from tunerhub.hub import Location
 from tunerhub.hub.failures import explained
 from tunerhub.libraries.transformers import keep_soft_caps
-from tunerhub.models import embeddings, packages, parts
+from tunerhub.models import embeddings, parts
 from tunerhub.models.layout import Layout
 from tunerhub.models.placement import Placement, is_out_of_memory
 from tunerhub.models.source import ModelSource
 from tunerhub.textfile import read_json_object
 
 GENERIC = "transformers"
+# For publishers' checkpoints, which have no record: by model_type, or by architecture where a config may have no type.
+_OUR_PLUGINS = {
+    "baichuan": "tunerhub-baichuan",
+    "chatglm": "tunerhub-chatglm",
+    "chatglm_6b": "tunerhub-chatglm",
+    "MiniCPMForCausalLM": "tunerhub-minicpm",
+}
+# The second holds a model's own code, which is saved with it.
+_STOCK_PACKAGES = ("transformers", "transformers_modules")
 
 
 class ModelFamily(Component):
@@ -46,7 +56,7 @@ class ModelFamily(Component):
 
     def load_config(self, source: ModelSource) -> PreTrainedConfig:
         if not self.options.trust_remote_code:
-            packages.check(source, unclaimed=type(self) is ModelFamily and self.options.type == "auto")
+            _check_plugin(source, unclaimed=type(self) is ModelFamily and self.options.type == "auto")
         with loading("config", source.base.name):
             return self._with_overrides(source.config, AutoConfig.from_pretrained(**self._from(source.base)))
 
@@ -57,7 +67,8 @@ class ModelFamily(Component):
         if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1 and not tokenizer.tokenize("a b c 1"):
             raise UserError(f"{source.tokenizer.name} has no tokenizer files. Name some with model.tokenizer.")
         # A multimodal model may have it only in its processor's file, which the tokenizer doesn't read.
-        if not tokenizer.chat_template and (path := source.file("chat_template.json")):
+        path = source.file("chat_template.json")
+        if path and not tokenizer.chat_template:
             tokenizer.chat_template = read_json_object(path).get("chat_template")
         return tokenizer
 
@@ -100,7 +111,8 @@ class ModelFamily(Component):
             )
         if attention == "auto":
             keep_soft_caps(model)
-        if lacking := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+        lacking = sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
+        if lacking:
             raise UserError(
                 f"{source.base.name} has no weights of the right shape for {some(lacking)}, "
                 f"so as a {type(model).__name__} they would be random."
@@ -113,39 +125,64 @@ class ModelFamily(Component):
 
 def recognise(config: Mapping[str, Any]) -> str:
     """The name of the one family that recognises a config.json, or else the generic one."""
-    takers = []
+    matches = []
     for name in registry.names("models"):
         try:
             family = registry.resolve("models", name, f"the model family {name!r}")
             assert issubclass(family, ModelFamily)
             if family.recognises(config):
-                takers.append(name)
+                matches.append(name)
         except Exception as error:
             reason = error if isinstance(error, UserError) else f"the model family {name!r} failed: {cause(error)}"
             console.warn(f"{reason} (skipped)")
-    if len(takers) > 1:
-        raise UserError(f"the families {' and '.join(takers)} all recognise the model. Pick one with model.type.")
-    return takers[0] if takers else GENERIC
+    if len(matches) > 1:
+        raise UserError(f"the families {' and '.join(matches)} all recognise the model. Pick one with model.type.")
+    return matches[0] if matches else GENERIC
 
 
 def needed_plugin(family: ModelFamily, source: ModelSource, config: Any, tokenizer: Any, adapter: bool) -> str | None:
     """The package without which a result can't be opened, if any."""
     if adapter and not family.reads_as_stock(source):
         return registry.package_of(type(family))
-    return packages.behind(type(config), type(tokenizer))
+    foreign = [cls for cls in (type(config), type(tokenizer)) if cls.__module__.split(".")[0] not in _STOCK_PACKAGES]
+    return registry.package_of(foreign[0]) if foreign else None
+
+
+def _check_plugin(source: ModelSource, unclaimed: bool) -> None:
+    """Refuse a model whose plugin is not at work. `unclaimed` says that no family recognised it, and none was named."""
+    kind = str(source.config.get("model_type"))
+    names = [] if kind in CONFIG_MAPPING else [kind, *map(str, source.config.get("architectures") or ())]
+    ours = next((_OUR_PLUGINS[name] for name in names if name in _OUR_PLUGINS), None)
+    if ours in registry.plugin_versions():
+        raise UserError(
+            f"the plugin {ours} has not taken {source.base.name}: either model.type names another family, or this is "
+            "a variant that the plugin doesn't cover. The model's own code runs only with model.trust_remote_code=true."
+        )
+    if ours:
+        raise UserError(
+            f"{source.base.name} needs the plugin {ours}. In a clone of tunerhub: pip install plugins/{ours}"
+        )
+    recorded = source.record().get("plugin") if unclaimed else None
+    # Unlike the others, a whole model's classes are at work as soon as they are imported.
+    if recorded and (source.adapter or kind not in CONFIG_MAPPING):
+        raise UserError(
+            f"{source.named.name} needs the plugin {recorded}, but no installed model family recognises it. "
+            "Install that plugin, or name its family with --cfg model.type=FAMILY."
+        )
 
 
 def length_limit(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int | None:
     text = config.get_text_config()
     limits = [getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len", "seq_length")]
-    return next((n for n in (*limits, tokenizer.model_max_length) if isinstance(n, int) and 1 < n < 2**30), None)
+    limits.append(tokenizer.model_max_length)
+    return next((limit for limit in limits if isinstance(limit, int) and 1 < limit < 2**30), None)
 
 
 def check_length(model: PreTrainedModel, limit: int | None, longest: int) -> None:
     if limit is None or longest <= limit:
         return
     message = f"the longest example has {longest} tokens, but the model was made for {limit}"
-    tables = [one for one in set(model.modules()) - set(embeddings.layers(model)) if isinstance(one, nn.Embedding)]
+    tables = {module for module in model.modules() if isinstance(module, nn.Embedding)} - set(embeddings.layers(model))
     if any(limit <= table.num_embeddings < longest for table in tables):
         raise UserError(f"{message}, and has no more positions. Lower preprocessor.sequence_length.")
     console.warn(f"{message}.")
@@ -180,7 +217,8 @@ def _overridden(
         if key in ("rope_scaling", "rope_parameters", "rope_theta") and getattr(config, "rope_parameters", None):
             # Given apart, transformers would ignore a new theta, and reset it under a new scaling.
             change = {"rope_theta": value} if key == "rope_theta" else dict(value or {"rope_type": "default"})
-            change.update({"rope_type": change["type"]} if "type" in change else {})
+            if "type" in change:
+                change["rope_type"] = change["type"]
             result["rope_parameters"] = {**config.rope_parameters, **(result.get("rope_parameters") or {}), **change}
             if "factor" in change and result["rope_parameters"].get("rope_type") == "default":
                 raise UserError(f"model.{node}.{key} has a factor but no rope_type, such as linear or yarn.")

@@ -21,7 +21,8 @@ def why_unused() -> str | None:
     """Where torch offers no accelerator: the cause and the cure, if this process was meant to have a GPU."""
     if any(os.environ.get(name) in _NONE for name in _SELECTORS) or os.environ.get("ACCELERATE_TORCH_DEVICE"):
         return None
-    if card := _nvidia_card():
+    card = _nvidia_card()
+    if card:
         return _explained(card, "CUDA", torch.version.cuda)
     if _has_amd_card():
         return _explained("an AMD GPU", "ROCm", torch.version.hip)
@@ -50,8 +51,8 @@ def _explained(card: str, toolkit: str, built_for: str | None) -> str:
         torch.cuda.init()
     except RuntimeError as error:
         reason = cause(error)
-    chosen = "".join(f"Correct {name}={os.environ[name]}, or " for name in _SELECTORS if name in os.environ)
-    cure = f"{chosen}update" if chosen else "Update"
+    corrections = "".join(f"Correct {name}={os.environ[name]}, or " for name in _SELECTORS if name in os.environ)
+    cure = f"{corrections}update" if corrections else "Update"
     return (
         f"{start}, built for {toolkit} {built_for}, can't use it ({reason}). "
         f"{cure} the driver, or install a build that suits the driver {_INSTALL}"

@@ -18,9 +18,9 @@ class Layout:
     fused: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     """Layers that stack the rows of several: for each, its parts in order, and how many rows each has."""
 
-    def names(self, name: str) -> list[str]:
-        """What the architecture calls a layer or a tensor. A fused one has several names."""
-        return list(self._parts(name))
+    def names(self, *names: str) -> list[str]:
+        """What the architecture calls these layers or tensors. A fused one has several names."""
+        return [part for name in names for part in self._parts(name)]
 
     def convert(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A checkpoint's or an adapter's tensors under the architecture's names. Nothing is copied."""

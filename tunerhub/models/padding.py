@@ -20,7 +20,8 @@ def add_rows(model: Any) -> None:
     """
     tokens = embeddings.size(model)
     embeddings.grow(model, _rounded_up(tokens))
-    if spare := list(range(tokens, embeddings.size(model))):
+    spare = list(range(tokens, embeddings.size(model)))
+    if spare:
         config = model.generation_config
         config.suppress_tokens = [*(config.suppress_tokens or ()), *spare]
 
@@ -30,14 +31,16 @@ def add_hidden_rows(model: Any) -> None:
 
     Only the matrices are padded. The logits, the config and `state_dict` stay as they were, and so does the softmax.
     """
-    head, tokens = model.get_output_embeddings(), embeddings.size(model)
+    head = model.get_output_embeddings()
+    tokens = embeddings.size(model)
     if head is None or tokens == _rounded_up(tokens) or not _is_plain(head):
         return
     parts = [*model.get_input_embeddings().modules(), *head.modules()]
     if any(isinstance(part, LoraLayer) for part in parts):
         return  # Its own matrices have a row or a column for each token.
     matrices = {part.weight for part in parts if isinstance(part, nn.Embedding | nn.Linear)}
-    layers = [one for one in model.modules() if isinstance(one, nn.Embedding | nn.Linear) and one.weight in matrices]
+    candidates = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.Linear)]
+    layers = [layer for layer in candidates if layer.weight in matrices]
     for tensor in {tensor for layer in layers for tensor in layer.parameters(recurse=False)}:
         embeddings.extend(tensor, tokens, _rounded_up(tokens))
     for layer in layers:
@@ -81,12 +84,12 @@ def _is_plain(head: nn.Module) -> bool:
 
 def _change_class(module: nn.Module, new: type) -> None:
     """A hook on the module would rule out threads, and the chunked head calls `forward` past hooks."""
-    placing = vars(module).get("_hf_hook")  # Under a device map, it has taken hold of the old `forward`.
-    if placing:
+    hook = vars(module).get("_hf_hook")  # Under a device map, it has taken hold of the old `forward`.
+    if hook:
         remove_hook_from_module(module)
     module.__class__ = new
-    if placing:
-        add_hook_to_module(module, placing)
+    if hook:
+        add_hook_to_module(module, hook)
 
 
 def _real_rows(layer: Any) -> int:
@@ -99,6 +102,7 @@ def _save_real_rows(layer: nn.Module, state: dict[str, Tensor], prefix: str, met
 
 
 def _load_real_rows(layer: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    for name, own in layer.named_parameters(recurse=False):
-        if (given := state.get(prefix + name)) is not None and len(given) == _real_rows(layer):
-            state[prefix + name] = torch.cat([given, own.detach()[len(given) :].to(given)])
+    for name, padded in layer.named_parameters(recurse=False):
+        given = state.get(prefix + name)
+        if given is not None and len(given) == _real_rows(layer):
+            state[prefix + name] = torch.cat([given, padded.detach()[len(given) :].to(given)])

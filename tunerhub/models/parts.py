@@ -34,10 +34,10 @@ def auto_class(config: PreTrainedConfig) -> Any:
 
 def peft_task(model: PreTrainedModel) -> str | None:
     """None where the auto class of peft's task would load another architecture, and the adapter would do nothing."""
-    kind = model.config.model_type
     if model.config.is_encoder_decoder:
         return "SEQ_2_SEQ_LM"
-    return None if type(model).__name__ == MULTIMODAL.get(kind) != CAUSAL.get(kind) else "CAUSAL_LM"
+    kind, loaded = model.config.model_type, type(model).__name__
+    return None if loaded == MULTIMODAL.get(kind) and loaded != CAUSAL.get(kind) else "CAUSAL_LM"
 
 
 def language_model(model: PreTrainedModel) -> set[nn.Module]:
@@ -45,10 +45,12 @@ def language_model(model: PreTrainedModel) -> set[nn.Module]:
     if model.config.model_type not in MULTIMODAL and not model.config.is_encoder_decoder:
         return set(model.modules())
     towers = [model.get_encoder(modality) for modality in ("image", "video", "audio")]
-    other = {part for tower in towers if tower not in (model, model.base_model) for part in tower.modules()}
-    halves = [model.get_decoder(), *([model.get_encoder()] if model.config.is_encoder_decoder else [])]
-    text = [*halves, model.get_input_embeddings(), model.get_output_embeddings()]
-    return {part for module in text if module is not None for part in module.modules()} - other
+    towers = [tower for tower in towers if tower not in (model, model.base_model)]
+    text = [model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()]
+    if model.config.is_encoder_decoder:
+        text.append(model.get_encoder())
+    in_text = {part for module in text if module is not None for part in module.modules()}
+    return in_text - {part for tower in towers for part in tower.modules()}
 
 
 def expert_blocks(model: nn.Module) -> list[nn.Module]:

@@ -36,7 +36,8 @@ class SentencePieces:
 
         Special tokens that aren't pieces get the next ids. `spelled` maps text to the piece that is written for it.
         """
-        spelled, whole = spelled or {}, self._of_kind(self._kinds.USER_DEFINED)
+        spelled = spelled or {}
+        whole = self._of_kind(self._kinds.USER_DEFINED)
         backend = Tokenizer(self._model({str(token) for token in special}, bool(whole)))
         backend.normalizer = normalizers.Sequence(
             [*(normalizers.Replace(text, piece) for text, piece in spelled.items()), *self._normalizers(whole)]
@@ -44,10 +45,12 @@ class SentencePieces:
         if whole:
             longest_first = "|".join(map(_escaped, sorted(whole, key=len, reverse=True)))
             # The second cut keeps the text <0x41> from being read as the piece for that byte.
-            cuts = [(longest_first, "isolated"), ("<0(?=x[0-9A-F]{2}>)", "merged_with_previous")]
-            backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(a), b) for a, b in cuts])
+            at_pieces = pre_tokenizers.Split(Regex(longest_first), "isolated")
+            in_bytes = pre_tokenizers.Split(Regex("<0(?=x[0-9A-F]{2}>)"), "merged_with_previous")
+            backend.pre_tokenizer = pre_tokenizers.Sequence([at_pieces, in_bytes])
         steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        steps += [decoders.Strip(" ", left=1)] if self._proto.normalizer_spec.add_dummy_prefix else []
+        if self._proto.normalizer_spec.add_dummy_prefix:
+            steps.append(decoders.Strip(" ", left=1))
         backend.decoder = decoders.Sequence([*steps, *(decoders.Replace(new, old) for old, new in spelled.items())])
         backend.add_special_tokens(list(special))
         return backend
@@ -56,11 +59,10 @@ class SentencePieces:
         """With the tokens that an earlier fine-tuning added, and their roles. `settings` is tokenizer_config.json."""
         listed = {int(index): token for index, token in settings.get("added_tokens_decoder", {}).items()}
         added = {index: {"content": text} for text, index in self._read("added_tokens.json").items()} | listed
-        roles = {
-            role: _content(self._read("special_tokens_map.json").get(role) or settings.get(role)) for role in _ROLES
-        }
-        own = backend.get_vocab_size()
-        for index in sorted(index for index in added if index >= own):
+        named = self._read("special_tokens_map.json")
+        roles = {role: _content(named.get(role) or settings.get(role)) for role in _ROLES}
+        size = backend.get_vocab_size()
+        for index in sorted(index for index in added if index >= size):
             text = added[index]["content"]
             special = added[index].get("special", text in roles.values())
             backend.add_tokens([AddedToken(text, special=special, normalized=False)])
@@ -87,10 +89,10 @@ class SentencePieces:
             raise UserError(f"{self._folder} has a SentencePiece model that is neither BPE nor unigram.")
         scores = {piece.piece: piece.score for piece in pieces if piece.type == self._kinds.NORMAL}
         merges = [
-            (piece[:at], piece[at:])
+            (piece[:cut], piece[cut:])
             for piece in sorted(scores, key=lambda piece: (-scores[piece], -len(piece)))
-            for at in range(len(piece) - 1, 0, -1)
-            if piece[:at] in scores and piece[at:] in scores
+            for cut in range(len(piece) - 1, 0, -1)
+            if piece[:cut] in scores and piece[cut:] in scores
         ]
         return models.BPE(
             {name: index for index, name in enumerate(names)},
@@ -102,12 +104,13 @@ class SentencePieces:
         )
 
     def _normalizers(self, whole: list[str]) -> list[Any]:
-        spec, steps = self._proto.normalizer_spec, []
+        spec = self._proto.normalizer_spec
+        steps = []
         if spec.precompiled_charsmap:
             table = normalizers.Precompiled(spec.precompiled_charsmap)
             # User-defined pieces, such as the newline, escape the table, so they pass it in disguise.
             changed = sorted((piece for piece in whole if table.normalize_str(piece) != piece), key=len, reverse=True)
-            disguises = {piece: chr(_PRIVATE_USE + at) for at, piece in enumerate(changed)}
+            disguises = {piece: chr(_PRIVATE_USE + number) for number, piece in enumerate(changed)}
             steps += [*(normalizers.Replace(piece, mask) for piece, mask in disguises.items()), table]
             steps += [normalizers.Replace(mask, piece) for piece, mask in disguises.items()]
         if spec.remove_extra_whitespaces:

@@ -49,7 +49,8 @@ def choose_device(name: str) -> torch.device:
         if name == "auto":
             raise _no_gpu(gpus.why_failing(offered_device(), error)) from error
         raise UserError(f"train.device = {name!r} can't be used here ({cause(error)}).") from error
-    if name == "auto" and device.type == "cpu" and (reason := gpus.why_unused()):
+    reason = gpus.why_unused() if name == "auto" and device.type == "cpu" else None
+    if reason:
         raise _no_gpu(reason)
     return device
 
@@ -69,7 +70,8 @@ def _of_this_rank(name: str) -> torch.device:
     if device.index is not None:
         raise UserError(f"train.device = {name!r} would put all ranks on one device. Write {device.type}.")
     count = torch.accelerator.device_count()
-    if (index := ranks.local_rank()) >= count:
+    index = ranks.local_rank()
+    if index >= count:
         raise UserError(f"this node has {count} devices, too few for its processes. Lower --nproc-per-node.")
     torch.accelerator.set_device_index(index)
     return torch.device(device.type, index)
@@ -131,5 +133,5 @@ def _has_bf16(device: torch.device) -> bool:
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    low = dtype != torch.float32
-    return torch.autocast(device.type, dtype=dtype if low else None, enabled=low)
+    is_16_bit = dtype != torch.float32
+    return torch.autocast(device.type, dtype=dtype if is_16_bit else None, enabled=is_16_bit)

@@ -51,7 +51,8 @@ class PortedFamily(ModelFamily):
         self, tensors: dict[str, Tensor], config: PreTrainedConfig, placement: Placement
     ) -> dict[str, Tensor]:
         """The model's state, from a checkpoint that is the publisher's or an earlier result."""
-        return self.layout(config).convert({key: one for key, one in tensors.items() if not key.endswith("inv_freq")})
+        weights = {key: tensor for key, tensor in tensors.items() if not key.endswith("inv_freq")}
+        return self.layout(config).convert(weights)
 
     @classmethod
     def recognises(cls, config: Mapping[str, Any]) -> bool:
@@ -85,10 +86,12 @@ class PortedFamily(ModelFamily):
         with loading("weights", source.base.name):
             state = self.convert_weights(_read_checkpoint(source.base), config, placement)
             files = {"pretrained_model_name_or_path": None, "state_dict": state}
-            if (path := source.base.folder / "generation_config.json").is_file():
+            path = source.base.folder / "generation_config.json"
+            if path.is_file():
                 files["generation_config"] = GenerationConfig.from_dict(read_json_object(path))
         model = self._from_pretrained(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], files, source, config, placement)
-        if unused := sorted(state.keys() - model.state_dict().keys()):
+        unused = sorted(state.keys() - model.state_dict().keys())
+        if unused:
             raise UserError(f"{source.base.name} has weights that a {self.name} model has no use for: {some(unused)}.")
         model.name_or_path = model.config.name_or_path = source.base.name
         return model

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from transformers.utils import logging as transformers_logging
 
@@ -16,21 +16,14 @@ logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= loggin
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
     """What their warnings would say that matters, such as missing weights, is checked and reported by us."""
-    loggers = {one: one.level for one in map(logging.getLogger, ("transformers", "bitsandbytes", "matplotlib"))}
-    hide_bars = transformers_logging.is_progress_bar_enabled() and (
-        console.stderr.quiet or not console.stderr.is_terminal
-    )
-    with warnings.catch_warnings():
+    shows_bars = console.stderr.is_terminal and not console.stderr.quiet
+    with warnings.catch_warnings(), ExitStack() as undo:
         warnings.filterwarnings("ignore", module=r"(peft|bitsandbytes|transformers|huggingface_hub|deepspeed)\.")
         warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed\.")
-        for logger in loggers:
+        for logger in map(logging.getLogger, ("transformers", "bitsandbytes", "matplotlib")):
+            undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
-        if hide_bars:
+        if transformers_logging.is_progress_bar_enabled() and not shows_bars:
             transformers_logging.disable_progress_bar()
-        try:
-            yield
-        finally:
-            for logger, level in loggers.items():
-                logger.setLevel(level)
-            if hide_bars:
-                transformers_logging.enable_progress_bar()
+            undo.callback(transformers_logging.enable_progress_bar)
+        yield

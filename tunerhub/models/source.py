@@ -17,6 +17,11 @@ ADAPTER_RECORD = "tunerhub.json"
 """Beside a result: what stock files have no place for, such as how an adapter's base was loaded."""
 
 
+def read_record(folder: Path) -> dict[str, Any]:
+    path = folder / ADAPTER_RECORD
+    return read_json_object(path) if path.is_file() else {}
+
+
 def are_other_weights(then: str, now: str) -> bool:
     """By two identities. A hub commit and a folder's digest differ even for the same weights, and in their length."""
     return len(then) == len(now) and then != now
@@ -41,8 +46,7 @@ class ModelSource:
 
     def record(self) -> dict[str, Any]:
         """What tunerhub noted beside the adapter, or else beside the whole model."""
-        path = (self.adapter or self.base).folder / ADAPTER_RECORD
-        return read_json_object(path) if path.is_file() else {}
+        return read_record((self.adapter or self.base).folder)
 
     def base_on_hub(self) -> dict[str, str | None] | None:
         """For an adapter's record: the hub model that the name in peft's config stands for."""
@@ -58,9 +62,7 @@ def open_model(
     """`loaded` is a model object that takes the place of `model.name`. `hub` is for ids with no prefix."""
     if hasattr(loaded, "peft_config"):
         raise UserError("the model already has an adapter. Pass its base, and name the adapter in tuner.init_from.")
-    named = (
-        _origin(loaded) if loaded is not None else find_model(str(options.name), options.revision, "model.name", hub)
-    )
+    named = find_model(str(options.name), options.revision, "model.name", hub) if loaded is None else _origin(loaded)
     adapter, base = None, named
     if (named.folder / ADAPTER_CONFIG).is_file():
         if init_from:
@@ -89,7 +91,8 @@ def _origin(loaded: Any) -> Location:
     """Where a model object came from, as far as it knows. Nothing is fetched."""
     if not hasattr(loaded, "get_input_embeddings"):
         raise UserError(f"model must be a name or a transformers model, but is a {type(loaded).__name__}.")
-    if (name := loaded.name_or_path) and Path(name).is_dir():
+    name = loaded.name_or_path
+    if name and Path(name).is_dir():
         return locate(name, None, "model")
     return Location(name, Path(os.devnull), getattr(loaded.config, "_commit_hash", None))
 
@@ -113,9 +116,9 @@ def _base_of(adapter: Location, moved_to: str | None, hub: str) -> Location:
     if not config.get("base_model_name_or_path"):
         raise UserError(f"the adapter {adapter.name} does not name its base model. {advice}")
     name, revision = config["base_model_name_or_path"], config.get("revision")
-    record = read_json_object(adapter.folder / ADAPTER_RECORD) if (adapter.folder / ADAPTER_RECORD).is_file() else {}
+    on_hub = read_record(adapter.folder).get("base_on_hub")
     # peft's config can't say which hub it means. If its name has been edited since, the edit wins.
-    if isinstance(on_hub := record.get("base_on_hub"), dict) and on_hub.get("in_peft") == name:
+    if isinstance(on_hub, dict) and on_hub.get("in_peft") == name:
         name, revision = on_hub.get("name"), revision or on_hub.get("revision")
     try:
         return find_model(str(name), revision and str(revision), "the adapter's base model", adapter.hub or hub)

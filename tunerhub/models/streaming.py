@@ -34,7 +34,9 @@ def streamed(quantise_on: torch.device = CPU) -> Iterator[None]:
     def load(model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *rest: Any, **named: Any) -> Any:
         quantizer = load_config.hf_quantizer
         if state_dict is None and not (quantizer and quantizer.pre_quantized):
-            state_dict = {name: one for file in checkpoint_files for name, one in read_tensors(Path(file)).items()}
+            state_dict = {}
+            for file in checkpoint_files:
+                state_dict |= read_tensors(Path(file))
         if quantizer and not quantizer.pre_quantized:
             quantizer.get_quantize_ops = partial(_Quantise, quantizer.get_quantize_ops(), quantise_on)
         return stock(model, state_dict, checkpoint_files, load_config, *rest, **named)
@@ -59,10 +61,10 @@ def deferred_tensors(file: Path) -> dict[str, Tensor]:
     tensors = _mapped(file)
     if file.suffix != ".safetensors" and not zipfile.is_zipfile(file):
         return tensors
-    return {
-        name: deferred.filled(one.shape, one.dtype, CPU, partial(_fill, file, name)) if one.ndim > 1 else one.clone()
-        for name, one in tensors.items()
-    }
+    for name, tensor in tensors.items():
+        fill = partial(_fill, file, name)
+        tensors[name] = deferred.filled(tensor.shape, tensor.dtype, CPU, fill) if tensor.ndim > 1 else tensor.clone()
+    return tensors
 
 
 def _mapped(file: Path) -> dict[str, Tensor]:
@@ -92,6 +94,6 @@ class _Quantise:
         self.operation, self.device = operation, device
 
     def convert(self, tensors: dict[str, Any], **context: Any) -> dict[str, Tensor]:
-        given = tree_map_only(Tensor, lambda one: deferred.read(one).to(self.device), dict(tensors))
+        given = tree_map_only(Tensor, lambda tensor: deferred.read(tensor).to(self.device), dict(tensors))
         made: dict[str, Tensor] = self.operation.convert(given, **context)
-        return made if self.device == CPU else {name: one.to(CPU) for name, one in made.items()}
+        return made if self.device == CPU else {name: tensor.to(CPU) for name, tensor in made.items()}

@@ -59,30 +59,34 @@ def translate_config(config: LoraConfig, layout: Layout, tensors: dict[str, Tens
         adapted = {key.removeprefix(_PREFIX).partition(".lora_")[0] for key in tensors if ".lora_" in key}
         config.target_modules = adapted
     for option in ("target_modules", "exclude_modules", "modules_to_save"):
-        if isinstance(names := getattr(config, option), list | set):
-            setattr(config, option, type(names)(new for name in names for new in layout.names(name)))
+        names = getattr(config, option)
+        if isinstance(names, list | set):
+            setattr(config, option, type(names)(layout.names(*names)))
     for option in ("rank_pattern", "alpha_pattern", "trainable_token_indices"):
-        if isinstance(by_name := getattr(config, option), dict):
-            if pattern := next((name for name in by_name if not re.fullmatch(r"[\w.]+", name)), None):
+        by_name = getattr(config, option)
+        if isinstance(by_name, dict):
+            pattern = next((name for name in by_name if not re.fullmatch(r"[\w.]+", name)), None)
+            if pattern:
                 raise UserError(f"the adapter's {option} has the pattern {pattern!r}. Write out the layers' names.")
             setattr(config, option, {new: value for name, value in by_name.items() for new in layout.names(name)})
 
 
 def fit_embeddings(tensors: dict[str, Tensor], config: LoraConfig, model: PreTrainedModel, folder: Path) -> None:
     """Bring the whole embeddings that peft saves after a resize to this model's size, which holds every token."""
-    both, whole = {model.get_input_embeddings(), model.get_output_embeddings()}, tuple(config.modules_to_save or ())
-    layers = {name: module for name, module in model.named_modules() if module in both}
+    whole = tuple(config.modules_to_save or ())
+    layers = embeddings.input_and_head(model)
     is_untied = embeddings.is_tied(model) and any(name.endswith(whole) for name in layers)
     for name, layer in layers.items():
-        stem, own = f"{_PREFIX}{name}", layer.weight.detach()
+        stem = f"{_PREFIX}{name}"
+        matrix = layer.weight.detach()
         tensors.pop(f"{stem}.original_module.weight", None)  # What the trained copy has replaced.
-        if (trained := tensors.pop(f"{stem}.modules_to_save.weight", None)) is not None:
-            tensors[f"{stem}.weight"] = trained
+        if f"{stem}.modules_to_save.weight" in tensors:
+            tensors[f"{stem}.weight"] = tensors.pop(f"{stem}.modules_to_save.weight")
         for key in tensors.keys() & {f"{stem}.weight", f"{stem}.base_layer.weight"}:
             # Its tokenizer shows that rows past the model's are padding, to a multiple of 64 or so.
-            saved = tensors[key][: len(own) if (folder / "tokenizer_config.json").is_file() else None]
-            fits = saved.shape[1:] == own.shape[1:]
-            tensors[key] = torch.cat([saved, own[len(saved) :].to(saved)]) if fits else saved
+            saved = tensors[key][: len(matrix) if (folder / "tokenizer_config.json").is_file() else None]
+            fits = saved.shape[1:] == matrix.shape[1:]
+            tensors[key] = torch.cat([saved, matrix[len(saved) :].to(saved)]) if fits else saved
         # A tied head whose embedding was replaced goes on with the old matrix, to which the resize added rows.
         if is_untied and not name.endswith(whole) and f"{stem}.weight" in tensors and not config.ensure_weight_tying:
             config.modules_to_save = [*whole, name]
@@ -97,25 +101,24 @@ def take_rows(
 ) -> dict[str, dict[int, Tensor]]:
     """Remove the embedding rows that the adapter trained from its tensors, and return them by layer and id."""
     rows: dict[str, dict[int, Tensor]] = {}
-    indices = config.trainable_token_indices if config else None
+    indices = (config.trainable_token_indices if config else None) or {}
+    whole = tuple(config.modules_to_save or ()) if config else ()
     for name, layer in embedding_layers(model).items():
-        if (delta := tensors.pop(f"{_PREFIX}{name}{_ROWS}", None)) is not None:
-            ids = indices if isinstance(indices, list) else _for_layer(indices or {}, name)
+        stem = f"{_PREFIX}{name}"
+        ids = _for_layer(indices, name) if isinstance(indices, dict) else indices
+        delta = tensors.pop(f"{stem}{_ROWS}", None)
+        if delta is not None:
             if len(ids) != len(delta) or max(ids) >= len(layer.weight):
                 raise UserError(f"the adapter's token rows for {name} don't fit its config or the tokenizer.")
             rows[name] = dict(zip(ids, delta, strict=True))
-        elif indices and (
-            _for_layer(indices, name) if isinstance(indices, dict) else layer is model.get_input_embeddings()
-        ):
-            raise UserError(f"the adapter lacks the weights {_PREFIX}{name}{_ROWS}.")
-        if not (config and name.endswith(tuple(config.modules_to_save or ()))):
-            for key in (f"{_PREFIX}{name}.weight", f"{_PREFIX}{name}.base_layer.weight"):
-                if key in tensors:
-                    rows[name] = _changed_rows(tensors.pop(key), layer.weight, key) | rows.get(name, {})
-    if embeddings.is_tied(model):
+        elif ids and (isinstance(indices, dict) or layer is model.get_input_embeddings()):
+            raise UserError(f"the adapter lacks the weights {stem}{_ROWS}.")
+        for key in (f"{stem}.weight", f"{stem}.base_layer.weight"):
+            if key in tensors and not name.endswith(whole):
+                rows[name] = _changed_rows(tensors.pop(key), layer.weight, key) | rows.get(name, {})
+    if embeddings.is_tied(model) and not whole:
         head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
-        if not (config and config.modules_to_save):
-            tensors.pop(f"{_PREFIX}{head}.weight", None)
+        tensors.pop(f"{_PREFIX}{head}.weight", None)
     return rows
 
 
@@ -134,21 +137,22 @@ def load(model: Any, tensors: dict[str, Tensor], rows: dict[str, dict[int, Tenso
         tensors = _with_fused_experts(model, tensors)
     for key in [key for key in expected if key.endswith(_ROWS)]:
         layer = key.removeprefix(_PREFIX).removesuffix(_ROWS)
-        kept, ids = rows.get(layer, {}), _for_layer(model.peft_config["default"].trainable_token_indices, layer)
+        ids = _for_layer(model.peft_config["default"].trainable_token_indices, layer)
+        kept = rows.get(layer, {})
         fresh = expected[key].float().cpu()
-        tensors[key] = torch.stack([kept.get(index, fresh[at]).float() for at, index in enumerate(ids)])
+        tensors[key] = torch.stack([kept.get(token, fresh[row]).float() for row, token in enumerate(ids)])
+    misshapen = {key for key in expected.keys() & tensors if expected[key].shape != tensors[key].shape}
     problems = {
         "lacks": expected.keys() - tensors.keys(),
         "has weights that fit no layer:": tensors.keys() - expected.keys(),
-        "has the wrong shape for": {
-            key for key in expected.keys() & tensors if expected[key].shape != tensors[key].shape
-        },
+        "has the wrong shape for": misshapen,
     }
     if any(problems.values()):
         listed = "; and it ".join(f"{what} {some(sorted(keys), 2)}" for what, keys in problems.items() if keys)
         raise UserError(f"the adapter {path} does not fit the model: it {listed}.")
     # peft renames keys by transformers' rules for old checkpoints, which for some models misses the layer.
-    if missed := set_peft_model_state_dict(model, tensors).unexpected_keys:
+    missed = set_peft_model_state_dict(model, tensors).unexpected_keys
+    if missed:
         raise UserError(f"peft could not load {some(missed, 2)} of the adapter {path} into this architecture.")
 
 

@@ -58,8 +58,9 @@ class Tuner(Component):
     def save(self, model: Any, folder: Path) -> None:
         """Write the finished model in a standard format."""
         # transformers refuses to save some generation configs that it loads. Ours is written separately.
-        own, model.generation_config = model.generation_config, GenerationConfig()
+        generation_config = model.generation_config
+        model.generation_config = GenerationConfig()
         try:
             model.save_pretrained(folder)
         finally:
-            model.generation_config = own
+            model.generation_config = generation_config

@@ -38,10 +38,12 @@ class Freeze(Full):
 
     def apply(self, model: PreTrainedModel, token_ids: Sequence[int], source: ModelSource) -> nn.Module:
         super().apply(model, token_ids, source)
-        options, everything = self.options, {one for one in model.parameters() if one.requires_grad}
+        options = self.options
+        everything = {weight for weight in model.parameters() if weight.requires_grad}
         count = options.last_layers or (0 if options.train or options.frozen else 2)
         chosen = _last_layers(model, count) | self._matching(model, "train") if count or options.train else everything
-        frozen, tables = self._matching(model, "frozen"), {layer.weight for layer in embeddings.layers(model)}
+        frozen = self._matching(model, "frozen")
+        tables = set(embeddings.matrices(model))
         if set(token_ids) - {model.generation_config.pad_token_id}:
             if tables & frozen:
                 raise UserError(
@@ -66,22 +68,27 @@ class Freeze(Full):
         super().describe(model, folder)
 
     def _matching(self, model: PreTrainedModel, option: str) -> set[nn.Parameter]:
-        named, chosen = dict(model.named_parameters(remove_duplicate=False)), set()
-        for pattern in (name for given in getattr(self.options, option) for name in self.layout.names(given)):
-            if not (found := {one for name, one in named.items() if fnmatchcase(f".{name}.", f"*.{pattern}.*")}):
+        named = dict(model.named_parameters(remove_duplicate=False))
+        chosen = set()
+        for pattern in self.layout.names(*getattr(self.options, option)):
+            matches = {weight for name, weight in named.items() if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+            if not matches:
                 parts = dict.fromkeys(part for name in named for part in name.split(".") if not part.isdigit())
                 raise UserError(f"tuner.{option}: {pattern!r} matches no weight. {suggest(pattern, parts)}")
-            chosen |= found
+            chosen |= matches
         return chosen
 
 
 def _last_layers(model: PreTrainedModel, count: int) -> set[nn.Parameter]:
     """The stack of layers is the list of modules that has the most weights."""
-    inside = model if isinstance(decoder := model.get_decoder(), nn.Linear) else decoder
+    decoder = model.get_decoder()
+    inside = model if isinstance(decoder, nn.Linear) else decoder
     lists = (module for module in inside.modules() if isinstance(module, nn.ModuleList))
-    stack = max(
-        lists, key=lambda one: sum(whole_shape(part).numel() for part in one.parameters()), default=nn.ModuleList()
-    )
+    stack = max(lists, key=_weight_count, default=nn.ModuleList())
     if count > len(stack):
         raise UserError(f"tuner.last_layers is {count}, but the model has {len(stack)} layers.")
     return {parameter for layer in list(stack)[len(stack) - count :] for parameter in layer.parameters()}
+
+
+def _weight_count(module: nn.Module) -> int:
+    return sum(whole_shape(weight).numel() for weight in module.parameters())

@@ -26,11 +26,13 @@ class Full(Tuner):
         model.requires_grad_(False)
         for module in parts.language_model(model):
             # Marian's and Pegasus's positions are fixed tables that only look like weights.
-            for parameter in () if "Sinusoidal" in type(module).__name__ else module.parameters(recurse=False):
-                parameter.requires_grad = True
+            if "Sinusoidal" not in type(module).__name__:
+                for parameter in module.parameters(recurse=False):
+                    parameter.requires_grad = True
         return model
 
     def state(self, model: nn.Module) -> dict[str, Tensor]:
         """With a frozen vision tower and the stored buffers, such as a router's bias, a checkpoint is a whole model."""
         stored = model.state_dict()
-        return dict(model.named_parameters()) | {name: one for name, one in model.named_buffers() if name in stored}
+        buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
+        return dict(model.named_parameters()) | buffers

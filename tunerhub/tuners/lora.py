@@ -64,21 +64,17 @@ class Lora(Tuner):
         stored = adapter_files.read_config(start) if start and not start.is_file() else None
         whole = targets.whole_modules(model, self.options.modules_to_save, self.layout)
         config = self._continued(stored, model, whole) if stored else self._new(model, whole)
-        tensors = self.layout.convert(adapter_files.read_weights(start)) if start else {}
-        if start and stored:
-            adapter_files.translate_config(config, self.layout, tensors)
-            adapter_files.fit_embeddings(tensors, config, model, start)
-        rows = adapter_files.take_rows(tensors, config if stored else None, model) if start else {}
-        ids = sorted({*token_ids, *(index for layer in rows.values() for index in layer)})
+        tensors, rows = {}, {}
+        if start:
+            tensors = self.layout.convert(adapter_files.read_weights(start))
+            if stored:
+                adapter_files.translate_config(config, self.layout, tensors)
+                adapter_files.fit_embeddings(tensors, config, model, start)
+            rows = adapter_files.take_rows(tensors, config if stored else None, model)
+        ids = sorted(set(token_ids).union(*rows.values()))
         config.trainable_token_indices = _trainable_rows(model, ids, config)
         _check_growth(model, source)
-        config.task_type = parts.peft_task(model)
-        by_class = {"base_model_class": type(model).__name__, "parent_library": "transformers"}
-        config.auto_mapping = None if config.task_type else by_class
-        wanted, whole_modules = copy.copy(config.target_modules), copy.copy(config.modules_to_save)
         tuned = _with_adapters(model, config)
-        # peft shortens a long list, and on loading would then match the short names to fused experts.
-        config.target_modules, config.modules_to_save = wanted, whole_modules
         config.base_model_name_or_path, config.revision = source.base.for_peft()
         for parameter in self.state(tuned).values():
             parameter.data = parameter.data.float()
@@ -98,7 +94,7 @@ class Lora(Tuner):
         self.describe(model, folder)
         # Left to itself, peft would save the whole embeddings after a resize.
         tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
-        tensors = {name: deferred.read(one).detach().cpu().contiguous().clone() for name, one in tensors.items()}
+        tensors = {name: deferred.read(tensor).detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
         save_file(tensors, folder / adapter_files.WEIGHTS, metadata={"format": "pt"})
 
     def _targets(self, model: PreTrainedModel, whole: list[str]) -> list[str]:
@@ -121,26 +117,30 @@ class Lora(Tuner):
 
     def _continued(self, stored: LoraConfig, model: PreTrainedModel, whole: list[str]) -> LoraConfig:
         """The adapter's own config, so that options of peft's that tunerhub lacks still hold."""
-        own, options = options_of(stored), self.options
-        if math.isclose(
-            rslora.scale(options.alpha, options.rank, options.rslora),
-            rslora.scale(stored.lora_alpha, stored.r, stored.use_rslora),
-        ):
-            own |= {"alpha": options.alpha, "rslora": options.rslora}  # An export spells rsLoRA's scale the other way.
+        options = self.options
+        theirs = options_of(stored)
+        scale = rslora.scale(options.alpha, options.rank, options.rslora)
+        if math.isclose(scale, rslora.scale(stored.lora_alpha, stored.r, stored.use_rslora)):
+            # An export spells rsLoRA's scale the other way.
+            theirs |= {"alpha": options.alpha, "rslora": options.rslora}
         for key in ("rank", "alpha", "dora", "rslora", "modules_to_save", "target_modules"):
-            given = getattr(self.options, key)
-            if given != own[key] and not (key.count("modules") and self._same_modules(model, key, own[key], whole)):
+            given = getattr(options, key)
+            if given != theirs[key] and not self._same_modules(model, key, theirs[key], whole):
                 raise UserError(
-                    f"tuner.{key} = {given!r}, but the adapter being continued has {own[key]!r}. Leave it unset."
+                    f"tuner.{key} = {given!r}, but the adapter being continued has {theirs[key]!r}. Leave it unset."
                 )
         config = copy.deepcopy(stored)
-        config.lora_dropout, config.inference_mode = self.options.dropout, False
+        config.lora_dropout = options.dropout
+        config.inference_mode = False
         return config
 
-    def _same_modules(self, model: PreTrainedModel, key: str, theirs: list[str], whole: list[str]) -> bool:
+    def _same_modules(self, model: PreTrainedModel, key: str, theirs: Any, whole: list[str]) -> bool:
+        """Whether the option names modules, and the adapter's other names for them come to the same."""
         if key == "modules_to_save":
             return whole == targets.whole_modules(model, theirs, self.layout)
-        return set(self._targets(model, whole)) == set(targets.resolve(model, theirs, self.layout, whole))
+        if key == "target_modules":
+            return set(self._targets(model, whole)) == set(targets.resolve(model, theirs, self.layout, whole))
+        return False
 
 
 def options_of(config: LoraConfig) -> dict[str, Any]:
@@ -159,13 +159,21 @@ def options_of(config: LoraConfig) -> dict[str, Any]:
 
 
 def _with_adapters(model: PreTrainedModel, config: LoraConfig) -> Any:
-    if misread := misread_layers(model, config):
+    config.task_type = parts.peft_task(model)
+    by_class = {"base_model_class": type(model).__name__, "parent_library": "transformers"}
+    config.auto_mapping = None if config.task_type else by_class
+    adapted, whole = copy.copy(config.target_modules), copy.copy(config.modules_to_save)
+    misread = misread_layers(model, config)
+    if misread:
         console.warn(
             f"outside tunerhub, this release of peft would load the adapter of {min(misread)} and its like onto the "
             "experts. Open it there with peft 0.22 or later, or export it with --merge."
         )
     with keeping_layers(misread):
-        return get_peft_model(model, config)
+        tuned = get_peft_model(model, config)
+    # peft shortens a long list, and on loading would then match the short names to fused experts.
+    config.target_modules, config.modules_to_save = adapted, whole
+    return tuned
 
 
 def _trainable_rows(model: PreTrainedModel, ids: list[int], config: LoraConfig) -> dict[str, list[int]] | None:
@@ -174,25 +182,27 @@ def _trainable_rows(model: PreTrainedModel, ids: list[int], config: LoraConfig) 
     layers = [name for name in adapter_files.embedding_layers(model) if not name.endswith(tuple(whole))]
     if not (ids and layers):
         return None
-    both = {model.get_input_embeddings(), model.get_output_embeddings()}
-    names = [name for name, module in model.named_modules() if module in both]
-    adapted = [] if isinstance(config.target_modules, str) else config.target_modules or []
-    if clash := next((target for target in adapted if targets.matching(names, target)), None):
+    names = list(embeddings.input_and_head(model))
+    adapted = config.target_modules if isinstance(config.target_modules, list | set | tuple) else []
+    clash = next((target for target in adapted if targets.matching(names, target)), None)
+    if clash:
         raise UserError(
             f"tuner.target_modules names {clash!r}, but peft can't both adapt that layer and train added tokens in "
             "it. Name it in tuner.modules_to_save instead, or leave it out."
         )
     if len(layers) > 1 and embeddings.only_claims_a_tie(model):
         # peft believes the config, and gives the head the embedding's rows unless the two lists differ.
-        ids = ids if len(ids) > 1 else sorted({*ids, 0 if ids != [0] else 1})
-        return dict.fromkeys(layers, ids) | dict.fromkeys(layers[-1:], ids[::-1])
+        if len(ids) == 1:
+            ids = [0, 1] if ids == [0] else [0, *ids]
+        return dict.fromkeys(layers, ids) | {layers[-1]: ids[::-1]}
     return dict.fromkeys(layers, ids)
 
 
 def _check_growth(model: PreTrainedModel, source: ModelSource) -> None:
-    own = source.config.get("vocab_size")
-    if own and embeddings.size(model) > own and embeddings.only_claims_a_tie(model):
+    stored = source.config.get("vocab_size")
+    if stored and embeddings.size(model) > stored and embeddings.only_claims_a_tie(model):
+        needed = embeddings.size(model)
         raise UserError(
-            f"the added tokens need {embeddings.size(model)} embedding rows, but {source.base.name} has {own}. To open "
+            f"the added tokens need {needed} embedding rows, but {source.base.name} has {stored}. To open "
             "such an adapter peft would resize it, which ruins this model's head. Add fewer tokens, or tune it in full."
         )

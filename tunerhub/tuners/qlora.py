@@ -40,7 +40,8 @@ class QLora(Lora):
 
     def apply(self, model: PreTrainedModel, token_ids: Sequence[int], source: ModelSource) -> nn.Module:
         # peft's prepare_model_for_kbit_training is left out on purpose: it copies the frozen weights to fp32.
-        share, bits = self._quantised_share(model), self.options.bits
+        share = self._quantised_share(model)
+        bits = self.options.bits
         if share == 0:
             advice = "Use lora; a model that is passed as an object must be loaded with a BitsAndBytesConfig."
             raise UserError(f"tuner.type = 'qlora', but none of the model's weights are in {bits} bits. {advice}")

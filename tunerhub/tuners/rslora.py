@@ -8,7 +8,7 @@ from typing import Any
 from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
 
-from tunerhub.models.source import ADAPTER_CONFIG, ADAPTER_RECORD
+from tunerhub.models.source import ADAPTER_CONFIG, ADAPTER_RECORD, read_record
 from tunerhub.textfile import read_json_object
 
 _RECORDED = "rslora"
@@ -21,7 +21,7 @@ def fold(folder: Path, tuned: Any) -> None:
         return
     alpha = _tidy(config["lora_alpha"] * math.sqrt(config["r"]))
     # A layer may get its rank from one pattern and its alpha from another, so those that differ are named in full.
-    others = {name: own for name, own in _alphas(tuned).items() if not math.isclose(own, alpha)}
+    others = {name: other for name, other in _alphas(tuned).items() if not math.isclose(other, alpha)}
     folded = {"use_rslora": False, "lora_alpha": alpha, "alpha_pattern": others}
     record[_RECORDED] = {"trained": {key: config[key] for key in folded}, "folded": folded}
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config | folded, indent=2, sort_keys=True) + "\n", "utf-8")
@@ -30,12 +30,11 @@ def fold(folder: Path, tuned: Any) -> None:
 
 def unfolded(config: LoraConfig, folder: Path) -> LoraConfig:
     """The config as it was in training, so that the run's own settings continue it. One that was edited stands."""
-    path = folder / ADAPTER_RECORD
-    noted = read_json_object(path).get(_RECORDED) if path.is_file() else None
+    noted = read_record(folder).get(_RECORDED)
     now = {key: getattr(config, key) for key in ("use_rslora", "lora_alpha", "alpha_pattern")}
-    if isinstance(noted, dict) and noted.get("folded") == now and isinstance(trained := noted.get("trained"), dict):
+    if isinstance(noted, dict) and noted.get("folded") == now and isinstance(noted.get("trained"), dict):
         for key, value in now.items():
-            setattr(config, key, trained.get(key, value))
+            setattr(config, key, noted["trained"].get(key, value))
     return config
 
 

@@ -17,7 +17,8 @@ _ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 def linear_layers(model: PreTrainedModel) -> list[str]:
     """The language model's linear layers: no head, router, fused experts or vision tower."""
-    inside, decoder = parts.language_model(model) - {model.get_output_embeddings()}, model.get_decoder()
+    inside = parts.language_model(model) - {model.get_output_embeddings()}
+    decoder = model.get_decoder()
     if not (model.config.is_encoder_decoder or isinstance(decoder, nn.Linear)):  # In BERT's family that is the head.
         inside &= set(decoder.modules())
     for module in model.modules():
@@ -39,14 +40,17 @@ def resolve(
     peft itself is silent about a name that matches nothing.
     """
     names = [name for name, module in model.named_modules() if _can_adapt(module)]
-    layers, chosen, layout = linear_layers(model), [], layout or Layout()
-    for target in (name for given in wanted for name in layout.names(given)):
-        found = layers if target == ALL_LINEAR else matching(layers, target) or matching(names, target)
-        if not found:
+    layers = linear_layers(model)
+    layout = layout or Layout()
+    chosen = []
+    for target in layout.names(*wanted):
+        matches = layers if target == ALL_LINEAR else matching(layers, target) or matching(names, target)
+        if not matches:
             known = dict.fromkeys([*(name.rpartition(".")[2] for name in names), *layout.fused, ALL_LINEAR])
             raise UserError(f"tuner.target_modules: {target!r} matches no layer of the model. {suggest(target, known)}")
-        chosen += found
-    if not (left := [name for name in dict.fromkeys(chosen) if not any(f".{one}." in f".{name}." for one in whole)]):
+        chosen += matches
+    left = [name for name in dict.fromkeys(chosen) if not any(f".{outer}." in f".{name}." for outer in whole)]
+    if not left:
         raise UserError("tuner.modules_to_save holds every layer of tuner.target_modules, so no adapter is left.")
     return _shortened(model, left)
 
@@ -55,25 +59,25 @@ def whole_modules(model: PreTrainedModel, wanted: Sequence[str], layout: Layout)
     """peft's `modules_to_save`, as whole names, since to peft `norm` would also mean `input_layernorm`."""
     modules = {name: module for name, module in model.named_modules() if name and list(module.parameters())}
     chosen: set[str] = set()
-    for target in (name for given in wanted for name in layout.names(given)):
-        if not (found := matching(list(modules), target)):
+    for target in layout.names(*wanted):
+        matches = matching(list(modules), target)
+        if not matches:
             known = dict.fromkeys(name.rpartition(".")[2] for name in modules)
             raise UserError(f"tuner.modules_to_save: {target!r} matches no module. {suggest(target, known)}")
-        for module in map(modules.__getitem__, found):
+        for module in (modules[name] for name in matches):
             if isinstance(module, nn.ModuleList | nn.ModuleDict):
                 raise UserError(f"tuner.modules_to_save: {target!r} is a list. Name its items, as in {target}.0.")
-            if any(type(one).__module__.startswith("bitsandbytes") for one in module.parameters()):
+            if any(type(weight).__module__.startswith("bitsandbytes") for weight in module.parameters()):
                 raise UserError(f"tuner.modules_to_save: {target!r} is quantised, so it can't train. Use lora.")
-        chosen.update(found)
+        chosen.update(matches)
     if embeddings.is_tied(model) and has_embeddings(model, chosen):  # They are one matrix, and stay one.
         chosen.update(name for name in modules if has_embeddings(model, [name]))
     return sorted(name for name in chosen if not any(name.startswith(f"{outer}.") for outer in chosen))
 
 
 def has_embeddings(model: PreTrainedModel, names: Iterable[str]) -> bool:
-    return any(
-        model.get_submodule(name) in (model.get_input_embeddings(), model.get_output_embeddings()) for name in names
-    )
+    both = model.get_input_embeddings(), model.get_output_embeddings()
+    return any(model.get_submodule(name) in both for name in names)
 
 
 def matching(names: Sequence[str], target: str) -> list[str]:
@@ -87,7 +91,7 @@ def _can_adapt(module: nn.Module) -> bool:
 def _shortened(model: PreTrainedModel, chosen: list[str]) -> list[str]:
     """`q_proj` where that means the same as all the full names. peft would also match it to fused experts."""
     everything = [name for name, _ in [*model.named_modules(), *model.named_parameters()]]
-    fused = any(len(whole_shape(one)) == 3 and "expert" in name for name, one in model.named_parameters())
+    fused = any(len(whole_shape(weight)) == 3 and "expert" in name for name, weight in model.named_parameters())
     result = []
     for short in dict.fromkeys(name.rpartition(".")[2] for name in chosen):
         full = matching(chosen, short)
