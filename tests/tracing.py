@@ -46,7 +46,7 @@ class Watch(TorchDispatchMode):
         self.made, self.alive, self.peak, self._sizes = set(), 0, 0, {}
 
     def see(self, tensors):
-        for storage in (one.untyped_storage() for one in tensors if isinstance(one, torch.Tensor)):
+        for storage in (tensor.untyped_storage() for tensor in tensors if isinstance(tensor, torch.Tensor)):
             if id(storage) not in self._sizes:
                 self._sizes[id(storage)] = storage.nbytes()
                 self.alive += storage.nbytes()
@@ -59,8 +59,10 @@ class Watch(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         self.see(tree_leaves(arguments))
         result = function(*arguments, **options or {})
-        tensors = [one for one in tree_leaves(result) if isinstance(one, torch.Tensor)]
-        self.made |= {(tuple(one.shape), one.dtype) for one in tensors if id(one.untyped_storage()) not in self._sizes}
+        tensors = [tensor for tensor in tree_leaves(result) if isinstance(tensor, torch.Tensor)]
+        self.made |= {
+            (tuple(tensor.shape), tensor.dtype) for tensor in tensors if id(tensor.untyped_storage()) not in self._sizes
+        }
         self.see(tensors)
         return result
 
@@ -74,7 +76,9 @@ class Trace:
     peak: int
 
 
-def trace(config, batch, tuner="lora", lean=True, recompute=False, chunk_logits=head.ACCELERATOR_CHUNK_LOGITS, **lora):
+def trace(
+    config, batch, tuner="lora", saves_memory=True, recompute=False, chunk_logits=head.ACCELERATOR_CHUNK_LOGITS, **lora
+):
     """A pass in bf16 within a run, with a GPU's chunks and dropout. Reading a value on the host would raise."""
     with torch.device("meta"):
         base = AutoModelForCausalLM.from_config(config, dtype=torch.float32 if tuner == "full" else torch.bfloat16)
@@ -86,14 +90,14 @@ def trace(config, batch, tuner="lora", lean=True, recompute=False, chunk_logits=
     with FakeTensorMode(allow_non_fake_inputs=True), chunks, masks:
         _make_fake(model)
         scales = _quantise(model) if tuner == "qlora" else []
-        trained = [one for one in model.parameters() if one.requires_grad]
-        for one in trained:
-            one.grad = torch.zeros_like(one)
-        averages = [torch.zeros_like(one) for one in trained for _ in range(2)]
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        for weight in trained:
+            weight.grad = torch.zeros_like(weight)
+        averages = [torch.zeros_like(weight) for weight in trained for _ in range(2)]
         watch = Watch()
-        watch.see([*model.parameters(), *scales, *(one.grad for one in trained), *averages])
+        watch.see([*model.parameters(), *scales, *(weight.grad for weight in trained), *averages])
         held = watch.alive
-        path = ForwardPath(packed=True, head=head.Head(base.lm_head, config.vocab_size), saves_memory=lean)
+        path = ForwardPath(packed=True, head=head.Head(base.lm_head, config.vocab_size), saves_memory=saves_memory)
         scorer = Scorer(model, path)
         with scorer.mode(training=True), watch:
             scorer.set_recomputing(recompute)
@@ -115,7 +119,7 @@ def without_weights(folder, model_type="llama", **config):
 def planned_and_traced(folder, kind, tokens, recompute, model_type="llama", **config):
     """The forecast for one pass of four rows behind a short prefix, and the trace of that pass."""
     model, (nodes, options) = without_weights(folder, model_type, **config), KINDS[kind]
-    rows = [[*range(3, 35), *[50 + at] * (tokens // 4 - 8)] for at in range(4)]
+    rows = [[*range(3, 35), *[50 + row_number] * (tokens // 4 - 8)] for row_number in range(4)]
     (model / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
     nodes = nodes | {
         "model.name": str(model),
@@ -134,12 +138,12 @@ def _dropout_as_on_cuda(values, share=0.5, training=True, inplace=False):
 def _make_fake(model):
     fakes = {}
     for module in model.modules():
-        for name, one in list(module.named_parameters(recurse=False)):
-            dtype = torch.float32 if one.requires_grad else one.dtype
-            fake = torch.nn.Parameter(torch.empty(one.shape, dtype=dtype), one.requires_grad)
-            setattr(module, name, fakes.setdefault(one, fake))
-        for name, one in list(module.named_buffers(recurse=False)):
-            setattr(module, name, torch.empty(one.shape, dtype=one.dtype))
+        for name, tensor in list(module.named_parameters(recurse=False)):
+            dtype = torch.float32 if tensor.requires_grad else tensor.dtype
+            fake = torch.nn.Parameter(torch.empty(tensor.shape, dtype=dtype), tensor.requires_grad)
+            setattr(module, name, fakes.setdefault(tensor, fake))
+        for name, tensor in list(module.named_buffers(recurse=False)):
+            setattr(module, name, torch.empty(tensor.shape, dtype=tensor.dtype))
 
 
 class Linear4bit(torch.nn.Module):
@@ -163,7 +167,8 @@ def _quantise(model):
     layers = [module for module in model.modules() if hasattr(module, "lora_A")]
     for layer in layers:
         layer.base_layer = Linear4bit(layer.base_layer.weight)
-    return [scale for one in layers for scale in (one.base_layer.state.absmax, one.base_layer.state.state2.absmax)]
+    states = [layer.base_layer.state for layer in layers]
+    return [scale for state in states for scale in (state.absmax, state.state2.absmax)]
 
 
 def _warm_bitsandbytes():

@@ -33,9 +33,9 @@ def test_no_tensor_is_tokens_by_vocabulary_or_the_row_squared_or_an_fp32_copy_of
 
 
 @pytest.mark.parametrize("size", SIZES)
-def test_a_layer_keeps_less_on_the_lean_route(size):
-    def by_a_layer(lean):
-        two, three = trace(size, 2, saves_memory=lean), trace(size, 3, lean=lean)
+def test_a_layer_keeps_less_on_the_path_that_saves_memory(size):
+    def by_a_layer(saves_memory):
+        two, three = trace(size, 2, saves_memory=saves_memory), trace(size, 3, saves_memory=saves_memory)
         return (three.peak - three.held) - (two.peak - two.held)
 
     assert by_a_layer(True) < 0.75 * by_a_layer(False)

@@ -1,4 +1,4 @@
-"""Not keeping the activations that cost almost nothing to make again.
+"""Not keeping the activations that cost almost nothing to make again, or that the backward pass never reads.
 
 A norm's output, and a gated MLP's activation and product, are over a third of what a layer keeps for its backward
 pass. Each follows elementwise from tensors that are kept anyway. Hooks note how, so no model's code is copied.
@@ -24,17 +24,20 @@ class _Recipe:
 
     def __init__(self, tensor: Tensor, make: Callable[[], Tensor]) -> None:
         kind = tensor.device.type
-        self._make, self.version, self.owed = make, tensor._version, 0
+        self._make = make
+        self.version = tensor._version
+        self.readers = 0
+        """How many have saved the tensor, and not yet had it back."""
         self._autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
         self._made: Tensor | None = None
         setattr(tensor, _MARK, self)
 
-    def value(self, paying: bool = False) -> Tensor:
-        if (made := self._made) is None:
+    def value(self) -> Tensor:
+        made = self._made
+        if made is None:
             with torch.no_grad(), self._autocast():
                 made = self._make()
-        self.owed -= paying
-        self._made = made if self.owed > 0 else None
+        self._made = made if self.readers > 0 else None
         return made
 
 
@@ -69,7 +72,7 @@ def cheap(make: Callable[..., Tensor], *sources: Tensor) -> Tensor:
     """`make(*sources)`, a mere rearrangement, which need not be kept beside them."""
     made = make(*sources)
     if are_remade() and made is not sources[0]:
-        _Recipe(made, partial(make, *(one.detach() for one in sources)))
+        _Recipe(made, partial(make, *(source.detach() for source in sources)))
     return made
 
 
@@ -82,14 +85,17 @@ def _note_output(module: nn.Module, arguments: tuple[Any, ...], options: dict[st
     if not are_remade():
         return
     # An input that needs no gradient isn't kept, and holding it would save nothing.
-    simple = len(arguments) == 1 and not options and isinstance(output, Tensor) and arguments[0].requires_grad
+    if len(arguments) != 1 or options or not isinstance(output, Tensor) or not arguments[0].requires_grad:
+        return
+    source = arguments[0]
     # A norm keeps an fp32 copy of a narrower input, so holding that input would only replace one tensor with another.
-    simple = simple and (arguments[0].dtype == torch.float32 or not type(module).__name__.endswith("RMSNorm"))
-    if simple and output._base is None and output is not arguments[0] and not _draws_lots(module):
-        _Recipe(output, partial(_again, module, arguments[0].detach(), arguments[0]._version))
+    if source.dtype != torch.float32 and type(module).__name__.endswith("RMSNorm"):
+        return
+    if output._base is None and output is not source and not _is_random(module):
+        _Recipe(output, partial(_again, module, source.detach(), source._version))
 
 
-def _draws_lots(module: nn.Module) -> bool:
+def _is_random(module: nn.Module) -> bool:
     return any(isinstance(part, nn.Dropout | nn.RReLU) for part in module.modules())
 
 
@@ -102,21 +108,22 @@ def _again(module: nn.Module, source: Tensor, version: int) -> Tensor:
 def _watch_gated(mlp: Any, stack: ExitStack) -> None:
     def note_product(module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
         seen = _seen.get() or {}
-        product, active, up = arguments[0], seen.pop("act_fn", None), seen.pop("up_proj", None)
-        if active is None or up is None or up.grad_fn is None or not (recipe := _recipe_of(active)):
+        product = arguments[0]
+        active, up = seen.pop("act_fn", None), seen.pop("up_proj", None)
+        if active is None or up is None or up.grad_fn is None:
             return
+        recipe = _recipe_of(active)
         # The graph tells whether it is exactly the product of the two, with no scale or clamp between.
         node = product.grad_fn
-        if (
-            node
-            and node.name() == "MulBackward0"
-            and {one for one, _ in node.next_functions} == {active.grad_fn, up.grad_fn}
-        ):
+        if not (recipe and node and node.name() == "MulBackward0"):
+            return
+        if {factor for factor, _ in node.next_functions} == {active.grad_fn, up.grad_fn}:
             kept = up.detach()
             _Recipe(product, lambda: recipe.value() * kept)
 
     def remember(name: str, module: nn.Module, arguments: object, output: Tensor) -> None:
-        if (seen := _seen.get()) is not None:
+        seen = _seen.get()
+        if seen is not None:
             seen[name] = output
 
     if isinstance(mlp.act_fn, nn.Module):
@@ -133,11 +140,42 @@ def _recipe_of(tensor: Tensor) -> _Recipe | None:
 
 
 def _pack(tensor: Tensor) -> Any:
-    if (recipe := _recipe_of(tensor if tensor._base is None else tensor._base)) is None:
+    recipe = _recipe_of(tensor if tensor._base is None else tensor._base)
+    if recipe is None:
         return tensor.detach()
-    recipe.owed += 1
+    recipe.readers += 1
     return recipe, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _unpack(packed: Any) -> Tensor:
-    return packed if isinstance(packed, Tensor) else packed[0].value(paying=True).as_strided(*packed[1:])
+    if isinstance(packed, Tensor):
+        return packed
+    recipe, shape, stride, offset = packed
+    recipe.readers -= 1
+    return recipe.value().as_strided(shape, stride, offset)
+
+
+@contextmanager
+def keeping_no_int8_inputs(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Surrounds any number of passes. Layers are known by name, so that bitsandbytes need not be imported.
+
+    Their autograd functions hold the input as a plain attribute, where gradient checkpointing can't drop it. Only the
+    gradient of the weight would need it.
+    """
+    with ExitStack() as stack:
+        for module in modules:
+            if type(module).__name__ == "Linear8bitLt" and type(module).__module__.startswith("bitsandbytes."):
+                # Ahead of any other hook, which might put a node of its own behind the output.
+                stack.enter_context(module.register_forward_hook(_forget_int8_input, prepend=True))
+        yield
+
+
+def _forget_int8_input(layer: Any, arguments: object, output: Tensor) -> None:
+    """The attributes are private, but emptying them leaves the forward and backward passes bitsandbytes' own."""
+    node: Any = output.grad_fn
+    if node is None or layer.weight.requires_grad or not output.numel():
+        return
+    if node.name() == "MatMul8bitLtBackward":
+        node.tensors = (None,) * len(node.tensors)
+    elif node.name() == "MatMul8bitFpBackward":  # In training on a CPU or an XPU.
+        node.A = None

@@ -29,17 +29,18 @@ def _is_plain(layer: Any) -> bool:
     [name, *others] = layer.active_adapters
     if others or name not in layer.lora_A or layer.lora_variant or "forward" in vars(layer):
         return False
-    ours = type(layer).__name__ in ("Linear", "Linear4bit") and type(layer).__module__.startswith("peft.")
-    return ours and type(layer.base_layer).__name__ in ("Linear", "Linear4bit") and layer.lora_B[name].bias is None
+    is_pefts = type(layer).__name__ in ("Linear", "Linear4bit") and type(layer).__module__.startswith("peft.")
+    return is_pefts and type(layer.base_layer).__name__ in ("Linear", "Linear4bit") and layer.lora_B[name].bias is None
 
 
 def _forward(layer: Any, name: str, hidden: Tensor) -> Tensor:
     if layer.disable_adapters or layer.merged:
         return type(layer).forward(layer, hidden)
-    rows, down, up = hidden.reshape(-1, hidden.shape[-1]), layer.lora_A[name].weight, layer.lora_B[name].weight
+    rows = hidden.reshape(-1, hidden.shape[-1])
+    down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
     result = layer.base_layer(rows)
     if not torch.is_autocast_enabled(rows.device.type):
         rows = rows.to(down.dtype)
-    narrow = functional.linear(layer.lora_dropout[name](rows), down) * layer.scaling[name]
-    result.addmm_(narrow.to(result.dtype), up.to(result.dtype).T)
+    low_rank = functional.linear(layer.lora_dropout[name](rows), down) * layer.scaling[name]
+    result.addmm_(low_rank.to(result.dtype), up.to(result.dtype).T)
     return result.view(*hidden.shape[:-1], result.shape[-1])

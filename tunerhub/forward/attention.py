@@ -5,7 +5,7 @@ follows the examples' own lengths, and no mask of the row's length squared exist
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
 from types import FunctionType
@@ -20,7 +20,7 @@ from transformers.masking_utils import sliding_window_causal_mask_function
 
 from tunerhub.data.packing import Segment
 from tunerhub.forward import activations, sdpa, varlen
-from tunerhub.forward.calls import Call, Calls
+from tunerhub.forward.calls import Call, CallPlan
 from tunerhub.models.placement import sent
 
 NAME = "tunerhub_packed"
@@ -46,7 +46,7 @@ class Reach:
         self.slides = window is not None and _is_same(rule, sliding_window_causal_mask_function(window))
         """Whether the rule is a sliding window and no more. The size of a chunk comes as `window` too."""
         self.longest = max(len(segment.path) for segment in segments)
-        self.calls = cache(partial(Calls, segments))
+        self.plan = cache(partial(CallPlan, segments))
         self._biases: dict[tuple[Any, ...], Tensor] = {}
 
     def is_causal(self, length: int) -> bool:
@@ -54,19 +54,21 @@ class Reach:
 
     def bias(self, call: Call, like: Tensor) -> Tensor:
         """The additive mask of a call. All layers share it."""
-        if (key := (call, like.dtype, like.device)) not in self._biases:
-            keys, kin = (sent(one, like.device) for one in call.ancestry())
-            queries, zero = keys[-call.own :, None], keys.new_zeros(())
+        key = (call, like.dtype, like.device)
+        if key not in self._biases:
+            keys, same_example = (sent(array, like.device) for array in call.ancestry())
+            queries = keys[-call.query_count :, None]
+            zero = keys.new_zeros(())  # For the rule's batch and head.
             allowed = keys <= queries if self.is_causal(call.longest) else self.rule(zero, zero, queries, keys[None])
-            self._biases[key] = like.new_zeros(kin.shape).masked_fill_(~(allowed & kin), -torch.inf)
+            self._biases[key] = like.new_zeros(same_example.shape).masked_fill_(~(allowed & same_example), -torch.inf)
         return self._biases[key]
 
 
 def _is_same(first: object, second: object) -> bool:
     """Whether two rules are the same code around the same numbers. To try them out would wait for the device."""
     if isinstance(first, FunctionType) and isinstance(second, FunctionType):
-        held = (tuple(cell.cell_contents for cell in one.__closure__ or ()) for one in (first, second))
-        return first.__code__ is second.__code__ and _is_same(*held)
+        closures = [tuple(cell.cell_contents for cell in rule.__closure__ or ()) for rule in (first, second)]
+        return first.__code__ is second.__code__ and _is_same(*closures)
     if isinstance(first, tuple) and isinstance(second, tuple):
         return len(first) == len(second) and all(map(_is_same, first, second))
     return isinstance(first, int) and first == second
@@ -94,34 +96,33 @@ class Switch:
                 config._attn_implementation_internal = NAME
             yield
         finally:
-            for config, own in before:
-                config._attn_implementation_internal = own
+            for config, implementation in before:
+                config._attn_implementation_internal = implementation
 
 
 def _configs_in(model: Any) -> list[PreTrainedConfig]:
-    found = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
-    for config in found:
-        found += [inner for key in config.sub_configs if (inner := getattr(config, key, None)) is not None]
-    return found
+    configs = [module.config for module in model.modules() if isinstance(module, PreTrainedModel)]
+    for config in configs:
+        configs += [inner for key in config.sub_configs if (inner := getattr(config, key, None)) is not None]
+    return configs
 
 
 @contextmanager
-def laid_out(segments: Sequence[Segment]) -> Iterator[None]:
-    token = _layout.set(segments)
+def _holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _layout.reset(token)
+        variable.reset(token)
 
 
-@contextmanager
-def reading(read: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def laid_out(segments: Sequence[Segment]) -> AbstractContextManager[None]:
+    return _holding(_layout, segments)
+
+
+def reading(read: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
     """Layer after layer, the keys and then the values go through `read`, and attention uses what it returns."""
-    token = _read.set(read)
-    try:
-        yield
-    finally:
-        _read.reset(token)
+    return _holding(_read, read)
 
 
 def _reach(
@@ -147,41 +148,47 @@ def _attend(
     reach = attention_mask
     if not isinstance(reach, Reach):
         raise Unsupported("it builds its own attention mask")
-    if extra := [name for name, item in others.items() if torch.is_tensor(item) and name != "position_ids"]:
-        raise Unsupported(f"its attention takes {extra[0]}")
-    query, key, value = query.transpose(1, 2), *(_read.get()(one.transpose(1, 2)) for one in (key, value))
-    ordinary = softcap is None and s_aux is None
-    suits = ordinary and not dropout and (reach.slides or reach.is_causal(reach.longest))
-    at_once = suits and varlen.is_offered(query, value) and varlen.is_sound(query, key, value, reach.slides)
-    calls = reach.calls(merged=not at_once)
+    for name, argument in others.items():
+        if torch.is_tensor(argument) and name != "position_ids":
+            raise Unsupported(f"its attention takes {name}")
+    query = query.transpose(1, 2)
+    key = _read.get()(key.transpose(1, 2))
+    value = _read.get()(value.transpose(1, 2))
+    is_fusable = softcap is None and s_aux is None
+    suits_varlen = is_fusable and not dropout and (reach.slides or reach.is_causal(reach.longest))
+    uses_varlen = suits_varlen and varlen.is_offered(query, value) and varlen.is_sound(query, key, value, reach.slides)
+    plan = reach.plan(merged=not uses_varlen)
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys, values, outputs = activations.cheap(calls.contexts, key), activations.cheap(calls.contexts, value), []
-        if at_once:
-            starts, longest = calls.offsets(query.device), (max(calls.owns), reach.longest)
+        keys, values = activations.cheap(plan.gather, key), activations.cheap(plan.gather, value)
+        if uses_varlen:
+            starts = plan.query_offsets(query.device), plan.key_offsets(query.device)
+            longest = max(plan.query_counts), reach.longest
             window = reach.window if reach.slides else None
             return varlen.attend(query[0], keys[0], values[0], starts, longest, scaling, window)[None]
-        parts = query.split(calls.owns, 1), keys.split(calls.totals, 1), values.split(calls.totals, 1)
-        for call, *own in zip(calls.each, *parts, strict=True):
-            q, k, v = (part.transpose(1, 2) for part in own)
-            if ordinary:
+        by_call = query.split(plan.query_counts, 1), keys.split(plan.key_counts, 1), values.split(plan.key_counts, 1)
+        outputs = []
+        for call, *states in zip(plan.calls, *by_call, strict=True):
+            q, k, v = (part.transpose(1, 2) for part in states)
+            if is_fusable:
                 output = _fused(q, k, v, reach, call, dropout, scaling)
             else:
-                output = _spelt_out(q, k, v, reach.bias(call, q), dropout, scaling, softcap, s_aux)
+                output = _unfused(q, k, v, reach.bias(call, q), dropout, scaling, softcap, s_aux)
             outputs.append(output.transpose(1, 2))
         return activations.cheap(lambda *parts: torch.cat(parts, 1), *outputs) if len(outputs) > 1 else outputs[0]
 
     # Each call has its own copy of the prefix's keys and values. Many copies are better made twice than kept.
-    kept = torch.is_grad_enabled() and not (ordinary and query.is_cpu and activations.are_remade())
-    if kept and sum(calls.totals) > MOST_COPIES * sum(calls.owns) and sdpa.can_recompute(query, dropout):
+    keeps_copies = torch.is_grad_enabled() and not (is_fusable and query.is_cpu and activations.are_remade())
+    has_many_copies = sum(plan.key_counts) > MOST_COPIES * sum(plan.query_counts)
+    if keeps_copies and has_many_copies and sdpa.can_recompute(query, dropout):
         return checkpoint(attend, query, key, value, use_reentrant=False, preserve_rng_state=bool(dropout)), None
     return attend(query, key, value), None
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, reach: Reach, call: Call, dropout: float, scale: float | None) -> Tensor:
-    shared = len(call.keys) - call.own
+    shared = len(call.keys) - call.query_count
     # Behind a short prefix, a few dummy queries make one segment square, and the causal kernel needs no mask.
-    square = len(call.segments) == 1 and reach.is_causal(call.longest) and shared <= call.own
+    square = len(call.segments) == 1 and reach.is_causal(call.longest) and shared <= call.query_count
     bias = None if square else reach.bias(call, v)
     if square and shared:
         q = functional.pad(q, (0, 0, shared, 0))
@@ -189,7 +196,7 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, reach: Reach, call: Call, dropout: f
     return output[:, :, shared:] if square and shared else output
 
 
-def _spelt_out(
+def _unfused(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -200,14 +207,14 @@ def _spelt_out(
     sinks: Tensor | None,
 ) -> Tensor:
     """Soft-capped scores and attention sinks, which PyTorch's fused kernels can't express."""
-    own, total = q.shape[2], k.shape[2]
+    query_count, key_count = q.shape[2], k.shape[2]
     scores = q @ sdpa.ungrouped(k, q).transpose(2, 3) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
     scores = scores + bias.to(scores.dtype)
     if sinks is not None:
-        scores = torch.cat([scores, sinks.to(scores.dtype).view(1, -1, 1, 1).expand(-1, -1, own, -1)], dim=-1)
-    weights = scores.softmax(-1, dtype=torch.float32)[..., :total].to(v.dtype)
+        scores = torch.cat([scores, sinks.to(scores.dtype).view(1, -1, 1, 1).expand(-1, -1, query_count, -1)], dim=-1)
+    weights = scores.softmax(-1, dtype=torch.float32)[..., :key_count].to(v.dtype)
     return functional.dropout(weights, dropout) @ sdpa.ungrouped(v, q)
 
 

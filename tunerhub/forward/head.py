@@ -37,7 +37,8 @@ class Head:
     def scores(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """What `pick` gives for the head's logits."""
         size = max(1, chunk_logits(hidden.device) // self.vocabulary)
-        count, layer = math.ceil(len(targets) / size), _trained_rows(self.layer)[0]
+        count = math.ceil(len(targets) / size)
+        layer, _, _ = _trained_rows(self.layer)
         if any(is_sharded(weight) for part in layer.children() for weight in part.parameters()):
             count = max(ranks.gather(count))  # Under ZeRO-3, all ranks must call an adapter's parts equally often.
         chunks = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
@@ -60,7 +61,7 @@ class Head:
             return score(*inputs)
         if any(parameter.requires_grad for parameter in layer.parameters()):
             return checkpoint(score, *inputs, use_reentrant=False)
-        return _with_slopes(score, inputs)
+        return _differentiated_now(score, inputs)
 
 
 def chunk_logits(device: torch.device) -> int:
@@ -82,7 +83,8 @@ class _PickedOnce(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        context.save_for_backward(log_probs := logits.log_softmax(1), targets)
+        log_probs = logits.log_softmax(1)
+        context.save_for_backward(log_probs, targets)
         return log_probs.gather(1, targets)
 
     @staticmethod
@@ -91,27 +93,27 @@ class _PickedOnce(torch.autograd.Function):
         return log_probs.exp_().mul_(-gradients[0]).scatter_add_(1, targets, gradients[0]), None
 
 
-def _with_slopes(score: Callable[..., Tensor], inputs: list[Tensor]) -> Tensor:
-    """Differentiate at once and keep only the slopes, so that logits are neither stored nor computed twice.
+def _differentiated_now(score: Callable[..., Tensor], inputs: list[Tensor]) -> Tensor:
+    """Keep only the inputs' gradients, so that logits are neither stored nor computed twice.
 
     A token's score depends only on its own row of each input, so the gradient of the sum holds each token's own
-    slope, and that serves whatever loss is built on the scores later.
+    gradient, and that serves whatever loss is built on the scores later.
     """
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     scores = score(*leaves)
-    slopes = torch.autograd.grad(scores.sum(), leaves)
-    return _Linearised.apply(scores.detach(), slopes, *inputs)
+    by_token = torch.autograd.grad(scores.sum(), leaves)
+    return _Linearised.apply(scores.detach(), by_token, *inputs)
 
 
 class _Linearised(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, scores: Tensor, slopes: tuple[Tensor, ...], *inputs: Tensor) -> Tensor:
-        context.save_for_backward(*slopes)
+    def forward(context: Any, scores: Tensor, by_token: tuple[Tensor, ...], *inputs: Tensor) -> Tensor:
+        context.save_for_backward(*by_token)
         return scores.clone()
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(gradients[0].to(slope.device) * slope for slope in context.saved_tensors)
+        return None, None, *(gradients[0].to(saved.device) * saved for saved in context.saved_tensors)
 
 
 def _trained_rows(layer: Any) -> tuple[Any, list[int], Tensor | None]:

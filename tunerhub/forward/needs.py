@@ -83,7 +83,8 @@ class _Widths:
         config = whole.get_text_config()
 
         def first(*names: str) -> int:
-            return next((value for name in names if isinstance(value := getattr(config, name, None), int)), 0)
+            values = (getattr(config, name, None) for name in names)
+            return next((value for value in values if isinstance(value, int)), 0)
 
         hidden, heads = first("hidden_size"), first("num_attention_heads")
         width = first("head_dim", "d_kv") or hidden // max(heads, 1)
@@ -97,20 +98,24 @@ class _Widths:
 
 def estimate(model: Any, path: ForwardPath, dtype: torch.dtype, device: torch.device, longest: int) -> Needs:
     model = model.get_base_model() if hasattr(model, "peft_config") else model
-    widths, size = _Widths.of(model.config), dtype.itemsize
+    widths = _Widths.of(model.config)
+    size = dtype.itemsize
     text = parts.language_model(model)
     modules = {name: module for name, module in model.named_modules() if module in text}
     adapters = [module for module in modules.values() if isinstance(module, LoraLayer) and module.lora_A]
     stream = next(model.get_input_embeddings().parameters()).itemsize
 
-    own = sum((_adapter(layer, path, size, device) for layer in adapters), Cost()) + _rounded_copies(modules, size)
-    layer = _attention(model, widths, path, size) + (own + _norms(modules, widths, stream)) * (1 / widths.layers)
+    unshared = sum((_adapter(layer, path, size, device) for layer in adapters), Cost()) + _rounded_copies(modules, size)
+    layer = _attention(model, widths, path, size) + (unshared + _norms(modules, widths, stream)) * (1 / widths.layers)
     layer += Cost(per_token=(3 * widths.inner + 2 * widths.experts * widths.hidden) * size)
-    inputs, remade = _linear_inputs(widths, size, stream, shared=not own.per_token)
+    inputs, remade = _linear_inputs(widths, size, stream, shared=not unshared.per_token)
     layer += inputs
-    remade = remade if path.saves_memory and not widths.experts else Cost()
-    backward, scores = _backward(modules, adapters, widths, path, size), Cost(per_pair=layer.per_pair)
-    backward += Cost() if path.packed else scores
+    if widths.experts or not path.saves_memory:
+        remade = Cost()
+    scores = Cost(per_pair=layer.per_pair)
+    backward = _backward(modules, adapters, widths, path, size)
+    if not path.packed:
+        backward += scores
     layers = widths.layers - _frozen_layers(model)
     return Needs(
         kept=(layer + remade * -1) * layers,
@@ -132,7 +137,7 @@ def _attention(model: Any, widths: _Widths, path: ForwardPath, size: int) -> Cos
     capped = bool(getattr(config, "attn_logit_softcapping", None))
     has_sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
     if capped or has_sinks or (not path.packed and config._attn_implementation == "eager"):
-        scores = _FP32 + size % _FP32 + size * capped
+        scores = _FP32 + size % _FP32 + (size if capped else 0)
         return Cost(per_token=4 * widths.queries * size, per_pair=widths.heads * scores)
     if not path.packed:  # With a mask, transformers gives each query's head a copy of its keys and values.
         return Cost(per_token=4 * widths.queries * size, per_pair=size)
@@ -145,12 +150,13 @@ def _norms(modules: dict[str, nn.Module], widths: _Widths, stream: int) -> Cost:
     for name, module in modules.items():
         if type(module).__name__.endswith("Norm"):
             width = {"q_norm": widths.queries, "k_norm": widths.keys}.get(name.rpartition(".")[2], widths.hidden)
-            total += width * (_FP32 + stream * any(one.requires_grad for one in module.parameters()))
+            trains = any(weight.requires_grad for weight in module.parameters())
+            total += width * (_FP32 + stream if trains else _FP32)
     return Cost(per_token=total)
 
 
 def _linear_inputs(widths: _Widths, size: int, stream: int, shared: bool) -> tuple[Cost, Cost]:
-    """What linear layers keep of their inputs, and how much of a layer the lean path makes again instead."""
+    """What linear layers keep of their inputs, and how much of a layer a path that saves memory makes again."""
     if not shared:  # Each adapter has a copy of its own, so only the MLP's activation is left to make again.
         return Cost(), Cost(per_token=widths.inner * size)
     # Under autocast each of the five layers that read a norm's fp32 output rounds it for itself.
@@ -161,58 +167,65 @@ def _linear_inputs(widths: _Widths, size: int, stream: int, shared: bool) -> tup
 
 def _adapter(layer: Any, path: ForwardPath, size: int, device: torch.device) -> Cost:
     """What an adapter keeps that no other layer shares."""
-    drops = any(isinstance(one, nn.Dropout) for one in layer.lora_dropout.values())
+    drops = any(isinstance(dropout, nn.Dropout) for dropout in layer.lora_dropout.values())
     is_dora = any(layer.use_dora.values())
     by_peft = is_dora or not path.saves_memory  # peft copies the input to fp32, and autocast copies that back.
     kept = size if drops or (by_peft and size < _FP32) else 0
-    if drops:  # A GPU keeps the mask as booleans, and a CPU as numbers.
-        kept += 1 if device.type != "cpu" else _FP32 if by_peft else size
+    if drops and device.type != "cpu":  # A GPU keeps the mask as booleans, and a CPU as numbers.
+        kept += 1
+    elif drops:
+        kept += _FP32 if by_peft else size
     weights = layer.in_features * layer.out_features
     # With dropout, DoRA multiplies by the base's weights again, through a copy.
     copied = weights * size if is_dora and drops and (size < _FP32 or quantised.bits_of(layer.base_layer)) else 0
-    return Cost(copied, layer.in_features * kept + is_dora * 2 * layer.out_features * size)
+    outputs = 2 * layer.out_features * size if is_dora else 0
+    return Cost(copied, layer.in_features * kept + outputs)
 
 
 def _rounded_copies(modules: dict[str, nn.Module], size: int) -> Cost:
     """Autocast rounds each fp32 matrix that it multiplies by, and the backward pass needs that copy."""
     in_layers = (module for name, module in modules.items() if _layer_number(name) is not None)
-    weights = (one for module in in_layers for one in module.parameters(recurse=False))
-    return Cost(sum(whole_shape(one).numel() * size for one in weights if one.itemsize > size))
+    weights = (weight for module in in_layers for weight in module.parameters(recurse=False))
+    return Cost(sum(whole_shape(weight).numel() * size for weight in weights if weight.itemsize > size))
 
 
 def _backward(
     modules: dict[str, nn.Module], adapters: list[Any], widths: _Widths, path: ForwardPath, size: int
 ) -> Cost:
     """The gradients inside an MLP, which is the widest part, and the largest matrix that is made on the way."""
-    packed = [quantised.weights_in(module) for module in modules.values() if quantised.bits_of(module)]
-    matrices = [count * size for count in packed]
+    matrices = [quantised.weights_in(module) * size for module in modules.values() if quantised.bits_of(module)]
     doras = [layer for layer in adapters if any(layer.use_dora.values())]
     # For DoRA's norms, peft multiplies an identity matrix through the adapter, and adds that to the base in fp32.
     matrices += [layer.in_features * (layer.in_features * (_FP32 + size % _FP32)) for layer in doras]
     matrices += [layer.in_features * layer.out_features * (4 * _FP32 + size % _FP32) for layer in doras]
-    in_fp32 = 3 if doras else 1 if adapters and not path.saves_memory else 0
+    in_fp32 = 1 if adapters and not path.saves_memory else 0
+    if doras:
+        in_fp32 = 3
     return Cost(max(matrices, default=0), widths.inner * (2.5 * size + in_fp32 * _FP32))
 
 
 def _scoring(model: Any, widths: _Widths, size: int) -> Cost:
-    """The last norm, the states at the targets and their slopes, and whole matrices for embeddings that train."""
+    """The last norm, the states at the targets and their gradients, and whole matrices for embeddings that train."""
     layers = model.get_input_embeddings(), model.get_output_embeddings()
     matrix = embeddings.size(model) * widths.hidden
     if any(isinstance(layer, TrainableTokensWrapper) for layer in layers):
         whole = 2 * matrix * size  # To look tokens up, peft copies the matrix, and takes the copy's gradient.
     else:
-        trained = [one for layer in layers if layer is not None for one in layer.parameters() if one.requires_grad]
-        whole = max((whole_shape(one).numel() * (one.itemsize + size) for one in trained), default=0)
+        weights = [weight for layer in layers if layer is not None for weight in layer.parameters()]
+        trained = [weight for weight in weights if weight.requires_grad]
+        whole = max((whole_shape(weight).numel() * (weight.itemsize + size) for weight in trained), default=0)
     return Cost(whole, widths.hidden * (_FP32 + 3 * size))
 
 
 def _frozen_layers(model: Any) -> int:
     """Those below the first that trains, which keep nothing."""
-    if model.config.is_encoder_decoder or any(one.requires_grad for one in model.get_input_embeddings().parameters()):
+    trains_embedding = any(weight.requires_grad for weight in model.get_input_embeddings().parameters())
+    if model.config.is_encoder_decoder or trains_embedding:
         return 0
-    numbers = (_layer_number(name) for name, one in model.named_parameters() if one.requires_grad)
+    numbers = (_layer_number(name) for name, weight in model.named_parameters() if weight.requires_grad)
     return min((number for number in numbers if number is not None), default=0)
 
 
 def _layer_number(name: str) -> int | None:
-    return int(found[1]) if (found := re.search(r"\.(\d+)(\.|$)", name)) else None
+    match = re.search(r"\.(\d+)(\.|$)", name)
+    return int(match[1]) if match else None

@@ -30,7 +30,9 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention",
 
 def choose_path(model: Any, data: Examples, mode: str, dtype: torch.dtype, longest: int, budget: int) -> ForwardPath:
     """`mode` is train.packing. It runs inside `Engine.call`, and all ranks come to the same verdict."""
-    probe, config, path = _Probe(model, data, dtype), model.config.get_text_config(), ForwardPath()
+    probe = _Probe(model, data, dtype)
+    config = model.config.get_text_config()
+    path = ForwardPath()
     if mode != "off":
         with _or_plain("the chunked head", mode):
             measured = ForwardPath(head=head.measure(model.get_output_embeddings(), probe.stock_logits))
@@ -57,7 +59,8 @@ def choose_path(model: Any, data: Examples, mode: str, dtype: torch.dtype, longe
 @torch.no_grad()
 def uses_random_numbers(model: Any, data: Examples, path: ForwardPath) -> bool:
     """Whether a training pass on the CPU uses random numbers, as dropout does."""
-    before, scorer = torch.get_rng_state(), Scorer(model, path)
+    before = torch.get_rng_state()
+    scorer = Scorer(model, path)
     with torch.random.fork_rng([]), scorer.mode(training=True):
         scorer.states(packing.tree([Example(data[0].input_ids[:3])]))
         return not torch.equal(before, torch.get_rng_state())
@@ -78,7 +81,8 @@ def _or_plain(part: str, mode: str) -> Iterator[None]:
 
 def check_config(config: Any, longest: int, budget: int) -> None:
     """What only shows in long rows, which a short probe can't see."""
-    if other := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+    other = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS
+    if other:
         raise Unsupported(f"it has {min(other)} layers")
     if getattr(config, "attn_temperature_tuning", False) and max(longest, budget) >= config.floor_scale:
         raise Unsupported(f"its attention changes after {config.floor_scale} tokens of a row")
@@ -89,50 +93,58 @@ def _check_rope(config: Any, longest: int) -> None:
     given = getattr(config, "rope_parameters", None) or {}
     for rope in (given, *(nested for nested in given.values() if isinstance(nested, dict))):
         kind = str(rope.get("rope_type"))
-        own = rope.get("original_max_position_embeddings") if kind == "longrope" else None
-        if (kind == "longrope" or "dynamic" in kind) and longest > (limit := own or config.max_position_embeddings):
+        if kind != "longrope" and "dynamic" not in kind:
+            continue
+        original = rope.get("original_max_position_embeddings") if kind == "longrope" else None
+        limit = original or config.max_position_embeddings
+        if longest > limit:
             raise Unsupported(f"past {limit} tokens its {kind} RoPE depends on the longest example in a pass")
 
 
 class _Probe:
     def __init__(self, model: Any, data: Examples, dtype: torch.dtype) -> None:
         self.model = model
-        self.tolerance = max(TOLERANCE.get(one, 0.0) for one in {dtype, *(one.dtype for one in model.parameters())})
+        dtypes = {dtype, *(weight.dtype for weight in model.parameters())}
+        self.tolerance = max(TOLERANCE.get(dtype, 0.0) for dtype in dtypes)
         # Real text, since a model's response to random tokens is chaotic enough to magnify rounding.
-        text = np.resize(np.concatenate([np.r_[e.encoder_ids, e.input_ids][:48] for e in islice(data, 4)]), 48)
+        starts = [np.r_[example.encoder_ids, example.input_ids][:48] for example in islice(data, 4)]
+        text = np.resize(np.concatenate(starts), 48)
         other = np.where(text[8:] == text[:40], text[8:] ^ 1, text[8:]) % embeddings.size(model)
-        # A stranger, a stem, and branches behind a long and a short shared prefix.
+        # One that shares nothing, a text, and branches off that text behind a long and a short shared prefix.
         rows = [other[:7], text[:12], np.r_[text[:8], other[8:11]], np.r_[text[:2], other[2:9]]]
         self.examples = [Example(row[: max(data.longest, 3)]) for row in rows]
         if model.config.is_encoder_decoder:
-            pairs = zip([one.input_ids for one in reversed(self.examples)], self.examples, strict=True)
-            self.examples = [Example(one.input_ids, encoder_ids=source) for source, one in pairs]
+            pairs = zip(reversed(self.examples), self.examples, strict=True)
+            self.examples = [Example(target.input_ids, encoder_ids=source.input_ids) for source, target in pairs]
         self._stock: dict[int, Tensor] = {}
 
     def stock_logits(self) -> Tensor:
-        with (scorer := Scorer(self.model, ForwardPath())).mode(training=False):
+        scorer = Scorer(self.model, ForwardPath())
+        with scorer.mode(training=False):
             return scorer.call(packing.rectangle(self.examples[:1])).logits
 
     @torch.no_grad()
     def check_agreement(self, path: ForwardPath, batch: packing.Batch) -> None:
         """Each token's logits must be those that the stock model gives for its example alone."""
         expected = torch.cat([self._alone(example) for example in batch.examples])
-        found = self._logits(path, batch)
+        actual = self._logits(path, batch)
         spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1).clamp_min(1e-20)
-        difference = found - expected
+        difference = actual - expected
         gaps = (difference - difference.mean(-1, keepdim=True)).norm(dim=-1) / spread
-        gap = float(torch.stack([one.mean() for one in gaps.split([e.targets for e in batch.examples])]).max())
+        by_example = gaps.split([example.targets for example in batch.examples])
+        largest = float(torch.stack([part.mean() for part in by_example]).max())
         # A model that gives NaN by itself is no fault of the path, and the first step reports it.
-        gaps_found = ranks.gather(gap if expected.isfinite().all() else 0.0)
-        if too_large := [gap for gap in gaps_found if not gap <= self.tolerance]:
-            raise Unsupported(f"its logits differ by {too_large[0]:.2g} of their size")
+        for gap in ranks.gather(largest if expected.isfinite().all() else 0.0):
+            if not gap <= self.tolerance:
+                raise Unsupported(f"its logits differ by {gap:.2g} of their size")
 
     def check_isolation(self, path: ForwardPath) -> None:
         """The last example's loss must have a gradient of exactly zero at every token that isn't its own.
 
         Changing the other tokens would test the same, but also change the rounding in experts and int8 layers.
         """
-        batch, embedded = packing.tree(self.examples), []
+        batch = packing.tree(self.examples)
+        embedded = []
 
         def watch(module: nn.Module, arguments: object, output: Tensor) -> Tensor:
             embedded.append(output.detach().requires_grad_())
@@ -141,8 +153,8 @@ class _Probe:
         scorer = Scorer(self.model, path)
         with scorer.mode(training=False), self.model.get_input_embeddings().register_forward_hook(watch):
             [gradient] = torch.autograd.grad(scorer(batch).by_example()[-1].sum(), embedded[0])
-        strangers = np.setdiff1d(np.arange(batch.input_ids.size), batch.predictors[-self.examples[-1].targets :])
-        if any(ranks.gather(bool(gradient.flatten(0, 1)[strangers].nan_to_num(0.0).any()))):
+        others = np.setdiff1d(np.arange(batch.input_ids.size), batch.predictors[-self.examples[-1].targets :])
+        if any(ranks.gather(bool(gradient.flatten(0, 1)[others].nan_to_num(0.0).any()))):
             raise Unsupported("one example's tokens reach another's")
 
     def _alone(self, example: Example) -> Tensor:
@@ -151,6 +163,7 @@ class _Probe:
         return self._stock[id(example)]
 
     def _logits(self, path: ForwardPath, batch: packing.Batch) -> Tensor:
-        with (scorer := Scorer(self.model, path)).mode(training=False):
+        scorer = Scorer(self.model, path)
+        with scorer.mode(training=False):
             states = scorer.states(batch)[0][batch.predictors]
         return path.head.finish(path.head.layer(states)) if path.head else states.float()

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from tunerhub.data import packing
 from tunerhub.data.examples import Example, sequences_of
 from tunerhub.data.packing import Batch, Index
-from tunerhub.forward import activations, adapters, attention, int8, recomputing, sdpa
+from tunerhub.forward import activations, adapters, attention, recomputing, sdpa
 from tunerhub.forward.head import Head, intercepted, pick
 from tunerhub.models.placement import sent
 
@@ -80,7 +80,7 @@ class Scorer:
             _set_training(self.model, modules, training)
             stack.callback(_set_training, self.model, modules, False)
             stack.enter_context(sdpa.steered())
-            stack.enter_context(int8.keeping_no_inputs(layers))
+            stack.enter_context(activations.keeping_no_int8_inputs(layers))
             if self.path.packed:
                 stack.enter_context(self._attention.installed())
             if self.path.saves_memory:
@@ -130,7 +130,9 @@ class Scorer:
     def call(self, batch: Batch) -> Any:
         device = next(self.model.get_input_embeddings().parameters()).device
         inputs = {name: sent(array, device) for name, array in _inputs(batch).items()}
-        options = {"use_cache": False, **({"output_router_logits": True} if self.router_loss else {})}
+        options = {"use_cache": False}
+        if self.router_loss:
+            options["output_router_logits"] = True
         with (
             attention.laid_out(batch.segments) if batch.segments else nullcontext(),
             activations.remade_when_cheap() if self._remakes_activations and not self._recomputing else nullcontext(),
@@ -141,20 +143,19 @@ class Scorer:
 
 def _modules_in(root: nn.Module) -> list[nn.Module]:
     """`root.modules()` also builds each one's name, which takes several times as long while the device waits."""
-    found = [root]
-    for module in found:
+    modules = [root]
+    for module in modules:
         if module._modules:
-            found += [child for child in module._modules.values() if child is not None]
-    return list(dict.fromkeys(found))
+            modules += [child for child in module._modules.values() if child is not None]
+    return list(dict.fromkeys(modules))
 
 
 def _set_training(root: nn.Module, modules: Sequence[nn.Module], training: bool) -> None:
     """`root.train` takes as long as a small pass, so it is called only where a module has its own."""
     kinds = {type(module) for module in modules}
     models = {kind for kind in kinds if issubclass(kind, PreTrainedModel)}
-    if {kind.train for kind in kinds} - {nn.Module.train, PreTrainedModel.train} or any(
-        getattr(module, "use_kernels", False) for module in modules if type(module) in models
-    ):
+    overrides_train = any(kind.train not in (nn.Module.train, PreTrainedModel.train) for kind in kinds)
+    if overrides_train or any(getattr(module, "use_kernels", False) for module in modules if type(module) in models):
         root.train(training)
     else:
         for module in modules:

@@ -27,7 +27,8 @@ def steered() -> Iterator[None]:
     cuDNN builds a plan for each new shape, and hardly two passes have the same. Both settings are the process's, so
     they also hold in the thread where gradient checkpointing runs a layer again.
     """
-    stock, with_cudnn = AttentionInterface()["sdpa"], torch.backends.cuda.cudnn_sdp_enabled()
+    stock = AttentionInterface()["sdpa"]
+    with_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
     AttentionInterface.register("sdpa", partial(_redirected, stock))
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
@@ -54,7 +55,8 @@ def attend(
         is_fused = partial(_is_fused, mask=attn_mask, dropout=dropout_p, causal=is_causal)
         if not is_fused(query, key, value):
             # Of CUDA's kernels only flash attention takes grouped heads: from Ampere on, in 16 bits, with no mask.
-            key, value, enable_gqa = ungrouped(key, query), ungrouped(value, query), False
+            key, value = ungrouped(key, query), ungrouped(value, query)
+            enable_gqa = False
             if not is_fused(query, key, value):
                 return _in_blocks(query, key, value, attn_mask, dropout_p, is_causal, scale)
     return functional.scaled_dot_product_attention(
@@ -115,7 +117,8 @@ def _in_blocks(
     if torch.is_grad_enabled() and can_recompute(query, dropout):
         run = partial(checkpoint, block, use_reentrant=False, preserve_rng_state=bool(dropout))
     rows = max(1, BLOCK_SCORES // (query.shape[0] * query.shape[1] * key.shape[2]))
-    return torch.cat([run(at * rows, part, key, value, mask) for at, part in enumerate(query.split(rows, 2))], 2)
+    outputs = [run(number * rows, queries, key, value, mask) for number, queries in enumerate(query.split(rows, 2))]
+    return torch.cat(outputs, 2)
 
 
 def _redirected(stock: Callable[..., Any], module: nn.Module, query: Tensor, *others: Any, **options: Any) -> Any:

@@ -13,7 +13,7 @@ from tunerhub.libraries import pytorch
 from tunerhub.models.placement import is_out_of_memory, sent
 
 # The check's segments: one alone, one behind a prefix, and one that spans several of the kernel's blocks.
-_OWNS, _TOTALS = [5, 3, 140], [5, 9, 400]
+_QUERIES, _KEYS = [5, 3, 140], [5, 9, 400]
 # So narrow that one key more or less shows.
 _WINDOW = 4
 
@@ -45,8 +45,9 @@ def attend(
 
     A sliding `window` counts the query's own token, as in transformers. The kernel counts only those before it.
     """
-    q, k, reach = q.to(v.dtype), k.to(v.dtype), (-1 if window is None else window - 1, 0)
-    output = varlen_attn(q, k, v, *starts, *longest, scale=scale, window_size=reach, **pytorch.GROUPED_HEADS)
+    q, k = q.to(v.dtype), k.to(v.dtype)
+    behind = -1 if window is None else window - 1
+    output = varlen_attn(q, k, v, *starts, *longest, scale=scale, window_size=(behind, 0), **pytorch.GROUPED_HEADS)
     assert isinstance(output, Tensor)
     return output
 
@@ -62,14 +63,15 @@ def is_sound(query: Tensor, key: Tensor, value: Tensor, slides: bool = False) ->
                 raise
             _verdicts[kind] = False
         if not _verdicts[kind]:
-            what = "flash attention for variable lengths" + " with a window" * slides
-            console.note(f"{what} failed its check, so each example gets a call.")
+            how = " with a window" if slides else ""
+            console.note(f"flash attention for variable lengths{how} failed its check, so each example gets a call.")
     return _verdicts[kind]
 
 
 def _agrees(heads: int, groups: int, width: int, dtype: torch.dtype, device: torch.device, window: int | None) -> bool:
-    random, scale = torch.Generator().manual_seed(0), 1.5 * width**-0.5  # Not the scale that the kernel would assume.
-    sizes = ((sum(_OWNS), heads), (sum(_TOTALS), groups), (sum(_TOTALS), groups))
+    random = torch.Generator().manual_seed(0)
+    scale = 1.5 * width**-0.5  # Not the scale that the kernel would assume.
+    sizes = ((sum(_QUERIES), heads), (sum(_KEYS), groups), (sum(_KEYS), groups))
     with (
         torch.enable_grad(),
         torch.autocast(device.type, enabled=False),
@@ -77,21 +79,22 @@ def _agrees(heads: int, groups: int, width: int, dtype: torch.dtype, device: tor
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
     ):
         q, k, v = (torch.randn(*size, width, generator=random).to(device, dtype).requires_grad_() for size in sizes)
-        starts, longest = (offsets(_OWNS, device), offsets(_TOTALS, device)), (max(_OWNS), max(_TOTALS))
+        starts = offsets(_QUERIES, device), offsets(_KEYS, device)
+        longest = max(_QUERIES), max(_KEYS)
         outputs = attend(q, k, v, starts, longest, scale, window), _textbook(q, k, v, scale, window)
-        found, expected = ([one, *torch.autograd.grad(one.float().square().sum(), (q, k, v))] for one in outputs)
+        actual, expected = ([out, *torch.autograd.grad(out.float().square().sum(), (q, k, v))] for out in outputs)
     # Segment by segment, or the long one would drown a fault in the others.
     return all(
         (first - second).norm() < 0.05 * second.norm()
-        for ours, theirs, lengths in zip(found, expected, (_OWNS, _OWNS, _TOTALS, _TOTALS), strict=True)
+        for ours, theirs, lengths in zip(actual, expected, (_QUERIES, _QUERIES, _KEYS, _KEYS), strict=True)
         for first, second in zip(ours.float().split(lengths), theirs.float().split(lengths), strict=True)
     )
 
 
 def _textbook(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-    key, value = (one.float().repeat_interleave(query.shape[1] // one.shape[1], 1) for one in (key, value))
+    key, value = (states.float().repeat_interleave(query.shape[1] // states.shape[1], 1) for states in (key, value))
     outputs = []
-    for q, k, v in zip(query.float().split(_OWNS), key.split(_TOTALS), value.split(_TOTALS), strict=True):
+    for q, k, v in zip(query.float().split(_QUERIES), key.split(_KEYS), value.split(_KEYS), strict=True):
         positions = torch.arange(len(k), device=q.device)
         behind = positions[-len(q) :, None] - positions
         hidden = (behind < 0) | (behind >= (window or len(k)))

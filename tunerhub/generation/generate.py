@@ -52,8 +52,8 @@ class Reply(NamedTuple):
 
 
 def stop_ids(model: Any) -> list[int]:
-    own = model.generation_config.eos_token_id
-    return [own] if isinstance(own, int) else list(own or ())
+    ids = model.generation_config.eos_token_id
+    return [ids] if isinstance(ids, int) else list(ids or ())
 
 
 def room(model: Any, tokenizer: Any, prompt: Prompt, wanted: int) -> int:
@@ -68,26 +68,33 @@ def continuations(
     model: Any, tokenizer: Any, prompts: Sequence[Prompt], decoding: Decoding, streamer: Any = None
 ) -> list[list[int]]:
     """The new tokens for each prompt, up to and with the first stop token. The decoders' prompts are equally long."""
-    width, stops = max(len(prompt.ids) for prompt in prompts), stop_ids(model)
-    pad = next((one for one in (tokenizer.pad_token_id, *stops) if one is not None), 0)
+    stops = stop_ids(model)
+    pad = next((token for token in (tokenizer.pad_token_id, *stops) if token is not None), 0)
+    width = max(len(prompt.ids) for prompt in prompts)
     ids = torch.full((len(prompts), width), pad)
     mask = torch.zeros_like(ids)
     for row, prompt in enumerate(prompts):
-        own = slice(len(prompt.ids)) if prompt.decoder else slice(width - len(prompt.ids), width)
-        ids[row, own], mask[row, own] = torch.tensor(prompt.ids), 1
+        columns = slice(len(prompt.ids)) if prompt.decoder else slice(width - len(prompt.ids), width)
+        ids[row, columns] = torch.tensor(prompt.ids)
+        mask[row, columns] = 1
     inputs = {"input_ids": ids, "attention_mask": mask}
     if prompts[0].decoder:
         inputs["decoder_input_ids"] = torch.tensor([prompt.decoder for prompt in prompts])
     most = min(room(model, tokenizer, prompt, decoding.max_new_tokens) for prompt in prompts)
     options = decoding.arguments() | {"max_new_tokens": most, "pad_token_id": pad, "return_dict_in_generate": False}
     # The rows that pad a vocabulary stand for no token, so that ban holds.
-    spare = [one for one in model.generation_config.suppress_tokens or () if one >= len(tokenizer)]
+    spare = [token for token in model.generation_config.suppress_tokens or () if token >= len(tokenizer)]
     options["suppress_tokens"] = spare or None
     output = model.generate(
         **{name: tensor.to(model.device) for name, tensor in inputs.items()}, **options, streamer=streamer
     )
     rows = output[:, len(prompts[0].decoder) or width :].tolist()
-    return [row[: next((at + 1 for at, one in enumerate(row) if one in stops), None)] for row in rows]
+    return [_up_to_stop(row, stops) for row in rows]
+
+
+def _up_to_stop(ids: list[int], stops: list[int]) -> list[int]:
+    end = next((position for position, token in enumerate(ids) if token in stops), len(ids))
+    return ids[: end + 1]
 
 
 def reply(
@@ -98,7 +105,8 @@ def reply(
     show: Callable[[str], None] | None = None,
 ) -> Reply:
     """The next answer, asked with the template and system prompt of training. `show` gets it piece by piece."""
-    tokenizer, prompt = preprocessor.tokenizer, Prompt(preprocessor.prompt_ids(messages), preprocessor.decoder_start)
+    tokenizer = preprocessor.tokenizer
+    prompt = Prompt(preprocessor.prompt_ids(messages), preprocessor.decoder_start)
     if not prompt.ids:
         raise UserError("the prompt is empty.")
     if room(model, tokenizer, prompt, 1) < 1:
@@ -107,7 +115,7 @@ def reply(
     stops = stop_ids(model)
 
     def text_of(ids: list[int]) -> str:
-        return preprocessor.answer_text([one for one in ids if one not in stops])
+        return preprocessor.answer_text([token for token in ids if token not in stops])
 
     stream = show and _Stream(text_of, show)
     [ids] = continuations(model, tokenizer, [prompt], decoding, stream)
@@ -118,7 +126,8 @@ class _Stream:
     """What transformers' `generate` takes as a streamer."""
 
     def __init__(self, text_of: Callable[[list[int]], str], show: Callable[[str], None]) -> None:
-        self.text_of, self.show, self.shown = text_of, show, 0
+        self.text_of, self.show = text_of, show
+        self.shown = 0
         self.ids: list[int] | None = None
 
     def put(self, tokens: Tensor) -> None:

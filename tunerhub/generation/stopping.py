@@ -16,15 +16,16 @@ RECORDED = "base_stop_ids"
 
 def base_stop_ids(source: ModelSource, tokenizer: PreTrainedTokenizerBase, loaded: Any = None) -> list[int]:
     """The base's own end tokens. peft opens an adapter with the base's generation config, so it stops on no others."""
-    if source.adapter and (recorded := recorded_stop_ids(source)):
+    recorded = recorded_stop_ids(source) if source.adapter else []
+    if recorded:
         return recorded
     if loaded is not None:
-        own = loaded.generation_config.eos_token_id
-    elif (path := source.base.folder / GENERATION).is_file():
-        own = read_json_object(path).get("eos_token_id")
+        configured = loaded.generation_config.eos_token_id
+    elif (source.base.folder / GENERATION).is_file():
+        configured = read_json_object(source.base.folder / GENERATION).get("eos_token_id")
     else:
-        own = source.config.get("eos_token_id")
-    return list(dict.fromkeys([*_listed(own), *_listed(tokenizer.eos_token_id)]))
+        configured = source.config.get("eos_token_id")
+    return list(dict.fromkeys([*_listed(configured), *_listed(tokenizer.eos_token_id)]))
 
 
 def recorded_stop_ids(source: ModelSource) -> list[int]:
@@ -36,13 +37,14 @@ def set_stop_tokens(
     model: Any, tokenizer: PreTrainedTokenizerBase, trained: Collection[int], source: ModelSource
 ) -> list[int]:
     """Make the model stop on the tokens that end its trained turns. Returns those that it didn't stop on before."""
-    if source.adapter and (path := source.adapter.folder / GENERATION).is_file():
-        model.generation_config = _read(path)
-    config, end = model.generation_config, tokenizer.eos_token_id
-    own = _listed(config.eos_token_id)
-    new = sorted({*trained, end} - {None, *own})
+    if source.adapter and (source.adapter.folder / GENERATION).is_file():
+        model.generation_config = _read(source.adapter.folder / GENERATION)
+    config = model.generation_config
+    end = tokenizer.eos_token_id
+    old = _listed(config.eos_token_id)
+    new = sorted({*trained, end} - {None, *old})
     if new:
-        config.eos_token_id = sorted(own + new, key=lambda index: index != end)
+        config.eos_token_id = sorted(old + new, key=lambda index: index != end)
     if end is not None and end not in _listed(getattr(model.config, "eos_token_id", end)):
         model.config.eos_token_id = end
     for role in ("pad_token_id", "bos_token_id"):

@@ -1,4 +1,4 @@
-"""The savings of the lean path change no gradient. The exactness tests cover whole runs; these, its edges."""
+"""A path that saves memory changes no gradient. The exactness tests cover whole runs; these, its edges."""
 
 import pytest
 import torch
