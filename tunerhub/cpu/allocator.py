@@ -26,11 +26,8 @@ def restart_without_cache() -> None:
     if os.environ.get(_VARIABLE) == _NO_CACHE:
         del os.environ[_VARIABLE]  # The workers that encode data are faster with the cache.
         return
-    is_command = sys.orig_argv[1:] in (
-        sys.argv,
-        ["-m", "tunerhub", *sys.argv[1:]],
-        ["-u", "-m", "tunerhub", *sys.argv[1:]],
-    )
+    arguments = sys.argv[1:]
+    is_command = sys.orig_argv[1:] in (sys.argv, ["-m", "tunerhub", *arguments], ["-u", "-m", "tunerhub", *arguments])
     if not is_command or "torch" in sys.modules or any(device.exists() for device in GPU_DEVICES):
         return
     if _VARIABLE not in os.environ and platform.libc_ver()[0] == "glibc":

@@ -34,8 +34,9 @@ def _below_limits() -> Iterator[int]:
     lines = os.fsdecode(OWN_CGROUPS.read_bytes()).splitlines() if OWN_CGROUPS.exists() else []
     for _, controller, path in (line.split(":", 2) for line in lines):
         if controller in _FILES:
-            own, (limit, usage, cache) = Path(path.lstrip("/")), _FILES[controller]
-            for folder in (CGROUPS / controller / part for part in (own, *own.parents)):
+            limit, usage, cache = _FILES[controller]
+            group = Path(path.lstrip("/"))
+            for folder in (CGROUPS / controller / part for part in (group, *group.parents)):
                 with suppress(OSError, ValueError):  # No such group is visible, or its limit is `max`.
                     statistics = dict(map(str.split, (folder / "memory.stat").read_text("ascii").splitlines()))
                     caches = sum(int(statistics.get(key, 0)) for key in (cache, cache.replace("inactive", "active")))

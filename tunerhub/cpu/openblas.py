@@ -47,9 +47,9 @@ def _is_frozen(layer: Any) -> bool:
     else:
         in_fp32 = type(layer) is nn.Linear and type(layer.weight) is nn.Parameter
         in_fp32 = in_fp32 and layer.weight.dtype == torch.float32
-    return (
-        in_fp32 and "forward" not in vars(layer) and all(p.is_cpu and not p.requires_grad for p in layer.parameters())
-    )
+    if not in_fp32 or "forward" in vars(layer):
+        return False
+    return all(weight.is_cpu and not weight.requires_grad for weight in layer.parameters())
 
 
 def _forward(layer: Any, hidden: Tensor) -> Tensor:
@@ -83,7 +83,8 @@ class _Product(torch.autograd.Function):
 
 def _times(left: Tensor, right: Tensor) -> Tensor:
     result = left.new_empty(*left.shape[:-1], right.shape[1])
-    rows, out = left.reshape(-1, left.shape[-1]).contiguous(), result.view(-1, right.shape[1])
+    rows = left.reshape(-1, left.shape[-1]).contiguous()
+    out = result.view(-1, right.shape[1])
     with np.errstate(all="ignore"):  # The loop reports what isn't finite.
         np.matmul(rows.detach().numpy(), right.detach().numpy(), out=out.numpy())
     return result

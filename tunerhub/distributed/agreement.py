@@ -20,20 +20,22 @@ SEEN_WITHIN = 10.0
 def check_same(facts: Mapping[str, object], advice: str) -> None:
     first, *others = ranks.gather(dict(facts))
     for rank, theirs in enumerate(others, 1):
-        if different := [key for key in first | theirs if first.get(key) != theirs.get(key)]:
-            listed = (
-                f"{key} is {brief(theirs.get(key))} there and {brief(first.get(key))} on rank 0" for key in different
-            )
-            raise UserError(f"rank {rank} differs from rank 0: {some(listed, 4)}. {advice}")
+        differences = [
+            f"{key} is {brief(theirs.get(key))} there and {brief(first.get(key))} on rank 0"
+            for key in first | theirs
+            if first.get(key) != theirs.get(key)
+        ]
+        if differences:
+            raise UserError(f"rank {rank} differs from rank 0: {some(differences, 4)}. {advice}")
 
 
 def check_same_weights(model: nn.Module) -> None:
     """For a model object, which has no files to compare. A sample of each tensor stands for it."""
     if ranks.size() > 1:
-        samples = {name: one.detach().flatten()[:: one.numel() // 64 + 1] for name, one in model.named_parameters()}
-        digests = {
-            f"the digest of {name}": zlib.crc32(one.float().cpu().numpy().tobytes()) for name, one in samples.items()
-        }
+        digests = {}
+        for name, weight in model.named_parameters():
+            sample = weight.detach().flatten()[:: weight.numel() // 64 + 1]
+            digests[f"the digest of {name}"] = zlib.crc32(sample.float().cpu().numpy().tobytes())
         check_same(digests, "Give every rank the same model.")
 
 

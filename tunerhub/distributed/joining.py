@@ -27,7 +27,8 @@ def planned_size() -> int:
     size = os.environ.get("WORLD_SIZE", "")
     if size.isdecimal():
         return max(1, int(size))
-    return outer.size if (outer := launchers.copies()) else 1
+    outer = launchers.copies()
+    return outer.size if outer else 1
 
 
 def node() -> tuple[str, str | None]:
@@ -78,13 +79,15 @@ class Meeting:
     def _lead(self, store: distributed.Store) -> str:
         """torchrun keeps its store over a restart, with the addresses of dead processes, and each node counts its own
         restarts. So the host picks a new prefix, and hands it to whoever last called under each number."""
-        prefix, absent = uuid.uuid4().hex, set(range(1, self.size))
+        prefix = uuid.uuid4().hex
+        absent = set(range(1, self.size))
 
         def call_roll() -> list[int]:
             for number in sorted(absent):
+                key = f"tunerhub/{self.kind}/{number}"
                 if store.check([f"{prefix}/joined/{number}"]):
                     absent.remove(number)
-                elif store.check([key := f"tunerhub/{self.kind}/{number}"]):
+                elif store.check([key]):
                     store.set(f"tunerhub/answer/{store.get(key).decode()}", prefix)
             store.set(f"{prefix}/absent", " ".join(map(str, sorted(absent))))
             return sorted(absent)
@@ -94,7 +97,8 @@ class Meeting:
 
     def _follow(self, store: distributed.Store) -> str:
         caller = uuid.uuid4().hex
-        answer, prefix = f"tunerhub/answer/{caller}", ""
+        answer = f"tunerhub/answer/{caller}"
+        prefix = ""
         store.set(f"tunerhub/{self.kind}/{self.own}", caller)
 
         def absent() -> list[int]:
@@ -110,11 +114,11 @@ class Meeting:
         return prefix
 
     def _wait(self, absent: Callable[[], Iterable[int]], pause: float = 0.02) -> None:
-        started, say_at = time.monotonic(), self.quiet_seconds
+        started = time.monotonic()
+        say_at = self.quiet_seconds
         while numbers := sorted(absent()):
-            waited, whom = time.monotonic() - started, f"{self.kind} {some(map(str, numbers), 8)}"
-            if self.own in numbers:
-                whom = "its own address to answer"
+            waited = time.monotonic() - started
+            whom = "its own address to answer" if self.own in numbers else f"{self.kind} {some(map(str, numbers), 8)}"
             if waited > self.limit:
                 raise RunError(
                     f"{self.kind} {self.own} waited {self.limit:g} s for {whom} at {self.where}. Start each "
@@ -152,7 +156,8 @@ def _place_on_node(store: distributed.Store, prefix: str, rank: int, size: int) 
     if local is None:
         local = nodes[:rank].count(nodes[rank])
     # A scheduler may show each task only the devices that are its own.
-    if not os.environ.get("LOCAL_RANK") and (devices := torch.accelerator.device_count()):
+    devices = 0 if os.environ.get("LOCAL_RANK") else torch.accelerator.device_count()
+    if devices:
         local %= devices
     os.environ.update(LOCAL_RANK=str(local))
     os.environ.setdefault("LOCAL_WORLD_SIZE", str(nodes.count(nodes[rank])))
@@ -163,12 +168,12 @@ def _choose_interface(size: int) -> None:
     try:
         one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
         family, *_, address = socket.getaddrinfo("127.0.0.1" if one_node else os.environ["MASTER_ADDR"], 9)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as route:
-            route.connect(address)  # This sends nothing.
-            own = route.getsockname()[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)  # This sends nothing.
+            local_address = probe.getsockname()[0]
     except OSError:
         return
-    if one_node or not (own.startswith("127.") or own == "::1"):
+    if one_node or not (local_address.startswith("127.") or local_address == "::1"):
         for name, addresses in psutil.net_if_addrs().items():
-            if any(one.address == own for one in addresses):
+            if any(entry.address == local_address for entry in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

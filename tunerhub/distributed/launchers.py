@@ -34,8 +34,8 @@ _SEPARATE_RUNS = "if they are separate runs, set WORLD_SIZE=1"
 class Copies(NamedTuple):
     launcher: str
     size: int
-    own: str | None
-    """This copy's number, if the launcher gave one."""
+    number: str | None
+    """This copy's, if the launcher gave one."""
 
 
 def copies() -> Copies | None:
@@ -43,10 +43,10 @@ def copies() -> Copies | None:
     if os.environ.get("WORLD_SIZE") == "1":
         return None
     for launcher in _LAUNCHERS:
-        count, own = os.environ.get(launcher.size, ""), os.environ.get(launcher.rank)
+        count, number = os.environ.get(launcher.size, ""), os.environ.get(launcher.rank)
         # Scripts also export WORLD_SIZE by itself, as the number of ranks that they are about to start.
-        if count.isdecimal() and int(count) > 1 and (own or launcher.size != "WORLD_SIZE"):
-            return Copies(launcher.name, int(count), own)
+        if count.isdecimal() and int(count) > 1 and (number or launcher.size != "WORLD_SIZE"):
+            return Copies(launcher.name, int(count), number)
     return None
 
 
@@ -58,13 +58,14 @@ def is_rank() -> bool:
 
 def with_variables(flags: Mapping[str, str]) -> dict[str, str]:
     """torchrun's flags as typed, over those that NPROC_PER_NODE and its like stand for."""
-    found = _asked_by_variables() | dict(flags)
-    if found.get("nnodes", "1") == "1" or found.get("rdzv_backend", "static") != "static":
-        return found
+    asked = _asked_by_variables() | dict(flags)
+    if asked.get("nnodes", "1") == "1" or asked.get("rdzv_backend", "static") != "static":
+        return asked
     implied = {key: value for key in _ADDRESS if (value := _variable(key))}
-    if (outer := copies()) and outer.own:
-        implied["node_rank"] = outer.own
-    return implied | found
+    outer = copies()
+    if outer and outer.number:
+        implied["node_rank"] = outer.number
+    return implied | asked
 
 
 def check_system() -> None:
@@ -95,7 +96,8 @@ def identity() -> tuple[int, int]:
     check_system()
     rank = os.environ.get("RANK") or _implied_rank(size)
     needed = {"MASTER_ADDR": os.environ.get("MASTER_ADDR"), "MASTER_PORT": os.environ.get("MASTER_PORT"), "RANK": rank}
-    if lacking := [name for name, value in needed.items() if not value]:
+    lacking = [name for name, value in needed.items() if not value]
+    if lacking:
         start = f"WORLD_SIZE is {size}"
         if outer and not os.environ.get("WORLD_SIZE"):
             start = f"{outer.launcher} started {size} copies of this command"
@@ -119,15 +121,17 @@ def local_rank(rank: int) -> int | None:
 
 def _implied_rank(size: str) -> str:
     outer = copies()
+    if outer and str(outer.size) != size:
+        return ""
     if outer:
-        return (outer.own or "") if str(outer.size) == size else ""
+        return outer.number or ""
     return os.environ.get("SLURM_PROCID", "") if os.environ.get("SLURM_NTASKS") == size else ""
 
 
 def _variable(flag: str) -> str | None:
     """ms-swift's spelling, or else torchrun's own. An operator that sets the latter beside RANK starts ranks too."""
-    own = None if os.environ.get("RANK") else os.environ.get(f"PET_{flag.upper()}")
-    return os.environ.get(flag.upper()) or own
+    torchruns = None if os.environ.get("RANK") else os.environ.get(f"PET_{flag.upper()}")
+    return os.environ.get(flag.upper()) or torchruns
 
 
 def _asked_by_variables() -> dict[str, str]:
@@ -135,9 +139,10 @@ def _asked_by_variables() -> dict[str, str]:
     asked = {key: value for key in _ALONE if (value := _variable(key))}
     if is_rank() or _ALONE | asked == _ALONE or {"WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys():
         return {}
-    each, nodes = asked.get("nproc_per_node", "1"), asked.get("nnodes", "1")
-    if outer := copies():
-        all_ranks = each.isdecimal() and nodes.isdecimal() and int(each) * int(nodes) == outer.size
+    per_node, nodes = asked.get("nproc_per_node", "1"), asked.get("nnodes", "1")
+    outer = copies()
+    if outer:
+        all_ranks = per_node.isdecimal() and nodes.isdecimal() and int(per_node) * int(nodes) == outer.size
         if all_ranks or "nproc_per_node" not in asked:
             return {}
     return asked
@@ -145,7 +150,8 @@ def _asked_by_variables() -> dict[str, str]:
 
 def _check_nothing_is_asked() -> None:
     """The command has launched by now, but a Python program can't."""
-    if not os.environ.get("WORLD_SIZE") and (asked := _asked_by_variables()):
+    asked = {} if os.environ.get("WORLD_SIZE") else _asked_by_variables()
+    if asked:
         listed = " ".join(f"{key.upper()}={value}" for key, value in asked.items())
         raise UserError(
             f"the environment has {listed}, but this program runs as one process. Start it with torchrun, or use "

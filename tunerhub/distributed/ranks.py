@@ -53,7 +53,8 @@ def is_main() -> bool:
 
 
 def local_rank() -> int:
-    return (launchers.local_rank(_world.rank) or 0) if _world else 0
+    given = launchers.local_rank(_world.rank) if _world else None
+    return given or 0
 
 
 def group_for(device: torch.device) -> Any:
@@ -64,9 +65,9 @@ def gather(value: Value) -> list[Value]:
     """Every rank's value, by rank."""
     if _world is None:
         return [value]
-    found: list[Any] = [None] * _world.size
-    distributed.all_gather_object(found, value, _world.control)
-    return found
+    values: list[Any] = [None] * _world.size
+    distributed.all_gather_object(values, value, _world.control)
+    return values
 
 
 def on_main(work: Callable[[], Value]) -> Value:
@@ -99,7 +100,8 @@ def alone() -> Iterator[None]:
 @contextmanager
 def together() -> Iterator[None]:
     """Work that all ranks do. If one of them fails, dies or is cut off, all end with the reason."""
-    if (world := _world or _join()) is None or world.depth:
+    world = _world or _join()
+    if world is None or world.depth:
         yield
         return
     world.depth += 1
@@ -123,7 +125,10 @@ def reporting() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if _world is None or _world.watchdog.noticed or (shared := _shared(_world, error)) is error:
+        if _world is None or _world.watchdog.noticed:
+            raise
+        shared = _shared(_world, error)
+        if shared is error:
             raise
         raise shared from error
 
@@ -157,7 +162,8 @@ def timed(on: bool = True) -> Iterator[None]:
     if _world is None:
         yield
         return
-    before, watchdog = _world.patience, _world.watchdog
+    before = _world.patience
+    watchdog = _world.watchdog
     _set_patience(_world, datetime.timedelta(seconds=watchdog.timeout - watchdog.grace / 2) if on else _UNTIMED)
     try:
         yield
@@ -165,25 +171,25 @@ def timed(on: bool = True) -> Iterator[None]:
         _set_patience(_world, before)
 
 
-def start_backend(store: distributed.Store, own: int, count: int) -> None:
+def start_backend(store: distributed.Store, rank: int, size: int) -> None:
     """torch's default group, on the accelerator's own back end."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     backend = distributed.Backend.default_device_backend_map.get(accelerator.type if accelerator else "cpu", "gloo")
-    distributed.init_process_group(backend, store=store, rank=own, world_size=count, timeout=_UNTIMED)
+    distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_UNTIMED)
     atexit.register(_leave)
 
 
 def _join() -> _World | None:
     global _world
-    own, count = launchers.identity()
-    if count == 1:
+    rank, size = launchers.identity()
+    if size == 1:
         return None
-    store, prefix = joining.connect(own, count)
+    store, prefix = joining.connect(rank, size)
     if not distributed.is_initialized():
-        start_backend(distributed.PrefixStore(prefix, store), own, count)
-    _world = _World(own, count, distributed.new_group(backend="gloo", timeout=_UNTIMED), Watchdog(prefix, own, count))
+        start_backend(distributed.PrefixStore(prefix, store), rank, size)
+    _world = _World(rank, size, distributed.new_group(backend="gloo", timeout=_UNTIMED), Watchdog(prefix, rank, size))
     atexit.register(_world.watchdog.close)
-    console.stderr.quiet = own != 0
+    console.stderr.quiet = rank != 0
     return _world
 
 
@@ -204,22 +210,34 @@ def _set_patience(world: _World, patience: datetime.timedelta) -> None:
 
 def _shared(world: _World, error: Exception) -> Exception:
     """What to raise for an error here, once the others have heard of it or this rank has heard their reason."""
-    watchdog, ours = world.watchdog, isinstance(error, UserError | RunError)
-    lost = isinstance(error, distributed.DistError) or (
-        type(error) is RuntimeError and bool(_LOST_CONTACT.search(str(error)))
-    )
-    if lost and re.search("time(d )?out", str(error), re.IGNORECASE):
-        own = f"rank {world.rank} gave up waiting for another rank in a step: train.timeout = {watchdog.timeout:g} s."
-    elif lost:
-        detail = re.sub(r"\[/\S+\] |\. This is typically.*", "", cause(error))
-        own = f"rank {world.rank} lost contact with another rank, which may have died or been cut off ({detail})."
-    else:
-        own = (f"rank {world.rank}: " if world.rank or not ours else "") + (str(error) if ours else cause(error))
-    # A mistake in the config is every rank's, and is best reported as rank 0's.
+    watchdog = world.watchdog
+    is_ours = isinstance(error, UserError | RunError)
+    is_lost = _is_lost_contact(error)
+    failure = Failure(_reason(world, error), 2 if isinstance(error, UserError) else 1)
     watchdog.noticed = True
-    earlier = watchdog.failure(wait=watchdog.grace / 3 if lost or (ours and world.rank) else 0)
-    first = earlier or watchdog.report(Failure(own, 2 if isinstance(error, UserError) else 1))
-    console.errors.quiet, world.broken = not watchdog.should_say(), lost and first.status != 2
-    if not (ours or lost) or first.message == str(error):
+    # A mistake in the config is every rank's, and is best reported as rank 0's.
+    waits_for_others = is_lost or (is_ours and world.rank != 0)
+    first = watchdog.failure(wait=watchdog.grace / 3 if waits_for_others else 0) or watchdog.report(failure)
+    console.errors.quiet = not watchdog.should_say()
+    world.broken = is_lost and first.status != 2
+    if not (is_ours or is_lost) or first.message == str(error):
         return error
-    return (UserError if first.status == 2 else RunError)(first.message)
+    return UserError(first.message) if first.status == 2 else RunError(first.message)
+
+
+def _is_lost_contact(error: Exception) -> bool:
+    names_backend = type(error) is RuntimeError and bool(_LOST_CONTACT.search(str(error)))
+    return names_backend or isinstance(error, distributed.DistError)
+
+
+def _reason(world: _World, error: Exception) -> str:
+    """What the other ranks are told."""
+    if isinstance(error, UserError | RunError):
+        return f"rank {world.rank}: {error}" if world.rank else str(error)
+    if not _is_lost_contact(error):
+        return f"rank {world.rank}: {cause(error)}"
+    if re.search("time(d )?out", str(error), re.IGNORECASE):
+        timeout = world.watchdog.timeout
+        return f"rank {world.rank} gave up waiting for another rank in a step: train.timeout = {timeout:g} s."
+    detail = re.sub(r"\[/\S+\] |\. This is typically.*", "", cause(error))
+    return f"rank {world.rank} lost contact with another rank, which may have died or been cut off ({detail})."

@@ -32,14 +32,17 @@ class Watchdog:
         store = distributed.TCPStore(address, port)
         store.set_timeout(datetime.timedelta(days=7))  # How long a silence may last is for `timeout` to say.
         self._store = distributed.PrefixStore(prefix, store)
-        self.rank, self._neighbour, self._address = rank, (rank + 1) % size, address
+        self.rank, self._address = rank, address
+        self._neighbour = (rank + 1) % size
         self.timeout = 600.0
         self.last_words: Callable[[], None] | None = None
         """Set during training. It runs before the process is ended from here."""
         self.noticed = False
         """The main thread knows of the failure, and is ending the run by itself."""
-        self._section, self._watching = 0, False
-        self._found: dict[int, Failure] = {}
+        self._section = 0
+        """Counts the calls of `watch(True)`, since each has failures of its own."""
+        self._watching = False
+        self._failures: dict[int, Failure] = {}
         self._to_post: dict[int, Failure] = {}
         self._first_to_say: dict[int, bool] = {}
         self._neighbour_silent = self._store_silent = 0.0
@@ -54,15 +57,17 @@ class Watchdog:
         return min(3.0, self.timeout / 3)
 
     def watch(self, on: bool) -> None:
-        self._section += on
-        self._watching, self.noticed = on, False
+        if on:
+            self._section += 1
+        self._watching = on
+        self.noticed = False
 
     def failure(self, wait: float = 0.0) -> Failure | None:
         """The first failure that any rank has reported since `watch`."""
         deadline = time.monotonic() + wait
-        while self._section not in self._found and time.monotonic() < deadline:
+        while self._section not in self._failures and time.monotonic() < deadline:
             time.sleep(TICK / 5)
-        return self._found.get(self._section)
+        return self._failures.get(self._section)
 
     def report(self, failure: Failure) -> Failure:
         """Tell the others. Returns the failure that was reported first."""
@@ -81,19 +86,22 @@ class Watchdog:
         self._talker.join(1)
 
     def _talk(self) -> None:
-        seen, launcher = 0, os.environ.get("GROUP_RANK", f"rank {self.rank}")
+        launcher = os.environ.get("GROUP_RANK", f"rank {self.rank}")
+        seen = 0
         with suppress(RuntimeError):
             while not self._closed.wait(TICK):
                 section = self._section
                 self._store.add(f"beat/{self.rank}", 1)
-                if (beats := self._store.add(f"beat/{self._neighbour}", 0)) != seen:
-                    seen, self._neighbour_silent = beats, 0.0
+                beats = self._store.add(f"beat/{self._neighbour}", 0)
+                if beats != seen:
+                    seen = beats
+                    self._neighbour_silent = 0.0
                 if section in self._to_post:
                     self._store.compare_set(f"failure/{section}", "", json.dumps(self._to_post[section]))
-                if section not in self._found and self._store.check([f"failure/{section}"]):
+                if section not in self._failures and self._store.check([f"failure/{section}"]):
                     failure = Failure(*json.loads(self._store.get(f"failure/{section}")))
                     self._first_to_say[section] = self._store.add(f"said/{section}/{launcher}", 1) == 1
-                    self._found[section] = failure
+                    self._failures[section] = failure
                 self._store_silent = 0.0
 
     def _keep_time(self) -> None:
@@ -110,15 +118,15 @@ class Watchdog:
                 message = f"rank {self.rank} has not heard from {who} within train.timeout = {self.timeout:g} s"
                 self._to_post.setdefault(section, Failure(f"{message}: it is dead or frozen, or the link is cut."))
                 if cut_off:
-                    self._found.setdefault(section, self._to_post[section])
+                    self._failures.setdefault(section, self._to_post[section])
             if self._watching and not self._talker.is_alive():
                 message = (
                     f"rank {self.rank} lost contact with its launcher or rank 0 at {self._address}, which has died."
                 )
-                self._found.setdefault(section, Failure(message))
-            overdue = overdue + TICK if self._watching and section in self._found else 0.0
+                self._failures.setdefault(section, Failure(message))
+            overdue = overdue + TICK if self._watching and section in self._failures else 0.0
             if overdue and overdue >= (WINDING_DOWN if self.noticed else self.grace - 2 * TICK):
-                self._end(self._found[section])
+                self._end(self._failures[section])
 
     def _end(self, failure: Failure) -> None:
         try:

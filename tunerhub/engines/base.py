@@ -68,9 +68,8 @@ class Engine(ABC):
     def prepare(self, model: Any, tuner: Tuner, optimizer: Optimizer, max_grad_norm: float | None) -> None:
         """Take charge of the model."""
         self.saved = tuner.state(model)
-        self.trained = {
-            name: one for name, one in self.saved.items() if isinstance(one, nn.Parameter) and one.requires_grad
-        }
+        parameters = {name: tensor for name, tensor in self.saved.items() if isinstance(tensor, nn.Parameter)}
+        self.trained = {name: weight for name, weight in parameters.items() if weight.requires_grad}
         self._multiples = {name: tuner.rate_multiple(name) for name in self.trained}
 
     def build_optimizer(self, optimizer: Optimizer) -> torch.optim.Optimizer:
@@ -105,13 +104,15 @@ class Engine(ABC):
     def count_update(self) -> None:
         self.steps_at_scale += 1
         if self.dtype == torch.float16 and self.steps_at_scale >= LOSS_SCALE_PATIENCE:
-            self.loss_scale, self.steps_at_scale = self.loss_scale * 2, 0
+            self.loss_scale *= 2
+            self.steps_at_scale = 0
 
     def lower_loss_scale(self) -> bool:
         """After gradients overflowed: whether another try at the same update could succeed."""
         if self.loss_scale <= 1:
             return False
-        self.loss_scale, self.steps_at_scale = self.loss_scale / 2, 0
+        self.loss_scale /= 2
+        self.steps_at_scale = 0
         return True
 
     def whole(self, tensor: Tensor) -> Tensor:
@@ -124,10 +125,13 @@ class Engine(ABC):
 
     @torch.no_grad()
     def load_weights(self, saved: Mapping[str, Tensor]) -> None:
-        if different := saved.keys() ^ self.saved.keys():
+        different = saved.keys() ^ self.saved.keys()
+        if different:
             raise UserError(f"the checkpoint and the model don't train the same weights: {some(sorted(different))}.")
         for name, tensor in self.saved.items():
-            if (stored := saved[name]).shape != (shape := whole_shape(tensor)):
+            stored = saved[name]
+            shape = whole_shape(tensor)
+            if stored.shape != shape:
                 raise UserError(f"{name} is {tuple(stored.shape)} in the checkpoint, but {tuple(shape)} now.")
             self.assign(tensor, stored)
         self.forget_gradients()  # An update may have been abandoned half way.

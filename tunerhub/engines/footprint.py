@@ -64,28 +64,32 @@ def placed(where: Placement, tuner: Tuner, optimizer: Optimizer) -> Placement:
 def footprint(model: Any, optimizer: Optimizer, sharding: Sharding, dtype: torch.dtype) -> Footprint:
     """For a model whose weights have the precision that they train in, whether or not they are partitioned yet."""
     packed, whole = _stored(model)
-    trained = [one for one in model.parameters() if one.requires_grad]
-    count, in_own_precision = sum(whole_shape(one).numel() for one in trained), sum(map(_size, trained))
-    state, stage, share = count * optimizer.state_bytes, sharding.stage, 1 / sharding.ranks
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    count = sum(whole_shape(weight).numel() for weight in trained)
+    in_own_precision = sum(map(_size, trained))
+    state = count * optimizer.state_bytes
+    stage = sharding.stage
     if not stage:
         return Footprint(packed + whole, in_own_precision, state, in_own_precision + state)
 
     rounded = sharding.rounds_weights(model, dtype)
+    share = 1 / sharding.ranks
     on_device = 0 if sharding.offload_optimizer else share
-    own_part = count * _FP32 * on_device  # Of the master weights, and of the summed gradients.
-    masters = own_part if rounded or stage < 3 else 0  # Stage 3 updates fp32 weights in place.
-    weights, gathered = float(packed + whole), 0
+    fp32_shard = count * _FP32 * on_device  # Of the master weights, and of the summed gradients.
+    masters = fp32_shard if rounded or stage < 3 else 0  # Stage 3 updates fp32 weights in place.
+    weights = float(packed + whole)
+    gathered = 0
     if stage == 3:
         weights *= 0 if sharding.offload_param else share
         # bitsandbytes holds on to each layer that it has multiplied by, until the backward pass.
         gathered = packed + _gathered(model, whole)
-        gradients, at_start = own_part, own_part
+        gradients, at_start = fp32_shard, fp32_shard
     elif stage == 2:
-        gradients, at_start = own_part, 0
+        gradients, at_start = fp32_shard, 0
     elif rounded:  # Every rank has a pass's whole gradients, and their whole sums in fp32.
         gradients, at_start = in_own_precision + count * _FP32, count * _FP32
     else:
-        gradients, at_start = in_own_precision + own_part, 0
+        gradients, at_start = in_own_precision + fp32_shard, 0
     to_come = gathered + gradients - at_start + state * on_device
     return Footprint(int(weights + gathered), int(gradients), int(masters + state * on_device), int(to_come))
 

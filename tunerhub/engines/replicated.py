@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,7 +37,8 @@ class Replicated(Engine):
             parameter.grad = None
             if ranks.size() > 1:
                 distributed.broadcast(parameter.data, 0, ranks.group_for(self.device))
-        self.optimizer, self.max_grad_norm = self.build_optimizer(optimizer), max_grad_norm
+        self.optimizer = self.build_optimizer(optimizer)
+        self.max_grad_norm = max_grad_norm
         # An expert that got no token has a gradient of zero, as it has under ZeRO and where experts share a tensor.
         blocks = parts.expert_blocks(model)
         self._experts = [weight for block in blocks for weight in block.parameters() if weight.requires_grad]
@@ -49,7 +51,8 @@ class Replicated(Engine):
 
     def step(self, factor: float) -> Stepped:
         for parameter in self._experts:
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
         if ranks.size() > 1:
             self._sum_gradients()
         gradients = [parameter.grad for parameter in self.trained.values() if parameter.grad is not None]
@@ -65,9 +68,10 @@ class Replicated(Engine):
                 nn.utils.clip_grads_with_norm_(self.trained.values(), self.max_grad_norm, norm)
             self.optimizer.step()
         self.forget_gradients()
-        if math.isfinite(size := float(norm)):  # Only here does the host wait, with the whole update queued.
+        grad_norm = float(norm)  # Only here does the host wait, with the whole update queued.
+        if math.isfinite(grad_norm):
             self.count_update()
-        return Stepped(self.peak_rates[0] * factor, size)
+        return Stepped(self.peak_rates[0] * factor, grad_norm)
 
     def optimizer_state(self) -> Iterator[tuple[str, Any]]:
         yield from super().optimizer_state()
@@ -77,36 +81,39 @@ class Replicated(Engine):
 
     def load_optimizer_state(self, saved: Mapping[str, Any]) -> None:
         super().load_optimizer_state(saved)
-        names = {parameter: name for name, parameter in self.trained.items()}
         in_order = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        index = {names[parameter]: at for at, parameter in enumerate(in_order)}
+        numbers = {parameter: number for number, parameter in enumerate(in_order)}
         state: dict[int, dict[str, Any]] = defaultdict(dict)
-        for full in saved:
-            name, _, key = full.rpartition("/")
+        for full_name in saved:
+            name, _, key = full_name.rpartition("/")
             if name:
-                state[index[name]][key] = saved[full]
+                state[numbers[self.trained[name]]][key] = saved[full_name]
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": dict(state)})
 
     def _sum_gradients(self) -> None:
         """A weight that no rank used keeps no gradient, as in one process."""
-        parameters, group = list(self.trained.values()), ranks.group_for(self.device)
-        unused = {at for at, one in enumerate(parameters) if one.grad is None}
+        parameters = list(self.trained.values())
+        unused = {number for number, parameter in enumerate(parameters) if parameter.grad is None}
         unused = unused.intersection(*ranks.gather(unused))  # Between the hosts, so that none waits for its device.
         buckets: list[list[Tensor]] = []
         size = BUCKET_VALUES
-        for parameter in [one for at, one in enumerate(parameters) if at not in unused]:
+        for number, parameter in enumerate(parameters):
+            if number in unused:
+                continue
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.contiguous()
-            if (size := size + parameter.numel()) > BUCKET_VALUES:
-                buckets, size = [*buckets, []], parameter.numel()
+            size += parameter.numel()
+            if size > BUCKET_VALUES:
+                buckets.append([])
+                size = parameter.numel()
             buckets[-1].append(parameter.grad.view(-1))
         for bucket in buckets:
             flat = (torch.cat(bucket) if len(bucket) > 1 else bucket[0]).float()
-            distributed.all_reduce(flat, group=group)
-            for gradient, summed in zip(bucket, flat.split([len(one) for one in bucket]), strict=True):
+            distributed.all_reduce(flat, group=ranks.group_for(self.device))
+            for gradient, summed in zip(bucket, flat.split([len(part) for part in bucket]), strict=True):
                 gradient.copy_(summed)
 
 
 def _norm(gradients: list[Tensor]) -> Tensor:
     """In fp32. torch would round the norm of each bf16 gradient to three digits."""
-    in_fp32 = [one if one.itemsize == 4 else torch.linalg.vector_norm(one, dtype=torch.float32) for one in gradients]
-    return nn.utils.get_total_norm(in_fp32)
+    norm = partial(torch.linalg.vector_norm, dtype=torch.float32)
+    return nn.utils.get_total_norm([gradient if gradient.itemsize == 4 else norm(gradient) for gradient in gradients])

@@ -16,7 +16,8 @@ class Bleu(Metric):
     def compute(self, evaluation: Evaluation) -> float:
         references = [answer.reference for answer in evaluation.answers]
         text = "".join(references)
-        unspaced = 5 * len(regex.findall(f"[{OTHERS}]", text)) > len(text)
-        tokenize = "char" if unspaced else "zh" if regex.search(HAN, text) else "13a"
+        tokenize = "zh" if regex.search(HAN, text) else "13a"
+        if 5 * len(regex.findall(f"[{OTHERS}]", text)) > len(text):
+            tokenize = "char"
         predictions = [answer.prediction for answer in evaluation.answers]
         return BLEU(tokenize=tokenize, force=True).corpus_score(predictions, [references]).score

@@ -28,7 +28,8 @@ class RougeL(Metric):
 
     def compute(self, evaluation: Evaluation) -> float:
         scorer = RougeScorer([self.variant], tokenizer=_Words())
-        return fmean(scorer.score(one.reference, one.prediction)[self.variant].fmeasure for one in evaluation.answers)
+        scores = (scorer.score(answer.reference, answer.prediction) for answer in evaluation.answers)
+        return fmean(score[self.variant].fmeasure for score in scores)
 
 
 class Rouge1(RougeL):

@@ -41,7 +41,7 @@ class TorchOptimizer(Optimizer):
 
         @model_validator(mode="after")
         def _usable(self) -> Self:
-            _try(getattr(torch.optim, self.name), self.arguments, lambda: self.make([_weight()]))
+            _check_arguments(getattr(torch.optim, self.name), self.arguments, lambda: self.make([_weight()]))
             return self
 
         def make(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
@@ -77,7 +77,7 @@ class TorchSchedule(Schedule):
 
         @model_validator(mode="after")
         def _usable(self) -> Self:
-            _try(getattr(torch.optim.lr_scheduler, self.name), self.arguments, lambda: self.rates(1.0, 2))
+            _check_arguments(getattr(torch.optim.lr_scheduler, self.name), self.arguments, lambda: self.rates(1.0, 2))
             return self
 
         def rates(self, peak: float, count: int) -> list[float]:
@@ -94,7 +94,8 @@ class TorchSchedule(Schedule):
 
     def fit(self, timeline: Timeline) -> None:
         super().fit(timeline)
-        self._rates = self.options.rates(timeline.peak_rate, count := self._ticks(timeline.decaying - 1) + 1)
+        count = self._ticks(timeline.decaying - 1) + 1
+        self._rates = self.options.rates(timeline.peak_rate, count)
         if len(self._rates) < count:
             console.warn(
                 f"train.lr_scheduler: {self.options.name} ends before the run does, and its last rate then holds."
@@ -111,10 +112,11 @@ def _weight() -> nn.Parameter:
     return nn.Parameter(torch.zeros(1, 1))
 
 
-def _try(cls: type, arguments: dict[str, Any], make: Callable[[], object]) -> None:
+def _check_arguments(cls: type, arguments: dict[str, Any], make: Callable[[], object]) -> None:
     known = [key for key in list(inspect.signature(cls).parameters)[1:] if key not in _UNUSABLE]
-    if unknown := next((key for key in arguments if key not in known), None):
-        raise ValueError(f"{cls.__name__} has no usable argument {unknown!r}. {suggest(unknown, known)}")
+    for key in arguments:
+        if key not in known:
+            raise ValueError(f"{cls.__name__} has no usable argument {key!r}. {suggest(key, known)}")
     try:
         make()
     except Exception as error:

@@ -64,7 +64,7 @@ class AdamW(Optimizer):
 
     def build(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         options = self.options.model_dump()
-        if options["fused"] is options["foreach"] is None and all(one.is_cuda for one in parameters):
+        if options["fused"] is None and options["foreach"] is None and all(weight.is_cuda for weight in parameters):
             options["fused"] = True
         return torch.optim.AdamW(parameters, **options)
 

@@ -53,7 +53,9 @@ class Schedule(Component):
         """The share of the peak rate for a step, counted from 1. It is never zero."""
         warmup, curve, decaying = self.timeline.warmup, self.timeline.curve, self.timeline.decaying
         if curve:
-            share = self.after_warmup(step - 1, decaying) * (_rise(curve, (step - 1) / warmup) if step <= warmup else 1)
+            share = self.after_warmup(step - 1, decaying)
+            if step <= warmup:
+                share *= _rise(curve, (step - 1) / warmup)
         else:
             share = step / warmup if step <= warmup else self.after_warmup(step - warmup - 1, decaying)
         return max(share, sys.float_info.epsilon)

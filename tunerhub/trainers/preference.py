@@ -95,7 +95,8 @@ class Dpo(Preferring):
         return self.options.beta * (chosen - rejected)
 
     def loss(self, scores: Scores) -> Tensor:
-        options, margins = self.options, self.margins(scores)
+        options = self.options
+        margins = self.margins(scores)
         if options.loss == "ipo":
             losses = ((margins - 0.5) / options.beta) ** 2
         elif options.loss == "hinge":

@@ -16,7 +16,7 @@ from tunerhub.distributed import ranks
 from tunerhub.distributed.sharded import is_sharded, whole_shape
 from tunerhub.engines.base import Engine, Stepped, Value
 from tunerhub.engines.footprint import Sharding
-from tunerhub.engines.zero import experts, idle, partitioning, state
+from tunerhub.engines.zero import experts, partitioning, state
 from tunerhub.engines.zero.library import deepspeed, started
 from tunerhub.errors import UserError, cause
 from tunerhub.models.placement import Placement
@@ -43,19 +43,18 @@ class Zero(Engine):
         super().__init__(settings, sharding)
         self.config, self.stage = config, sharding.stage
         self.offload = {"offload_optimizer": sharding.offload_optimizer, "offload_param": sharding.offload_param}
-        self.name, self.partitioned = f"ZeRO-{self.stage}", self.stage == 3
+        self.name = f"ZeRO-{self.stage}"
+        self.partitioned = self.stage == 3
         if settings.model.device_map:
             raise UserError("model.device_map and train.hooks.deepspeed both place the weights. Set one to null.")
-        if (theirs := deepspeed.accelerator.get_accelerator().device_name()) != self.device.type:
+        theirs = deepspeed.accelerator.get_accelerator().device_name()
+        if theirs != self.device.type:
             raise UserError(f"train.device is {self.device}, but DeepSpeed uses {theirs}. DS_ACCELERATOR chooses that.")
         with started():
             try:
                 deepspeed.DeepSpeedConfig(config.complete(self.stage, self.offload, hidden=64))
             except (ValidationError, ValueError, AssertionError, TypeError, deepspeed.DeepSpeedConfigError) as error:
-                reason = " ".join(str(error).split("\n")[1:3]) if isinstance(error, ValidationError) else cause(error)
-                raise UserError(
-                    f"DeepSpeed refuses {config.name}: {' '.join(reason.split(' [')[0].split())}."
-                ) from error
+                raise UserError(f"DeepSpeed refuses {config.name}: {_refusal(error)}.") from error
 
     def load_model(self, load: Callable[[Placement], Any], where: Placement, config: Any) -> Any:
         if not self.partitioned or where.quantization or getattr(config, "quantization_config", None):
@@ -78,31 +77,32 @@ class Zero(Engine):
 
     def prepare(self, model: Any, tuner: Tuner, optimizer: Optimizer, max_grad_norm: float | None) -> None:
         super().prepare(model, tuner, optimizer, max_grad_norm)
-        root, trained = _Root(model), list(self.trained.values())
-        count = sum(whole_shape(one).numel() for one in trained)
+        root = _Root(model)
+        trained = list(self.trained.values())
+        count = sum(whole_shape(parameter).numel() for parameter in trained)
         stored_as = torch.bfloat16 if self.sharding.rounds_weights(model, self.dtype) else torch.float32
-        self._final = self._completed(model.config, stored_as, count)
-        self._final["gradient_clipping"] = max_grad_norm or 0.0
-        exact: dict[Tensor, Tensor] = {}
+        self._full_config = self._completed(model.config, stored_as, count)
+        self._full_config["gradient_clipping"] = max_grad_norm or 0.0
+        unrounded: dict[Tensor, Tensor] = {}
         for parameter in trained:
-            if "bf16" not in self._final:
+            if "bf16" not in self._full_config:
                 parameter.data = parameter.data.float()
             elif parameter.dtype == torch.float32 and not is_sharded(parameter):
-                exact[parameter] = parameter.data.cpu()
+                unrounded[parameter] = parameter.data.cpu()
         experts.keep_in_step(model, self.stage)
         with started():
             self.engine, self.zero, *_ = deepspeed.initialize(
-                model=root, optimizer=self.build_optimizer(optimizer), config=self._final
+                model=root, optimizer=self.build_optimizer(optimizer), config=self._full_config
             )
         if not self.partitioned:
             state.check_addresses(self.trained, self.config.name)
-        while exact:
-            state.assign(*exact.popitem())  # DeepSpeed takes its master copies after rounding.
-        self._known = partitioning.known_to_transformers(self._final) if self.partitioned else nullcontext
+        while unrounded:
+            state.assign(*unrounded.popitem())  # DeepSpeed takes its master copies after rounding.
+        self._known = partitioning.known_to_transformers(self._full_config) if self.partitioned else nullcontext
         if self.partitioned:
             partitioning.hold_borrowed_weights(root, model)
             partitioning.refuse_hollow_copies(model)
-        self._idle = idle.IdleWeights(self.zero, self.trained)
+        self._idle = state.IdleWeights(self.zero, self.trained)
         self.peak_rates = [group["lr"] for group in self.zero.optimizer.param_groups]
 
     def call(self, work: Callable[[], Value]) -> Value:
@@ -132,7 +132,7 @@ class Zero(Engine):
         if tensor.requires_grad:
             return deepspeed.utils.safe_get_full_fp32_param(tensor)
         value = partitioning.gathered(tensor) if is_sharded(tensor) else tensor
-        return value.float() if "bf16" in self._final and value.is_floating_point() else value
+        return value.float() if "bf16" in self._full_config and value.is_floating_point() else value
 
     def assign(self, tensor: Tensor, value: Tensor) -> None:
         state.overwrite(tensor, value)
@@ -150,7 +150,12 @@ class Zero(Engine):
 
     def _completed(self, model_config: Any, dtype: torch.dtype, trained: float = math.inf) -> dict[str, Any]:
         hidden = getattr(model_config.get_text_config(), "hidden_size", None) or 1024
-        low = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
-        return self.config.complete(self.stage, self.offload, hidden, trained) | (
-            {low: {"enabled": True}} if low else {}
-        )
+        config = self.config.complete(self.stage, self.offload, hidden, trained)
+        precision = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
+        return config | ({precision: {"enabled": True}} if precision else {})
+
+
+def _refusal(error: Exception) -> str:
+    """On one line. pydantic gives the key on its second line, and the problem on its third, ahead of a bracket."""
+    reason = " ".join(str(error).split("\n")[1:3]) if isinstance(error, ValidationError) else cause(error)
+    return " ".join(reason.split(" [")[0].split())

@@ -12,7 +12,7 @@ from tunerhub.models import parts
 
 def keep_in_step(model: nn.Module, stage: int) -> None:
     for block in parts.expert_blocks(model):
-        trained: list[Tensor] = [one for one in block.parameters() if one.requires_grad]
+        trained: list[Tensor] = [weight for weight in block.parameters() if weight.requires_grad]
         if stage == 3:
             deepspeed.utils.set_z3_leaf_module(block, True)  # Its weights are gathered and reduced together.
         if trained:
@@ -21,8 +21,10 @@ def keep_in_step(model: nn.Module, stage: int) -> None:
 
 def _on_entry(weights: list[Tensor], block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     """A leaf's gradients are reduced when its input's is ready, which is too soon if the input needs none."""
-    hidden = inputs[0] if inputs[0].requires_grad else inputs[0].detach().requires_grad_(torch.is_grad_enabled())
-    return _Touch.apply(hidden, *weights) if weights else hidden, *inputs[1:]
+    hidden, *others = inputs
+    if not hidden.requires_grad:
+        hidden = hidden.detach().requires_grad_(torch.is_grad_enabled())
+    return (_Touch.apply(hidden, *weights) if weights else hidden), *others
 
 
 class _Touch(torch.autograd.Function):

@@ -43,8 +43,10 @@ class DeepSpeed(EngineChoice):
         return Sharding(ranks, options.stage, options.offload_optimizer, options.offload_param)
 
     def engine(self, settings: Settings) -> Engine:
-        config, sharding = ZeroConfig(self.options.config), self.sharding(settings, ranks.size())
-        if keys := config.overruled(settings.model.dtype):
+        config = ZeroConfig(self.options.config)
+        sharding = self.sharding(settings, ranks.size())
+        keys = config.overruled(settings.model.dtype)
+        if keys:
             console.warn(f"{config.name}: not used, because tunerhub's own config decides that: {some(keys, 8)}.")
         if not sharding.stage:
             return Replicated(settings)

@@ -43,13 +43,14 @@ def gathered(parameter: Tensor) -> Tensor:
 
 def keep_key_names(model: Any) -> None:
     """On saving, transformers undoes the renamings in this private list. Under ZeRO-3 it lists unused ones too."""
-    model._weight_conversions = [one for one in getattr(model, "_weight_conversions", None) or () if one.was_used()]
+    conversions = getattr(model, "_weight_conversions", None) or ()
+    model._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
 
 
 def make_embeddings_whole(model: Any) -> None:
     """Until the engine starts, plugins and peft can then read, grow and edit their rows as in one process."""
     layers = [*embeddings.layers(model), model.get_output_embeddings()]
-    parts = dict.fromkeys(one for layer in layers if layer is not None for one in layer.parameters())
+    parts = dict.fromkeys(weight for layer in layers if layer is not None for weight in layer.parameters())
     wholes = {part: nn.Parameter(gathered(part), part.requires_grad) for part in parts if is_sharded(part)}
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
@@ -60,8 +61,11 @@ def make_embeddings_whole(model: Any) -> None:
 def hold_borrowed_weights(root: nn.Module, model: Any) -> None:
     """ZeRO-3 gathers a weight when its own module is called. These are read from further out."""
     holders = {module: module for module in model.modules() if isinstance(module, AuxiliaryTrainingWrapper)}
-    for module, holder in (holders | {model.get_output_embeddings(): root}).items():
-        for parameter in module.parameters() if module is not None else ():
+    head = model.get_output_embeddings()
+    if head is not None:
+        holders[head] = root
+    for module, holder in holders.items():
+        for parameter in module.parameters():
             deepspeed.zero.register_external_parameter(holder, parameter)
 
 
@@ -69,7 +73,7 @@ def refuse_hollow_copies(model: Any) -> None:
     """`save_pretrained` would write tensors of shape (0,) without a word."""
 
     def check(module: nn.Module, *_: object) -> None:
-        if any(one.requires_grad and not one.numel() for one in module.parameters()):
+        if any(weight.requires_grad and not weight.numel() for weight in module.parameters()):
             raise UserError("under ZeRO-3 a rank holds only a part of the model. The whole is in the run's model/.")
 
     model.register_state_dict_pre_hook(check)

@@ -1,6 +1,7 @@
 """Master weights and optimizer state, between ZeRO's flat partitions and whole tensors by name."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,19 +17,20 @@ from tunerhub.errors import UserError
 def assign(parameter: Tensor, value: Tensor, key: str | None = None) -> None:
     """Set this rank's part of a weight's fp32 master copy, or of its optimizer state under a key."""
     tools = deepspeed.utils
-    if (part := getattr(parameter, "ds_tensor", None)) is None:
+    part = getattr(parameter, "ds_tensor", None)
+    if part is None:
         if key:
             tools.safe_set_full_optimizer_state(parameter, value, key)
         else:
             tools.safe_set_full_fp32_param(parameter, value)
         return
     # DeepSpeed's own setter of whole values fails on a size that the number of ranks doesn't divide.
-    own = value.flatten()[ranks.rank() * part.numel() :][: part.numel()]
-    own = functional.pad(own, (0, part.numel() - len(own)))
+    local = value.flatten()[ranks.rank() * part.numel() :][: part.numel()]
+    local = functional.pad(local, (0, part.numel() - len(local)))
     if key:
-        tools.safe_set_local_optimizer_state(parameter, own, key)
+        tools.safe_set_local_optimizer_state(parameter, local, key)
     else:
-        tools.safe_set_local_fp32_param(parameter, own)
+        tools.safe_set_local_fp32_param(parameter, local)
 
 
 def overwrite(tensor: Tensor, value: Tensor) -> None:
@@ -61,7 +63,7 @@ def read(zero: Any, trained: Mapping[str, nn.Parameter]) -> Iterator[tuple[str, 
 def load(zero: Any, trained: Mapping[str, nn.Parameter], saved: Mapping[str, Any]) -> None:
     """A weight that has had no gradient yet has no state, and starts from zeros. Counters are shared by all."""
     by_key: dict[str, list[str]] = {}
-    for name, _, key in (full.rpartition("/") for full in saved):
+    for name, _, key in (full_name.rpartition("/") for full_name in saved):
         if name:
             by_key.setdefault(key, []).append(name)
     first = {key: saved[f"{names[0]}/{key}"] for key, names in by_key.items()}
@@ -82,6 +84,33 @@ def load(zero: Any, trained: Mapping[str, nn.Parameter], saved: Mapping[str, Any
             assign(trained[name], saved[f"{name}/{key}"], key)
 
 
+class IdleWeights:
+    """Weights that an update's passes didn't use. torch's optimizers skip them, but to ZeRO their gradient is zero."""
+
+    def __init__(self, zero: Any, trained: Mapping[str, nn.Parameter]) -> None:
+        self.zero, self.trained = zero, trained
+        self._used: set[Tensor] = set()
+        for parameter in trained.values():
+            parameter.register_post_accumulate_grad_hook(self._used.add)
+
+    @contextmanager
+    def held_still(self) -> Iterator[None]:
+        """Around the optimizer's step. It undoes the weight decay and momentum of those that no rank used."""
+        unused = {name for name, parameter in self.trained.items() if parameter not in self._used}
+        self._used.clear()
+        unused = unused.intersection(*ranks.gather(unused))
+        idle = {name: self.trained[name] for name in sorted(unused)}
+        weights = {name: deepspeed.utils.safe_get_full_fp32_param(weight).clone() for name, weight in idle.items()}
+        moments = read(self.zero, idle) if idle else ()
+        kept = {key: value.clone() for key, value in moments if isinstance(value, Tensor) and value.ndim}
+        yield
+        for name, value in weights.items():
+            overwrite(idle[name], value)
+        for full_name, value in kept.items():
+            name, _, key = full_name.rpartition("/")
+            assign(idle[name], value, key)
+
+
 def _link(zero: Any) -> None:
     """Not public. Below stage 3, DeepSpeed maps weights to their state once, when only the first group has any."""
     if hasattr(zero, "_lazy_init_hp_params_optimizer_state"):
@@ -91,5 +120,5 @@ def _link(zero: Any) -> None:
 
 def _partitions(zero: Any) -> list[Tensor]:
     """The flat tensors that the optimizer sees. Stage 3 takes them out of it between steps."""
-    own = getattr(zero, "fp32_partitioned_groups_flat", None)
-    return own or [flat for group in zero.optimizer.param_groups for flat in group["params"]]
+    kept = getattr(zero, "fp32_partitioned_groups_flat", None)
+    return kept or [flat for group in zero.optimizer.param_groups for flat in group["params"]]
