@@ -39,8 +39,13 @@ if TYPE_CHECKING:
     from tunerhub.models.source import ModelSource as ModelSource
     from tunerhub.optim.optimizers import Optimizer as Optimizer
     from tunerhub.optim.schedules import Schedule as Schedule
+    from tunerhub.preprocessors.base import Encoded as Encoded
     from tunerhub.preprocessors.base import Preprocessor as Preprocessor
     from tunerhub.preprocessors.base import PreprocessorPlugin as PreprocessorPlugin
+    from tunerhub.preprocessors.chat import Chat as Chat
+    from tunerhub.preprocessors.conversations import ChatEncoder as ChatEncoder
+    from tunerhub.preprocessors.conversations import read_conversation as read_conversation
+    from tunerhub.preprocessors.messages import Conversation as Conversation
     from tunerhub.preprocessors.pipeline import Data as Data
     from tunerhub.registry import register as register
     from tunerhub.runs.saved import Result as Result
@@ -72,7 +77,10 @@ _NAMES_BY_MODULE = {
     "models.source": ["ModelSource"],
     "optim.optimizers": ["Optimizer"],
     "optim.schedules": ["Schedule"],
-    "preprocessors.base": ["Preprocessor", "PreprocessorPlugin"],
+    "preprocessors.base": ["Encoded", "Preprocessor", "PreprocessorPlugin"],
+    "preprocessors.chat": ["Chat"],
+    "preprocessors.conversations": ["ChatEncoder", "read_conversation"],
+    "preprocessors.messages": ["Conversation"],
     "preprocessors.pipeline": ["Data"],
     "registry": ["register"],
     "runs.saved": ["Result"],

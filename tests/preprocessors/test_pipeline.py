@@ -1,7 +1,9 @@
 """Mixing, splitting, the cache and the workers."""
 
 import os
+import pkgutil
 from collections import Counter
+from importlib.util import find_spec
 from pathlib import Path
 
 import datasets
@@ -11,7 +13,7 @@ from support import chat, conversations, pairs, prepared, write_rows
 
 import tunerhub
 from tunerhub import UserError
-from tunerhub.preprocessors import audit, encoding, workers
+from tunerhub.preprocessors import audit, encoding, pipeline, workers
 from tunerhub.preprocessors.templates import BUILT_IN
 from tunerhub.testing import tiny_tokenizer
 
@@ -104,6 +106,16 @@ def test_the_cache_misses_when_anything_that_matters_changes(llama, chats, encod
         Path("t.jinja").write_text("!" + BUILT_IN["chatml"])
     assert pairs(prepared(llama, data, cfg | (change if isinstance(change, dict) else {})).train) != before
     assert len(encodings) == 2
+
+
+@pytest.mark.parametrize("package", [tunerhub.data, tunerhub.preprocessors], ids=["data", "preprocessors"])
+def test_the_cache_key_reads_every_module_and_template_where_python_finds_it(package):
+    modules = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    sources = {Path(find_spec(module.name).origin) for module in modules}
+    templates = {template for source in sources for template in source.parent.glob("*.jinja")}
+    assert sources and (templates or package is tunerhub.data)
+    assert sources | templates <= set(pipeline._own_code())
+    assert all(file.is_file() for file in pipeline._own_code())
 
 
 def test_a_plugin_that_does_not_promise_to_be_cacheable_is_not_cached(llama, chats, encodings):

@@ -34,8 +34,11 @@ _ROW_NUMBER = re.compile(r"|unnamed:_?\d+|__index_level_\d+__")
 _ADDRESS_OR_HASH = re.compile(r"[a-z][a-z\d]+://\S+|<urn:\S+>|(\w+:)?[\da-f]{32,128}")
 
 
-def account(row: Columns, used: Collection[str], kind: Kind, are_named: bool) -> str:
-    """What the audit says of the unused columns. With `are_named`, the user has said which columns hold the text."""
+def shape(name: str, row: Columns, used: Collection[str], kind: Kind, are_named: bool = False) -> str:
+    """The row's shape and unused columns, for the audit. One that isn't plainly metadata or a copy is a `RowError`.
+
+    With `are_named`, the user has said which columns hold the text.
+    """
     reasons: dict[str | None, list[str]] = {}
     for column, value in row.items():
         if column in used or keys.is_empty(value):
@@ -44,9 +47,10 @@ def account(row: Columns, used: Collection[str], kind: Kind, are_named: bool) ->
         if reason is None and are_named and (kind == "a document" or not _is_judgement(column, value)):
             reason = NOT_NAMED
         reasons.setdefault(reason, []).append(column)
-    if unexplained := reasons.get(None):
-        raise RowError(_question(unexplained, row, kind))
-    return "; ".join(f"{reason}, not used: {some(columns, 8)}" for reason, columns in sorted(reasons.items()))
+    if None in reasons:
+        raise RowError(_question(reasons[None], row, kind))
+    unused = "; ".join(f"{reason}, not used: {some(columns, 8)}" for reason, columns in sorted(reasons.items()))
+    return f"{name} ({unused})" if unused else name
 
 
 def _reason(column: str, value: Any, row: Columns, used: Collection[str], kind: Kind) -> str | None:

@@ -1,17 +1,22 @@
-"""The default preprocessor, which picks one of the others for each file."""
+"""The default preprocessor, which picks an encoder for each file."""
 
-from typing import Any
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
 
 from tunerhub.data.examples import Example
-from tunerhub.preprocessors import shapes
+from tunerhub.preprocessors import keys, shapes, tokenized
+from tunerhub.preprocessors.base import Tools
 from tunerhub.preprocessors.chat import Chat
-from tunerhub.preprocessors.text import Text
-from tunerhub.preprocessors.tokenized import Tokenized
+from tunerhub.preprocessors.messages import Message
+from tunerhub.preprocessors.text import Text, TextEncoder
 
-_KINDS = {Chat: "a prompt and an answer", Text: "plain text", Tokenized: "token ids"}
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_CHAT, _TEXT, _TOKENS = "a prompt and an answer", "plain text", "token ids"
 
 
-class Auto(Chat, Text, Tokenized):
+class Auto(Chat):
     """tokenized for rows with `input_ids`, text for rows with one text, and chat for all others."""
 
     class Options(Chat.Options, Text.Options):
@@ -19,27 +24,34 @@ class Auto(Chat, Text, Tokenized):
 
     options: Options
 
+    def prepare(self, tokenizer: "PreTrainedTokenizerBase", length: int, added: Collection[int] = ()) -> None:
+        super().prepare(tokenizer, length, added)
+        self._text_encoder = TextEncoder(tokenizer, self.control_tokens, self.options)
+        self._token_encoder = tokenized.TokenEncoder(tokenizer)
+
     def columns(self) -> frozenset[str]:
-        return Chat.columns(self) | Tokenized.columns(self)
+        return super().columns() | tokenized.COLUMNS
 
-    def kind_of(self, row: dict[str, Any]) -> str | None:
-        return _KINDS[self._reader(row)]
-
-    def encode(self, row: dict[str, Any]) -> list[Example]:
-        return self._reader(row).encode(self, row)
-
-    def _reader(self, row: dict[str, Any]) -> type[Chat | Text | Tokenized]:
+    def kind_of(self, row: dict[str, Any]) -> str:
         source, target = self.options.src_txt, self.options.tgt_txt
         columns = shapes.read_row(row, source, target)
         if source or target:
-            answers = {*columns, *columns.nulls} & {*shapes.ANSWERS, "chosen"} - set(shapes.columns_in(source))
-            return Chat if target or answers else Text
+            unused = {*columns, *columns.nulls} - set(shapes.columns_in(source))
+            return _CHAT if target or unused & {*shapes.ANSWERS, "chosen"} else _TEXT
         if "input_ids" in columns:
-            return Tokenized
-        return Text if shapes.is_text(columns) else Chat
+            return _TOKENS
+        return _TEXT if shapes.is_text(columns) else _CHAT
 
-    def prompt_ids(self, messages: list[dict[str, Any]]) -> list[int]:
-        return (Chat if self.converses else Text).prompt_ids(self, messages)
+    def encode(self, row: dict[str, Any]) -> list[Example]:
+        with keys.accounting(self.options.ignore):  # A provider's row may have keys to ignore.
+            kind = self.kind_of(row)
+        if kind == _TEXT:
+            return self.record(self._text_encoder.encode(row, self.length, self.reserved))
+        if kind == _TOKENS:
+            return self.record(self._token_encoder.encode(row))
+        return super().encode(row)
 
-    def answer_text(self, ids: list[int]) -> str:
-        return (Chat if self.converses else Text).answer_text(self, ids)
+    def prompt_ids(self, messages: list[Message], tools: Tools = ()) -> list[int]:
+        if self.converses:
+            return super().prompt_ids(messages, tools)
+        return self._text_encoder.prompt_ids(messages, tools)

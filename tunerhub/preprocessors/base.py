@@ -1,6 +1,7 @@
 """The two base classes of the kind `preprocessors`: one encodes rows, and the other plugs in around it."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -8,13 +9,24 @@ from tunerhub.component import Component
 from tunerhub.config.schema import PreprocessorOptions
 from tunerhub.data.examples import Example
 from tunerhub.data.stats import DataStats, Level
-from tunerhub.errors import UserError, some
-from tunerhub.preprocessors import accounting
-from tunerhub.preprocessors.cells import Columns
+from tunerhub.errors import UserError
 from tunerhub.preprocessors.control import ControlTokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+Tools = Sequence[dict[str, Any]]
+
+
+@dataclass
+class Encoded:
+    """What an encoder makes of one row."""
+
+    examples: list[Example]
+    findings: set[tuple[Level, str]] = field(default_factory=set)
+    """What the audit should say of the row, as in `Preprocessor.report`."""
+    stop_ids: set[int] = field(default_factory=set)
+    """The tokens that the examples teach the model to stop with."""
 
 
 class Limit(NamedTuple):
@@ -50,14 +62,15 @@ class Preprocessor(Component):
 
     def prepare(self, tokenizer: "PreTrainedTokenizerBase", length: int, added: Collection[int] = ()) -> None:
         """Called once, after the plugins have given the tokenizer the ids in `added`."""
-        self.tokenizer, self.length = tokenizer, length
+        self.tokenizer = tokenizer
+        self.length = length
         self.findings: set[tuple[Level, str]] = set()
         self.stop_ids: set[int] = set()
         """The tokens that the examples teach the model to stop with. The saved model stops on them."""
         self._added = added
 
     @cached_property
-    def _control_tokens(self) -> ControlTokens:
+    def control_tokens(self) -> ControlTokens:
         """Found on first use, since a subclass's `prepare` may yet choose the chat template."""
         return ControlTokens(self.tokenizer, self._added, self.named_tokens)
 
@@ -70,8 +83,8 @@ class Preprocessor(Component):
         """Whether `prompt_ids` writes earlier turns too."""
         return False
 
-    def prompt_ids(self, messages: list[dict[str, Any]]) -> list[int]:
-        """The tokens that ask for the next answer, written as in training."""
+    def prompt_ids(self, messages: list[dict[str, Any]], tools: Tools = ()) -> list[int]:
+        """The tokens that ask for the next answer, with these tools on offer, written as in training."""
         raise UserError(f"the preprocessor {type(self).__name__} can't write a prompt. Set preprocessor.type=chat.")
 
     def answer_text(self, ids: list[int]) -> str:
@@ -90,24 +103,15 @@ class Preprocessor(Component):
         """
         self.findings.add((level, message))
 
-    def report_shape(self, name: str, columns: Collection[str], used: Collection[str]) -> None:
-        """Count the row under its shape, and name the columns that it leaves out."""
-        unused = [column for column in columns if column not in used]
-        self.report("shape", f"{name} (not used: {some(unused, 5)})" if unused else name)
-
-    def account_for(self, name: str, row: Columns, used: Collection[str], kind: accounting.Kind) -> None:
-        """As `report_shape`, but raises `RowError` for an unused column that isn't plainly metadata or a copy."""
-        are_named = any(getattr(self.options, option, None) for option in ("src_txt", "tgt_txt", "rejected_txt"))
-        unused = accounting.account(row, used, kind, are_named)
-        self.report("shape", f"{name} ({unused})" if unused else name)
+    def record(self, encoded: Encoded) -> list[Example]:
+        """Report an encoder's findings, have the saved model stop on its stop ids, and give its examples."""
+        self.findings |= encoded.findings
+        self.stop_ids |= encoded.stop_ids
+        return encoded.examples
 
     def kind_of(self, row: dict[str, Any]) -> str | None:
         """How it would read a row, if it has several ways. All rows of a file must agree."""
         return None
-
-    def audit_text(self, text: str) -> None:
-        """Refuse a turn marker or special token in a row's own text. Tags and the user's own tokens pass."""
-        self._control_tokens.refuse(text)
 
     def finish(self, stats: DataStats) -> None:
         """Called once all rows are encoded, or read from the cache."""
@@ -122,7 +126,7 @@ class Preprocessor(Component):
 
     def cache_key(self) -> object:
         options = self.options.model_dump(exclude={"plugins", "date"})
-        return options, self._control_tokens.cache_key(), self.base_stop_ids
+        return options, self.control_tokens.cache_key(), self.base_stop_ids
 
 
 class PreprocessorPlugin(Component):

@@ -4,7 +4,7 @@ import datetime
 import decimal
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from tunerhub.data.rows import Number, column_key, parse_cell
@@ -37,6 +37,10 @@ def by_key(mapping: Mapping[Any, Any]) -> Columns:
             raise RowError(f"two columns are named {key!r}, apart from case and spaces")
         found[key] = value
     return found
+
+
+def first_of(names: Iterable[str], row: Collection[str]) -> str | None:
+    return next((name for name in names if name in row), None)
 
 
 def without(row: dict[str, Any], ignored: Collection[str]) -> dict[str, Any]:

@@ -26,14 +26,20 @@ _AS_IT_IS = (
 
 
 class ControlTokens:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", added: Collection[int], named: Collection[str]) -> None:
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        added: Collection[int],
+        named: Collection[str],
+        template: str | None = None,
+    ) -> None:
         """`added` are the ids that are new in this run, and `named` the tokens that the user asked for by name."""
         self.tokenizer = tokenizer
         tokens = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
         texts = {token.content for token in tokens.values()}
         roles = texts & {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token}
         tags = {text for text in texts if _is_tag(text, texts)}
-        written = _sample_chat(tokenizer)
+        written = _sample_chat(tokenizer, template)
         # Some tokenizers, such as DeepSeek's, don't flag their turn markers as special.
         markers = {text for text in texts - tags if _BRACKETED.fullmatch(text) and text in written}
         special = {token.content for index, token in tokens.items() if token.special and index not in added}
@@ -100,15 +106,15 @@ def _is_tag(text: str, tokens: Collection[str]) -> bool:
     return f"<{found[1]}>" in tokens and f"</{found[1]}>" in tokens
 
 
-def _sample_chat(tokenizer: "PreTrainedTokenizerBase") -> str:
-    """What the chat template writes around the turns of each role that it takes."""
-    if not tokenizer.chat_template:
+def _sample_chat(tokenizer: "PreTrainedTokenizerBase", template: str | None) -> str:
+    """What the template, or else the tokenizer's own, writes around the turns of each role that it takes."""
+    if not (template or tokenizer.chat_template):
         return ""
     written = []
     for roles in ("user assistant user", "system user assistant", "user assistant tool"):
         messages = [{"role": role, "content": "0"} for role in roles.split()]
         try:
-            written.append(tokenizer.apply_chat_template(messages, tokenize=False))
+            written.append(tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False))
         except Exception:  # A template may raise anything for a role that it doesn't take.
             continue
     return "".join(written)

@@ -15,7 +15,7 @@ from tunerhub.data.sources import Opened
 from tunerhub.data.stats import LOSSES, DataStats
 from tunerhub.data.store import Writer
 from tunerhub.errors import RowError, UserError
-from tunerhub.preprocessors import cells, keys
+from tunerhub.preprocessors import cells
 from tunerhub.preprocessors.base import Preprocessor, PreprocessorPlugin
 from tunerhub.preprocessors.uniform import Sourced, of_one_kind
 from tunerhub.preprocessors.windows import Joiner
@@ -125,10 +125,8 @@ class Encoder:
     def _encode_row(self, row: Row) -> list[Example]:
         if row.problem:
             raise RowError(row.problem)
-        options = self.preprocessor.options
         try:
-            with keys.accounting(options.ignore, getattr(options, "train_on", None) == "all", self.preprocessor.report):
-                examples = self.preprocessor.encode(row.data)
+            examples = self.preprocessor.encode(row.data)
         except (TypeError, UnicodeError):
             try:
                 json.dumps(row.data, ensure_ascii=False, default=str).encode()

@@ -2,7 +2,7 @@
 
 import datetime
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -51,6 +51,12 @@ class Account:
     metadata: set[str] = field(default_factory=set)
     has_cut_answer: bool = False
 
+    def findings(self) -> Iterator[tuple[Level, str]]:
+        if self.metadata:
+            yield "note", f"metadata of messages, not used: {some(sorted(self.metadata), 8)}"
+        if self.has_cut_answer:
+            yield "incomplete", "an answer was cut off when it was generated"
+
 
 _account: ContextVar[Account] = ContextVar("account")
 
@@ -60,19 +66,14 @@ def account() -> Account:
 
 
 @contextmanager
-def accounting(ignored: Collection[str], trains_all: bool, report: Callable[[Level, str], None]) -> Iterator[None]:
-    """Around the encoding of one row, whose messages may be in any of its columns."""
+def accounting(ignored: Collection[str], trains_all: bool = False) -> Iterator[Account]:
+    """Around the reading of one row, whose messages may be in any of its columns."""
     names = {snake_case(name[len(PREFIX) :]) for name in ignored if column_key(name).startswith(PREFIX)}
-    found = Account(names, trains_all)
-    token = _account.set(found)
+    token = _account.set(Account(names, trains_all))
     try:
-        yield
+        yield _account.get()
     finally:
         _account.reset(token)
-    if found.metadata:
-        report("note", f"metadata of messages, not used: {some(sorted(found.metadata), 8)}")
-    if found.has_cut_answer:
-        report("incomplete", "an answer was cut off when it was generated")
 
 
 class Keys:

@@ -18,44 +18,51 @@ if TYPE_CHECKING:
 
 
 class Labeller:
-    def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", terminated: bool, stop_ids: set[int], base_stop_ids: Sequence[int]
-    ) -> None:
-        """`terminated` says whether the template ends its answers. The tokens that end them go in `stop_ids`."""
-        self.tokenizer, self.terminated, self.stop_ids = tokenizer, terminated, stop_ids
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", terminated: bool, base_stop_ids: Sequence[int]) -> None:
+        """`terminated` says whether the template ends its answers."""
+        self.tokenizer = tokenizer
+        self.terminated = terminated
         self.control = {index for token, index in tokenizer.get_added_vocab().items() if token.strip()}
         self.base_stop_ids = [index for index in base_stop_ids if index in self.control]
 
-    def label(self, passage: Passage, everything: bool = False) -> Example:
+    def label(self, passage: Passage, everything: bool) -> tuple[Example, set[int]]:
+        """The example, and the tokens that end its answers. With `everything`, every token has loss."""
         text, answers = passage
         if not self.terminated and not text[answers[-1].span.end :].strip():
             text = text[: answers[-1].span.end]
-        skipped = [part for answer in answers for part in answer.without_loss]
-        ids, ranges = self._encode(text, [*(answer.span for answer in answers), *skipped])
+        skipped = [] if everything else [part for answer in answers for part in answer.without_loss]
+        ids, ranges = self._encode(text, [answer.span for answer in answers] + skipped)
         labels = np.array(ids if everything else [IGNORE] * len(ids), np.int32)
         for start, end in ranges[: len(answers)]:
             labels[start:end] = ids[start:end]
-        for start, end in () if everything else ranges[len(answers) :]:
+        for start, end in ranges[len(answers) :]:
             labels[start:end] = IGNORE
+        stop_ids = set()
         for answer, (_, end) in zip(answers, ranges, strict=False):
-            ends_without_loss = any(part.end == answer.span.end for part in answer.without_loss)
-            if (everything or not ends_without_loss) and (following := self._following(ids, end)) is not None:
+            if not everything and any(part.end == answer.span.end for part in answer.without_loss):
+                continue
+            stop, following = self._ending(ids, end)
+            stop_ids.add(stop)
+            if following is not None:
                 if end == len(ids):
-                    ids, labels = [*ids, following], np.append(labels, np.int32(following))
+                    ids = [*ids, following]
+                    labels = np.append(labels, np.int32(following))
                 labels[end] = following
-        return Example(np.array(ids, np.int32), labels)
+        return Example(ids, labels), stop_ids & self.control
 
-    def _following(self, ids: list[int], end: int) -> int | None:
-        """The label just after an answer that the model would not stop at. The ids stay as the template wrote them."""
+    def _ending(self, ids: list[int], end: int) -> tuple[int, int | None]:
+        """The token that ends an answer, and the label just after an answer that the model would not stop at.
+
+        The ids stay as the template wrote them.
+        """
         if not self.terminated:
             # GLM's turns end at the next role's token. Where plain text follows instead, the label is EOS.
             stop = ids[end] if end < len(ids) and ids[end] in self.control else end_id(self.tokenizer)
-            self.stop_ids.update({stop} & self.control)
-            return stop
-        if (terminator := ids[end - 1]) not in self.control:
-            return None
-        self.stop_ids.add(terminator)
-        return self.base_stop_ids[0] if self.base_stop_ids and terminator not in self.base_stop_ids else None
+            return stop, stop
+        terminator = ids[end - 1]
+        if terminator in self.control and self.base_stop_ids and terminator not in self.base_stop_ids:
+            return terminator, self.base_stop_ids[0]
+        return terminator, None
 
     def _encode(self, text: str, spans: list[Span]) -> tuple[list[int], list[Span]]:
         """The ids, and the spans in tokens. A token that merges across a span's edge is inside it."""

@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from tunerhub.data.rows import ROLES, column_key
+from tunerhub.data.stats import Level
 from tunerhub.errors import RowError, brief
 from tunerhub.preprocessors import calls, cells, providers
 from tunerhub.preprocessors.calls import Call
@@ -26,6 +27,15 @@ class Conversation:
     """An assistant message with `weight: 0` is context only. Where only some of it is, it has `text_weight: 0` for
     its text and reasoning, or `weight: 0` on single calls."""
     tools: list[dict[str, Any]] = field(default_factory=list)
+    findings: set[tuple[Level, str]] = field(default_factory=set)
+    """What the audit should say of the row that it was read from."""
+
+    def trained_answers(self) -> list[int]:
+        """The indices of the answers that have loss."""
+        answers = [index for index, message in enumerate(self.messages) if message["role"] == "assistant"]
+        if not answers:
+            raise RowError("the conversation has no assistant message")
+        return [index for index in answers if self.messages[index].get("weight", 1)]
 
 
 @dataclass

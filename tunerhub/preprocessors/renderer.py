@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tunerhub.errors import RowError, UserError, cause
 from tunerhub.preprocessors.control import any_of
 from tunerhub.preprocessors.messages import Message
+from tunerhub.preprocessors.prelude import Template
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -41,6 +42,14 @@ def _spelt(date: datetime.date, code: str) -> str:
     return str(int(text)) if code.startswith("-") else text
 
 
+def _without_call_weights(message: Message) -> Message:
+    """Some templates write a call whole, with every key."""
+    if "tool_calls" not in message:
+        return message
+    calls = [{key: value for key, value in call.items() if key != "weight"} for call in message["tool_calls"]]
+    return {**message, "tool_calls": calls}
+
+
 class TemplateError(RowError):
     """The chat template refuses a conversation, or leaves out some of it."""
 
@@ -55,18 +64,19 @@ class Habits(NamedTuple):
 
 
 class Renderer:
-    """Renders with the template that the tokenizer has when this is made."""
-
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", date: datetime.date) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", template: Template, date: datetime.date) -> None:
         self.tokenizer = tokenizer
-        with_and_without: list[Any] = [None, [{}]]
-        self.sources = [on_date(tokenizer.get_chat_template(tools=tools), date) for tools in with_and_without]
+        named = template if isinstance(template, dict) else {"default": template}
+        if "default" not in named:
+            raise UserError("the model has several chat templates, but no default. Set preprocessor.chat_template.")
+        self.sources = [on_date(named["default"], date), on_date(named.get("tool_use", named["default"]), date)]
+        """The Jinja for a conversation without tools and with them, chosen as transformers does."""
         self.control = any_of(token for token in tokenizer.get_added_vocab() if token.strip())
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         try:
             return self.tokenizer.apply_chat_template(
-                messages,
+                list(map(_without_call_weights, messages)),
                 tools=tools or None,
                 chat_template=self.sources[bool(tools)],
                 add_generation_prompt=prompt,

@@ -9,9 +9,10 @@ from pydantic import Field
 from tunerhub.component import Mark
 from tunerhub.data.examples import IGNORE, Example
 from tunerhub.errors import RowError, UserError
-from tunerhub.preprocessors import cells, shapes
+from tunerhub.preprocessors import accounting, cells, shapes
 from tunerhub.preprocessors.adapting import reasoning_as_text
-from tunerhub.preprocessors.base import Limit, Preprocessor
+from tunerhub.preprocessors.base import Limit, Preprocessor, Tools
+from tunerhub.preprocessors.conversations import read_conversation
 from tunerhub.preprocessors.labelling import end_id
 from tunerhub.preprocessors.long_text import refuse_long
 from tunerhub.preprocessors.messages import Message
@@ -73,7 +74,7 @@ class Seq2Seq(Preprocessor):
             raise UserError(f"preprocessor.target_length = {self.target_length} is shorter than the decoder's prefix.")
 
     def columns(self) -> frozenset[str]:
-        return shapes.KNOWN.union(shapes.columns_in(self.options.src_txt), shapes.columns_in(self.options.tgt_txt))
+        return shapes.known_columns(self.options.src_txt, self.options.tgt_txt)
 
     def cache_key(self) -> object:
         return super().cache_key(), self.decoder_start
@@ -86,28 +87,27 @@ class Seq2Seq(Preprocessor):
         return next((limit for limit in limits if limit.found > limit.most), None)
 
     def encode(self, row: dict[str, Any]) -> list[Example]:
-        columns = shapes.read_row(row, self.options.src_txt, self.options.tgt_txt)
-        if "input_ids" in columns and not (self.options.src_txt or self.options.tgt_txt):
+        options = self.options
+        columns = cells.by_key(row)
+        if "input_ids" in columns and not (options.src_txt or options.tgt_txt):
             return [self._tokenized(columns)]
-        shape = shapes.recognise(columns, self.options.src_txt, self.options.tgt_txt)
-        self.account_for(shape.name, columns, shape.used, "a conversation")
-        refuse_long(shape.conversation.messages)
-        messages = [reasoning_as_text(message) for message in shape.conversation.messages]
-        if shape.conversation.tools or any("tool_calls" in message for message in messages):
+        conversation = read_conversation(row, options.src_txt, options.tgt_txt, options.ignore)
+        self.findings |= conversation.findings
+        refuse_long(conversation.messages)
+        messages = [reasoning_as_text(message) for message in conversation.messages]
+        if conversation.tools or any("tool_calls" in message for message in messages):
             raise RowError("the row uses tools, which a source and a target have no place for")
-        answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
-        if not answers:
-            raise RowError("the conversation has no assistant message")
-        if self.tokenizer.chat_template and not (self.options.source_prefix or self.options.source_suffix):
+        trained = conversation.trained_answers()
+        if self.tokenizer.chat_template and not (options.source_prefix or options.source_suffix):
             self.report("note", "the chat template is not used; its markers may go in source_prefix and source_suffix")
         for message in messages:
             self._audit(message)
         self.stop_ids.add(end_id(self.tokenizer))
-        return [self._pair(messages[:at], messages[at]["content"]) for at in answers if messages[at].get("weight", 1)]
+        return [self._pair(messages[:index], messages[index]["content"]) for index in trained]
 
     def _audit(self, message: Message) -> None:
         """Other special tokens than those that frame a text are an encoder-decoder's own, such as T5's sentinels."""
-        self._control_tokens.refuse_framing(message["content"].removesuffix(self.tokenizer.eos_token or ""))
+        self.control_tokens.refuse_framing(message["content"].removesuffix(self.tokenizer.eos_token or ""))
         if message["role"] != "system" and not message["content"].strip():
             self.report("incomplete", "a target is empty" if message["role"] == "assistant" else "a source is empty")
 
@@ -115,8 +115,10 @@ class Seq2Seq(Preprocessor):
     def converses(self) -> bool:
         return True
 
-    def prompt_ids(self, messages: list[Message]) -> list[int]:
+    def prompt_ids(self, messages: list[Message], tools: Tools = ()) -> list[int]:
         """The encoder's input for the next answer, written as in training."""
+        if tools:
+            raise RowError("the prompt has tools, which a source has no place for")
         prefix, suffix = self._prefix, self._suffix
         text = prefix.text + self._source_text(messages)
         body, room = self._ids(text + suffix.text), self.length - len(prefix.ids) - len(suffix.ids)
@@ -145,7 +147,8 @@ class Seq2Seq(Preprocessor):
 
     def _tokenized(self, columns: cells.Columns) -> Example:
         shapes.refuse_media(columns)
-        self.account_for("pre-tokenized", columns, ("input_ids", "labels", "attention_mask"), "token ids")
+        used = ("input_ids", "labels", "attention_mask")
+        self.report("shape", accounting.shape("pre-tokenized", columns, used, "token ids"))
         if "labels" not in columns:
             raise RowError("the row has `input_ids` for the encoder, but no `labels` for the decoder")
         source, target = integers(columns, "input_ids"), integers(columns, "labels")

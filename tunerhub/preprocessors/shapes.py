@@ -81,6 +81,10 @@ def recognise(row: cells.Columns, source: str | None, target: str | None) -> Sha
     return Shape(Conversation(messages, tools), name, [*used, *SYSTEMS, *TOOLS])
 
 
+def known_columns(source: str | None, target: str | None) -> frozenset[str]:
+    return KNOWN.union(columns_in(source), columns_in(target))
+
+
 def columns_in(spec: str | None) -> list[str]:
     """The columns that a column name or a format string may refer to."""
     if spec is None:

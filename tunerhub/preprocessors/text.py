@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from tunerhub.component import Mark
 from tunerhub.data.examples import IGNORE, Example
 from tunerhub.errors import RowError
-from tunerhub.preprocessors import cells, shapes, templates
-from tunerhub.preprocessors.base import Preprocessor
+from tunerhub.preprocessors import accounting, cells, shapes, templates
+from tunerhub.preprocessors.base import Encoded, Preprocessor, Tools
+from tunerhub.preprocessors.control import ControlTokens
 from tunerhub.preprocessors.labelling import end_id
 from tunerhub.preprocessors.long_text import in_pieces
+from tunerhub.preprocessors.messages import Message
 from tunerhub.preprocessors.renderer import shared_length
 from tunerhub.preprocessors.windows import windows
 
@@ -35,66 +37,104 @@ class Text(Preprocessor):
 
     def prepare(self, tokenizer: "PreTrainedTokenizerBase", length: int, added: Collection[int] = ()) -> None:
         super().prepare(tokenizer, length, added)
-        self._start = templates.start_ids(tokenizer)
+        self._encoder = TextEncoder(tokenizer, self.control_tokens, self.options)
 
     def columns(self) -> frozenset[str]:
-        return shapes.KNOWN.union(shapes.columns_in(self.options.src_txt), shapes.columns_in(self.options.tgt_txt))
+        return shapes.known_columns(self.options.src_txt, self.options.tgt_txt)
 
     def encode(self, row: dict[str, Any]) -> list[Example]:
+        return self.record(self._encoder.encode(row, self.length, self.reserved))
+
+    def prompt_ids(self, messages: list[Message], tools: Tools = ()) -> list[int]:
+        return self._encoder.prompt_ids(messages, tools)
+
+
+class TextEncoder:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", control: ControlTokens, options: Text.Options) -> None:
+        self.tokenizer = tokenizer
+        self.control = control
+        self.options = options
+        self._start = templates.start_ids(tokenizer)
+
+    def encode(self, row: dict[str, Any], length: int, reserved: int) -> Encoded:
+        """A document's windows have `length` tokens once plugins have added the `reserved` ones."""
         columns = cells.by_key(row)
         shapes.refuse_media(columns)
-        source = self.options.src_txt or next((column for column in shapes.TEXTS if column in columns), None)
+        source = self.options.src_txt or cells.first_of(shapes.TEXTS, columns)
+        target = self.options.tgt_txt
         if source is None:
             raise RowError(f"none of the columns {', '.join(columns)} is `text`. Name one in preprocessor.src_txt")
-        used = shapes.columns_in(source) + shapes.columns_in(self.options.tgt_txt)
-        self.account_for("text", columns, used, "a conversation" if self.options.tgt_txt else "a document")
+        used = shapes.columns_in(source) + shapes.columns_in(target)
+        are_named = bool(self.options.src_txt or target)
+        shape = accounting.shape("text", columns, used, "a conversation" if target else "a document", are_named)
         text = cells.text(shapes.fill(source, columns, "src_txt"), source)
-        if self.options.tgt_txt:
-            answer = cells.text(shapes.fill(self.options.tgt_txt, columns, "tgt_txt"), self.options.tgt_txt)
-            if not answer.strip():
-                self.report("incomplete", "the answer is empty")
-            return [self._completion(text, answer)]
+        if target:
+            encoded = self._completion(text, cells.text(shapes.fill(target, columns, "tgt_txt"), target))
+        else:
+            encoded = self._document(text, length, reserved)
+        encoded.findings.add(("shape", shape))
+        return encoded
+
+    def encode_pair(self, chosen: str, rejected: str) -> Encoded:
+        """An example for each side, with loss on every token. Both spell control tokens out, or neither does."""
+        mentioned = self._mentioned_token(chosen) or self._mentioned_token(rejected)
+        sides = [Example(self._ended_ids(text, bool(mentioned))) for text in (chosen, rejected)]
+        return self._encoded(sides, mentioned)
+
+    def prompt_ids(self, messages: list[Message], tools: Tools) -> list[int]:
+        if tools:
+            raise RowError("the prompt has tools, which plain text has no place for")
+        return self._ids(messages[-1]["content"], literal=False)
+
+    def _document(self, text: str, length: int, reserved: int) -> Encoded:
         if not text.strip():
-            return []
-        ids = self._document(text, self._is_literal(text))
-        if self.options.concatenate:
-            return [Example(ids, joinable=True)]
-        room = max(2, self.length - self.reserved)
-        if len(ids) <= room or self.options.overflow != "cut":
-            return [Example(ids)]
-        self.report("note", f"split into windows of {self.length} tokens")
-        return [Example(ids[window]) for window in windows(len(ids), room)]
+            return Encoded([])
+        mentioned = self._mentioned_token(text)
+        ids = self._ended_ids(text, bool(mentioned))
+        room = max(2, length - reserved)
+        if self.options.concatenate or len(ids) <= room or self.options.overflow != "cut":
+            return self._encoded([Example(ids, joinable=self.options.concatenate)], mentioned)
+        encoded = self._encoded([Example(ids[window]) for window in windows(len(ids), room)], mentioned)
+        encoded.findings.add(("note", f"split into windows of {length} tokens"))
+        return encoded
 
-    def prompt_ids(self, messages: list[dict[str, Any]]) -> list[int]:
-        return self._ids(messages[-1]["content"])
+    def _completion(self, prompt: str, answer: str) -> Encoded:
+        """Encoded as one text, so a token that merges across the join counts as the answer's."""
+        mentioned = self._mentioned_token(prompt + answer)
+        ids = self._ended_ids(prompt + answer, bool(mentioned))
+        example = Example(ids)
+        example.labels[: shared_length(self._ids(prompt, bool(mentioned)), ids)] = IGNORE
+        encoded = self._encoded([example], mentioned)
+        if not answer.strip():
+            encoded.findings.add(("incomplete", "the answer is empty"))
+        return encoded
 
-    def _is_literal(self, text: str) -> bool:
-        """Whether a text only mentions control tokens, and was not written with them for this model."""
-        control, end = self._control_tokens, self.tokenizer.eos_token or ""
-        token = control.first_in(text.rstrip().removesuffix(end))
-        formats = f"{self.options.src_txt} {self.options.tgt_txt}"
-        separated = token == end and f"\n{end}\n" in text
-        if token is None or separated or control.opens(text) or control.first_in(formats):
-            return False
-        self.report("note", f"{token} inside a document stays text, unless special_tokens.add names it")
-        return True
+    def _encoded(self, examples: list[Example], mentioned: str | None) -> Encoded:
+        encoded = Encoded(examples, stop_ids={end_id(self.tokenizer)})
+        if mentioned:
+            encoded.findings.add(
+                ("note", f"{mentioned} inside a document stays text, unless special_tokens.add names it")
+            )
+        return encoded
 
-    def _ids(self, text: str, literal: bool = False) -> list[int]:
+    def _mentioned_token(self, text: str) -> str | None:
+        """The first control token of a text that only mentions them, and was not written with them for this model."""
+        end = self.tokenizer.eos_token or ""
+        token = self.control.first_in(text.rstrip().removesuffix(end))
+        if token is None:
+            return None
+        separates_documents = token == end and f"\n{end}\n" in text
+        is_in_format = self.control.first_in(f"{self.options.src_txt} {self.options.tgt_txt}")
+        return None if separates_documents or is_in_format or self.control.opens(text) else token
+
+    def _ids(self, text: str, literal: bool) -> list[int]:
         encode = partial(self.tokenizer.encode, add_special_tokens=False, verbose=False)
-        ids = in_pieces(text, self._control_tokens.spell if literal else encode)
+        ids = in_pieces(text, self.control.spell if literal else encode)
         return ids if ids[: len(self._start)] == self._start else self._start + ids
 
-    def _document(self, text: str, literal: bool) -> list[int]:
+    def _ended_ids(self, text: str, literal: bool) -> list[int]:
         end = end_id(self.tokenizer)
-        self.stop_ids.add(end)
         if text.rstrip().endswith(self.tokenizer.eos_token):
             text = text.rstrip().removesuffix(self.tokenizer.eos_token if literal else "")
         ids = self._ids(text, literal)
         return ids if ids[-1:] == [end] else [*ids, end]
-
-    def _completion(self, prompt: str, answer: str) -> Example:
-        """Encoded as one text, so a token that merges across the join counts as the answer's."""
-        literal = self._is_literal(prompt + answer)
-        example = Example(self._document(prompt + answer, literal))
-        example.labels[: shared_length(self._ids(prompt, literal), example.input_ids.tolist())] = IGNORE
-        return example

@@ -1,17 +1,21 @@
 """Rows that are already token ids."""
 
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tunerhub.data.examples import IGNORE, Example
 from tunerhub.errors import RowError, brief
-from tunerhub.preprocessors import cells, shapes
-from tunerhub.preprocessors.base import Preprocessor
+from tunerhub.preprocessors import accounting, cells, shapes
+from tunerhub.preprocessors.base import Encoded, Preprocessor
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+COLUMNS = frozenset(("input_ids", "labels", "attention_mask", "seq_len", *_MASKS))
 
 
 class Tokenized(Preprocessor):
@@ -20,14 +24,27 @@ class Tokenized(Preprocessor):
     cacheable = True
 
     def columns(self) -> frozenset[str]:
-        return frozenset(("input_ids", "labels", "attention_mask", "seq_len", *_MASKS))
+        return COLUMNS
 
     def encode(self, row: dict[str, Any]) -> list[Example]:
+        return self.record(self._encoder.encode(row))
+
+    @cached_property
+    def _encoder(self) -> "TokenEncoder":
+        return TokenEncoder(self.tokenizer)
+
+
+class TokenEncoder:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._control = set(tokenizer.get_added_vocab().values())
+        self._size = len(tokenizer)
+
+    def encode(self, row: dict[str, Any]) -> Encoded:
         columns = cells.by_key(row)
         shapes.refuse_media(columns)
         if "input_ids" not in columns:
             raise RowError(f"none of the columns {', '.join(columns)} is `input_ids`")
-        self.account_for("pre-tokenized", columns, Tokenized.columns(self), "token ids")
+        shape = accounting.shape("pre-tokenized", columns, COLUMNS, "token ids")
         ids = integers(columns, "input_ids")
         labels = integers(columns, "labels", len(ids)) if "labels" in columns else ids.copy()
         for mask in columns.keys() & set(_MASKS):
@@ -41,19 +58,13 @@ class Tokenized(Preprocessor):
             ids, labels = ids[real], labels[real]
         trained = labels[labels != IGNORE]
         for name, tokens in (("input_ids", ids), ("labels", trained)):
-            if len(wrong := tokens[(tokens < 0) | (tokens >= self._size)]):
+            wrong = tokens[(tokens < 0) | (tokens >= self._size)]
+            if len(wrong):
                 raise RowError(f"{name} holds {wrong[0]}, but the tokenizer's ids are 0 to {self._size - 1}")
+        encoded = Encoded([Example(ids, labels)], {("shape", shape)})
         if len(trained) and trained[-1] not in self._control:
-            self.report("note", "the last trained token is not an end token")
-        return [Example(ids, labels)]
-
-    @cached_property
-    def _control(self) -> set[int]:
-        return set(self.tokenizer.get_added_vocab().values())
-
-    @cached_property
-    def _size(self) -> int:
-        return len(self.tokenizer)
+            encoded.findings.add(("note", "the last trained token is not an end token"))
+        return encoded
 
 
 def integers(columns: dict[str, Any], name: str, length: int | None = None) -> NDArray[np.int64]:

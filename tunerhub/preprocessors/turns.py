@@ -61,7 +61,7 @@ class Turns:
         return shared_length(self._turn(index, shorter).said.removesuffix(self.habits.terminator), turn.said)
 
     def _render(self, messages: list[Message], prompt: bool = False) -> str:
-        return self.renderer.render(list(map(_without_call_weights, messages)), self.tools, prompt)
+        return self.renderer.render(messages, self.tools, prompt)
 
     def _turn(self, index: int, message: Message, through: str | None = None) -> Turn:
         """What the template writes for a message as the last one. `through` is that render, if it is at hand."""
@@ -114,14 +114,6 @@ class Turns:
                 return reasoning_as_text({**message, "content": f"{reasoning}{found}\n\n{said}"})["content"]
             return reasoning_as_text({**message, "content": said})["content"]
         raise TemplateError(f"the chat template leaves out some of the text of the answer in message {index + 1}")
-
-
-def _without_call_weights(message: Message) -> Message:
-    """Some templates write a call whole, with every key."""
-    if "tool_calls" not in message:
-        return message
-    calls = [{key: value for key, value in call.items() if key != "weight"} for call in message["tool_calls"]]
-    return {**message, "tool_calls": calls}
 
 
 def _continuing(prompt: str, said: str, index: int) -> str:

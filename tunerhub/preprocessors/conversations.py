@@ -1,0 +1,204 @@
+"""A row to a conversation, and a conversation to a prompt or to labelled sequences."""
+
+import datetime
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from tunerhub.component import BaseOptions, Mark, MaybePath
+from tunerhub.errors import RowError, UserError
+from tunerhub.preprocessors import accounting, adapting, cells, keys, prelude, shapes, spans, templates
+from tunerhub.preprocessors.base import Encoded
+from tunerhub.preprocessors.control import ControlTokens
+from tunerhub.preprocessors.labelling import Labeller
+from tunerhub.preprocessors.long_text import refuse_long
+from tunerhub.preprocessors.messages import Conversation, Message
+from tunerhub.preprocessors.renderer import Renderer, TemplateError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+TrainOn = Literal["assistant", "last", "all"]
+
+NO_TEMPLATE = f"the model has no chat template, so the built-in {templates.FALLBACK!r} is used and saved"
+_AS_TEXT = "With preprocessor.tool_format=text, the whole run's tools and calls are written as text, which may fit it"
+_NOT_FOR_TEMPLATES = {
+    *("conversation", "messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
+    *("tokenize", "sanitize_control_tokens", "return_assistant_tokens_mask"),
+}
+
+
+def read_conversation(
+    row: dict[str, Any],
+    src_txt: str | None = None,
+    tgt_txt: str | None = None,
+    ignore: Collection[str] = (),
+    train_on: TrainOn = "assistant",
+) -> Conversation:
+    """The conversation in a row of any known shape, or a `RowError`. The arguments are the `chat` options."""
+    with keys.accounting(ignore, trains_all=train_on == "all") as account:
+        columns = shapes.read_row(cells.without(row, ignore), src_txt, tgt_txt)
+        conversation, name, used = shapes.recognise(columns, src_txt, tgt_txt)
+    shape = accounting.shape(name, columns, used, "a conversation", are_named=bool(src_txt or tgt_txt))
+    return Conversation(conversation.messages, conversation.tools, {("shape", shape), *account.findings()})
+
+
+def _template_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    reserved = arguments.keys() & _NOT_FOR_TEMPLATES
+    if reserved:
+        raise ValueError(f"may not set {min(reserved)}, which tunerhub passes to the template itself")
+    return arguments
+
+
+class ChatEncoder:
+    """Writes conversations in a chat template. It leaves the tokenizer as it is, and remembers no conversation."""
+
+    class Options(BaseOptions):
+        system: Annotated[str | None, Mark.VERBATIM, Mark.IN_BUNDLE] = None
+        """The system prompt for rows without one."""
+        chat_template: Annotated[str | None, Mark.VERBATIM, MaybePath((".jinja", ".j2", ".txt"))] = None
+        """A built-in name (plain or chatml), a .jinja file or the text; null is the model's own."""
+        template_kwargs: Annotated[
+            dict[str, Any], AfterValidator(_template_arguments), Mark.VERBATIM, Mark.IN_BUNDLE
+        ] = Field(default_factory=dict)
+        """Variables for the template, such as enable_thinking."""
+        tool_format: Annotated[Literal["auto", "text"], Mark.IN_BUNDLE] = "auto"
+        """How tools and calls are written. auto is the template's own way, and text where it has none."""
+        train_on: Annotated[TrainOn, Mark.IN_BUNDLE] = "assistant"
+        """Which tokens have loss: every answer, the last one, or the whole conversation."""
+        date: Literal["auto"] | datetime.date = "auto"
+        """The date for templates that write one. auto is the day the run starts, and is saved as that day."""
+
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        options: Options | None = None,
+        *,
+        added: Collection[int] = (),
+        named_tokens: Collection[str] = (),
+        base_stop_ids: Sequence[int] = (),
+    ) -> None:
+        """The keywords are what a run knows of the tokenizer, and mean what they do in `Preprocessor`."""
+        self.tokenizer = tokenizer
+        self.options = options = options or self.Options()
+        self.date = datetime.date.today() if options.date == "auto" else options.date
+        self.has_fallback = options.chat_template is None and not tokenizer.chat_template
+        self._base_stop_ids = base_stop_ids
+
+        inherited, self._template = prelude.split(templates.choose(options.chat_template, tokenizer))
+        self._given_steps = inherited | prelude.variables(options.template_kwargs)
+        if options.system is not None:
+            self._given_steps["default_system"] = prelude.default_system(options.system)
+        as_given = Renderer(tokenizer, prelude.join(self._given_steps, self._template), self.date)
+        self.steps = adapting.needed_steps(as_given, options.tool_format == "text") | self._given_steps
+        """The prelude with which the template takes conversations of every kind."""
+        self.renderer = Renderer(tokenizer, self.template(), self.date)
+        self.control_tokens = ControlTokens(tokenizer, added, named_tokens, self.renderer.sources[0])
+
+    def prompt_ids(self, conversation: Conversation) -> list[int]:
+        """The tokens that ask for the next answer, with the conversation's tools, written as in training."""
+        if not conversation.messages:
+            raise RowError("the conversation is empty")
+        prompt = self.renderer.render(self._messages(conversation), conversation.tools, prompt=True)
+        return self.tokenizer.encode(prompt, add_special_tokens=False)
+
+    def encode(self, conversation: Conversation, train_on: TrainOn | None = None) -> Encoded:
+        """One example, or several if the template moves earlier text. `train_on` overrides the option."""
+        train_on = train_on or self.options.train_on
+        if not conversation.messages:
+            raise RowError("the conversation is empty")
+        refuse_long(conversation.messages)
+        self._refuse_control_tokens(conversation)
+        passages = self._passages(conversation, only_last=train_on == "last")
+
+        encoded = Encoded([], set(conversation.findings))
+        encoded.findings.update(("incomplete", gap) for gap in _gaps(conversation.messages))
+        encoded.findings.update(("note", note) for note in self._notes(conversation, len(passages)))
+        for passage in reversed(passages):
+            is_whole = passage is passages[0]
+            example, stop_ids = self._labeller.label(passage, train_on == "all" and is_whole)
+            encoded.examples.append(example)
+            encoded.stop_ids |= stop_ids
+        return encoded
+
+    def answer_text(self, ids: list[int]) -> str:
+        """What the model generated, without the white space that the template opens every answer with."""
+        text = self.tokenizer.decode(ids, skip_special_tokens=True)
+        lead = self.renderer.habits.lead
+        return text.removeprefix(lead) if lead.isspace() else text
+
+    def template(self, steps: Collection[str] | None = None) -> prelude.Template:
+        """The template to save, behind its prelude. Given `steps`, it has only those and what the options ask for."""
+        kept = self.steps if steps is None else [*steps, *self._given_steps]
+        return prelude.join({name: self.steps[name] for name in kept}, self._template)
+
+    def steps_needed(self, audit: str) -> set[str]:
+        """The steps for rows like those whose findings are in the text `audit`."""
+        needed = {name for name, note in adapting.NOTES.items() if note in audit}
+        if "calls_as_text" in needed:
+            needed.add("tools_as_text")  # Whoever asks for a call offers tools.
+        if "default_system" in self._given_steps or ("tools_as_text" in needed and "tools_as_text" in self.steps):
+            needed.add("system_as_user")
+        return needed.intersection(self.steps).union(self._given_steps)
+
+    def keep_end_token(self) -> None:
+        """Have the template go on writing today's `eos_token` once the tokenizer has another."""
+        if "eos_token" in str(self._template) and self.tokenizer.eos_token:
+            variable = prelude.variables({"eos_token": self.tokenizer.eos_token})
+            self._given_steps = variable | self._given_steps
+            self.steps = variable | self.steps
+            self.renderer = Renderer(self.tokenizer, self.template(), self.date)
+
+    @cached_property
+    def _labeller(self) -> Labeller:
+        terminator = self.renderer.habits.terminator
+        if terminator and not self.renderer.control.search(terminator):
+            raise UserError(
+                f"the chat template ends answers with {terminator.strip()}, which is not a token of the tokenizer, "
+                "so the model could not stop on it. Add the template's markers in "
+                "preprocessor.plugins.special_tokens.add, or set preprocessor.chat_template=plain."
+            )
+        return Labeller(self.tokenizer, bool(terminator), self._base_stop_ids)
+
+    def _messages(self, conversation: Conversation) -> list[Message]:
+        return [adapting.with_plain_arguments(message, self.steps) for message in conversation.messages]
+
+    def _passages(self, conversation: Conversation, only_last: bool) -> list[spans.Passage]:
+        messages = self._messages(conversation)
+        trained = conversation.trained_answers()
+        if not trained:
+            return []
+        if only_last:
+            trained = trained[-1:]
+        try:
+            return spans.passages(self.renderer, Conversation(messages, conversation.tools), trained)
+        except TemplateError as error:
+            if (conversation.tools or adapting.has_calls(conversation)) and self.options.tool_format != "text":
+                raise RowError(f"{error}. {_AS_TEXT}") from error
+            raise
+
+    def _refuse_control_tokens(self, conversation: Conversation) -> None:
+        self.control_tokens.refuse(cells.as_json(conversation.tools))
+        for message in conversation.messages:
+            self.control_tokens.refuse(message["content"])
+            other_values = [value for key, value in message.items() if key not in ("role", "content")]
+            self.control_tokens.refuse(cells.as_json(other_values))
+
+    def _notes(self, conversation: Conversation, examples: int) -> Iterator[str]:
+        for name in adapting.steps_used(conversation, self.steps):
+            yield adapting.NOTES[name]
+        if self.has_fallback:
+            yield NO_TEMPLATE
+        if examples > 1:
+            yield "the template would drop or move earlier text, so the row became several examples"
+        if not self.renderer.habits.terminator:
+            yield f"the template does not end answers, so {self.tokenizer.eos_token} is trained there"
+
+
+def _gaps(messages: list[Message]) -> Iterator[str]:
+    for message in messages:
+        is_empty = not (message["content"].strip() or "tool_calls" in message)
+        if is_empty and message["role"] in ("user", "assistant") and message.get("weight", 1):
+            yield f"a message of the {message['role']} is empty"
