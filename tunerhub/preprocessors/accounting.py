@@ -7,12 +7,14 @@ from typing import Any, Literal
 
 from tunerhub.data.rows import ROLES
 from tunerhub.errors import RowError, brief, nearest, some
-from tunerhub.preprocessors import keys, shapes
+from tunerhub.preprocessors import cells, keys, shapes
 from tunerhub.preprocessors.cells import Columns
 
 Kind = Literal["a document", "a conversation", "a pair", "token ids"]
 
-METADATA, COPY, OTHER_ANSWER, NOT_NAMED = "metadata", "a copy", "for another trainer", "not named"
+METADATA = "metadata"
+COPY = "a copy"
+OTHER_ANSWER = "for another trainer"
 
 # As with the keys of messages, a name is judged by its last word, and its value must suit that.
 _JUDGEMENTS = {"label", "labels", "weight", "loss", "mask", "reward", "correct", "accepted", "preference", "winner"}
@@ -45,7 +47,7 @@ def shape(name: str, row: Columns, used: Collection[str], kind: Kind, are_named:
             continue
         reason = _reason(column, value, row, used, kind)
         if reason is None and are_named and (kind == "a document" or not _is_judgement(column, value)):
-            reason = NOT_NAMED
+            reason = "not named"
         reasons.setdefault(reason, []).append(column)
     if None in reasons:
         raise RowError(_question(reasons[None], row, kind))
@@ -54,9 +56,11 @@ def shape(name: str, row: Columns, used: Collection[str], kind: Kind, are_named:
 
 
 def _reason(column: str, value: Any, row: Columns, used: Collection[str], kind: Kind) -> str | None:
-    is_half_of_a_task = column == "source" and "target" in used
-    if _is_metadata(column, value, kind) and not (is_half_of_a_task or (kind == "a conversation" and _is_bad(value))):
-        return METADATA
+    if _is_metadata(column, value, kind):
+        is_half_of_a_task = column == "source" and "target" in used
+        is_verdict = kind == "a conversation" and _is_bad(value)
+        if not (is_half_of_a_task or is_verdict):
+            return METADATA
     if kind == "a document" and column == "title" and any(_is_metadata(*other, kind) for other in row.items()):
         return METADATA  # Alone beside the text, it may be what to predict.
     if kind == "a conversation" and column in _ANSWERS:
@@ -69,7 +73,8 @@ def _reason(column: str, value: Any, row: Columns, used: Collection[str], kind: 
 
 
 def _is_metadata(column: str, value: Any, kind: Kind) -> bool:
-    name, value = keys.snake_case(column).rstrip("."), _as_number(value.tolist() if hasattr(value, "tolist") else value)
+    name = keys.snake_case(column).rstrip(".")
+    value = _as_number(cells.as_python(value))
     words = [word for word in name.split("_") if kind != "a pair" or word not in ("chosen", "rejected")] or [name]
     if words[-1] == "name" and len(words) > 1:
         words.pop()  # `repo_name` is a repo, and `task_name` a task.
@@ -117,12 +122,13 @@ def _is_judgement(column: str, value: Any) -> bool:
 
 def _is_copy(column: str, value: Any, used: Collection[str]) -> bool:
     """Whether it repeats a part of what is used, or is all of that in a prompt format."""
-    if not (own := list(_texts(value))):
+    texts = list(_texts(value))
+    if not texts:
         return False
-    if column in shapes.KNOWN and all(any(text in whole for whole in used) for text in own):
+    if column in shapes.KNOWN and all(any(text in whole for whole in used) for text in texts):
         return True
     is_rendering = keys.snake_case(column).split("_")[-1] in _RENDERINGS and len(used) > 1
-    return all(text in used for text in own) or (is_rendering and all(text in "".join(own) for text in used))
+    return all(text in used for text in texts) or (is_rendering and all(text in "".join(texts) for text in used))
 
 
 def _follows_from_ids(column: str, value: Any) -> bool:
@@ -146,18 +152,19 @@ def _texts(value: Any) -> Iterator[str]:
 def _question(columns: list[str], row: Columns, kind: Kind) -> str:
     column, *others = sorted(columns, key=lambda name: name != "label")
     value = row[column]
-    found = f"the column {column!r} = {brief(value, 40)}"
+    subject = f"the column {column!r} = {brief(value, 40)}"
     way_out = f"add {', '.join(columns)} to preprocessor.ignore"
     if kind == "a conversation" and column == "label" and _as_number(value) in (0, 1):
         return (
-            f"{found} marks the answer as good or bad, as for KTO, which tunerhub can't train yet. "
+            f"{subject} marks the answer as good or bad, as for KTO, which tunerhub can't train yet. "
             f"Keep only the rows with good answers, and {way_out}"
         )
     known = None if column in shapes.KNOWN else nearest(column, (shapes.KNOWN | _ANSWERS) - {*row, "labels"})
-    found += f", nor for {some(others, 8)}" if others else ""
+    if others:
+        subject += f", nor for {some(others, 8)}"
     misspelt = f" Did you mean {known!r}?" if known else ""
     return (
-        f"the row is read as {kind}, which has no use for {found}.{misspelt} If that is a part of the prompt or the "
-        "answer, name their columns in preprocessor.src_txt and preprocessor.tgt_txt, as in '{title}: {body}'. "
+        f"the row is read as {kind}, which has no use for {subject}.{misspelt} If that is a part of the prompt or "
+        "the answer, name their columns in preprocessor.src_txt and preprocessor.tgt_txt, as in '{title}: {body}'. "
         f"If it says which rows are good, keep only those. To train without it, {way_out}"
     )

@@ -39,28 +39,29 @@ _ID = "c0001n000"
 
 def needed_steps(renderer: Renderer, tools_as_text: bool) -> Prelude:
     """The steps that the renderer's template needs for conversations of every kind."""
-    steps = {"calls_as_text": prelude.step("calls_as_text")} if tools_as_text else _call_steps(renderer)
-    reads_thinking = _reads_thinking(renderer)
-    takes = {
-        "reasoning_as_text": reads_thinking or _takes_reasoning(renderer),
-        "reasoning_as_thinking": not reads_thinking,
-        "tools_as_text": not tools_as_text and renderer.shows(_TOOL_MARK, [QUESTION], [TOOL]),
-        "system_as_user": renderer.shows(MARK, [{"role": "system", "content": MARK}, QUESTION]),
-    }
-    return steps | {name: prelude.step(name) for name, taken in takes.items() if not taken}
+    steps = prelude.step("calls_as_text") if tools_as_text else _call_steps(renderer)
+    if _reads_thinking(renderer):
+        steps |= prelude.step("reasoning_as_thinking")
+    elif not _takes_reasoning(renderer):
+        steps |= prelude.step("reasoning_as_text")
+    if tools_as_text or not renderer.shows(_TOOL_MARK, [QUESTION], [TOOL]):
+        steps |= prelude.step("tools_as_text")
+    if not renderer.shows(MARK, [{"role": "system", "content": MARK}, QUESTION]):
+        steps |= prelude.step("system_as_user")
+    return steps
 
 
 def steps_used(conversation: Conversation, steps: Collection[str]) -> set[str]:
     """Those of the steps that rewrite this conversation."""
-    messages, used = conversation.messages, set()
-    if any("reasoning_content" in message for message in messages):
+    used = set()
+    if any("reasoning_content" in message for message in conversation.messages):
         used |= {"reasoning_as_text", "reasoning_as_thinking"}
     if has_calls(conversation):
         used |= {"call_ids", "arguments_as_text", "calls_as_text"}
     if conversation.tools:
         used.add("tools_as_text")
     gains_system = "default_system" in steps or (conversation.tools and "tools_as_text" in steps)
-    if gains_system or messages[0]["role"] == "system":
+    if gains_system or conversation.messages[0]["role"] == "system":
         used.add("system_as_user")
     return used.intersection(steps)
 
@@ -106,18 +107,17 @@ def _call_steps(renderer: Renderer) -> Prelude:
     if _writes_call(renderer, arguments, _ID):
         return _id_steps(renderer, arguments)
     if _writes_call(renderer, as_json(arguments), _ID):
-        return {"arguments_as_text": prelude.step("arguments_as_text")} | _id_steps(renderer, as_json(arguments))
-    return {"calls_as_text": prelude.step("calls_as_text")}
+        return prelude.step("arguments_as_text") | _id_steps(renderer, as_json(arguments))
+    return prelude.step("calls_as_text")
 
 
 def _id_steps(renderer: Renderer, arguments: Any) -> Prelude:
     """Some templates tie results to calls by their ids, and Mistral's take only nine characters."""
     if not _writes_call(renderer, arguments, f"call_{_ID}"):
-        return {"call_ids": prelude.call_ids(len(_ID))}
-    with_ids, without = (_exchange(arguments, call_id) for call_id in (_ID, None))
-    if renderer.shows(renderer.render(with_ids, [TOOL]), without, [TOOL]):
-        return {}
-    return {"call_ids": prelude.call_ids(None)}
+        return prelude.call_ids(len(_ID))
+    with_ids = renderer.render(_exchange(arguments, _ID), [TOOL])
+    ignores_ids = renderer.shows(with_ids, _exchange(arguments, None), [TOOL])
+    return {} if ignores_ids else prelude.call_ids(None)
 
 
 def _writes_call(renderer: Renderer, arguments: Any, call_id: str) -> bool:
@@ -129,5 +129,6 @@ def _exchange(arguments: Any, call_id: str | None) -> list[Message]:
     call = {"type": "function", "function": {"name": "look_up", "arguments": arguments}}
     result = {"role": "tool", "content": OTHER_MARK}
     if call_id:
-        call, result = {"id": call_id, **call}, {**result, "tool_call_id": call_id}
+        call = {"id": call_id, **call}
+        result["tool_call_id"] = call_id
     return [QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result]

@@ -24,41 +24,45 @@ class Bucket:
 
 def findings(data: Data) -> list[Finding]:
     """What encoding found, and then repeats within the training data."""
-    found = list(data.stats.findings)
     # A row that a weight repeats is not a duplicate.
     _, once = np.unique(data.train.records["start"], return_index=True)
     train = data.train.select(once)
     _, firsts = np.unique(train.records["digest"], return_index=True)
     repeats = np.setdiff1d(np.arange(len(train)), firsts)
-    if len(repeats):
-        message = "duplicate of an earlier training example; preprocessor.plugins.dedupe={} removes equal rows"
-        found.append(Finding("warning", message, len(repeats), str(train.place(repeats[0]))))
-    return found
+    if not len(repeats):
+        return list(data.stats.findings)
+    message = "duplicate of an earlier training example; preprocessor.plugins.dedupe={} removes equal rows"
+    return [*data.stats.findings, Finding("warning", message, len(repeats), str(train.place(repeats[0])))]
 
 
 def describe(finding: Finding) -> str:
     if not finding.rows:
         return finding.message
-    rows = f"{finding.rows:,} row{'s' * (finding.rows != 1)}"
+    rows = "1 row" if finding.rows == 1 else f"{finding.rows:,} rows"
     if finding.level == "shape":
         return f"{rows} read as {finding.message}"
     what = f"dropped, {finding.message}" if finding.level == "dropped" else finding.message
     return f"{rows}: {what} (first: {finding.first})"
 
 
-def announce(found: Iterable[Finding]) -> None:
+def announce(audit: Iterable[Finding]) -> None:
     """The audit as `train` shows it."""
-    for finding in found:
-        show = {"shape": console.say, "note": console.note, "removed": console.note}.get(finding.level, console.warn)
-        show(("data: " if finding.level == "shape" else "") + describe(finding))
+    for finding in audit:
+        if finding.level == "shape":
+            console.say(f"data: {describe(finding)}")
+        elif finding.level in ("note", "removed"):
+            console.note(describe(finding))
+        else:
+            console.warn(describe(finding))
 
 
 def histogram(examples: Examples, most: int = 8) -> list[Bucket]:
     lengths = examples.records["length"]
     low, high = int(lengths.min()), int(lengths.max())
     width = (high - low) // most + 1
-    counts = np.bincount((lengths - low) // width)
-    return [Bucket(low + at * width, min(high, low + (at + 1) * width - 1), int(n)) for at, n in enumerate(counts)]
+    counts = np.bincount((lengths - low) // width).tolist()
+    starts = range(low, high + 1, width)
+    return [Bucket(start, min(high, start + width - 1), count) for start, count in zip(starts, counts, strict=True)]
 
 
 def computed_share(examples: Examples, sampler: Sampler, budget: packing.Budget) -> float:

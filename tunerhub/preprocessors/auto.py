@@ -1,7 +1,7 @@
 """The default preprocessor, which picks an encoder for each file."""
 
-from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
 from tunerhub.data.examples import Example
 from tunerhub.preprocessors import keys, shapes, tokenized
@@ -9,9 +9,6 @@ from tunerhub.preprocessors.base import Tools
 from tunerhub.preprocessors.chat import Chat
 from tunerhub.preprocessors.messages import Message
 from tunerhub.preprocessors.text import Text, TextEncoder
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _CHAT, _TEXT, _TOKENS = "a prompt and an answer", "plain text", "token ids"
 
@@ -24,10 +21,13 @@ class Auto(Chat):
 
     options: Options
 
-    def prepare(self, tokenizer: "PreTrainedTokenizerBase", length: int, added: Collection[int] = ()) -> None:
-        super().prepare(tokenizer, length, added)
-        self._text_encoder = TextEncoder(tokenizer, self.control_tokens, self.options)
-        self._token_encoder = tokenized.TokenEncoder(tokenizer)
+    @cached_property
+    def _text_encoder(self) -> TextEncoder:
+        return TextEncoder(self.tokenizer, self.control_tokens, self.options)
+
+    @cached_property
+    def _token_encoder(self) -> tokenized.TokenEncoder:
+        return tokenized.TokenEncoder(self.tokenizer)
 
     def columns(self) -> frozenset[str]:
         return super().columns() | tokenized.COLUMNS

@@ -1,7 +1,8 @@
 """Tools, their calls, and which call a result answers."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tunerhub.errors import RowError, brief, some
@@ -41,9 +42,8 @@ def _tool(given: Mapping[str, Any], what: str) -> dict[str, Any]:
     is_built_in = given.get("type") not in (None, "function") and not given.keys() & {"description", "parameters"}
     if is_built_in or is_empty(given):
         raise RowError(f"{what} is no function with a schema: {brief(given, 60)}. Give its schema, or remove it")
-    schema = {
-        key: value for key, value in given.items() if (key, value) not in (("type", "function"), ("function", None))
-    }
+    wrapping = (("type", "function"), ("function", None))
+    schema = {key: value for key, value in given.items() if (key, value) not in wrapping}
     return {"type": "function", "function": schema}
 
 
@@ -59,7 +59,8 @@ def read_call(value: Any, name: str) -> Call:
     outer = Keys(given if isinstance(given, Mapping) else {}, what)
     wrapped = outer.take("function") if isinstance(outer.left.get("function"), Mapping) else None
     inner = outer if wrapped is None or is_empty(wrapped) else Keys(wrapped, what)
-    if not (function := inner.take("name")):
+    function = inner.take("name")
+    if not function:
         raise RowError(f"{what} has no name: {brief(value, 60)}")
     arguments = cells.structure(inner.take("arguments", "parameters", "input", "args"), f"the `arguments` of {name}")
     call_id = outer.take("call_id", "tool_call_id", "tool_use_id", "id")
@@ -70,10 +71,10 @@ def read_call(value: Any, name: str) -> Call:
     inner.close()
     call: Call = {} if is_empty(call_id) else {"id": str(call_id)}
     call |= {"type": "function", "function": {"name": function, "arguments": arguments or {}}}
-    return weighed(call, weight)
+    return with_weight(call, weight)
 
 
-def weighed(call: Call, weight: int) -> Call:
+def with_weight(call: Call, weight: int) -> Call:
     return call if weight else {**call, "weight": 0}
 
 
@@ -81,28 +82,28 @@ def split_thought(value: Any) -> tuple[str, Any]:
     """The reasoning and the calls in a ShareGPT call, which LLaMA-Factory lets begin with a thought."""
     if not isinstance(value, str):
         return "", value
-    thought = _THOUGHT.match(value)
-    rest = value[thought.end() :] if thought else value
+    match = _THOUGHT.match(value)
+    thought = match.group(1).strip("\n") if match else ""
+    rest = value[match.end() :] if match else value
     is_tagged = rest.lstrip().startswith("<tool_call>") and not _TAGGED.sub("", rest)
-    return thought.group(1).strip("\n") if thought else "", _TAGGED.findall(rest) if is_tagged else rest
+    return thought, _TAGGED.findall(rest) if is_tagged else rest
 
 
 def order_of(results: Sequence[Result], calls: Sequence[Call]) -> list[int]:
     """The results' indices in the order of the calls, since most templates tie the two by position alone."""
-    places: dict[str, list[int]] = {}
-    for place, call in enumerate(calls):
-        places.setdefault(call.get("id", ""), []).append(place)
-    _check_ids(results, [call_id for call_id in places if call_id])
+    ids = Counter(call["id"] for call in calls if call.get("id"))
+    _check_ids(results, ids)
     if len(calls) < 2:
         return list(range(len(results)))
-    by_id = {call_id: found[0] for call_id, found in places.items() if call_id and len(found) == 1}
-    taken: dict[int, int] = {}
+    by_id = {call["id"]: place for place, call in enumerate(calls) if ids[call.get("id")] == 1}
+    taken: dict[int, int] = {}  # The index of each call's result.
     for index, result in enumerate(results):
         call_id = next((clue for clue in (result.call_id, *result.clues) if clue in by_id), None)
         if call_id is not None and taken.setdefault(by_id[call_id], index) != index:
             raise RowError(f"{result.what} is a second result of the call {call_id!r}. Join the two")
     _place_the_rest(results, calls, taken)
-    if (gap := next((place for place in range(len(taken)) if place not in taken), None)) is not None:
+    gap = next((place for place in range(len(taken)) if place not in taken), None)
+    if gap is not None:
         raise RowError(
             f"{results[taken[max(taken)]].what} answers call {max(taken) + 1} of its turn, but call {gap + 1} "
             f"({calls[gap]['function']['name']}) has no result, so the two would be confused. Add that result"
@@ -110,10 +111,9 @@ def order_of(results: Sequence[Result], calls: Sequence[Call]) -> list[int]:
     return [taken[place] for place in sorted(taken)]
 
 
-def _check_ids(results: Sequence[Result], ids: Sequence[str]) -> None:
-    known = set(ids)
+def _check_ids(results: Sequence[Result], ids: Collection[str]) -> None:
     for result in results:
-        if known and result.call_id and result.call_id not in known:
+        if ids and result.call_id and result.call_id not in ids:
             raise RowError(
                 f"{result.what} answers the call {result.call_id!r}, but the calls before it are "
                 f"{some(map(repr, ids))}. Mend the id, or add {PREFIX}tool_call_id to preprocessor.ignore "
@@ -132,7 +132,8 @@ def _place_the_rest(results: Sequence[Result], calls: Sequence[Call], taken: dic
     for index, result in enumerate(results):
         if index in placed:
             continue
-        if places := next((by_name[clue] for clue in result.clues if by_name.get(clue)), None):
+        places = next((by_name[clue] for clue in result.clues if by_name.get(clue)), None)
+        if places:
             taken[places.pop()] = index
         else:
             unnamed.append(index)

@@ -18,25 +18,31 @@ class Columns(dict[str, Any]):
     """The names that are there with no value."""
 
     def refuse_null(self, names: Collection[str]) -> None:
-        if empty := [name for name in sorted(names) if column_key(name) in self.nulls]:
-            raise RowError(f"{empty[0]} has no value. Fill it in, or remove the row")
+        for name in sorted(names):
+            if column_key(name) in self.nulls:
+                raise RowError(f"{name} has no value. Fill it in, or remove the row")
 
 
 def is_null(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
+def as_python(value: Any) -> Any:
+    """A data frame's cells may be NumPy's arrays and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def by_key(mapping: Mapping[Any, Any]) -> Columns:
-    found = Columns()
+    columns = Columns()
     for name, value in mapping.items():
-        if is_null(value):
-            found.nulls |= {column_key(name)}
-            continue
         key = column_key(name)
-        if key in found and found[key] != value:
+        if is_null(value):
+            columns.nulls |= {key}
+        elif key in columns and columns[key] != value:
             raise RowError(f"two columns are named {key!r}, apart from case and spaces")
-        found[key] = value
-    return found
+        else:
+            columns[key] = value
+    return columns
 
 
 def first_of(names: Iterable[str], row: Collection[str]) -> str | None:
@@ -88,9 +94,11 @@ def structure(value: Any, what: str) -> Any:
 
 
 def items(value: Any, what: str) -> list[Any]:
-    found = structure(value, what)
-    # PowerShell writes a list of one as the item alone.
-    found = [] if found is None else [found] if isinstance(found, Mapping) else found
-    if not isinstance(found, list):
+    parsed = structure(value, what)
+    if parsed is None:
+        return []
+    if isinstance(parsed, Mapping):
+        return [parsed]  # PowerShell writes a list of one as the item alone.
+    if not isinstance(parsed, list):
         raise RowError(f"{what} must be a list, but is {brief(value, 60)}")
-    return found
+    return parsed

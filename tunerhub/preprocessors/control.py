@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -45,34 +46,37 @@ class ControlTokens:
         special = {token.content for index, token in tokens.items() if token.special and index not in added}
         self.framing = markers | roles
         """What starts or ends a turn or a text."""
-        self.unasked = (self.framing | (special - tags)) - {*named, *tokenizer.init_kwargs.get(USER_TOKENS, ())}
+        self.forbidden = (self.framing | (special - tags)) - {*named, *tokenizer.init_kwargs.get(USER_TOKENS, ())}
         """Those and the other special tokens, unless the user named them."""
-        self._framing, self._unasked = any_of(self.framing), any_of(self.unasked)
+        self._framing = any_of(self.framing)
+        self._forbidden = any_of(self.forbidden)
 
     def cache_key(self) -> object:
-        return sorted(self.framing), sorted(self.unasked)
+        return sorted(self.framing), sorted(self.forbidden)
 
     def refuse_framing(self, text: str) -> None:
-        if found := self._framing.search(text):
-            raise RowError(f"the text holds {found.group()}, which would start or end a turn there. {_AS_IT_IS}")
+        match = self._framing.search(text)
+        if match:
+            raise RowError(f"the text holds {match.group()}, which would start or end a turn there. {_AS_IT_IS}")
 
     def refuse(self, text: str) -> None:
         self.refuse_framing(text)
-        if token := self.first_in(text):
+        token = self.first_in(text)
+        if token:
             raise RowError(
                 f"the text holds {token}, which would become one of the model's special tokens. Remove it, or if "
                 "that is meant, name it in preprocessor.plugins.special_tokens.add"
             )
 
     def first_in(self, text: str) -> str | None:
-        found = self._unasked.search(text)
-        return found.group() if found else None
+        match = self._forbidden.search(text)
+        return match.group() if match else None
 
     def opens(self, text: str) -> bool:
         """Whether a text starts with a control token, as one that was written for this tokenizer does."""
-        found = self._unasked.match(text.lstrip()) or self._framing.match(text.lstrip())
+        match = self._forbidden.match(text.lstrip()) or self._framing.match(text.lstrip())
         ending = None if self.tokenizer.eos_token == self.tokenizer.bos_token else self.tokenizer.eos_token
-        return found is not None and found.group() != ending
+        return match is not None and match.group() != ending
 
     def spell(self, text: str) -> list[int]:
         """The ids of a text in which the control tokens are ordinary characters."""
@@ -80,9 +84,9 @@ class ControlTokens:
             ids = self._speller.encode(text, add_special_tokens=False).ids
         else:
             ids = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
-        control = set(self.tokenizer.convert_tokens_to_ids(sorted(self.unasked))) - {self.tokenizer.unk_token_id}
+        control = set(self.tokenizer.convert_tokens_to_ids(sorted(self.forbidden))) - {self.tokenizer.unk_token_id}
         # A slow tokenizer can only spell out all of its added tokens, and any may have one as a piece of its own.
-        others = () if self.tokenizer.is_fast else self.tokenizer.get_added_vocab().keys() - self.unasked
+        others = () if self.tokenizer.is_fast else self.tokenizer.get_added_vocab().keys() - self.forbidden
         if control.intersection(ids) or any(token in text for token in others if token.strip()):
             self.refuse(text)
         return ids
@@ -92,7 +96,7 @@ class ControlTokens:
         """A copy of the tokenizer whose special tokens are just the control tokens, and which spells those out."""
         described = json.loads(self.tokenizer.backend_tokenizer.to_str())
         for token in described["added_tokens"]:
-            token["special"] = token["content"] in self.unasked
+            token["special"] = token["content"] in self.forbidden
         speller = Tokenizer.from_str(json.dumps(described | {"truncation": None, "padding": None}))
         speller.encode_special_tokens = True
         return speller
@@ -100,10 +104,10 @@ class ControlTokens:
 
 def _is_tag(text: str, tokens: Collection[str]) -> bool:
     """A pair such as <think> and </think> marks a part of a message, unless it is named for a speaker."""
-    found = _TAG.fullmatch(text)
-    if found is None or ROLES.get(found[1].lower()) in ("system", "user", "assistant"):
+    match = _TAG.fullmatch(text)
+    if match is None or ROLES.get(match[1].lower()) in ("system", "user", "assistant"):
         return False
-    return f"<{found[1]}>" in tokens and f"</{found[1]}>" in tokens
+    return f"<{match[1]}>" in tokens and f"</{match[1]}>" in tokens
 
 
 def _sample_chat(tokenizer: "PreTrainedTokenizerBase", template: str | None) -> str:
@@ -113,10 +117,8 @@ def _sample_chat(tokenizer: "PreTrainedTokenizerBase", template: str | None) -> 
     written = []
     for roles in ("user assistant user", "system user assistant", "user assistant tool"):
         messages = [{"role": role, "content": "0"} for role in roles.split()]
-        try:
+        with suppress(Exception):  # A template may raise anything for a role that it doesn't take.
             written.append(tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False))
-        except Exception:  # A template may raise anything for a role that it doesn't take.
-            continue
     return "".join(written)
 
 

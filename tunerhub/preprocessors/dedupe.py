@@ -28,10 +28,12 @@ class Dedupe(PreprocessorPlugin):
         wanted = [column_key(column) for column in self.options.columns]
         for row in rows:
             values = {column_key(key): value for key, value in row.items()}
-            if lacking := next((column for column in wanted if column not in values), None):
+            lacking = next((column for column in wanted if column not in values), None)
+            if lacking:
                 raise UserError(f"dedupe.columns names {lacking!r}, which a row lacks. {suggest(lacking, values)}")
             compared = wanted or sorted(values.keys() - {"id", "idx", "index", "uuid"})
             text = cells.as_json({key: values[key] for key in compared})
-            if (digest := hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:16]) not in seen:
+            digest = hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:16]
+            if digest not in seen:
                 seen.add(digest)
                 yield row

@@ -1,15 +1,15 @@
 """Encoding all the rows of one side of the data, in batches, on every core."""
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, islice
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, groupby, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tunerhub import console
-from tunerhub.data.examples import Example
+from tunerhub.data.examples import Example, sequences_of
 from tunerhub.data.rows import Place, Row, check_limits
 from tunerhub.data.sources import Opened
 from tunerhub.data.stats import LOSSES, DataStats
@@ -17,52 +17,59 @@ from tunerhub.data.store import Writer
 from tunerhub.errors import RowError, UserError
 from tunerhub.preprocessors import cells
 from tunerhub.preprocessors.base import Preprocessor, PreprocessorPlugin
-from tunerhub.preprocessors.uniform import Sourced, of_one_kind
-from tunerhub.preprocessors.windows import Joiner
+from tunerhub.preprocessors.long_text import Joiner
 from tunerhub.preprocessors.workers import map_in_order
 
 BATCH_ROWS = 256
+_ROWS_THAT_DECIDE = 64
+
+Sourced = tuple[int, Row]
+"""A row, after the index of its source."""
 
 
-@dataclass
-class _Encoded:
-    stats: DataStats
-    rows: list[tuple[int, Place, bool, list[Example]]]
-    """For each row that gave examples: its source, its place, whether it is divisible, and the examples."""
+class _EncodedRow(NamedTuple):
+    source: int
+    place: Place
+    divisible: bool
+    examples: list[Example]
 
 
 class Encoder:
     def __init__(self, preprocessor: Preprocessor, plugins: dict[str, PreprocessorPlugin], skip_bad: bool) -> None:
-        self.preprocessor, self.plugins, self.skip_bad = preprocessor, plugins, skip_bad
-        self.control = set(preprocessor.tokenizer.get_added_vocab().values())
+        self.preprocessor = preprocessor
+        self.plugins = plugins
+        self.skip_bad = skip_bad
         tokenizer = preprocessor.tokenizer
+        self.control = set(tokenizer.get_added_vocab().values())
         others = (tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.pad_token_id)
         self.unknown = None if tokenizer.unk_token_id in others else tokenizer.unk_token_id
 
     def write(self, sources: Sequence[Opened], writer: Writer) -> DataStats:
-        stats, joiner = DataStats(), Joiner(self.preprocessor.length)
+        stats = DataStats()
+        unit = 0  # A unit's examples stay together when validation data is held out.
+        with console.counting("encoding rows") as show:
+            for row in _joined(self._encode_rows(sources, stats, show), self.preprocessor.length):
+                for number, example in enumerate(row.examples):
+                    if row.divisible or number == 0:
+                        unit += 1
+                    writer.add(example, row.place, row.source, unit)
+        return stats
+
+    def _encode_rows(
+        self, sources: Sequence[Opened], stats: DataStats, show: Callable[[int], None]
+    ) -> Iterator[_EncodedRow]:
         rows = self._read(sources, stats)
         for name, plugin in self.plugins.items():
             if type(plugin).edit_rows is not PreprocessorPlugin.edit_rows:
-                rows = _through(name, plugin, rows, stats)
-        rows = of_one_kind(map(self._without_ignored, rows), self.preprocessor.kind_of)
-        batches = iter(lambda: list(islice(rows, BATCH_ROWS)), [])
-        unit, joining = 0, (Place("", 0), -1)
-        with console.counting("encoding rows") as show:
-            for encoded in map_in_order(self._encode_batch, batches):
-                stats.add(encoded.stats)
-                show(stats.rows)
-                for source, place, divisible, examples in encoded.rows:
-                    if examples[0].joinable:
-                        for window in joiner.flush() if source != joining[1] else ():
-                            writer.add(window, *joining, unit := unit + 1)
-                        examples = [window for example in examples for window in joiner.add(example)]
-                        divisible, joining = True, (place, source)
-                    for number, example in enumerate(examples):
-                        writer.add(example, place, source, unit := unit + (divisible or not number))
-        for window in joiner.flush():
-            writer.add(window, *joining, unit := unit + 1)
-        return stats
+                rows = _edited_rows(name, plugin, rows, stats)
+        ignored = self.preprocessor.options.ignore
+        rows = ((source, row._replace(data=cells.without(row.data, ignored))) for source, row in rows)
+        uniform = _of_one_kind(rows, self.preprocessor)
+        batches = iter(lambda: list(islice(uniform, BATCH_ROWS)), [])
+        for encoded, batch_stats in map_in_order(self._encode_batch, batches):
+            stats.add(batch_stats)
+            show(stats.rows)
+            yield from encoded
 
     def _read(self, sources: Sequence[Opened], stats: DataStats) -> Iterator[Sourced]:
         for index, source in enumerate(sources):
@@ -74,12 +81,9 @@ class Encoder:
             for level, message in source.findings:
                 stats.count(level, message, first="", rows=0)
 
-    def _without_ignored(self, sourced: Sourced) -> Sourced:
-        source, row = sourced
-        return source, row._replace(data=cells.without(row.data, self.preprocessor.options.ignore))
-
-    def _encode_batch(self, batch: list[Sourced]) -> _Encoded:
-        result = _Encoded(DataStats(), [])
+    def _encode_batch(self, batch: list[Sourced]) -> tuple[list[_EncodedRow], DataStats]:
+        encoded = []
+        stats = DataStats()
         for source, row in batch:
             self.preprocessor.findings = set()
             try:
@@ -88,23 +92,26 @@ class Encoder:
                 if not self.skip_bad:
                     end = "" if str(error).endswith("?") else "."
                     raise UserError(f"{row.place}: {error}{end} (dataset.bad_rows=skip skips such rows.)") from None
-                result.stats.count("dropped", "bad row", f"{row.place}: {error}")
-                result.stats.lost += 1
+                stats.count("dropped", "bad row", f"{row.place}: {error}")
+                stats.lost += 1
                 continue
-            kept = [fitted for example in examples if (fitted := self._fit_sides(example, row.place)) is not None]
+            fitted = [self._fit_sides(example, row.place) for example in examples]
+            kept = [example for example in fitted if example is not None]
             if kept:
-                result.rows.append((source, row.place, row.divisible, kept))
+                encoded.append(_EncodedRow(source, row.place, row.divisible, kept))
             self._report_losses(examples, kept)
             for level, message in sorted(self.preprocessor.findings):
-                result.stats.count(level, message, row.place)
-            result.stats.lost += any(level in LOSSES for level, _ in self.preprocessor.findings)
-        if kept_examples := [example for *_, examples in result.rows for example in examples]:
-            arrays = [(example.encoder_ids, example.input_ids, example.labels) for example in kept_examples]
+                stats.count(level, message, row.place)
+            if any(level in LOSSES for level, _ in self.preprocessor.findings):
+                stats.lost += 1
+        if encoded:
+            sequences = sequences_of(example for row in encoded for example in row.examples)
+            arrays = [(sequence.encoder_ids, sequence.input_ids, sequence.labels) for sequence in sequences]
             ids = np.unique(np.concatenate(list(chain.from_iterable(arrays))))
-            result.stats.control_ids = self.control.intersection(ids.tolist())
-            result.stats.highest_id = int(ids[-1])
-        result.stats.stop_ids = set(self.preprocessor.stop_ids)
-        return result
+            stats.control_ids = self.control.intersection(ids.tolist())
+            stats.highest_id = int(ids[-1])
+        stats.stop_ids = set(self.preprocessor.stop_ids)
+        return encoded, stats
 
     def _report_losses(self, examples: list[Example], kept: list[Example]) -> None:
         report = self.preprocessor.report
@@ -143,34 +150,36 @@ class Encoder:
         return edited
 
     def _fit_sides(self, example: Example, place: Place) -> Example | None:
-        given = example.sides
-        kept = [fitted for side in given if (fitted := self._fit(side, place)) is not None]
-        if len(kept) < len(given):
+        sides = example.sides
+        fitted = [self._fit(side, place) for side in sides]
+        kept = [side for side in fitted if side is not None]
+        if len(kept) < len(sides):
             return None
         if len(kept) == 2 and kept[0].digest() == kept[1].digest():
-            when = "" if given[0].digest() == given[1].digest() else " after cutting"
+            when = "" if sides[0].digest() == sides[1].digest() else " after cutting"
             self.preprocessor.report("incomplete", f"chosen and rejected are equal{when}, so there is no preference")
         return _whole(kept)
 
     def _fit(self, example: Example, place: Place) -> Example | None:
-        if limit := self.preprocessor.limit_passed(example):
-            length, overflow = limit.most, self.preprocessor.options.overflow
-            if overflow == "error":
-                raise UserError(
-                    f"{place}: the example has {limit.found} tokens, but preprocessor.{limit.option} is {length}. "
-                    "Raise that, or set preprocessor.overflow to cut or drop."
-                )
-            room = max(0, length - len(example.encoder_ids))
-            ids, labels = example.input_ids[:room], example.labels[:room]
-            cut = Example(ids, labels, encoder_ids=example.encoder_ids, extras=example.extras)
-            if overflow == "drop" or not cut.targets:
-                return None
-            if cut.targets < example.targets:
-                self.preprocessor.report("incomplete", f"cut to {length} tokens, so an answer or its end is lost")
-            else:
-                self.preprocessor.report("note", f"cut to {length} tokens, after the last one with loss")
-            return cut
-        return example if example.targets else None
+        limit = self.preprocessor.limit_passed(example)
+        if limit is None:
+            return example if example.targets else None
+        overflow = self.preprocessor.options.overflow
+        if overflow == "error":
+            raise UserError(
+                f"{place}: the example has {limit.found} tokens, but preprocessor.{limit.option} is {limit.most}. "
+                "Raise that, or set preprocessor.overflow to cut or drop."
+            )
+        room = max(0, limit.most - len(example.encoder_ids))
+        ids, labels = example.input_ids[:room], example.labels[:room]
+        cut = Example(ids, labels, encoder_ids=example.encoder_ids, extras=example.extras)
+        if overflow == "drop" or not cut.targets:
+            return None
+        if cut.targets < example.targets:
+            self.preprocessor.report("incomplete", f"cut to {limit.most} tokens, so an answer or its end is lost")
+        else:
+            self.preprocessor.report("note", f"cut to {limit.most} tokens, after the last one with loss")
+        return cut
 
 
 def _whole(sides: list[Example]) -> Example:
@@ -182,28 +191,70 @@ def is_blank(value: object) -> bool:
     return cells.is_null(value) or (isinstance(value, str) and not value)
 
 
-def _through(name: str, plugin: PreprocessorPlugin, rows: Iterator[Sourced], stats: DataStats) -> Iterator[Sourced]:
+def _edited_rows(name: str, plugin: PreprocessorPlugin, rows: Iterator[Sourced], stats: DataStats) -> Iterator[Sourced]:
     """A plugin sees plain dicts. What it yields takes the place of the row that it saw last."""
-    unread: list[Sourced] = []
-    last: Sourced = (0, Row(Place(name, 0), {}))
-    seen, given, first_gap = 0, 0, None
+    unreadable: list[Sourced] = []
+    last_source, last_row = 0, Row(Place(name, 0), {})
+    taken = yielded = 0
+    first_removed = None
 
     def feed() -> Iterator[dict[str, Any]]:
-        nonlocal last, seen, first_gap
-        for sourced in rows:
-            if sourced[1].problem:
-                unread.append(sourced)
+        nonlocal last_source, last_row, taken, first_removed
+        for source, row in rows:
+            if row.problem:
+                unreadable.append((source, row))
                 continue
-            last, seen = sourced, seen + 1
-            yield sourced[1].data
-            if first_gap is None and given < seen:
-                first_gap = sourced[1].place
+            last_source, last_row = source, row
+            taken += 1
+            yield row.data
+            if first_removed is None and yielded < taken:
+                first_removed = row.place
 
     for data in plugin.edit_rows(feed()):
-        yield from unread
-        unread.clear()
-        given += 1
-        yield last[0], last[1]._replace(data=data)
-    yield from unread
-    if given < seen:
-        stats.count("removed", f"removed by {name}", first_gap or last[1].place, seen - given)
+        yield from unreadable
+        unreadable.clear()
+        yielded += 1
+        yield last_source, last_row._replace(data=data)
+    yield from unreadable
+    if yielded < taken:
+        stats.count("removed", f"removed by {name}", first_removed or last_row.place, taken - yielded)
+
+
+def _of_one_kind(rows: Iterator[Sourced], preprocessor: Preprocessor) -> Iterator[Sourced]:
+    """A row that lacks a column must not train as something else, so it must be of its file's usual kind."""
+    for (source, _), file_rows in groupby(rows, lambda sourced: (sourced[0], sourced[1].place.origin)):
+        judged = ((row, _kind(row, preprocessor)) for _, row in file_rows)
+        first = list(islice(judged, _ROWS_THAT_DECIDE))
+        counts = Counter(kind for _, kind in first if kind)
+        usual = max(counts, key=counts.__getitem__, default=None)
+        for row, kind in chain(first, judged):
+            if usual and kind and kind != usual:
+                problem = (
+                    f"the row is {kind}, with the columns {', '.join(map(str, row.data))}, but the rows around it are "
+                    f"{usual}. Mend its columns, or put each kind of row in a file of its own"
+                )
+                row = row._replace(problem=problem)
+            yield source, row
+
+
+def _kind(row: Row, preprocessor: Preprocessor) -> str | None:
+    try:
+        return None if row.problem else preprocessor.kind_of(row.data)
+    except RowError:
+        return None  # Encoding the row raises it again, with its place.
+
+
+def _joined(rows: Iterator[_EncodedRow], length: int) -> Iterator[_EncodedRow]:
+    """Joinable examples become full windows. No window holds two sources."""
+    joiner = Joiner(length)
+    last = _EncodedRow(-1, Place("", 0), True, [])
+    for row in rows:
+        if not row.examples[0].joinable:
+            yield row
+            continue
+        if row.source != last.source:
+            yield last._replace(examples=joiner.flush())
+        windows = [window for example in row.examples for window in joiner.add(example)]
+        last = _EncodedRow(row.source, row.place, True, windows)
+        yield last
+    yield last._replace(examples=joiner.flush())

@@ -12,7 +12,7 @@ from typing import Any
 from tunerhub.data.rows import column_key
 from tunerhub.data.stats import Level
 from tunerhub.errors import RowError, brief, some
-from tunerhub.preprocessors.cells import is_null
+from tunerhub.preprocessors.cells import as_python, is_null
 
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 PREFIX = "messages."
@@ -37,7 +37,8 @@ _HARMLESS_VALUES = {
     **dict.fromkeys(("toxic", "flagged", "prefix", "partial", "masked", "error", "is_error"), (False,)),
 }
 _NEVER_METADATA = {*MEDIA, "file", "loss", "mask", "weight", "train", "label", "score", "reward", "rating"}
-_LONGEST_NAME, _MOST_WORDS = 200, 5
+_LONGEST_NAME = 200
+_MOST_WORDS = 5
 _FILE_NAME = re.compile(r"\w\.[a-z]\w{0,5}$")
 _DATE_OR_UUID = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d[\d:.]*(Z|[+-][\d:]+)?|[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}")
 
@@ -84,7 +85,8 @@ class Keys:
         self.left: dict[str, Any] = {}
         ignored = account().ignored
         for name, value in given.items():
-            key, value = snake_case(name), value.tolist() if hasattr(value, "tolist") else value
+            key = snake_case(name)
+            value = as_python(value)
             if is_null(value) or key in ignored:
                 continue
             if self.left.setdefault(key, value) != value:
@@ -95,7 +97,8 @@ class Keys:
         present = [name for name in dict.fromkeys(names) if name in self.left]
         if not present:
             return None
-        value = self.left[next((name for name in present if not is_empty(self.left[name])), present[0])]
+        first = next((name for name in present if not is_empty(self.left[name])), present[0])
+        value = self.left[first]
         for name in present:
             if self.left[name] == value:
                 del self.left[name]
@@ -103,13 +106,16 @@ class Keys:
 
     def set_aside(self, *names: str) -> None:
         """For keys that are metadata only in this place."""
-        account().metadata.update(name for name in names if not is_empty(self.left.pop(name, None)))
+        for name in names:
+            if not is_empty(self.left.pop(name, None)):
+                account().metadata.add(name)
 
     def weight(self, in_answer: bool = True, names: Collection[str] = _WEIGHTS) -> int:
         """0 if any of the object's flags says that it has no loss."""
         weights = []
         for name in names:
-            if is_empty(value := self.take(name)):
+            value = self.take(name)
+            if is_empty(value):
                 continue
             weight = _WEIGHT_TEXTS.get(str(value).strip().lower())
             if weight is None:
@@ -162,7 +168,8 @@ def _is_fact(word: str, value: Any) -> bool:
         return False
     if isinstance(value, int | float):
         return word in _IDS or word in _TIMES or word in _AMOUNTS
-    if isinstance(value, datetime.date) or _DATE_OR_UUID.fullmatch(text := str(value)):
+    text = str(value)
+    if isinstance(value, datetime.date) or _DATE_OR_UUID.fullmatch(text):
         return True
     if word in _IDS:
         return isinstance(value, bytes) or text.count(" ") < 2
@@ -184,16 +191,17 @@ def is_name(text: str) -> bool:
 
 def is_empty(value: Any) -> bool:
     """Tables give every message every key, with nothing in those that it lacked."""
-    if isinstance(value, str):
+    if isinstance(value, (str, list, tuple)):
         return not value
     if isinstance(value, Mapping):
         return all(map(is_empty, value.values()))
-    return not value if isinstance(value, list | tuple) else is_null(value)
+    return is_null(value)
 
 
 @lru_cache(maxsize=1024)
 def snake_case(name: object) -> str:
-    return re.sub(r"[- ]", "_", column_key(re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", str(name))))
+    separated = re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", str(name))
+    return re.sub(r"[- ]", "_", column_key(separated))
 
 
 def _way_out(key: str) -> str:

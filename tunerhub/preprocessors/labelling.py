@@ -10,8 +10,7 @@ import numpy as np
 from tunerhub.data.examples import IGNORE, Example
 from tunerhub.errors import UserError
 from tunerhub.preprocessors.renderer import shared_length
-from tunerhub.preprocessors.spans import Passage
-from tunerhub.preprocessors.turns import Span
+from tunerhub.preprocessors.spans import Passage, Span
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -72,11 +71,13 @@ class Labeller:
             ends = [min(len(ids), len(self._ids(text[: span.end]))) for span in spans]
             return ids, list(map(Span, starts, ends))
         encoded = self.tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        ids, offsets, ranges = encoded["input_ids"], encoded.encodings[0].offsets, []
+        ids = encoded["input_ids"]
+        offsets = encoded.encodings[0].offsets
+        ranges = []
         for span in spans:
             start = bisect_right(offsets, span.start, key=itemgetter(1))
-            # A role's token may swallow the white space that an answer starts with.
-            start += start < len(ids) and ids[start] in self.control and offsets[start][0] < span.start
+            if start < len(ids) and ids[start] in self.control and offsets[start][0] < span.start:
+                start += 1  # A role's token may swallow the white space that an answer starts with.
             end = len(ids) if span.end == len(text) else bisect_left(offsets, span.end, key=itemgetter(0))
             ranges.append(Span(start, max(start, end)))
         return ids, ranges

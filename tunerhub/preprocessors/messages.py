@@ -15,6 +15,7 @@ from tunerhub.preprocessors.keys import MEDIA, Keys, account, is_empty, snake_ca
 
 Message = dict[str, Any]
 
+_CONTENT = ("content", "value", "text")
 _TEXT = ("text", "input_text", "output_text", "refusal")
 _REASONING = ("reasoning_content", "reasoning", "thinking", "thought")
 _PARTS = re.compile(r"""\s*\[\s*\{\s*["'](text["']|type["']\s*:\s*["']text["'])""")
@@ -48,9 +49,10 @@ class _Turn:
     reasoning: str | None = None
     text_weight: int = 1
     calls: list[Call] = field(default_factory=list)
-    labels: dict[str, str] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)
     """Its `name` and `tool_call_id`, which are the template's to write."""
     clues: list[str] = field(default_factory=list)
+    """As in `calls.Result`."""
 
     def add_text(self, text: str, weight: int, is_reasoning: bool = False) -> None:
         if not (self.text or self.reasoning):
@@ -79,7 +81,7 @@ class _Turn:
                 del call["weight"]
         elif self.role == "assistant" and has_text and not self.text_weight:
             message["text_weight"] = 0
-        return message | self.labels
+        return message | self.names
 
 
 def read_messages(value: Any, what: str) -> list[Message]:
@@ -93,7 +95,9 @@ def read_messages(value: Any, what: str) -> list[Message]:
         keys = Keys(given, name)
         if not keys.left.keys() & {"role", "from"} and keys.left.keys() & {"human", "user", "input"}:
             turns += _exchange(keys)
-        elif (role := _role(keys)) != "call":
+            continue
+        role = _role(keys)
+        if role != "call":
             turns += _turns(role, keys)
         elif turns and turns[-1].role == "assistant":
             _add_call_message(turns[-1], keys)
@@ -134,9 +138,11 @@ def _exchange(keys: Keys) -> list[_Turn]:
 
 
 def _role(keys: Keys) -> str:
-    if (written := keys.take("role", "from")) is None:
+    written = keys.take("role", "from")
+    if written is None:
         raise RowError(f"{keys.what} has no role")
-    if (role := ROLES.get(column_key(written))) is None:
+    role = ROLES.get(column_key(written))
+    if role is None:
         raise RowError(f"{keys.what} has the role {written!r}; expected system, user, assistant or tool")
     for key in ("from", "type"):
         if key in keys.left and ROLES.get(column_key(keys.left[key])) == role:
@@ -146,9 +152,10 @@ def _role(keys: Keys) -> str:
 
 def _turns(role: str, keys: Keys) -> list[_Turn]:
     """A message, after the tools' results that some providers put inside it."""
-    turn, is_answer = _Turn(role, keys.what), role == "assistant"
+    turn = _Turn(role, keys.what)
+    is_answer = role == "assistant"
     providers.translate_message(keys)
-    content = keys.take("content", "value", "text", *(("refusal",) if is_answer else ()))
+    content = keys.take(*_CONTENT, "refusal") if is_answer else keys.take(*_CONTENT)
     weight = keys.weight(is_answer)
     text_weight = weight * keys.weight(is_answer, ("text_weight",))
     results = []
@@ -160,40 +167,39 @@ def _turns(role: str, keys: Keys) -> list[_Turn]:
         turn.add_text(cells.text(content, keys.what), text_weight)
     if is_answer:
         _add_answer_keys(turn, keys, text_weight)
-        turn.calls = [calls.weighed(call, weight) for call in turn.calls]
+        turn.calls = [calls.with_weight(call, weight) for call in turn.calls]
     if content is None and not (turn.calls or turn.reasoning):
         raise RowError(f"{keys.what} has no content")
     if not (turn.text or turn.reasoning):
         turn.text_weight = min(turn.text_weight, text_weight)
-    _add_labels(turn, keys)
+    _add_names(turn, keys)
     keys.close()
     return results if results and not turn.text else [*results, turn]
 
 
 def _add_call_message(turn: _Turn, keys: Keys) -> _Turn:
     """ShareGPT and ms-swift give a call a message of its own, which is a part of the assistant's turn."""
-    call = _Turn("assistant", keys.what)
     weight = keys.weight()
-    thought, written = calls.split_thought(keys.take("content", "value", "text"))
+    thought, written = calls.split_thought(keys.take(*_CONTENT))
+    call = _Turn("assistant", keys.what, reasoning=thought or None, text_weight=weight)
     call.calls = calls.read_calls(written, keys.what)
-    call.reasoning = thought or None
-    call.text_weight = weight
     _add_answer_keys(call, keys, weight)
     if not call.calls:
         raise RowError(f"{keys.what} has no content")
-    _add_labels(call, keys)
+    _add_names(call, keys)
     keys.close()
     if call.reasoning:
         turn.add_text(call.reasoning, weight, is_reasoning=True)
-    if "tool_call_id" in call.labels and len(call.calls) == 1:
-        call.calls = [{"id": call.labels.pop("tool_call_id"), **call.calls[0]}]
-    turn.calls += [calls.weighed(added, weight) for added in call.calls]
-    turn.labels = call.labels | turn.labels
+    if "tool_call_id" in call.names and len(call.calls) == 1:
+        call.calls = [{"id": call.names.pop("tool_call_id"), **call.calls[0]}]
+    turn.calls += [calls.with_weight(added, weight) for added in call.calls]
+    turn.names = call.names | turn.names
     return turn
 
 
 def _add_answer_keys(turn: _Turn, keys: Keys, text_weight: int) -> None:
-    if given := keys.take(*(key for key in _REASONING if keys.left.get(key) is not True)):
+    given = keys.take(*(key for key in _REASONING if keys.left.get(key) is not True))
+    if given:
         reasoning = cells.text(given, f"the reasoning of {keys.what}")
         if turn.reasoning and turn.reasoning != reasoning:
             raise RowError(f"{keys.what} has reasoning in its content, and other reasoning beside it. Remove either")
@@ -208,17 +214,15 @@ def _add_answer_keys(turn: _Turn, keys: Keys, text_weight: int) -> None:
     keys.set_aside("finish_reason", "stop_reason")
 
 
-def _add_labels(turn: _Turn, keys: Keys) -> None:
+def _add_names(turn: _Turn, keys: Keys) -> None:
     is_result = turn.role == "tool"
-    found = {
-        "name": keys.take("name", *(("tool_name",) if is_result else ())),
-        "tool_call_id": keys.take("tool_call_id", "tool_use_id", "call_id"),
-    }
-    turn.labels = {key: str(value) for key, value in found.items() if not is_empty(value)}
+    name = keys.take("name", "tool_name") if is_result else keys.take("name")
+    call_id = keys.take("tool_call_id", "tool_use_id", "call_id")
+    turn.names = {key: str(value) for key, value in (("name", name), ("tool_call_id", call_id)) if not is_empty(value)}
     if is_result:
         keys.set_aside("is_error", "status")  # A result has no loss, and its text says what went wrong.
         others = [value[0] if isinstance(value, list) and len(value) == 1 else value for value in keys.left.values()]
-        turn.clues = [clue for clue in (found["name"], *others) if isinstance(clue, str)]
+        turn.clues = [clue for clue in (name, *others) if isinstance(clue, str)]
 
 
 def _is_parts(content: list[Any]) -> bool:
@@ -244,14 +248,13 @@ def _add_parts(turn: _Turn, parts: list[Any], weight: int) -> list[_Turn]:
         what = f"part {number} of {turn.what}"
         part = Keys(item if isinstance(item, Mapping) else {}, what)
         providers.translate_part(part)
-        if (kind := part.take("type")) is None:
+        kind = part.take("type")
+        if kind is None:
             raise RowError(f"the content of {turn.what} is a list, but {brief(item, 40)} is not a part with a type")
         kind = snake_case(str(kind))
         if kind == "tool_result" and turn.role in ("user", "tool"):
             results += _turns("tool", part)
-        elif kind == providers.UNREADABLE:
-            continue
-        else:
+        elif kind != providers.UNREADABLE:
             _add_part(turn, kind, part, weight)
     return results
 
@@ -260,9 +263,10 @@ def _add_part(turn: _Turn, kind: str, part: Keys, text_weight: int) -> None:
     is_answer = turn.role == "assistant"
     if _is_media(kind):
         raise RowError(f"{turn.what} has a part of type {kind!r}; tunerhub trains on text only")
-    weight, value = part.weight(is_answer), part.take("text", "value", "content", kind)
+    weight = part.weight(is_answer)
+    value = part.take("text", "value", "content", kind)
     if kind in ("tool_call", "tool_use") and is_answer:
-        turn.calls.append(calls.weighed(calls.read_call(value or part.left, turn.what), weight))
+        turn.calls.append(calls.with_weight(calls.read_call(value or part.left, turn.what), weight))
         if not value:
             return
     elif value is not None and (kind in _TEXT or (kind in _REASONING and is_answer)):
@@ -279,8 +283,9 @@ def _with_results_in_order(turns: list[_Turn]) -> list[_Turn]:
     for role, group in groupby(turns, lambda turn: turn.role):
         run = list(group)
         if role == "tool":
-            results = [calls.Result(turn.what, turn.labels.get("tool_call_id"), turn.clues) for turn in run]
-            run, waiting = [run[index] for index in calls.order_of(results, waiting)], waiting[len(run) :]
+            results = [calls.Result(turn.what, turn.names.get("tool_call_id"), turn.clues) for turn in run]
+            run = [run[index] for index in calls.order_of(results, waiting)]
+            waiting = waiting[len(results) :]
         else:
             waiting = [call for turn in run for call in turn.calls] or waiting
         ordered += run

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 from tunerhub.errors import RowError
@@ -25,40 +24,54 @@ class Pair(NamedTuple):
 def is_plain(row: cells.Columns) -> bool:
     """Whether a row is a pair, with no third answer that a user might mean to train on."""
     answers = row.keys() & {*CHOSEN, *shapes.ANSWERS}
-    return bool(row.keys() & set(REJECTED)) and (len(answers) == 1 or bool(not answers and _dialogue_column(row)))
+    has_one_answer = len(answers) == 1 if answers else not row.keys().isdisjoint(shapes.MESSAGES)
+    return has_one_answer and not row.keys().isdisjoint(REJECTED)
 
 
-def recognise(row: cells.Columns, source: str | None, target: str | None, other: str | None) -> Pair:
-    """`target` and `other` name the chosen and the rejected answer, where the user has."""
+def recognise(row: cells.Columns, source: str | None, chosen_spec: str | None, rejected_spec: str | None) -> Pair:
+    """The arguments are src_txt, tgt_txt and rejected_txt, where the user has set them."""
     shapes.refuse_media(row)
-    target = target or next((key for key in CHOSEN if key in row), None)
-    if not (other := other or next((key for key in REJECTED if key in row), None)):
+    chosen_spec = chosen_spec or cells.first_of(CHOSEN, row)
+    rejected_spec = rejected_spec or cells.first_of(REJECTED, row)
+    if not rejected_spec:
         row.refuse_null(REJECTED)
         raise RowError(f"the row has no rejected answer among the columns {', '.join(row)}. {_ASK}")
-    rejected, used = _answer(other, row, "rejected_txt"), [*shapes.columns_in(target), *shapes.columns_in(other)]
-    if target is None:  # As ms-swift has it: an ordinary row, and another last answer.
-        row.refuse_null(CHOSEN)
-        shape = shapes.recognise(row, source, None)
-        messages = shapes.joined(_up_to_last_question(shape.conversation.messages), rejected, other)
-        sides = shape.conversation, Conversation(messages, shape.conversation.tools)
-        return Pair(*_from_the_fork(*sides), f"preference pairs ({shape.name})", [*shape.used, *used])
-    chosen, context = _answer(target, row, "tgt_txt"), _context(row, source, used)
-    for answer, column in ((chosen, target), (rejected, other)):
+    if chosen_spec is None:
+        return _with_another_answer(row, source, rejected_spec)
+    rejected = _answer(rejected_spec, row, "rejected_txt")
+    chosen = _answer(chosen_spec, row, "tgt_txt")
+    answers = ((chosen, chosen_spec), (rejected, rejected_spec))
+    used = shapes.columns_in(chosen_spec) + shapes.columns_in(rejected_spec)
+    context = _context(row, source, used)
+    for answer, spec in answers:
         if shapes.is_messages(answer):
-            shapes.read_answer(answer, column)  # From here on, both are read under one name.
+            shapes.read_answer(answer, spec)  # From here on, both are read under one name.
     is_transcript = isinstance(chosen, str) and chosen.lstrip().startswith("Human:")
     if (source or _has_prompt(context)) and not is_transcript:
-        rows, name = [context | {"chosen": one} for one in (chosen, rejected)], None
+        first, second = (shapes.recognise(cells.by_key(context | {"chosen": answer}), source) for answer, _ in answers)
+        name = first.name.removesuffix(", training on chosen")
     elif is_transcript or shapes.is_messages(chosen):
-        rows = [context | {"messages": shapes.dialogue(*one)} for one in ((chosen, target), (rejected, other))]
-        source, name = None, "preference pairs (whole conversations)"
+        dialogues = [shapes.dialogue(answer, spec) for answer, spec in answers]
+        first, second = (shapes.recognise(cells.by_key(context | {"messages": messages})) for messages in dialogues)
+        name = "preference pairs (whole conversations)"
     elif _has_prompt(row.nulls):
         raise RowError("the pair's prompt has no value")
     else:
-        return Pair(cells.text(chosen, target), cells.text(rejected, other), "preference pairs (plain texts)", used)
-    first, second = (shapes.recognise(cells.by_key(one), source, None) for one in rows)
-    name = name or first.name.removesuffix(", training on chosen")
+        chosen_text, rejected_text = (cells.text(answer, spec) for answer, spec in answers)
+        return Pair(chosen_text, rejected_text, "preference pairs (plain texts)", used)
     return Pair(*_from_the_fork(first.conversation, second.conversation), name, [*first.used, *used])
+
+
+def _with_another_answer(row: cells.Columns, source: str | None, rejected_spec: str) -> Pair:
+    """As ms-swift has it: an ordinary row, and a rejected answer for all after its last question, calls included."""
+    answer = _answer(rejected_spec, row, "rejected_txt")
+    row.refuse_null(CHOSEN)
+    chosen, name, used = shapes.recognise(row, source)
+    questions = [index for index, message in enumerate(chosen.messages) if message["role"] == "user"]
+    prompt = chosen.messages[: questions[-1] + 1] if questions else _without_answer(chosen.messages)
+    rejected = Conversation(shapes.joined(prompt, answer, rejected_spec), chosen.tools)
+    used = [*used, *shapes.columns_in(rejected_spec)]
+    return Pair(*_from_the_fork(chosen, rejected), f"preference pairs ({name})", used)
 
 
 def _answer(spec: str, row: cells.Columns, node: str) -> Any:
@@ -66,7 +79,8 @@ def _answer(spec: str, row: cells.Columns, node: str) -> Any:
     value = shapes.fill(spec, row, node)
     if isinstance(value, str) and value.lstrip().startswith("["):
         with suppress(RowError):
-            return parsed if shapes.is_messages(parsed := cells.structure(value, spec)) else value
+            parsed = cells.structure(value, spec)
+            return parsed if shapes.is_messages(parsed) else value
     return value
 
 
@@ -74,13 +88,10 @@ def _context(row: cells.Columns, source: str | None, used: Collection[str]) -> d
     """The row without any answer. Beside a pair, a column of reasoning is as likely the judge's as the model's."""
     answers = {*used, *CHOSEN, *shapes.ANSWERS, *shapes.REASONING} - set(shapes.columns_in(source))
     context = {key: value for key, value in row.items() if key not in answers}
-    if column := _dialogue_column(context):
+    column = cells.first_of(shapes.MESSAGES, context)
+    if column:
         context[column] = _without_answer(read_messages(context[column], column))
     return context
-
-
-def _dialogue_column(row: Collection[str]) -> str | None:
-    return next((key for key in shapes.MESSAGES if key in row), None)
 
 
 def _has_prompt(row: Collection[str]) -> bool:
@@ -94,25 +105,25 @@ def _without_answer(messages: list[Message]) -> list[Message]:
     return asked
 
 
-def _up_to_last_question(messages: list[Message]) -> list[Message]:
-    """ms-swift's rejected response stands for all that follows, with any calls and their results."""
-    asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
-    return messages[: asked[-1] + 1] if asked else _without_answer(messages)
-
-
-def _from_the_fork(*sides: Conversation) -> tuple[Conversation, Conversation]:
+def _from_the_fork(chosen: Conversation, rejected: Conversation) -> tuple[Conversation, Conversation]:
     """Only the answers from where the sides part have loss."""
-    turns = [[{key: value for key, value in one.items() if key != "weight"} for one in side.messages] for side in sides]
-    same = takewhile(lambda pair: pair[0] == pair[1], zip(*(side[:-1] for side in turns), strict=False))
-    fork = len(list(same))
-    if not all(turns):
+    if not (chosen.messages and rejected.messages):
         raise RowError("a side of the pair has no messages")
-    for name, side in zip(("chosen", "rejected"), turns, strict=True):
-        if (role := side[fork]["role"]) != "assistant":
+    shared = []
+    for first, second in zip(chosen.messages[:-1], rejected.messages[:-1], strict=False):
+        if first | {"weight": 0} != second | {"weight": 0}:
+            break
+        shared.append(first)
+    fork = len(shared)
+    for name, side in (("chosen", chosen), ("rejected", rejected)):
+        role = side.messages[fork]["role"]
+        if role != "assistant":
             raise RowError(
                 f"chosen and rejected must part at an answer, but differ or end at message {fork + 1}, "
                 f"whose role in {name} is {role}"
             )
-    context = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in turns[0][:fork]]
-    first, second = (Conversation(context + side.messages[fork:], side.tools) for side in sides)
-    return first, second
+    context = shapes.as_context(shared)
+    return (
+        Conversation(context + chosen.messages[fork:], chosen.tools),
+        Conversation(context + rejected.messages[fork:], rejected.tools),
+    )

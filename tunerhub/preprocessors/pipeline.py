@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from tunerhub import libraries
 from tunerhub.config.schema import DatasetOptions, Settings
-from tunerhub.data import mixing, sides, sources, store
+from tunerhub.data import mixing, sides, store
+from tunerhub.data.sources import Opened, from_memory, open_source
 from tunerhub.data.stats import LOSSES, DataStats
 from tunerhub.data.store import Examples
 from tunerhub.errors import UserError
@@ -51,16 +52,17 @@ def build_encoder(
     """The preprocessor and its plugins, which may change the tokenizer."""
     preprocessor: Preprocessor = settings.preprocessor.build()
     plugins = {name: choice.build() for name, choice in preprocessor.options.plugins.items()}
-    preprocessor.model_config, own = model_config, len(tokenizer)
+    preprocessor.model_config = model_config
     preprocessor.base_stop_ids = base_stop_ids
+    size_before = len(tokenizer)
     for plugin in plugins.values():
         plugin.edit_tokenizer(tokenizer)
     preprocessor.reserved = sum(plugin.adds_tokens for plugin in plugins.values())
     preprocessor.named_tokens = {token for plugin in plugins.values() for token in plugin.named_tokens}
     length = preprocessor.options.sequence_length
-    preprocessor.prepare(
-        tokenizer, (model_limit or UNLIMITED) if length == "auto" else length, range(own, len(tokenizer))
-    )
+    if length == "auto":
+        length = model_limit or UNLIMITED
+    preprocessor.prepare(tokenizer, length, range(size_before, len(tokenizer)))
     return Encoder(preprocessor, plugins, skip_bad=settings.dataset.bad_rows == "skip")
 
 
@@ -72,19 +74,21 @@ def prepare(
     validated_on: str | None = None,
 ) -> Data:
     """Rows given in Python take the place of the config's sources. `validated_on` is as in `Encoded.divide`."""
-    options, preprocessor = settings.dataset, encoder.preprocessor
+    options = settings.dataset
+    preprocessor = encoder.preprocessor
     if options.val_size and (options.val or val_rows is not None):
         raise UserError("dataset.val and dataset.val_size are both set. Give validation data, or hold some out.")
-    opened = {side: _open(settings, side, rows, encoder) for side, rows in (("train", train_rows), ("val", val_rows))}
+    train_sources = _open(settings, "train", train_rows, encoder)
+    val_sources = _open(settings, "val", val_rows, encoder)
     stats = DataStats()
-    train = _encode(opened["train"], "train", options, encoder, stats)
+    train = _encode(train_sources, "train", options, encoder, stats)
     if preprocessor.model_config.is_encoder_decoder and not train.records["has_encoder_ids"].all():
         raise UserError(
             f"the model is an encoder-decoder, but preprocessor.type = {settings.preprocessor.name!r} gives its "
             "encoder nothing to read. Use seq2seq."
         )
-    val = _weighed_val(opened["val"], options, encoder, stats) if opened["val"] else None
-    encoded = sides.Encoded(train, val, [each.source for each in opened["train"]], options)
+    val = _weighed_val(val_sources, options, encoder, stats) if val_sources else None
+    encoded = sides.Encoded(train, val, [opened.source for opened in train_sources], options)
     train, val = encoded.divide(stats, validated_on)
     preprocessor.finish(stats)
     return Data(preprocessor, encoder.plugins, train, val, stats)
@@ -96,15 +100,14 @@ def validation(settings: Settings, encoder: Encoder) -> tuple[Examples, DataStat
     return _weighed_val(_open(settings, "val", None, encoder), settings.dataset, encoder, stats), stats
 
 
-def _weighed_val(
-    opened: Sequence[sources.Opened], options: DatasetOptions, encoder: Encoder, stats: DataStats
-) -> Examples:
-    return mixing.weigh(_encode(opened, "val", options, encoder, stats), [each.source.weight for each in opened])
+def _weighed_val(sources: Sequence[Opened], options: DatasetOptions, encoder: Encoder, stats: DataStats) -> Examples:
+    examples = _encode(sources, "val", options, encoder, stats)
+    return mixing.weigh(examples, [opened.source.weight for opened in sources])
 
 
-def check_dropped(stats: DataStats, side: str, most: float) -> None:
+def _check_dropped(stats: DataStats, side: str, most: float) -> None:
     if stats.lost > most * stats.rows:
-        reasons = "; ".join(f"{found.rows} {found.message} (first: {found.first})" for found in stats.of(*LOSSES))
+        reasons = "; ".join(f"{loss.rows} {loss.message} (first: {loss.first})" for loss in stats.of(*LOSSES))
         fate = "dropped or incomplete" if stats.of("incomplete") else "dropped"
         raise UserError(
             f"dataset.{side}: {stats.lost} of {stats.rows} rows would be {fate}, more than dataset.max_dropped = "
@@ -112,34 +115,36 @@ def check_dropped(stats: DataStats, side: str, most: float) -> None:
         )
 
 
-def _open(settings: Settings, side: str, rows: Iterable[Any] | None, encoder: Encoder) -> list[sources.Opened]:
-    options, columns = settings.dataset, encoder.preprocessor.columns()
+def _open(settings: Settings, side: str, rows: Iterable[Any] | None, encoder: Encoder) -> list[Opened]:
+    options = settings.dataset
     if rows is not None:
-        return [sources.from_memory(rows, f"{side}_dataset", options.limit)]
-    return [sources.open_source(entry, side, columns, settings.hub, options.limit) for entry in getattr(options, side)]
+        return [from_memory(rows, f"{side}_dataset", options.limit)]
+    columns = encoder.preprocessor.columns()
+    return [open_source(entry, side, columns, settings.hub, options.limit) for entry in getattr(options, side)]
 
 
 def _encode(
-    opened: Sequence[sources.Opened], side: str, options: DatasetOptions, encoder: Encoder, total: DataStats
+    sources: Sequence[Opened], side: str, options: DatasetOptions, encoder: Encoder, total: DataStats
 ) -> Examples:
-    key = _cache_key(opened, side, encoder)
-    examples, stats = store.load(key, options, lambda writer: encoder.write(opened, writer))
-    check_dropped(stats, side, options.max_dropped)
+    key = _cache_key(sources, side, encoder)
+    examples, stats = store.load(key, options, lambda writer: encoder.write(sources, writer))
+    _check_dropped(stats, side, options.max_dropped)
     if not len(examples):
         raise UserError(f"dataset.{side}: no row gave an example with a token to train on.")
     total.add(stats)
     return examples
 
 
-def _cache_key(opened: Sequence[sources.Opened], side: str, encoder: Encoder) -> str | None:
+def _cache_key(sources: Sequence[Opened], side: str, encoder: Encoder) -> str | None:
     """A digest of all that decides the examples, or None if some of that can't be known."""
     parts: list[Preprocessor | PreprocessorPlugin] = [encoder.preprocessor, *encoder.plugins.values()]
     tokenizer = encoder.preprocessor.tokenizer
     files = [_source_file(cls) for part in parts for cls in type(part).__mro__[:-1]]
-    if not all(part.cacheable for part in parts) or None in files or any(one.content is None for one in opened):
+    if None in files or not all(part.cacheable for part in parts) or not all(opened.content for opened in sources):
         return None
     described = [
-        [(one.source.model_dump(exclude={"weight", "val_size"}), one.content()) for one in opened if one.content],
+        [opened.source.model_dump(exclude={"weight", "val_size"}) for opened in sources],
+        [opened.content() for opened in sources if opened.content],
         [(type(part).__qualname__, part.cache_key()) for part in parts],
         [side, encoder.skip_bad, encoder.preprocessor.length, list(encoder.plugins)],
         [type(tokenizer).__qualname__, tokenizer.special_tokens_map, tokenizer.chat_template],

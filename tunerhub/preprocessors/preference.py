@@ -1,8 +1,8 @@
 """Preference pairs: one prompt, with a chosen and a rejected answer."""
 
 import os
-from collections.abc import Collection
-from typing import TYPE_CHECKING, Annotated, Any
+from functools import cached_property
+from typing import Annotated, Any
 
 from tunerhub.component import Mark
 from tunerhub.data.examples import IGNORE, Example
@@ -14,9 +14,6 @@ from tunerhub.preprocessors.chat import Chat
 from tunerhub.preprocessors.messages import Conversation, Message
 from tunerhub.preprocessors.text import Text, TextEncoder
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 
 class Preference(Chat):
     """Pairs of answers, for dpo, orpo and simpo. Each side has loss from where the two part."""
@@ -27,10 +24,10 @@ class Preference(Chat):
 
     options: Options
 
-    def prepare(self, tokenizer: "PreTrainedTokenizerBase", length: int, added: Collection[int] = ()) -> None:
-        super().prepare(tokenizer, length, added)
-        text_options = Text.Options(src_txt=self.options.src_txt, tgt_txt=self.options.tgt_txt)
-        self._text_encoder = TextEncoder(tokenizer, self.control_tokens, text_options)
+    @cached_property
+    def _text_encoder(self) -> TextEncoder:
+        options = Text.Options(src_txt=self.options.src_txt, tgt_txt=self.options.tgt_txt)
+        return TextEncoder(self.tokenizer, self.control_tokens, options)
 
     def columns(self) -> frozenset[str]:
         return super().columns().union(pairs.CHOSEN, pairs.REJECTED, shapes.columns_in(self.options.rejected_txt))

@@ -4,6 +4,7 @@ import datetime
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -25,7 +26,8 @@ _DIRECTIVES = [*"aAbBcdDeFHIjmMpSTUwWxXyYzZ", "-d", "-m", "-H", "-I"]
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """The length of the prefix that two texts, or two lists of ids, have in common."""
-    return bisect_left(range(min(len(first), len(second))), True, key=lambda at: first[: at + 1] != second[: at + 1])
+    lengths = range(1, min(len(first), len(second)) + 1)
+    return bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
 
 
 def on_date(source: str, date: datetime.date) -> str:
@@ -87,23 +89,22 @@ class Renderer:
 
     def shows(self, text: str, messages: list[Message], tools: list[Any] | None = None) -> bool:
         """Whether the template accepts a conversation, and writes the text somewhere."""
-        for prompt in (False, True) if messages[-1]["role"] != "assistant" else (False,):
-            try:
+        is_answered = messages[-1]["role"] == "assistant"
+        for prompt in [False] if is_answered else [False, True]:
+            with suppress(RowError):
                 if text in self.render(messages, tools, prompt):
                     return True
-            except RowError:
-                pass
         return False
 
     @cached_property
     def habits(self) -> Habits:
         try:
             prompt = self.render([QUESTION], prompt=True)
-            head, found, tail = self.render([QUESTION, MARKED_ANSWER]).partition(MARK)
+            head, mark, tail = self.render([QUESTION, MARKED_ANSWER]).partition(MARK)
             longer = self.render([QUESTION, MARKED_ANSWER, {"role": "user", "content": OTHER_MARK}], prompt=True)
         except RowError as error:
             raise UserError(f"preprocessor.chat_template: even for one question and answer, {error}.") from error
-        if not found:
+        if not mark:
             raise UserError("preprocessor.chat_template: the template does not write the assistant's messages.")
         terminator = self._terminator(tail, between=longer.partition(MARK)[2].partition(OTHER_MARK)[0])
         lead = head[len(prompt) :] if head.startswith(prompt) else ""
@@ -113,7 +114,8 @@ class Renderer:
         """What ends both a last answer and an earlier one; failing that, the first thing after a last one."""
         tokens = list(self.control.finditer(tail[: shared_length(tail, between)]))
         if tokens:
-            return tail[: next((end for end in tokens if end.group() == self.tokenizer.eos_token), tokens[0]).end()]
+            last = next((token for token in tokens if token.group() == self.tokenizer.eos_token), tokens[0])
+            return tail[: last.end()]
         word = re.match(r"\s*\S+", tail)
         token = self.control.search(tail)
         if word and token and token.start() < word.end():

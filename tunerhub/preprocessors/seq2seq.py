@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
@@ -16,6 +17,7 @@ from tunerhub.preprocessors.conversations import read_conversation
 from tunerhub.preprocessors.labelling import end_id
 from tunerhub.preprocessors.long_text import refuse_long
 from tunerhub.preprocessors.messages import Message
+from tunerhub.preprocessors.templates import added_around
 from tunerhub.preprocessors.tokenized import integers
 
 if TYPE_CHECKING:
@@ -58,15 +60,18 @@ class Seq2Seq(Preprocessor):
 
     def prepare(self, tokenizer: "PreTrainedTokenizerBase", length: int, added: Collection[int] = ()) -> None:
         super().prepare(tokenizer, length, added)
-        options, start = self.options, _start_id(self.model_config)
+        options = self.options
+        start = _start_id(self.model_config)
         self.target_length = length if options.target_length == "auto" else options.target_length
-        before, after = _own_edges(tokenizer, "text")
+        before, after = added_around(self._ids("a"), tokenizer("a")["input_ids"])
         self._prefix = self._edge("source_prefix", before)
         self._suffix = self._edge("source_suffix", after)
-        before, after = _own_edges(tokenizer, "text_target")
+        before, after = added_around(self._target_ids("a"), tokenizer(text_target="a")["input_ids"])
         given = self._edge("decoder_prefix", [])
         self.decoder_start = [start, *given.ids, *self._ids(given.text)]
-        self._opening = [] if given.ids else before[before[:1] == [start] :]
+        if before[:1] == [start]:
+            before = before[1:]
+        self._opening = [] if given.ids else before
         self._closing = after or [end_id(tokenizer)]
         if len(self._prefix.ids) + len(self._suffix.ids) + len(self._ids(self._suffix.text)) >= length:
             raise UserError(f"preprocessor.sequence_length = {length} leaves no room between the source's affixes.")
@@ -103,7 +108,7 @@ class Seq2Seq(Preprocessor):
         for message in messages:
             self._audit(message)
         self.stop_ids.add(end_id(self.tokenizer))
-        return [self._pair(messages[:index], messages[index]["content"]) for index in trained]
+        return [self._answer_example(messages[:index], messages[index]["content"]) for index in trained]
 
     def _audit(self, message: Message) -> None:
         """Other special tokens than those that frame a text are an encoder-decoder's own, such as T5's sentinels."""
@@ -121,12 +126,14 @@ class Seq2Seq(Preprocessor):
             raise RowError("the prompt has tools, which a source has no place for")
         prefix, suffix = self._prefix, self._suffix
         text = prefix.text + self._source_text(messages)
-        body, room = self._ids(text + suffix.text), self.length - len(prefix.ids) - len(suffix.ids)
+        body = self._ids(text + suffix.text)
+        room = self.length - len(prefix.ids) - len(suffix.ids)
         if len(body) > room and self.options.overflow == "cut":
             self.report("incomplete", f"the source is cut to {self.length} tokens")
             tail = self._ids(suffix.text)
             body = self._ids(text)[: room - len(tail)] + tail
-        if not (ids := [*prefix.ids, *body, *suffix.ids]):
+        ids = [*prefix.ids, *body, *suffix.ids]
+        if not ids:
             raise RowError("the source is empty")
         return ids
 
@@ -134,14 +141,15 @@ class Seq2Seq(Preprocessor):
         """One question stands bare. Earlier turns make it a transcript."""
         if self.options.system is not None and not any(message["role"] == "system" for message in messages[:1]):
             messages = [{"role": "system", "content": self.options.system}, *messages]
-        named = any(message["role"] == "assistant" for message in messages)
-        return "\n\n".join(
-            f"{one['role'].capitalize()}: {one['content']}" if named and one["role"] != "system" else one["content"]
-            for one in messages
-        )
+        is_transcript = any(message["role"] == "assistant" for message in messages)
+        paragraphs = []
+        for message in messages:
+            speaker = f"{message['role'].capitalize()}: " if is_transcript and message["role"] != "system" else ""
+            paragraphs.append(speaker + message["content"])
+        return "\n\n".join(paragraphs)
 
-    def _pair(self, context: list[Message], answer: str) -> Example:
-        target = self.tokenizer(text_target=answer, add_special_tokens=False, verbose=False)["input_ids"]
+    def _answer_example(self, context: list[Message], answer: str) -> Example:
+        target = self._target_ids(answer)
         closing = [] if target[-len(self._closing) :] == self._closing else self._closing
         return self._example(self.prompt_ids(context), [*self._opening, *target, *closing])
 
@@ -157,7 +165,7 @@ class Seq2Seq(Preprocessor):
         ids, labels = source.tolist(), target.tolist()
         while labels[-1:] == [IGNORE]:
             labels.pop()
-        if not ids or not all(0 <= one < len(self.tokenizer) for one in ids + labels):
+        if not ids or not all(0 <= index < len(self.tokenizer) for index in ids + labels):
             raise RowError(f"`input_ids` and `labels` must hold ids from 0 to {len(self.tokenizer) - 1}")
         if len(ids) > self.length and self.options.overflow == "cut":
             self.report("incomplete", f"the source is cut to {self.length} tokens")
@@ -172,37 +180,35 @@ class Seq2Seq(Preprocessor):
         start = list(self.decoder_start)
         return Example(start + target, [IGNORE] * len(start) + target, encoder_ids=source)
 
-    def _edge(self, option: str, own: list[int]) -> _Edge:
-        affix, vocabulary = getattr(self.options, option) or "", self.tokenizer.get_vocab()
+    def _edge(self, option: str, usual_ids: list[int]) -> _Edge:
+        vocabulary = self.tokenizer.get_vocab()
         added = sorted((token for token in self.tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
-        parts = re.split(f"({'|'.join([*map(re.escape, added), _LOOKS_LIKE_A_TOKEN])})", affix)
-        if lacking := next((token for token in parts[1::2] if token not in vocabulary), None):
+        a_token = "|".join([*map(re.escape, added), _LOOKS_LIKE_A_TOKEN])
+        parts = re.split(f"({a_token})", getattr(self.options, option) or "")  # Words and tokens take turns.
+        lacking = next((token for token in parts[1::2] if token not in vocabulary), None)
+        if lacking:
             raise UserError(
                 f"preprocessor.{option} has {lacking!r}, which is not one of the tokenizer's tokens. Add it in "
                 "preprocessor.plugins.special_tokens.add, or if it is text, put it in a format string in src_txt."
             )
-        pieces = [[vocabulary[part]] if at % 2 else self._ids(part) for at, part in enumerate(parts)]
-        inner = 0 if option == "source_suffix" else len(parts) - 1
-        ids = [index for at, piece in enumerate(pieces) if at != inner for index in piece]
-        return _Edge(ids or own, parts[inner])
+        pieces = [[vocabulary[part]] if index % 2 else self._ids(part) for index, part in enumerate(parts)]
+        beside_text = 0 if option == "source_suffix" else -1
+        del pieces[beside_text]
+        return _Edge(list(chain.from_iterable(pieces)) or usual_ids, parts[beside_text])
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False) if text else []
 
-
-def _own_edges(tokenizer: "PreTrainedTokenizerBase", side: str) -> tuple[list[int], list[int]]:
-    """The ids that the tokenizer puts before and after a source or a target."""
-    bare, whole = (tokenizer(**{side: "a"}, add_special_tokens=added)["input_ids"] for added in (False, True))
-    at = next(at for at in range(len(whole)) if whole[at : at + len(bare)] == bare)
-    return whole[:at], whole[at + len(bare) :]
+    def _target_ids(self, text: str) -> list[int]:
+        return self.tokenizer(text_target=text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
 def _start_id(config: Any) -> int:
     if not config.is_encoder_decoder:
         raise UserError("preprocessor.type = 'seq2seq' is for encoder-decoders, but the model is a causal one.")
-    # T5Gemma has no start token of its own, and begins with its decoder's BOS.
-    bos = getattr(getattr(config, "decoder", None), "bos_token_id", None)
-    start = next((one for one in (getattr(config, "decoder_start_token_id", None), bos) if one is not None), None)
+    start = getattr(config, "decoder_start_token_id", None)
+    if start is None:  # T5Gemma has no start token of its own, and begins with its decoder's BOS.
+        start = getattr(getattr(config, "decoder", None), "bos_token_id", None)
     if start is None:
         raise UserError("the model names no start token. Set model.config_overrides.decoder_start_token_id.")
     return start

@@ -29,6 +29,7 @@ _ASK = (
     "or to format strings such as '{title}: {body}'"
 )
 _FIELD = re.compile(r"\{([^{}\"'\n]+)\}")
+_BRACES_OR_FIELD = re.compile(r"\{\{|\}\}|" + _FIELD.pattern)
 _STEP = re.compile(r"\[(\d+)\]|\.([^.\[]+)")
 _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
@@ -57,21 +58,13 @@ def refuse_media(row: cells.Columns) -> None:
             raise RowError(f"the row has {key!r}; tunerhub trains on text only")
 
 
-def recognise(row: cells.Columns, source: str | None, target: str | None) -> Shape:
+def recognise(row: cells.Columns, source: str | None = None, target: str | None = None) -> Shape:
     """The conversation in a row whose keys are lower-case."""
     refuse_media(row)
-    if is_message(row) and not (source or target):
-        raise RowError("the row is a single message. Put each conversation's messages in one row, under `messages`")
-    column = next((key for key in MESSAGES if key in row), None)
-    if column and not (source or target):
-        messages = read_messages(row[column], column)
-        name, used = "OpenAI messages" if column == "messages" else "ShareGPT", [column]
-        if "chosen" in row and messages and messages[-1]["role"] != "assistant":
-            messages, name, used = joined(messages, row["chosen"], "chosen"), _pairs(name), [column, "chosen"]
-    elif "chosen" in row and not (source or target or row.keys() & {*PROMPTS, *CONTEXTS}):
-        messages, name, used = _dialogue(row["chosen"], "chosen"), _pairs("whole conversations"), ["chosen"]
-    else:
+    if source or target:
         messages, name, used = _from_columns(row, source, target)
+    else:
+        messages, name, used = _from_known_columns(row)
     system = next((read_text(row[key], key) for key in SYSTEMS if key in row and key not in used), "")
     if system.strip() and not any(message["role"] == "system" for message in messages[:1]):
         messages.insert(0, {"role": "system", "content": system})
@@ -107,7 +100,7 @@ def fill(spec: str, row: cells.Columns, node: str) -> Any:
         return cells.text(value, match.group())
 
     # Doubled braces are escapes only in a string that opens one, so JSON can be written as it is.
-    return re.sub(rf"\{{\{{|\}}\}}|{_FIELD.pattern}" if "{{" in spec else _FIELD.pattern, replace, spec)
+    return (_BRACES_OR_FIELD if "{{" in spec else _FIELD).sub(replace, spec)
 
 
 def _look_up(path: str, row: cells.Columns, node: str) -> Any:
@@ -126,37 +119,63 @@ def _look_up(path: str, row: cells.Columns, node: str) -> Any:
     return value
 
 
+def _from_known_columns(row: cells.Columns) -> tuple[list[Message], str, list[str]]:
+    if is_message(row):
+        raise RowError("the row is a single message. Put each conversation's messages in one row, under `messages`")
+    column = cells.first_of(MESSAGES, row)
+    if column:
+        messages = read_messages(row[column], column)
+        name = "OpenAI messages" if column == "messages" else "ShareGPT"
+        if "chosen" in row and messages and messages[-1]["role"] != "assistant":
+            return joined(messages, row["chosen"], "chosen"), _pairs(name), [column, "chosen"]
+        return messages, name, [column]
+    if "chosen" in row and not row.keys() & {*PROMPTS, *CONTEXTS}:
+        return _preferred_dialogue(row["chosen"], "chosen"), _pairs("whole conversations"), ["chosen"]
+    return _from_columns(row, None, None)
+
+
 def _from_columns(row: cells.Columns, source: str | None, target: str | None) -> tuple[list[Message], str, list[str]]:
-    taken = {*columns_in(source), *columns_in(target)}
-    free = [key for key in row if key not in taken]
-    prompts = [key for key in PROMPTS if key in free] or [key for key in CONTEXTS[:1] if key in free]
-    answers = [key for key in ANSWERS if key in free] or [key for key in ("chosen",) if key in free]
-    if "instruction" in prompts and "output" in answers and "question" not in prompts:
-        prompts, answers = ["instruction"], ["output"]
-    if (not source and len(prompts) != 1) or (not target and len(answers) != 1):
-        lacking = {*(() if source or prompts else (*PROMPTS, *MESSAGES)), *(() if target or answers else ANSWERS)}
-        row.refuse_null(lacking)
-        raise RowError(f"can't tell the prompt and the answer from the columns {', '.join(row) or '(none)'}. {_ASK}")
-    question = fill(source, row, "src_txt") if source else row[prompts[0]]
-    answer = fill(target, row, "tgt_txt") if target else row[answers[0]]
-    source_name, target_name = source or prompts[0], target or answers[0]
+    free = row.keys() - {*columns_in(source), *columns_in(target)}
+    source_name, target_name = _prompt_and_answer(row, free, source, target)
+    question = fill(source_name, row, "src_txt")
+    answer = fill(target_name, row, "tgt_txt")
     used = [*columns_in(source_name), *columns_in(target_name), "history"]
     if not source and not isinstance(question, list):
         contexts = [key for key in CONTEXTS if key in free and key != source_name]
         parts = [cells.text(row[key], key) for key in (source_name, *contexts)]
-        question, used = "\n\n".join(part for part in parts if part.strip()), used + contexts
-    transcript = target_name == "chosen" and isinstance(question, str) and _SPEAKER.match(question)
-    if transcript:
-        messages = _dialogue(question + cells.text(answer, target_name), source_name)
+        question = "\n\n".join(part for part in parts if part.strip())
+        used += contexts
+    if target_name == "chosen" and isinstance(question, str) and _SPEAKER.match(question):
+        messages = _preferred_dialogue(question + cells.text(answer, target_name), source_name)
     else:
         messages = joined(_history(row) + _questions(question, source_name), answer, target_name)
-    if reasoning := next((key for key in REASONING if key in free and row[key]), None):
+    reasoning = next((key for key in REASONING if key in free and row[key]), None)
+    if reasoning:
         messages[-1]["reasoning_content"] = cells.text(row[reasoning], reasoning)
         used.append(reasoning)
     name = _NAMES.get((source_name, target_name), f"{source_name}/{target_name}")
-    if "chosen" in free and target_name != "chosen":
+    if target_name == "chosen":
+        name = _pairs(name)
+    elif "chosen" in free:
         name += f", training on {target_name} and not on chosen"
-    return messages, _pairs(name) if target_name == "chosen" else name, used
+    return messages, name, used
+
+
+def _prompt_and_answer(row: cells.Columns, free: set[str], source: str | None, target: str | None) -> tuple[str, str]:
+    """Each is what the user named, or else the only one of the `free` columns that it could be."""
+    prompts = free.intersection(PROMPTS) or free & {"input"}
+    answers = free.intersection(ANSWERS) or free & {"chosen"}
+    if "instruction" in prompts and "output" in answers and "question" not in prompts:
+        prompts, answers = {"instruction"}, {"output"}
+    if (source or len(prompts) == 1) and (target or len(answers) == 1):
+        return source or prompts.pop(), target or answers.pop()
+    lacking: list[str] = []
+    if not (source or prompts):
+        lacking += PROMPTS + MESSAGES
+    if not (target or answers):
+        lacking += ANSWERS
+    row.refuse_null(lacking)
+    raise RowError(f"can't tell the prompt and the answer from the columns {', '.join(row) or '(none)'}. {_ASK}")
 
 
 def _pairs(name: str) -> str:
@@ -181,7 +200,7 @@ def is_messages(value: Any) -> bool:
 def _questions(value: Any, what: str) -> list[Message]:
     if not is_messages(value):
         return [{"role": "user", "content": _one_text(value, what)}]
-    return _as_context(read_messages(value, what))
+    return as_context(read_messages(value, what))
 
 
 def read_answer(value: Any, what: str) -> list[Message]:
@@ -196,18 +215,20 @@ def joined(prompt: list[Message], answer: Any, what: str) -> list[Message]:
         return [*prompt, {"role": "assistant", "content": _one_text(answer, what)}]
     messages = read_answer(answer, what)
     question = prompt[-1]["content"].strip()
-    asked = [at for at, turn in enumerate(messages) if turn["role"] == "user" and turn["content"].strip() == question]
+    questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    asked = [index for index in questions if messages[index]["content"].strip() == question]
     if messages[0]["role"] not in ("system", "user") or not (asked or prompt[-1]["role"] == "user"):
         return prompt + messages
     if not asked:
         raise RowError(f"{what} is a whole conversation, but the row's prompt is not in it. Remove one of the two")
     # Some sets give the whole conversation as the answer, with the prompt in it.
     repeated, new = messages[: asked[-1] + 1], messages[asked[-1] + 1 :]
-    return (prompt if len(prompt) > len(repeated) else _as_context(repeated)) + new
+    context = prompt if len(prompt) > len(repeated) else as_context(repeated)
+    return context + new
 
 
-def _as_context(messages: list[Message]) -> list[Message]:
-    return [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in messages]
+def as_context(messages: list[Message]) -> list[Message]:
+    return [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
 
 
 def _one_text(value: Any, what: str) -> str:
@@ -219,10 +240,10 @@ def _one_text(value: Any, what: str) -> str:
     return cells.text(value, what)
 
 
-def _dialogue(value: Any, what: str) -> list[Message]:
+def _preferred_dialogue(value: Any, what: str) -> list[Message]:
     """Of a preferred dialogue, only the last answer is preferred."""
     *context, last = dialogue(value, what)
-    return [*_as_context(context), last]
+    return [*as_context(context), last]
 
 
 def dialogue(value: Any, what: str) -> list[Message]:

@@ -54,12 +54,15 @@ class SpecialTokens(PreprocessorPlugin):
     options: Options
 
     def edit_tokenizer(self, tokenizer: "PreTrainedTokenizerBase") -> None:
-        special, words, roles = expand(self.options.add), expand(self.options.words), self._roles(tokenizer)
+        special = expand(self.options.add)
+        words = expand(self.options.words)
+        roles = self._roles(tokenizer)
         self.named_tokens = [*special, *words, *self.options.train]
-        if own := {*special, *self.options.train, *tokenizer.init_kwargs.get(USER_TOKENS, ())}:
-            tokenizer.init_kwargs[USER_TOKENS] = sorted(own)
+        user_tokens = {*special, *self.options.train, *tokenizer.init_kwargs.get(USER_TOKENS, ())}
+        if user_tokens:
+            tokenizer.init_kwargs[USER_TOKENS] = sorted(user_tokens)
         known = tokenizer.get_vocab()
-        self._known = len(tokenizer)
+        self._old_size = len(tokenizer)
         new = [token for token in dict.fromkeys([*special, *words, *roles.values()]) if token not in known]
         pieces = {token: tokenizer.encode(token, add_special_tokens=False) for token in new}
         tokenizer.add_special_tokens({"extra_special_tokens": special}, replace_extra_special_tokens=False)
@@ -68,7 +71,8 @@ class SpecialTokens(PreprocessorPlugin):
         self._pieces = {tokenizer.convert_tokens_to_ids(token): ids for token, ids in pieces.items()}
         if new:
             console.note(f"added to the tokenizer: {some(map(repr, new), 8)}.")
-        if self.options.train and (lacking := set(self.options.train) - tokenizer.get_vocab().keys()):
+        lacking = set(self.options.train).difference(known, new)
+        if lacking:
             raise UserError(f"{_NODE}.train names {min(lacking)!r}, which is not a token. Put new tokens in `add`.")
 
     def edit_model(
@@ -77,9 +81,9 @@ class SpecialTokens(PreprocessorPlugin):
         rows = embeddings.size(model)
         # A tokenizer from elsewhere may already be longer than the model.
         new = sorted({*self._pieces, *range(rows, len(tokenizer))})
-        real = min(self._known, rows)
-        if self._known > rows:
-            console.say(f"the tokenizer has {self._known - rows} more tokens than the model has rows; adding rows.")
+        real = min(self._old_size, rows)
+        if self._old_size > rows:
+            console.say(f"the tokenizer has {self._old_size - rows} more tokens than the model has rows; adding rows.")
         pieces = self._pieces if self.options.init == "subwords" else {}
         embeddings.lift_ban(model, len(tokenizer))
         embeddings.grow(model, len(tokenizer))
@@ -96,7 +100,8 @@ class SpecialTokens(PreprocessorPlugin):
     def _roles(self, tokenizer: "PreTrainedTokenizerBase") -> dict[str, str]:
         roles = {}
         for role, usual in _USUAL.items():
-            if named := getattr(self.options, role):
+            named = getattr(self.options, role)
+            if named:
                 roles[role] = named
             elif role in self.options.missing and not getattr(tokenizer, role):
                 roles[role] = usual

@@ -43,5 +43,12 @@ def choose(given: str | None, tokenizer: "PreTrainedTokenizerBase") -> str | dic
 
 def start_ids(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
     """The ids that the tokenizer puts in front of a text."""
-    bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
-    return next((whole[:at] for at in range(len(whole)) if whole[at : at + len(bare)] == bare), [])
+    return added_around(tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a"))[0]
+
+
+def added_around(bare: list[int], whole: list[int]) -> tuple[list[int], list[int]]:
+    """The ids before and after `bare` in `whole`."""
+    for start in range(len(whole)):
+        if whole[start : start + len(bare)] == bare:
+            return whole[:start], whole[start + len(bare) :]
+    return [], []

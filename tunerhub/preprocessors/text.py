@@ -1,7 +1,6 @@
 """Plain text, with loss on every token."""
 
-from collections.abc import Collection
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from tunerhub.component import Mark
@@ -11,10 +10,9 @@ from tunerhub.preprocessors import accounting, cells, shapes, templates
 from tunerhub.preprocessors.base import Encoded, Preprocessor, Tools
 from tunerhub.preprocessors.control import ControlTokens
 from tunerhub.preprocessors.labelling import end_id
-from tunerhub.preprocessors.long_text import in_pieces
+from tunerhub.preprocessors.long_text import in_pieces, windows
 from tunerhub.preprocessors.messages import Message
 from tunerhub.preprocessors.renderer import shared_length
-from tunerhub.preprocessors.windows import windows
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -35,9 +33,9 @@ class Text(Preprocessor):
 
     options: Options
 
-    def prepare(self, tokenizer: "PreTrainedTokenizerBase", length: int, added: Collection[int] = ()) -> None:
-        super().prepare(tokenizer, length, added)
-        self._encoder = TextEncoder(tokenizer, self.control_tokens, self.options)
+    @cached_property
+    def _encoder(self) -> "TextEncoder":
+        return TextEncoder(self.tokenizer, self.control_tokens, self.options)
 
     def columns(self) -> frozenset[str]:
         return shapes.known_columns(self.options.src_txt, self.options.tgt_txt)
@@ -112,9 +110,8 @@ class TextEncoder:
     def _encoded(self, examples: list[Example], mentioned: str | None) -> Encoded:
         encoded = Encoded(examples, stop_ids={end_id(self.tokenizer)})
         if mentioned:
-            encoded.findings.add(
-                ("note", f"{mentioned} inside a document stays text, unless special_tokens.add names it")
-            )
+            note = f"{mentioned} inside a document stays text, unless special_tokens.add names it"
+            encoded.findings.add(("note", note))
         return encoded
 
     def _mentioned_token(self, text: str) -> str | None:

@@ -54,7 +54,8 @@ def _start_worker(function: Callable[[Any], Any]) -> None:
 
 def _exit_with_parent() -> None:
     """An orphan would wait for work for ever, and hold the cache's lock while it did."""
-    if parent := multiprocessing.parent_process():
+    parent = multiprocessing.parent_process()
+    if parent:
         parent.join()
         os._exit(1)
 

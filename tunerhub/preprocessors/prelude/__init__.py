@@ -23,13 +23,13 @@ _END = "{#- End of tunerhub's prelude. #}\n"
 _HEADING = re.compile(rf"^\{{#- tunerhub: ((?:{'|'.join(_ORDER)})(?: \w+)?) #\}}\n", re.MULTILINE)
 
 
-def step(name: str) -> str:
-    return resources.files(__name__).joinpath(f"{name}.jinja").read_text("utf-8")
+def step(name: str, preamble: str = "") -> Prelude:
+    return {name: preamble + resources.files(__name__).joinpath(f"{name}.jinja").read_text("utf-8")}
 
 
-def call_ids(length: int | None) -> str:
+def call_ids(length: int | None) -> Prelude:
     """The step that makes up an id for each call that has none, or none of this length."""
-    return f"{{%- set call_id_length = {_literal(length)} %}}\n{step('call_ids')}"
+    return step("call_ids", f"{{%- set call_id_length = {_literal(length)} %}}\n")
 
 
 def default_system(text: str) -> str:
@@ -72,8 +72,8 @@ def split(template: Template) -> tuple[Prelude, Template]:
 
 
 def _split(source: str) -> tuple[Prelude, str]:
-    text, found, rest = source.partition(_END)
-    if not (found and _HEADING.match(text)):
+    text, end, rest = source.partition(_END)
+    if not (end and _HEADING.match(text)):
         return {}, source
     _, *pieces = _HEADING.split(text)
     return dict(zip(pieces[::2], pieces[1::2], strict=True)), rest

@@ -39,6 +39,7 @@ def translate_part(part: Keys) -> None:
 def tools(given: Mapping[str, Any], what: str) -> list[Mapping[str, Any]]:
     """The tools in one entry of a list of tools."""
     for provider in (gemini, bedrock, anthropic):
-        if (found := provider.tools(given, what)) is not None:
-            return found
+        schemas = provider.tools(given, what)
+        if schemas is not None:
+            return schemas
     return [given]

@@ -17,7 +17,8 @@ def translate_part(part: Keys) -> None:
 def tools(given: Mapping[str, Any], what: str) -> list[Mapping[str, Any]] | None:
     """MCP describes its tools in the same way."""
     keys = Keys(given, what)
-    if (parameters := keys.take("input_schema")) is None:
+    parameters = keys.take("input_schema")
+    if parameters is None:
         return None
     if keys.left.get("type") == "custom":
         keys.take("type")

@@ -10,6 +10,7 @@ from tunerhub.preprocessors.keys import MEDIA, Keys, is_empty
 from tunerhub.preprocessors.providers.editing import column, mark_unreadable, opened, replaced, schema, spellings
 
 _SETTINGS = spellings("schema_version", "model_id", "inference_config", "request_metadata", "performance_config")
+_FILES = (*MEDIA, "document")
 _TOOL_CONFIG = spellings("tool_config")
 
 
@@ -19,8 +20,11 @@ def translate(row: Columns) -> Columns:
     columns = _pair(row["messages"])
     if not (columns or row.keys() & (_SETTINGS | _TOOL_CONFIG)):
         return row
-    old = {*_SETTINGS, *_TOOL_CONFIG, *(["messages"] if columns else [])}
-    if (config := column(row, "tool_config")) is not None:
+    old = _SETTINGS | _TOOL_CONFIG
+    if columns:
+        old.add("messages")
+    config = column(row, "tool_config")
+    if config is not None:
         keys = opened(config, "toolConfig")
         columns["tools"] = keys.take("tools")
         keys.set_aside("tool_choice")
@@ -52,14 +56,15 @@ def translate_part(part: Keys) -> None:
         block.update(result, type="tool_result", content=blocks)
     elif "reasoning_content" in block:
         reasoning = opened(part.take("reasoning_content"), part.what)
-        if (text := reasoning.take("reasoning_text")) is not None:
+        text = reasoning.take("reasoning_text")
+        if text is not None:
             block.update(opened(text, part.what).left | reasoning.left, type="reasoning")
         elif "redacted_content" in reasoning.left:
             mark_unreadable(part, "redacted_content")
     elif "cache_point" in block:
         mark_unreadable(part, "cache_point")
-    elif media := next((key for key in (*MEDIA, "document") if key in block), None):
-        block["type"] = media
+    elif not block.keys().isdisjoint(_FILES):
+        block["type"] = cells.first_of(_FILES, block)
 
 
 def _result_block(block: Any, what: str) -> dict[str, Any]:
@@ -75,7 +80,8 @@ def tools(given: Mapping[str, Any], what: str) -> list[Mapping[str, Any]] | None
     wrapper = Keys(given, what)
     if wrapper.left.keys() == {"cache_point"}:
         return []
-    if (spec := wrapper.take("tool_spec")) is None:
+    spec = wrapper.take("tool_spec")
+    if spec is None:
         return None
     wrapper.close()
     keys = opened(spec, what)

@@ -27,8 +27,9 @@ def column(row: Columns, name: str) -> Any:
 def replaced(row: Columns, old: Collection[str], new: Mapping[str, Any]) -> Columns:
     kept = {key: value for key, value in row.items() if key not in old}
     added = {key: value for key, value in new.items() if value is not None}
-    if twice := [key for key in added if not is_empty(kept.get(key))]:
-        raise RowError(f"the row has {twice[0]!r} as a column, and also in its provider's format. Remove either")
+    for key in added:
+        if not is_empty(kept.get(key)):
+            raise RowError(f"the row has {key!r} as a column, and also in its provider's format. Remove either")
     result = Columns(kept | added)
     result.nulls = row.nulls - added.keys() - set(old)
     return result

@@ -10,26 +10,27 @@ from tunerhub.preprocessors.cells import Columns
 from tunerhub.preprocessors.keys import Keys, is_empty, snake_case
 from tunerhub.preprocessors.providers.editing import column, mark_unreadable, opened, replaced, schema, spellings
 
-_OWN = spellings("contents", "system_instruction", "generation_config", "safety_settings", "tool_config")
+_COLUMNS = spellings("contents", "system_instruction", "generation_config", "safety_settings", "tool_config")
 
 
 def translate(row: Columns) -> Columns:
-    if not (contents := _contents(row.get("contents"))):
+    contents = _contents(row.get("contents"))
+    if not contents:
         return row
     messages = [{**content, "role": content.get("role") or "user"} for content in contents]
     columns = {"system": _system(column(row, "system_instruction"))}
     if "completions" in row:
-        return replaced(row, [*_OWN, "completions"], columns | {"prompt": messages} | _sides(row["completions"]))
-    return replaced(row, _OWN, columns | {"messages": messages})
+        return replaced(row, [*_COLUMNS, "completions"], columns | {"prompt": messages} | _sides(row["completions"]))
+    return replaced(row, _COLUMNS, columns | {"messages": messages})
 
 
 def _contents(value: Any) -> list[Mapping[str, Any]]:
     """Nothing where the column has another meaning, such as a document's text."""
     if value is not None:
         with suppress(RowError):
-            found = cells.items(value, "contents")
-            if all(isinstance(item, Mapping) for item in found) and any("parts" in item for item in found):
-                return found
+            items = cells.items(value, "contents")
+            if all(isinstance(item, Mapping) for item in items) and any("parts" in item for item in items):
+                return items
     return []
 
 
@@ -65,9 +66,8 @@ def translate_message(message: Keys) -> None:
 
 def _parts(given: Any) -> list[Any]:
     """The Python client takes a part for a list of one, and a text for a part."""
-    return [
-        {"text": part} if isinstance(part, str) else part for part in (given if isinstance(given, list) else [given])
-    ]
+    parts = given if isinstance(given, list) else [given]
+    return [{"text": part} if isinstance(part, str) else part for part in parts]
 
 
 def translate_part(part: Keys) -> None:
@@ -91,13 +91,16 @@ def translate_part(part: Keys) -> None:
 
 def tools(given: Mapping[str, Any], what: str) -> list[Mapping[str, Any]] | None:
     wrapper = Keys(given, what)
-    if (declarations := wrapper.take("function_declarations")) is None:
+    declarations = wrapper.take("function_declarations")
+    if declarations is None:
         return None
     wrapper.close()
-    found = [opened(item, what) for item in cells.items(declarations, what)]
-    return [
-        schema(keys, keys.take("parameters_json_schema") or _json_schema(keys.take("parameters"))) for keys in found
-    ]
+    schemas: list[Mapping[str, Any]] = []
+    for declaration in cells.items(declarations, what):
+        keys = opened(declaration, what)
+        parameters = keys.take("parameters_json_schema") or _json_schema(keys.take("parameters"))
+        schemas.append(schema(keys, parameters))
+    return schemas
 
 
 def _json_schema(given: Any) -> Any:
