@@ -31,23 +31,32 @@ def unknown(rng):
     return "_".join([rng.choice(("zq", "my", "other")), *rng.sample(WORDS, rng.randint(1, 2))]), rng.choice(VALUES)
 
 
-def outcome(llama, good, changed, name):
-    """Whether the run stopped. If it didn't, the examples are as they were and the audit names the reason."""
-    try:
-        data = prepared(llama, [changed], tokenizer=tiny_tokenizer())
-    except UserError as error:
-        assert repr(name) in str(error) and "row 1" in str(error)
-        return "stopped"
-    assert pairs(data.train) == pairs(prepared(llama, [good], tokenizer=tiny_tokenizer()).train)
-    assert any("metadata" in found.message and name in found.message for found in data.stats.findings)
-    return "metadata"
+def judge(llama, good):
+    """Says whether a changed row stops the run. If not, the examples are as they were and the audit says why."""
+    tokenizer = tiny_tokenizer()
+    template = tokenizer.chat_template
+    expected = pairs(prepared(llama, [good], tokenizer=tokenizer).train)
+
+    def outcome(changed, name):
+        tokenizer.chat_template = template  # A run leaves its prelude there.
+        try:
+            data = prepared(llama, [changed], tokenizer=tokenizer)
+        except UserError as error:
+            assert repr(name) in str(error) and "row 1" in str(error)
+            return "stopped"
+        assert pairs(data.train) == expected
+        assert any("metadata" in finding.message and name in finding.message for finding in data.stats.findings)
+        return "metadata"
+
+    return outcome
 
 
 @pytest.mark.parametrize("seed", range(len(GOOD)))
 def test_an_unknown_column_is_metadata_or_stops_the_run(llama, seed):
     rng, good, seen = random.Random(seed), GOOD[seed], set()
+    outcome = judge(llama, good)
     for name, value in [unknown(rng) for _ in range(40)]:
-        seen.add(result := outcome(llama, good, good | {name: value}, name))
+        seen.add(result := outcome(good | {name: value}, name))
         assert result == "stopped" or not (value is PROSE or isinstance(value, bool)), name
     assert seen == {"stopped", "metadata"}
 
@@ -55,10 +64,11 @@ def test_an_unknown_column_is_metadata_or_stops_the_run(llama, seed):
 @pytest.mark.parametrize("seed", range(5, len(GOOD)))
 def test_an_unknown_key_of_a_message_is_metadata_or_stops_the_run(llama, seed):
     rng, good, seen = random.Random(seed), GOOD[seed], set()
+    outcome = judge(llama, good)
     for name, value in [unknown(rng) for _ in range(60)]:
         [messages] = (changed := copy.deepcopy(good)).values()
         rng.choice(messages)[name] = value
-        seen.add(result := outcome(llama, good, changed, name))
+        seen.add(result := outcome(changed, name))
         assert result == "stopped" or not (value is PROSE or isinstance(value, bool)), name
     assert seen == {"stopped", "metadata"}
 

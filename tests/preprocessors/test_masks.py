@@ -11,7 +11,6 @@ from public_templates import EOS, IM_END, NARROW_CALLS, TERMINATORS, tokenizer_f
 from support import chat, pairs, prepared, train, trained_runs
 from transformers import AutoTokenizer, ByT5Tokenizer
 
-import tunerhub
 from tunerhub import RowError, UserError
 from tunerhub.preprocessors.chat import Chat
 from tunerhub.preprocessors.templates import BUILT_IN
@@ -271,7 +270,7 @@ def test_a_cut_answer_gets_no_eos_and_a_prompt_that_fills_the_length_is_dropped(
     data = prepared(llama, rows, cfg)
     assert (len(data.train), len(data.train[7])) == (8, 16)
     assert set(trained_runs(data.train[7], data.preprocessor.tokenizer)[0]) == {"z"}
-    dropping = tunerhub.train(model=llama, data=rows, cfg=cfg | {"preprocessor.overflow": "drop"})
+    dropping = train(llama, rows, cfg, {"preprocessor.overflow": "drop"})
     assert json.loads((dropping.work_dir / "summary.json").read_text())["dropped"] == {"longer than 16 tokens": 3}
     with pytest.raises(UserError, match=r"train_dataset, row 8: the example has 5\d tokens"):
         prepared(llama, rows, cfg | {"preprocessor.overflow": "error"})

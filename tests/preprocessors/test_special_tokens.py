@@ -125,21 +125,17 @@ def test_full_tuning_saves_the_tokens_and_a_tie_flag_that_is_true_to_the_weights
 
 
 @pytest.mark.parametrize("tied", [True, False])
-def test_a_continued_adapter_keeps_its_rows_and_can_gain_more(tied):
+def test_an_adapters_rows_merge_in_stock_peft_and_stay_when_it_is_continued_with_more(tied):
     first = built(tiny_model("model", tie_word_embeddings=tied), PLAIN_SGD | ADDED)
-    second = built(first.train().work_dir, PLAIN_SGD | {f"{NODE}.add": ["<tool>", "<more>"]})
+    result = first.train()
     ids = torch.tensor([[5, SIZE, SIZE + 1, 9]])
+    load(result.model_dir).merge_and_unload().save_pretrained("merged")
+    torch.testing.assert_close(load("merged")(ids).logits, first.model(ids).logits, atol=1e-4, rtol=0)
+
+    second = built(result.work_dir, PLAIN_SGD | {f"{NODE}.add": ["<tool>", "<more>"]})
     torch.testing.assert_close(second.model(ids).logits[..., :-1], first.model(ids).logits)
     saved = load(second.train().model_dir)
     torch.testing.assert_close(saved(ids + 1).logits, second.model(ids + 1).logits)
-
-
-@pytest.mark.parametrize("tied", [True, False])
-def test_stock_peft_merges_added_tokens_to_the_same_logits(tied):
-    trainer = built(tiny_model("model", tie_word_embeddings=tied), PLAIN_SGD | ADDED)
-    load(trainer.train().model_dir).merge_and_unload().save_pretrained("merged")
-    ids = torch.tensor([[5, SIZE, SIZE + 1, 9]])
-    torch.testing.assert_close(load("merged")(ids).logits, trainer.model(ids).logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("cfg", [{"tuner.type": "qlora"}, {"model.dtype": "bf16"}], ids=str)
