@@ -53,7 +53,7 @@ def build(folder: Path, options: argparse.Namespace) -> int:
 
 def export(folder: Path, dtype: str, nodes: list[str]) -> tuple[int, int]:
     """The process's peak resident memory in bytes: after the imports, and after the export."""
-    import tunerhub.cli.using
+    import tunerhub.cli.saved_models
 
     def peak() -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tunerhub.build.peek import peek
-from tunerhub.commands.forecast import Hardware, forecast
+from tunerhub.commands.plan import Hardware, forecast
 from tunerhub.config.layers import from_python
 from tunerhub.data import packing
 from tunerhub.data.examples import Example

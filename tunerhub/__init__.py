@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from tunerhub.commands.load import load_model as load_model
+    from tunerhub.build.saved_model import load_model as load_model
     from tunerhub.commands.train import Training as Training
     from tunerhub.commands.train import build_trainer as build_trainer
     from tunerhub.commands.train import load_config as load_config
@@ -56,7 +56,7 @@ if TYPE_CHECKING:
     from tunerhub.tuners.base import Tuner as Tuner
 
 _NAMES_BY_MODULE = {
-    "commands.load": ["load_model"],
+    "build.saved_model": ["load_model"],
     "commands.train": ["Training", "build_trainer", "load_config", "train"],
     "component": ["Mark"],
     "config.editable": ["Config"],

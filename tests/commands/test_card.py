@@ -10,7 +10,7 @@ from support import chat, train
 from transformers import AutoTokenizer
 
 from tunerhub import registry
-from tunerhub.commands.chat import Conversation
+from tunerhub.commands.chat import ChatSession
 from tunerhub.generation.generate import Decoding
 from tunerhub.testing import tiny_model
 
@@ -61,7 +61,7 @@ def test_the_sample_of_an_encoder_decoder_has_its_affixes(cli):
     affixes = {"system": "Be brief.", "source_suffix": "<|im_start|>", "decoder_prefix": "<|im_start|>"}
     train(tiny_model("base", "t5"), [chat("one", "two")], {"preprocessor": affixes})
     assert cli("export", "run", "--to", "out", "--merge")[0] == 0
-    sample, as_trained = run_sample("out"), Conversation("run", [], Decoding(1)).preprocessor
+    sample, as_trained = run_sample("out"), ChatSession("run", [], Decoding(1)).preprocessor
     assert sample["inputs"]["input_ids"].tolist() == [as_trained.prompt_ids(chat("Hello!")["messages"])]
     assert sample["output"][0, :2].tolist() == as_trained.decoder_start
 

@@ -4,7 +4,7 @@ import pytest
 from support import chat, load, stock_answer, train
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
-from tunerhub.commands.chat import Conversation
+from tunerhub.commands.chat import ChatSession
 from tunerhub.generation.generate import Decoding
 from tunerhub.testing import tiny_model, tiny_tokenizer
 
@@ -35,7 +35,7 @@ def test_an_answer_streams_in_whole_characters_and_ends_at_the_trained_stop_toke
     base = tiny_model("base", tokenizer=tiny_tokenizer(eos_token="</s>"))
     train(base, [chat("one", "ça 猫 the fox")], MEMORISE)
     pieces = []
-    assert Conversation("run", [], Decoding(40)).ask("one", pieces.append) == "".join(pieces) == "ça 猫 the fox"
+    assert ChatSession("run", [], Decoding(40)).ask("one", pieces.append) == "".join(pieces) == "ça 猫 the fox"
     assert len(pieces) > 3
 
 

@@ -12,7 +12,7 @@ from support import NO_REPORT, chat, load, stock_answer, train, write_rows
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import tunerhub
-from tunerhub.commands.chat import Conversation
+from tunerhub.commands.chat import ChatSession
 from tunerhub.export import merge, model_folder
 from tunerhub.generation.generate import Decoding
 from tunerhub.models.parts import auto_class
@@ -131,7 +131,7 @@ def test_the_exported_template_writes_the_prompt_of_training_unaided(cli, llama,
     assert AutoTokenizer.from_pretrained("again").chat_template == tokenizer.chat_template
     answer = cli("chat", "run", "--prompt", "one", "--max-new-tokens", 6)[1]
     assert answer == stock_answer(stock("out"), tokenizer, asked, 6) + "\n"
-    assert Conversation("out", [], Decoding(1)).preprocessor.prompt_ids(asked) == tokenizer.encode(prompt)
+    assert ChatSession("out", [], Decoding(1)).preprocessor.prompt_ids(asked) == tokenizer.encode(prompt)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from support import PLAIN_SGD, SHORT_REPORT, load, metrics, summary, textbook, t
 
 import tunerhub
 from tunerhub import UserError
-from tunerhub.compat.deepspeed.config import ZeroConfig
+from tunerhub.compat.deepspeed_json import ZeroConfig
 from tunerhub.config import yaml_text
 from tunerhub.distributed import agreement, ranks
 

@@ -128,7 +128,7 @@ def test_all_who_have_come_name_the_node_that_has_not(capsys):
     port = free_port()
     meetings = [joining.Meeting("node", own, 3, "127.0.0.1", port, 1, 2 - own / 2) for own in (0, 1)]
     with ThreadPoolExecutor() as pool:
-        for own, attempt in enumerate([pool.submit(meeting.attend, meeting.own == 0) for meeting in meetings]):
+        for own, attempt in enumerate([pool.submit(meeting.attend, meeting.number == 0) for meeting in meetings]):
             with pytest.raises(RunError, match=f"node {own} waited .* for node 2 at 127.0.0.1:{port}"):
                 attempt.result()
     assert "node 0 is waiting for node 2" in capsys.readouterr().err

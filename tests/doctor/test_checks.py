@@ -47,20 +47,20 @@ def test_another_kind_of_four_bits_fails(check, monkeypatch):
 
 
 def test_attention_that_leaks_between_examples_fails_where_the_probe_misses_it(check, monkeypatch):
-    ancestry = calls.Call.ancestry
+    positions_and_mask = calls.Call.positions_and_mask
 
     def all_kin(call):
-        positions, kin = ancestry(call)
+        positions, kin = positions_and_mask(call)
         return positions, np.ones_like(kin)
 
-    monkeypatch.setattr(calls.Call, "ancestry", all_kin)
+    monkeypatch.setattr(calls.Call, "positions_and_mask", all_kin)
     for name in ("check_agreement", "check_isolation"):
         monkeypatch.setattr(probe._Probe, name, lambda *given: None)
     assert fails(check("packed bf16"), "differ from the plain path's")
 
 
 def test_a_window_that_is_ignored_fails(check, monkeypatch):
-    monkeypatch.setattr(attention.Reach, "is_causal", lambda reach, length: True)
+    monkeypatch.setattr(attention.MaskRule, "is_causal", lambda mask_rule, length: True)
     assert fails(check("lora bf16"))
 
 

@@ -109,7 +109,7 @@ def test_only_a_plain_sliding_window_counts_as_one():
         masking_utils.sliding_window_bidirectional_mask_function(4),
         masking_utils.or_masks(sliding(4), lambda batch, head, query, key: key == 0),
     ]
-    assert [attention.Reach(segments, rule, 4).slides for rule in (sliding(4), *others)] == [True] + [False] * 4
+    assert [attention.MaskRule(segments, rule, 4).slides for rule in (sliding(4), *others)] == [True] + [False] * 4
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

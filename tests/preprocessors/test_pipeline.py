@@ -29,8 +29,8 @@ def numbers(examples):
 @pytest.fixture
 def encodings(monkeypatch):
     """How many times rows were really encoded."""
-    calls, write = [], encoding.Encoder.write
-    monkeypatch.setattr(encoding.Encoder, "write", lambda *arguments: calls.append(1) or write(*arguments))
+    calls, write = [], encoding.DataEncoder.write
+    monkeypatch.setattr(encoding.DataEncoder, "write", lambda *arguments: calls.append(1) or write(*arguments))
     return calls
 
 

@@ -6,9 +6,7 @@ from support import chat, pairs, prepared, trained_runs
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from tunerhub import UserError, read_conversation
-from tunerhub.data.sources import open_source
-from tunerhub.preprocessors.shapes import KNOWN
+from tunerhub import UserError
 
 QA, TWO_TURNS = chat("Q", "A"), chat("Q0", "A0", "Q", "A", system="S")
 CALL = {"name": "f", "arguments": {"x": 1}}
@@ -233,11 +231,6 @@ PUBLIC = {
     },
     "swift_fixtures/swift_single.csv": (3, "22222"),
 }
-# Hundreds or thousands of rows of one form. Each is read as a conversation, but only the first are tokenized.
-REPETITIVE = {
-    *("banking77_test.csv", "banking77_train.csv", "gsm8k_train.jsonl"),
-    *("alpaca_preference_rasbt.json", "scitldr_dev.jsonl", "sharegpt_fastchat.json"),
-}
 
 
 def test_the_table_covers_every_public_file(public_data):
@@ -245,23 +238,16 @@ def test_the_table_covers_every_public_file(public_data):
     assert {str(path.relative_to(folder)) for path in folder.rglob("*.*")} - {"SOURCES.md"} == PUBLIC.keys()
 
 
-@pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (rows > 400)) for name, (rows, _) in PUBLIC.items()]
+)
 def test_a_public_file_is_read_whole_or_asks_for_its_columns(llama, public_data, name):
     path, cfg = str(public_data / "real" / name), {"preprocessor.sequence_length": 100_000}
     if name in AMBIGUOUS:
         with pytest.raises(UserError, match=r"line [12]: .*preprocessor\.src_txt"):
             prepared(llama, path, cfg)
         cfg |= dict(zip(("preprocessor.src_txt", "preprocessor.tgt_txt"), AMBIGUOUS[name], strict=True))
-    rows, start = PUBLIC[name]
-    if name in REPETITIVE:
-        whole = list(open_source(path, "train", KNOWN).rows())
-        assert len(whole) == rows and not any(row.problem for row in whole)
-        for row in whole:
-            conversation = read_conversation(row.data, *AMBIGUOUS.get(name, ()))
-            assert conversation.trained_answers()
-            assert all(message["content"].strip() for message in conversation.messages)
-        rows = cfg["dataset.limit"] = 100
-    data = prepared(llama, path, cfg)
+    data, (rows, start) = prepared(llama, path, cfg), PUBLIC[name]
     assert (data.stats.rows, data.dropped()) == (rows, {})
     assert len(data.train) == rows or name.endswith(".txt")
     assert trained_runs(data.train[0], data.preprocessor.tokenizer)[0].startswith(start)

@@ -21,7 +21,7 @@ from tunerhub.models.placement import Placement, choose_dtype
 from tunerhub.optim.optimizers import Optimizer
 from tunerhub.preprocessors import pipeline
 from tunerhub.preprocessors.base import Preprocessor
-from tunerhub.preprocessors.encoding import Encoder
+from tunerhub.preprocessors.encoding import DataEncoder
 from tunerhub.trainers.base import Trainer
 from tunerhub.training.executor import Executor
 from tunerhub.tuners.base import Tuner
@@ -50,7 +50,7 @@ class Builder:
     def precision_on(self, device: torch.device) -> torch.dtype:
         return choose_dtype(self.settings.model.dtype, device, self.model_config.to_dict())
 
-    def build_encoder(self, base_stop_ids: Sequence[int]) -> Encoder:
+    def build_encoder(self, base_stop_ids: Sequence[int]) -> DataEncoder:
         """The preprocessor and its plugins, which may change the tokenizer."""
         return pipeline.build_encoder(
             self.settings, self.tokenizer, self.model_config, self.length_limit, base_stop_ids

@@ -11,8 +11,8 @@ from transformers import CONFIG_MAPPING
 
 from tunerhub import console, registry
 from tunerhub.build.peek import Asked
-from tunerhub.compat.deepspeed.config import ZeroConfig
-from tunerhub.compat.deepspeed.layers import read_configs
+from tunerhub.compat.deepspeed_json import ZeroConfig
+from tunerhub.compat.deepspeed_layers import read_configs
 from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.config.schema import ModelOptions, Source
 from tunerhub.config.tree import subject
@@ -190,7 +190,7 @@ def _adapter_layers(source: ModelSource | None) -> list[Layer]:
 def _first_rows(asked: Asked, objects: Objects, may_download: bool, scoring: Scoring | None) -> list[cells.Columns]:
     if scoring:
         return _telling_rows(scoring.data, "val", asked.get("hub"))
-    names_answers = asked.own("preprocessor.tgt_txt") or asked.own("preprocessor.rejected_txt")
+    names_answers = asked.typed("preprocessor.tgt_txt") or asked.typed("preprocessor.rejected_txt")
     if asked.get("trainer.type") != "auto" or asked.get("preprocessor.type") not in ("auto", "chat") or names_answers:
         return []
     entries, rows = asked.get("dataset.train") or [], objects.train_rows

@@ -9,7 +9,7 @@ from tunerhub import console, registry
 from tunerhub.build.facts import Facts, Objects, Scoring, inspect
 from tunerhub.build.peek import Asked, environment_layers
 from tunerhub.build.trainer_choice import check_head, choose_trainer
-from tunerhub.compat.deepspeed.layers import layers_from_configs
+from tunerhub.compat.deepspeed_layers import layers_from_configs
 from tunerhub.compat.modelscope.translation import Translated, translate
 from tunerhub.config.layers import DEFAULT, Trust
 from tunerhub.config.merge import merge

@@ -35,7 +35,7 @@ class Asked:
         entry = self.root.find(node)
         return entry is not None and entry.layer is not DEFAULT
 
-    def own(self, node: str) -> Any:
+    def typed(self, node: str) -> Any:
         """What the user gave for a node, whether or not today's type has that option. None if it is only inherited."""
         entry = self.root.find(node)
         if entry is not None:

@@ -56,7 +56,7 @@ def plan_run(job: Job, resume: bool) -> RunPlan:
     hooks: dict[str, Hook] = {key: choice.build() for key, choice in options.hooks.items() if not _is_engine(choice)}
     engine = _build_engine(job.settings)
     agreement.check_same(summary.versions(engine), "Install the same versions on every node.")
-    agreement.check_same(signature.common(job.config), "Give every node the same config.")
+    agreement.check_same(signature.shared_by_ranks(job.config), "Give every node the same config.")
 
     with resuming.explaining(folder, checkpoint, job.config):
         builder = Builder(job)
@@ -65,7 +65,7 @@ def plan_run(job: Job, resume: bool) -> RunPlan:
         engine.compute_in(builder.precision_on(engine.device))
     _check_hooks(hooks, job.settings, data)
 
-    sampler = Sampler.of(options, len(data.train))
+    sampler = Sampler(options, len(data.train))
     steps = options.max_steps or options.max_epochs * sampler.steps_per_epoch
     schedule: Schedule = options.lr_scheduler.build()
     schedule.fit(Timeline.of(options, steps, sampler.steps_per_epoch))
@@ -156,7 +156,7 @@ def _signature(builder: Builder, data: Data, total_steps: int, saved: Signature 
     config = builder.job.config
     examples = {"dataset.train": data.train.fingerprint(), "dataset.val": data.val.fingerprint() if data.val else None}
     return Signature(
-        settings={entry.node: entry.compared() for entry in signature.fixed(config)},
+        settings={entry.node: entry.compared() for entry in signature.fixed_on_resume(config)},
         contents=signature.weights(builder.source, config.get("tuner.init_from")) | examples,
         total_steps=total_steps,
         revision=builder.job.revision,

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -20,9 +20,10 @@ from tunerhub.errors import UserError
 from tunerhub.generation import stopping
 from tunerhub.models import embeddings, overflow
 from tunerhub.models.placement import Placement
+from tunerhub.models.quiet import quiet_libraries
 from tunerhub.preprocessors.base import Preprocessor
 from tunerhub.preprocessors.control import USER_TOKENS
-from tunerhub.preprocessors.encoding import Encoder
+from tunerhub.preprocessors.encoding import DataEncoder
 from tunerhub.preprocessors.special_tokens import expand
 from tunerhub.runs.folder import RunFolder
 
@@ -51,7 +52,7 @@ class SavedModel(Builder):
         return Placement(self.engine.device, self.engine.dtype)
 
     @cached_property
-    def encoder(self) -> Encoder:
+    def encoder(self) -> DataEncoder:
         if USER_TOKENS not in self.tokenizer.init_kwargs and self.run:  # Format 1 has them only in the run's config.
             plugins = self.run.saved_config().preprocessor.get("plugins") or {}
             asked = plugins.get("special_tokens") or {}
@@ -83,6 +84,16 @@ class SavedModel(Builder):
 
         gc.collect()  # A model that was used before holds its memory until its cycles are found.
         return self.load_model(self.engine, place, tune, sample=self.tokenizer(overflow.SAMPLE)["input_ids"])
+
+
+@quiet_libraries()
+def load_model(name: str | os.PathLike[str], cfg: Mapping[str, Any] | None = None) -> tuple[Any, Any]:
+    """The model, in eval mode, and the tokenizer of anything that `model.name` may be, read by its family.
+
+    An adapter comes as a peft model, on its base as that was loaded in training.
+    """
+    saved = SavedModel(name, [from_python("cfg", cfg or {})])
+    return saved.load(), saved.tokenizer
 
 
 def inherited_preprocessor(name: str, given: Sequence[Layer], whole: bool, needed: bool = True) -> list[Layer]:

@@ -99,14 +99,14 @@ def _suits_rows(saved: dict[str, object], asked: Asked, facts: Facts) -> bool:
 
 
 def _has_pairs(asked: Asked, facts: Facts) -> bool:
-    preprocessor = asked.own("preprocessor.type") or "auto"
+    preprocessor = asked.typed("preprocessor.type") or "auto"
     if preprocessor not in ("auto", "chat"):
         return bool(preprocessor == "preference")
     ignored = asked.get("preprocessor.ignore")
     are_pairs = [pairs.is_plain(cells.by_key(cells.without(row, ignored))) for row in facts.first_rows]
-    if asked.own("preprocessor.rejected_txt"):
+    if asked.typed("preprocessor.rejected_txt"):
         are_pairs = [True]
-    elif asked.own("preprocessor.tgt_txt") or not any(are_pairs):
+    elif asked.typed("preprocessor.tgt_txt") or not any(are_pairs):
         return False
     if facts.scoring:
         return all(are_pairs)

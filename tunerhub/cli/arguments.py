@@ -95,9 +95,11 @@ def _parser() -> argparse.ArgumentParser:
     preview.add_argument("--json", action="store_true", help="print each example's input_ids and labels as a line")
 
     _plan_arguments(_command(commands, "plan", "plan:plan", "say whether a run fits a GPU, without its weights"))
-    _eval_arguments(_command(commands, "eval", "using:evaluate", "measure a model on data"))
-    _chat_arguments(_command(commands, "chat", "using:chat", "talk to a model"))
-    _export_arguments(_command(commands, "export", "using:export", "write a checked adapter or standalone model"))
+    _eval_arguments(_command(commands, "eval", "saved_models:evaluate", "measure a model on data"))
+    _chat_arguments(_command(commands, "chat", "saved_models:chat", "talk to a model"))
+    _export_arguments(
+        _command(commands, "export", "saved_models:export", "write a checked adapter or standalone model")
+    )
 
     report = _command(commands, "report", "report:report", "write a run's report page, or one that compares runs")
     report.add_argument("runs", nargs="+", metavar="RUN", help="run folders")

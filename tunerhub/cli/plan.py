@@ -14,7 +14,7 @@ from tunerhub.build.implied import completed
 from tunerhub.build.peek import peek
 from tunerhub.cli.output import columns, stdout
 from tunerhub.cli.training import layers_from, planned_ranks
-from tunerhub.commands.forecast import Forecast, Hardware, forecast
+from tunerhub.commands.plan import Forecast, Hardware, forecast
 from tunerhub.commands.plan_advice import Nodes, advise
 from tunerhub.cpu import host
 from tunerhub.errors import UserError

@@ -16,7 +16,7 @@ from tunerhub.models.quiet import quiet_libraries
 from tunerhub.preprocessors.messages import Message
 
 
-class Conversation:
+class ChatSession:
     def __init__(self, name: str, given: Sequence[Layer], decoding: Decoding, seed: int | None = None) -> None:
         with quiet_libraries():
             self.saved = SavedModel(name, [*inherited_preprocessor(name, given, whole=False), *given])

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from tunerhub import console
-from tunerhub.commands.forecast import Forecast
+from tunerhub.commands.plan import Forecast
 from tunerhub.errors import UserError
 
 Nodes = tuple[str, ...]

@@ -23,7 +23,7 @@ class Preview:
 
     def computed_share(self) -> float:
         options = self.settings.train
-        sampler = Sampler.of(options, len(self.data.train))
+        sampler = Sampler(options, len(self.data.train))
         device = placement.offered_device().type if options.device == "auto" else options.device.partition(":")[0]
         return audit.computed_share(self.data.train, sampler, memory.largest_budget(options, device))
 

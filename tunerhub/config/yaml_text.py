@@ -70,7 +70,7 @@ def load(text: str, source: str) -> Any:
         raise UserError(f"{source} is nested too deeply.") from error
 
 
-def plain(text: str, source: str) -> Any:
+def load_dumped(text: str, source: str) -> Any:
     """Read what `dump` wrote by YAML's own rules. That is safe, since it quotes any text that they would misread."""
     load(text, source)
     return yaml.safe_load(text)

@@ -1,7 +1,6 @@
 """Which examples make up each update. That depends on the seed and the step, and on nothing else."""
 
 import math
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,23 +10,14 @@ from tunerhub.config.schema import TrainOptions
 
 
 class Sampler:
-    def __init__(self, size: int, batch_size: int, seed: int, shuffle: bool) -> None:
-        self.size = size
-        self.batch_size = batch_size
-        self.seed = seed
-        self.shuffle = shuffle
-        self.steps_per_epoch = math.ceil(size / batch_size)
+    def __init__(self, options: TrainOptions, size: int) -> None:
+        self.size, self.batch_size, self.seed, self.shuffle = size, options.batch_size, options.seed, options.shuffle
+        if options.drop_last and size < self.batch_size:
+            console.note(f"train.drop_last would drop all {size} examples, so they make one smaller update.")
+        steps = max(1, size // self.batch_size) if options.drop_last else math.ceil(size / self.batch_size)
+        self.steps_per_epoch = min(steps, options.steps_per_epoch or steps)
         self._epoch = -1
         self._order = np.arange(size)
-
-    @classmethod
-    def of(cls, options: TrainOptions, size: int) -> Self:
-        sampler = cls(size, options.batch_size, options.seed, options.shuffle)
-        if options.drop_last and size < options.batch_size:
-            console.note(f"train.drop_last would drop all {size} examples, so they make one smaller update.")
-        steps = max(1, size // options.batch_size) if options.drop_last else sampler.steps_per_epoch
-        sampler.steps_per_epoch = min(steps, options.steps_per_epoch or steps)
-        return sampler
 
     def update(self, step: int) -> NDArray[np.int64]:
         """The indices for a step, counted from 1. An epoch's last update takes what is left."""

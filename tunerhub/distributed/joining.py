@@ -42,7 +42,7 @@ class Meeting:
 
     kind: str
     """`node` or `rank`."""
-    own: int
+    number: int
     size: int
     address: str
     port: int
@@ -53,10 +53,10 @@ class Meeting:
         """Once all have come: their store, and a prefix for keys that only this start of the processes uses."""
         try:
             store = self._open(serve)
-            return store, self._lead(store) if self.own == 0 else self._follow(store)
+            return store, self._lead(store) if self.number == 0 else self._follow(store)
         except distributed.DistError as error:
             reason = str(error).splitlines()[0]
-            raise RunError(f"{self.kind} {self.own} could not join the others at {self.where}: {reason}") from error
+            raise RunError(f"{self.kind} {self.number} could not join the others at {self.where}: {reason}") from error
 
     @property
     def where(self) -> str:
@@ -99,16 +99,16 @@ class Meeting:
         caller = uuid.uuid4().hex
         answer = f"tunerhub/answer/{caller}"
         prefix = ""
-        store.set(f"tunerhub/{self.kind}/{self.own}", caller)
+        store.set(f"tunerhub/{self.kind}/{self.number}", caller)
 
         def absent() -> list[int]:
             nonlocal prefix
             if not store.check([answer]):
                 return [0]
             prefix = store.get(answer).decode()
-            store.set(f"{prefix}/joined/{self.own}", "")
+            store.set(f"{prefix}/joined/{self.number}", "")
             listed = store.get(f"{prefix}/absent").split() if store.check([f"{prefix}/absent"]) else [b"0"]
-            return [0 if int(number) == self.own else int(number) for number in listed]
+            return [0 if int(number) == self.number else int(number) for number in listed]
 
         self._wait(absent)
         return prefix
@@ -118,15 +118,17 @@ class Meeting:
         say_at = self.quiet_seconds
         while numbers := sorted(absent()):
             waited = time.monotonic() - started
-            whom = "its own address to answer" if self.own in numbers else f"{self.kind} {some(map(str, numbers), 8)}"
+            whom = (
+                "its own address to answer" if self.number in numbers else f"{self.kind} {some(map(str, numbers), 8)}"
+            )
             if waited > self.limit:
                 raise RunError(
-                    f"{self.kind} {self.own} waited {self.limit:g} s for {whom} at {self.where}. Start each "
+                    f"{self.kind} {self.number} waited {self.limit:g} s for {whom} at {self.where}. Start each "
                     f"{self.kind} with that address and port, and a number of its own from 0 to {self.size - 1}."
                 )
             if waited >= say_at:
                 console.note(
-                    f"{self.kind} {self.own} is waiting for {whom} at {self.where}, for up to {self.limit:g} s."
+                    f"{self.kind} {self.number} is waiting for {whom} at {self.where}, for up to {self.limit:g} s."
                 )
                 say_at = waited + REMIND_SECONDS
             time.sleep(pause)

@@ -61,6 +61,6 @@ def _prompt_ids(tokenizer: Any, asked: Conversation, preprocessor: Preprocessor)
     tools = asked.tools or None
     template = tokenizer.get_chat_template(tools=tools)
     if isinstance(preprocessor, Chat):
-        template = on_date(template, preprocessor.date)  # The date is not saved.
+        template = on_date(template, preprocessor.chat_encoder.date)  # The date is not saved.
     encoded = tokenizer.apply_chat_template(asked.messages, tools, chat_template=template, add_generation_prompt=True)
     return encoded["input_ids"]

@@ -34,7 +34,7 @@ class Unsupported(Exception):
     """The model does something that the fast path doesn't reproduce."""
 
 
-class Reach:
+class MaskRule:
     """What the model passes to its layers in place of a mask: the layout, and the rule it would have built one by.
 
     The rule knows of a sliding window or of chunks even where the model doesn't tell the attention function.
@@ -56,7 +56,7 @@ class Reach:
         """The additive mask of a call. All layers share it."""
         key = (call, like.dtype, like.device)
         if key not in self._biases:
-            keys, same_example = (sent(array, like.device) for array in call.ancestry())
+            keys, same_example = (sent(array, like.device) for array in call.positions_and_mask())
             queries = keys[-call.query_count :, None]
             zero = keys.new_zeros(())  # For the rule's batch and head.
             allowed = keys <= queries if self.is_causal(call.longest) else self.rule(zero, zero, queries, keys[None])
@@ -127,10 +127,10 @@ def reading(read: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
 
 def _reach(
     mask_function: Callable[..., Tensor], local_size: int | None = None, use_vmap: bool = False, **_: Any
-) -> Reach:
+) -> MaskRule:
     if use_vmap:
         raise Unsupported("it lays a mask of its own over the causal one")
-    return Reach(_layout.get(), mask_function, local_size)
+    return MaskRule(_layout.get(), mask_function, local_size)
 
 
 def _attend(
@@ -145,8 +145,8 @@ def _attend(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    reach = attention_mask
-    if not isinstance(reach, Reach):
+    mask_rule = attention_mask
+    if not isinstance(mask_rule, MaskRule):
         raise Unsupported("it builds its own attention mask")
     for name, argument in others.items():
         if torch.is_tensor(argument) and name != "position_ids":
@@ -155,25 +155,27 @@ def _attend(
     key = _read.get()(key.transpose(1, 2))
     value = _read.get()(value.transpose(1, 2))
     is_fusable = softcap is None and s_aux is None
-    suits_varlen = is_fusable and not dropout and (reach.slides or reach.is_causal(reach.longest))
-    uses_varlen = suits_varlen and varlen.is_offered(query, value) and varlen.is_sound(query, key, value, reach.slides)
-    plan = reach.plan(merged=not uses_varlen)
+    suits_varlen = is_fusable and not dropout and (mask_rule.slides or mask_rule.is_causal(mask_rule.longest))
+    uses_varlen = (
+        suits_varlen and varlen.is_offered(query, value) and varlen.is_sound(query, key, value, mask_rule.slides)
+    )
+    plan = mask_rule.plan(merged=not uses_varlen)
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys, values = activations.cheap(plan.gather, key), activations.cheap(plan.gather, value)
         if uses_varlen:
             starts = plan.query_offsets(query.device), plan.key_offsets(query.device)
-            longest = max(plan.query_counts), reach.longest
-            window = reach.window if reach.slides else None
+            longest = max(plan.query_counts), mask_rule.longest
+            window = mask_rule.window if mask_rule.slides else None
             return varlen.attend(query[0], keys[0], values[0], starts, longest, scaling, window)[None]
         by_call = query.split(plan.query_counts, 1), keys.split(plan.key_counts, 1), values.split(plan.key_counts, 1)
         outputs = []
         for call, *states in zip(plan.calls, *by_call, strict=True):
             q, k, v = (part.transpose(1, 2) for part in states)
             if is_fusable:
-                output = _fused(q, k, v, reach, call, dropout, scaling)
+                output = _fused(q, k, v, mask_rule, call, dropout, scaling)
             else:
-                output = _unfused(q, k, v, reach.bias(call, q), dropout, scaling, softcap, s_aux)
+                output = _unfused(q, k, v, mask_rule.bias(call, q), dropout, scaling, softcap, s_aux)
             outputs.append(output.transpose(1, 2))
         return activations.cheap(lambda *parts: torch.cat(parts, 1), *outputs) if len(outputs) > 1 else outputs[0]
 
@@ -185,11 +187,13 @@ def _attend(
     return attend(query, key, value), None
 
 
-def _fused(q: Tensor, k: Tensor, v: Tensor, reach: Reach, call: Call, dropout: float, scale: float | None) -> Tensor:
+def _fused(
+    q: Tensor, k: Tensor, v: Tensor, mask_rule: MaskRule, call: Call, dropout: float, scale: float | None
+) -> Tensor:
     shared = len(call.keys) - call.query_count
     # Behind a short prefix, a few dummy queries make one segment square, and the causal kernel needs no mask.
-    square = len(call.segments) == 1 and reach.is_causal(call.longest) and shared <= call.query_count
-    bias = None if square else reach.bias(call, v)
+    square = len(call.segments) == 1 and mask_rule.is_causal(call.longest) and shared <= call.query_count
+    bias = None if square else mask_rule.bias(call, v)
     if square and shared:
         q = functional.pad(q, (0, 0, shared, 0))
     output = sdpa.attend(q, k, v, bias, dropout, square, scale, enable_gqa=q.shape[1] != k.shape[1])

@@ -23,7 +23,7 @@ class Call:
         self.query_count = sum(map(_new_tokens, segments))
         self.longest = max(len(segment.path) for segment in segments)
 
-    def ancestry(self) -> tuple[Index, NDArray[np.bool_]]:
+    def positions_and_mask(self) -> tuple[Index, NDArray[np.bool_]]:
         """Each key's position in its own example, and for each query which keys are of its example."""
         positions = np.zeros(len(self.keys), np.int64)
         same_example = np.zeros((len(self.segments), len(self.keys)), bool)

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from tunerhub.data import packing
 from tunerhub.data.examples import Example, sequences_of
 from tunerhub.data.packing import Batch, Index
+from tunerhub.errors import UserError, cause
 from tunerhub.forward import activations, adapters, attention, recomputing, sdpa
 from tunerhub.forward.head import Head, intercepted, pick
 from tunerhub.models.placement import sent
@@ -139,6 +140,17 @@ class Scorer:
             recomputing.without_cached_casts(device) if self._recomputing else nullcontext(),
         ):
             return self.model(**inputs, **options)
+
+
+def compile_blocks(model: nn.Module, device: torch.device) -> None:
+    """Equal blocks share their compiled code, and none depends on how a row is packed, so little is compiled."""
+    try:
+        torch.compile(lambda values: values.sin() + 1)(torch.zeros(2, device=device))
+    except RuntimeError as error:
+        raise UserError(f"train.compile is on, but torch.compile doesn't work here ({cause(error)}).") from error
+    for module in model.modules():
+        if type(module).__name__.endswith(("MLP", "RMSNorm")):
+            module.compile(dynamic=True)
 
 
 def _modules_in(root: nn.Module) -> list[nn.Module]:

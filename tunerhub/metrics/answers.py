@@ -6,6 +6,10 @@ from typing import NoReturn
 
 from tunerhub.metrics.base import Evaluation, Metric
 
+# The scripts that are written without spaces between words, as classes for `regex`.
+HAN = r"\p{Han}"
+OTHER_UNSPACED = r"\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+
 
 class ExactMatch(Metric):
     """The share of greedy answers that equal the reference, apart from white space at either end."""

@@ -3,8 +3,8 @@
 import regex
 from sacrebleu.metrics import BLEU
 
+from tunerhub.metrics.answers import HAN, OTHER_UNSPACED
 from tunerhub.metrics.base import Evaluation, Metric
-from tunerhub.metrics.unspaced import HAN, OTHERS
 
 
 class Bleu(Metric):
@@ -17,7 +17,7 @@ class Bleu(Metric):
         references = [answer.reference for answer in evaluation.answers]
         text = "".join(references)
         tokenize = "zh" if regex.search(HAN, text) else "13a"
-        if 5 * len(regex.findall(f"[{OTHERS}]", text)) > len(text):
+        if 5 * len(regex.findall(f"[{OTHER_UNSPACED}]", text)) > len(text):
             tokenize = "char"
         predictions = [answer.prediction for answer in evaluation.answers]
         return BLEU(tokenize=tokenize, force=True).corpus_score(predictions, [references]).score

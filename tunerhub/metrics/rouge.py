@@ -6,10 +6,10 @@ from typing import ClassVar
 import regex
 from rouge_score.rouge_scorer import RougeScorer
 
+from tunerhub.metrics.answers import HAN, OTHER_UNSPACED
 from tunerhub.metrics.base import Evaluation, Metric
-from tunerhub.metrics.unspaced import HAN, OTHERS
 
-_WORD = regex.compile(rf"(?V1)[{HAN}{OTHERS}]|[\p{{L}}\p{{M}}\p{{N}}--{HAN}{OTHERS}]+")
+_WORD = regex.compile(rf"(?V1)[{HAN}{OTHER_UNSPACED}]|[\p{{L}}\p{{M}}\p{{N}}--{HAN}{OTHER_UNSPACED}]+")
 
 
 class _Words:

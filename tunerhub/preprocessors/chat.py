@@ -41,7 +41,6 @@ class Chat(Preprocessor):
             tokenizer, self.options, added=added, named_tokens=self.named_tokens, base_stop_ids=self.base_stop_ids
         )
         self.control_tokens = self.chat_encoder.control_tokens
-        self.date = self.chat_encoder.date
         self._saved_steps = set(self.chat_encoder.steps)
         tokenizer.chat_template = self.chat_encoder.template()
 

@@ -34,7 +34,7 @@ class _EncodedRow(NamedTuple):
     examples: list[Example]
 
 
-class Encoder:
+class DataEncoder:
     def __init__(self, preprocessor: Preprocessor, plugins: dict[str, PreprocessorPlugin], skip_bad: bool) -> None:
         self.preprocessor = preprocessor
         self.plugins = plugins

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from tunerhub import libraries
 from tunerhub.config.schema import DatasetOptions, Settings
-from tunerhub.data import mixing, sides, store
+from tunerhub.data import splits, store
 from tunerhub.data.sources import Opened, from_memory, open_source
 from tunerhub.data.stats import LOSSES, DataStats
 from tunerhub.data.store import Examples
 from tunerhub.errors import UserError
 from tunerhub.preprocessors.base import Preprocessor, PreprocessorPlugin
-from tunerhub.preprocessors.encoding import Encoder
+from tunerhub.preprocessors.encoding import DataEncoder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -48,7 +48,7 @@ def build_encoder(
     model_config: Any,
     model_limit: int | None,
     base_stop_ids: Sequence[int] = (),
-) -> Encoder:
+) -> DataEncoder:
     """The preprocessor and its plugins, which may change the tokenizer."""
     preprocessor: Preprocessor = settings.preprocessor.build()
     plugins = {name: choice.build() for name, choice in preprocessor.options.plugins.items()}
@@ -63,12 +63,12 @@ def build_encoder(
     if length == "auto":
         length = model_limit or UNLIMITED
     preprocessor.prepare(tokenizer, length, range(size_before, len(tokenizer)))
-    return Encoder(preprocessor, plugins, skip_bad=settings.dataset.bad_rows == "skip")
+    return DataEncoder(preprocessor, plugins, skip_bad=settings.dataset.bad_rows == "skip")
 
 
 def prepare(
     settings: Settings,
-    encoder: Encoder,
+    encoder: DataEncoder,
     train_rows: Iterable[Any] | None = None,
     val_rows: Iterable[Any] | None = None,
     validated_on: str | None = None,
@@ -88,21 +88,23 @@ def prepare(
             "encoder nothing to read. Use seq2seq."
         )
     val = _weighed_val(val_sources, options, encoder, stats) if val_sources else None
-    encoded = sides.Encoded(train, val, [opened.source for opened in train_sources], options)
+    encoded = splits.Unsplit(train, val, [opened.source for opened in train_sources], options)
     train, val = encoded.divide(stats, validated_on)
     preprocessor.finish(stats)
     return Data(preprocessor, encoder.plugins, train, val, stats)
 
 
-def validation(settings: Settings, encoder: Encoder) -> tuple[Examples, DataStats]:
+def validation(settings: Settings, encoder: DataEncoder) -> tuple[Examples, DataStats]:
     """The examples of `dataset.val` alone."""
     stats = DataStats()
     return _weighed_val(_open(settings, "val", None, encoder), settings.dataset, encoder, stats), stats
 
 
-def _weighed_val(sources: Sequence[Opened], options: DatasetOptions, encoder: Encoder, stats: DataStats) -> Examples:
+def _weighed_val(
+    sources: Sequence[Opened], options: DatasetOptions, encoder: DataEncoder, stats: DataStats
+) -> Examples:
     examples = _encode(sources, "val", options, encoder, stats)
-    return mixing.weigh(examples, [opened.source.weight for opened in sources])
+    return splits.weigh(examples, [opened.source.weight for opened in sources])
 
 
 def _check_dropped(stats: DataStats, side: str, most: float) -> None:
@@ -115,7 +117,7 @@ def _check_dropped(stats: DataStats, side: str, most: float) -> None:
         )
 
 
-def _open(settings: Settings, side: str, rows: Iterable[Any] | None, encoder: Encoder) -> list[Opened]:
+def _open(settings: Settings, side: str, rows: Iterable[Any] | None, encoder: DataEncoder) -> list[Opened]:
     options = settings.dataset
     if rows is not None:
         return [from_memory(rows, f"{side}_dataset", options.limit)]
@@ -124,7 +126,7 @@ def _open(settings: Settings, side: str, rows: Iterable[Any] | None, encoder: En
 
 
 def _encode(
-    sources: Sequence[Opened], side: str, options: DatasetOptions, encoder: Encoder, total: DataStats
+    sources: Sequence[Opened], side: str, options: DatasetOptions, encoder: DataEncoder, total: DataStats
 ) -> Examples:
     key = _cache_key(sources, side, encoder)
     examples, stats = store.load(key, options, lambda writer: encoder.write(sources, writer))
@@ -135,7 +137,7 @@ def _encode(
     return examples
 
 
-def _cache_key(sources: Sequence[Opened], side: str, encoder: Encoder) -> str | None:
+def _cache_key(sources: Sequence[Opened], side: str, encoder: DataEncoder) -> str | None:
     """A digest of all that decides the examples, or None if some of that can't be known."""
     parts: list[Preprocessor | PreprocessorPlugin] = [encoder.preprocessor, *encoder.plugins.values()]
     tokenizer = encoder.preprocessor.tokenizer

@@ -68,7 +68,7 @@ class RunFolder:
 
     def read_config(self) -> dict[str, Any]:
         """The saved tree as plain values. Nothing that it names is looked up."""
-        tree = yaml_text.plain(read_text(self.config), str(self.config)) if self.config.is_file() else {}
+        tree = yaml_text.load_dumped(read_text(self.config), str(self.config)) if self.config.is_file() else {}
         return tree if isinstance(tree, dict) else {}
 
     def saved_config(self) -> SavedConfig:

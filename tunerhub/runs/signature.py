@@ -56,12 +56,12 @@ def weights(source: ModelSource, init_from: str | None) -> dict[str, str | None]
     return {"model.name": source.base.identity() + (adapter or ""), "tuner.init_from": init_from}
 
 
-def common(root: Section) -> dict[str, Any]:
+def shared_by_ranks(root: Section) -> dict[str, Any]:
     """The settings that all ranks must share. Where files lie may differ, and their contents are compared instead."""
     return {entry.node: entry.compared() for entry in root.entries() if not (entry.node in _PLACES or entry.secret)}
 
 
-def fixed(root: Section) -> list[Entry]:
+def fixed_on_resume(root: Section) -> list[Entry]:
     """The settings that may not change on resume."""
     return [
         entry
@@ -71,7 +71,7 @@ def fixed(root: Section) -> list[Entry]:
 
 
 def check_settings(saved: Signature, root: Section, checkpoint: object) -> None:
-    now = {entry.node: entry for entry in fixed(root)}
+    now = {entry.node: entry for entry in fixed_on_resume(root)}
     for node, entry in now.items():
         # An option that the checkpoint lacks is newer than it, and its default keeps the old behaviour.
         newer = node not in saved.settings and entry.layer is DEFAULT and not node.endswith(".type")

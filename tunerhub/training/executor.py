@@ -24,8 +24,8 @@ from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
 from tunerhub.engines.footprint import Sharding
 from tunerhub.errors import RunError
-from tunerhub.forward import compiling, needs, probe
-from tunerhub.forward.scorer import ForwardPath, Scorer
+from tunerhub.forward import needs, probe
+from tunerhub.forward.scorer import ForwardPath, Scorer, compile_blocks
 from tunerhub.forward.shared_prefix import SharedPrefix
 from tunerhub.models import placement
 from tunerhub.trainers.base import Trainer
@@ -73,7 +73,7 @@ class Executor:
         self.scorer = Scorer(model, path, router_loss)
         self._last_begun: Pass | None = None
         if options.compile and reserved_bytes is not None:
-            compiling.compile_blocks(model, engine.device)
+            compile_blocks(model, engine.device)
 
     def update(self, examples: Sequence[Example], step: int, lr_factor: float) -> Outcome:
         """One step of the optimizer on these examples. One that has to be tried again skips none of them."""

@@ -10,7 +10,7 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 
-from tunerhub.compat.deepspeed.config import ZeroConfig
+from tunerhub.compat.deepspeed_json import ZeroConfig
 from tunerhub.config.schema import Settings
 from tunerhub.distributed import ranks
 from tunerhub.distributed.sharded import is_sharded, whole_shape
@@ -101,7 +101,7 @@ class Zero(Engine):
         self._known = partitioning.known_to_transformers(self._full_config) if self.partitioned else nullcontext
         if self.partitioned:
             partitioning.hold_borrowed_weights(root, model)
-            partitioning.refuse_hollow_copies(model)
+            partitioning.refuse_partial_state_dict(model)
         self._idle = state.IdleWeights(self.zero, self.trained)
         self.peak_rates = [group["lr"] for group in self.zero.optimizer.param_groups]
 

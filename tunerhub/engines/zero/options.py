@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from tunerhub import console
-from tunerhub.compat.deepspeed.config import ZeroConfig
+from tunerhub.compat.deepspeed_json import ZeroConfig
 from tunerhub.component import MaybePath
 from tunerhub.config.schema import Settings
 from tunerhub.distributed import ranks

@@ -69,7 +69,7 @@ def hold_borrowed_weights(root: nn.Module, model: Any) -> None:
             deepspeed.zero.register_external_parameter(holder, parameter)
 
 
-def refuse_hollow_copies(model: Any) -> None:
+def refuse_partial_state_dict(model: Any) -> None:
     """`save_pretrained` would write tensors of shape (0,) without a word."""
 
     def check(module: nn.Module, *_: object) -> None:

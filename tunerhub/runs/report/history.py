@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tunerhub.config.layers import DEFAULT
 from tunerhub.config.tree import flattened
-from tunerhub.data.sides import ALSO_TRAINED
+from tunerhub.data.splits import ALSO_TRAINED
 from tunerhub.errors import UserError, suggest
 from tunerhub.models.source import ADAPTER_CONFIG
 from tunerhub.runs.folder import RunFolder

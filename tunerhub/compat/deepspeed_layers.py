@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tunerhub import console, registry
-from tunerhub.compat.deepspeed.config import ZeroConfig
+from tunerhub.compat.deepspeed_json import ZeroConfig
 from tunerhub.config.layers import Layer, Trust
 from tunerhub.config.tree import Entry, Section, subject
 from tunerhub.hub import Location

@@ -13,7 +13,7 @@ from tunerhub import console, disk
 from tunerhub.cli.output import columns, stdout
 from tunerhub.commands import evaluate as evaluating
 from tunerhub.commands import export as exporting
-from tunerhub.commands.chat import Conversation
+from tunerhub.commands.chat import ChatSession
 from tunerhub.config import layers
 from tunerhub.config.layers import Layer, Trust
 from tunerhub.console import printable
@@ -91,7 +91,7 @@ def chat(arguments: Namespace) -> None:
     decoding = Decoding(arguments.max_new_tokens, arguments.temperature, arguments.top_p)
     with redirect_stdout(sys.stderr):
         given = _layers(arguments, {"model.base": arguments.base, "preprocessor.system": arguments.system})
-        conversation = Conversation(arguments.model, given, decoding, arguments.seed)
+        conversation = ChatSession(arguments.model, given, decoding, arguments.seed)
     if arguments.prompt is not None:
         _turn(conversation, arguments.prompt)
         return
@@ -127,7 +127,7 @@ def _typed_lines() -> Iterator[str]:
             yield text
 
 
-def _turn(conversation: Conversation, text: str) -> None:
+def _turn(conversation: ChatSession, text: str) -> None:
     def show(piece: str) -> None:
         print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
 

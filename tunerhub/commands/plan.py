@@ -76,7 +76,7 @@ def forecast(asked: Asked, hardware: Hardware, resume: bool = False) -> Forecast
     options = settings.train
     device = hardware.device
     data = builder.training_data()
-    sampler = Sampler.of(options, len(data.train))
+    sampler = Sampler(options, len(data.train))
     steps = options.max_steps or options.max_epochs * sampler.steps_per_epoch
 
     # One process that spreads its layers has the room of all the devices, and each holds its share.

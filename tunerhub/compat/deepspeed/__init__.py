@@ -1,1 +1,0 @@
-"""A DeepSpeed JSON file. Reading it needs no DeepSpeed."""
