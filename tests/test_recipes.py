@@ -1,15 +1,17 @@
-"""Each file in configs/ runs as it stands on a small model and data, without the faults of the script it replaces."""
+"""Each file in configs/ runs as it stands on a small model and data, without the faults of any script it replaces."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from datasets import Dataset
+from pair_support import preference_rows
 from peft import AutoPeftModelForSeq2SeqLM
 from safetensors.torch import load_file
-from support import chat, load, metrics, summary, textbook_loss, write_rows
+from support import LINEAR, chat, load, metrics, summary, textbook_loss, train, weight_gap, write_rows
 from transformers import AutoTokenizer
 
 import tunerhub
@@ -59,6 +61,26 @@ def splits(folder, **rows):
     for split, some in rows.items():
         Path(folder, f"{split}.json").write_text(json.dumps(some))
     return folder
+
+
+@pytest.mark.parametrize(("name", "is_quantised"), [("lora", False), ("qlora", True)])
+def test_lora_and_qlora(recipe, llama, chats, name, is_quantised):
+    recipe(name, llama, write_rows("chats.jsonl", chats), "train.hooks.report=null")
+    assert adapter() == (16, 32, 0.0, sorted(LINEAR))
+    first, second = metrics()
+    assert first["lr"] == 2e-4 and second["loss"] < first["loss"]
+    assert summary()["model_step"] == min(metrics(key="eval_loss"), key=lambda row: row["eval_loss"])["step"]
+    assert getattr(tunerhub.load_model("run")[0], "is_loaded_in_4bit", False) == is_quantised
+
+
+def test_dpo_goes_on_from_a_supervised_run(recipe, llama, chats):
+    train(llama, chats, {"tuner.rank": 4}, work_dir="sft")
+    examples = recipe("dpo", "sft", write_rows("pairs.jsonl", preference_rows(9)), "train.hooks.report=null")
+    assert all("rejected_labels" in example for example in examples)
+    [step] = metrics()
+    assert (step["loss"], step["lr"]) == pytest.approx((math.log(2), 1e-5))
+    assert "eval_reward_accuracy" in summary()["metrics"]
+    assert 0 < weight_gap(load("run/model"), load("sft/model")) < 2e-5
 
 
 def test_chatglm_lora_int8(recipe):
