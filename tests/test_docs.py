@@ -1,18 +1,15 @@
-"""The docs' configs and code are run as they stand."""
+"""The docs' configs, commands and links are valid. test_how_to.py and test_plugin_docs.py run their examples."""
 
 import json
-import os
 import re
-import shlex
-import subprocess
 from pathlib import Path
 
 import pytest
 import reference
 from jsonschema import Draft202012Validator
 from omegaconf import OmegaConf
-from support import load, merged_alone, metrics, summary, train, write_rows
-from transformers import AutoTokenizer
+from pages import DOCS, ROOT, blocks, commands, write_files
+from support import merged_alone
 
 import tunerhub
 from tunerhub import registry
@@ -21,14 +18,8 @@ from tunerhub.compat.modelscope.translation import from_flag
 from tunerhub.config import yaml_text
 from tunerhub.config.layers import from_command_line, from_python
 
-ROOT = Path(__file__).parent.parent
-DOCS = ROOT / "docs"
-PAGES = sorted([ROOT / "README.md", *DOCS.glob("*.md"), *ROOT.glob("plugins/*/README.md")])
+PAGES = sorted([ROOT / "README.md", *DOCS.rglob("*.md"), *ROOT.glob("plugins/*/README.md")])
 SCHEMA = Draft202012Validator(json.loads((ROOT / "configs" / "schema.json").read_text()))
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
 
 
 def test_the_listed_nodes_are_all_the_fixed_ones_with_their_defaults():
@@ -51,8 +42,11 @@ def test_the_schema_takes_the_defaults_and_refuses_mistakes():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_a_pages_configs_commands_and_links_are_valid(page, monkeypatch):
-    monkeypatch.chdir(ROOT)
+def test_a_pages_configs_and_commands_are_valid(page, monkeypatch):
+    if page.name == "extras.md":  # It names a file that it shows.
+        write_files(page)
+    else:
+        monkeypatch.chdir(ROOT)
     for text in blocks(page, "yaml"):
         merged_alone([from_python(page.name, yaml_text.load(text, page.name))]).root.build()
         SCHEMA.validate(OmegaConf.to_container(OmegaConf.create(text)))
@@ -62,18 +56,19 @@ def test_a_pages_configs_commands_and_links_are_valid(page, monkeypatch):
                 assert re.search(rf"^{words[1]}:", Path("Makefile").read_text(), re.MULTILINE)
             elif words[0] == "tunerhub" and page.name != "plugin-package.md":  # Its own test runs those.
                 check_command(parse(words[1:]))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_a_pages_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
-        titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
-        assert linked.exists() and anchor in [
-            "",
-            *(re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in titles),
-        ]
+        assert linked.exists(), target
+        assert not anchor or anchor in anchors(linked), f"{target}#{anchor}"
 
 
-def commands(script):
-    lines = script.replace("\\\n", "").splitlines()
-    return [words for line in lines if (words := shlex.split(line, comments=True))]
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
 def check_command(arguments):
@@ -85,44 +80,3 @@ def check_command(arguments):
     if hasattr(arguments, "name"):
         registry.resolve(arguments.kind, arguments.name)
     assert all(Path(file).exists() for file in getattr(arguments, "files", ()) if file.startswith("configs/"))
-
-
-@pytest.mark.slow
-def test_the_python_examples_run(llama, chats):
-    api, hook = blocks("plugins.md", "python")
-    Path("recipe.yaml").write_text("train: {batch_size: 5}")
-    write_rows("chats.jsonl", chats)
-    names = {
-        "model_name": llama,
-        "model": load(llama),
-        "tokenizer": AutoTokenizer.from_pretrained(llama),
-        "rows": chats,
-    }
-    exec(api, names)
-    assert names["result"].steps == 4
-    exec(hook, {"__name__": "notebook"})
-    assert train(llama, chats, {"train.hooks.good_enough.loss": 99, "train.max_steps": 5}).steps == 1
-
-
-@pytest.mark.slow
-def test_the_example_package_builds_installs_passes_its_tests_and_trains(cli, python, llama, chats, monkeypatch):
-    page = (DOCS / "plugin-package.md").read_text()
-    for name, content in re.findall(r"^`(\S+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL | re.MULTILINE):
-        Path("package", name).parent.mkdir(parents=True, exist_ok=True)
-        Path("package", name).write_text(content)
-    site = str(Path("site").absolute())
-    offline = ["--no-index", "--no-build-isolation", "--no-deps", "--disable-pip-version-check"]
-    for command in (["pip", "install", *offline, "--target", site, "."], ["pytest"]):
-        options = {"cwd": "package", "env": os.environ | {"PYTHONPATH": site}, "capture_output": True, "text": True}
-        done = subprocess.run([python, "-m", *command], **options)
-        assert done.returncode == 0, done.stdout + done.stderr
-    assert "2 passed" in done.stdout
-
-    monkeypatch.syspath_prepend(site)
-    write_rows("chats.jsonl", chats)
-    [script] = blocks("plugin-package.md", "sh")
-    lines = script.replace("\\\n", "").replace("MODEL", shlex.quote(str(llama))).splitlines()
-    listed, explained, trained = (cli(*shlex.split(line)[1:]) for line in lines)
-    assert "tunerhub-focal" in listed[1] and "to this power" in explained[1] and trained[0] == 0
-    assert [row["lr"] for row in metrics()] == pytest.approx([2e-4 / step**0.5 for step in (1, 2, 3, 4)])
-    assert summary()["versions"]["tunerhub-focal"] == "0.1.0"

@@ -1,0 +1,272 @@
+"""Every command of docs/how-to/ is run on the files that its page shows, and does what the page says."""
+
+import json
+import math
+import os
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+from launching import TUNERHUB, completed
+from pages import DOCS, ROOT, blocks, commands, write_files
+from safetensors.torch import load_file
+from support import load, metrics, stock_answer, summary, weight_gap
+from transformers import AutoTokenizer, GenerationConfig
+
+from tunerhub.cli.arguments import parse
+from tunerhub.testing import tiny_model, tiny_tokenizer
+
+# A folder wins over a hub id, so a tiny model under the id's name lets the commands run as they are written.
+INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QWEN = "Qwen/Qwen2.5-7B-Instruct"
+QWEN_SHAPE = {
+    "model_type": "qwen2",
+    "vocab_size": 152064,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+}
+NO_REPORT = ("--cfg", "train.hooks.report=null")
+SHORT_ANSWERS = ("--max-new-tokens", 8)
+
+
+class Reader:
+    """Follows a page from top to bottom."""
+
+    def __init__(self, name, cli):
+        self.path = DOCS / "how-to" / name
+        self.commands = [command for script in blocks(self.path, "sh") for command in commands(script)]
+        self.cli = cli
+        write_files(self.path)
+
+    def take(self, start):
+        """The words of the next command, which must start so."""
+        command = self.commands.pop(0)
+        assert shlex.join(command).startswith(start)
+        return command
+
+    def run(self, subcommand, *more):
+        status, out, err = self.cli(*self.take(f"tunerhub {subcommand}")[1:], *more)
+        assert status == 0, err
+        return out
+
+    def plan_at_full_size(self):
+        """`plan` reads no weights, so it gets the shape of the model that the page names."""
+        config = Path(QWEN, "config.json")
+        tiny = config.read_text()
+        config.write_text(json.dumps(QWEN_SHAPE))
+        out = self.run("plan")
+        config.write_text(tiny)
+        return out
+
+    def quotes(self, text):
+        assert text in self.path.read_text()
+        return text
+
+
+@pytest.fixture
+def page(request, cli):
+    """A test is named after its page, and must leave none of its commands out."""
+    reader = Reader(request.node.originalname.removeprefix("test_").replace("_", "-") + ".md", cli)
+    yield reader
+    assert reader.commands == []
+
+
+def marked(preview):
+    """The texts that have loss."""
+    return re.findall("⟦(.*?)⟧", preview.partition("\n")[2], re.DOTALL)
+
+
+def losses(work_dir):
+    return [row["loss"] for row in metrics(work_dir)]
+
+
+def test_every_page_has_a_test_and_is_in_the_readme():
+    for path in (DOCS / "how-to").iterdir():
+        assert f"test_{path.stem.replace('-', '_')}" in globals()
+        assert f"(docs/how-to/{path.name})" in (ROOT / "README.md").read_text()
+
+
+@pytest.mark.slow
+def test_make_a_base_model_chat(page):
+    base = tiny_tokenizer(special=(), eos_token="<|endoftext|>", chat_template=None)
+    tiny_model("HuggingFaceTB/SmolLM2-135M", tokenizer=base)
+    [shown] = blocks(page.path, "text")
+    assert shown in page.run("preview")
+
+    page.run("train", *NO_REPORT)
+    assert re.search(r"^loss .* better", page.run("eval"), re.MULTILINE)
+
+    answer = page.run("chat", *SHORT_ANSWERS)
+    page.run("export")
+    tokenizer = AutoTokenizer.from_pretrained("chat-model")
+    question = [{"role": "user", "content": page.quotes("What is the capital of Chile?")}]
+    assert answer.strip() == stock_answer(load("chat-model"), tokenizer, question, 8).strip()
+    assert tokenizer.convert_tokens_to_ids("<|im_end|>") in GenerationConfig.from_pretrained("chat-model").eos_token_id
+    assert "from_pretrained" in Path("chat-model/README.md").read_text()
+
+
+@pytest.mark.slow
+def test_teach_tool_calls(page, capsys):
+    tiny_model(INSTRUCT, max_position_embeddings=1024)
+    preview = page.run("preview")
+    call, *answers = marked(preview)
+    assert "<tool_call>" in call and '{"name": "weather", "arguments": {"city": "Oslo"}}' in call
+    assert answers == ["No, it is sunny.<|im_end|>", "Good morning.<|im_end|>"]
+    assert all(page.quotes(tag) in preview for tag in ("<tools>", "<tool_response>"))
+
+    page.run("train", *NO_REPORT)
+    assert summary("runs/tools")["computed_tokens"] < summary("runs/tools")["tokens"]
+
+    assert "exact_match" in page.run("eval", *SHORT_ANSWERS)
+    row = json.loads(Path("answers.jsonl").read_text())
+    assert row["reference"] == call.replace("Oslo", "Lima").removesuffix("<|im_end|>")
+    assert {"prediction", "baseline"} <= row.keys()
+
+    page.run("export")
+    [code] = blocks(page.path, "python")
+    names = {}
+    exec(code, names)
+    assert names["prompt"] == row["prompt"]
+    assert capsys.readouterr().out.strip()
+
+
+@pytest.mark.slow
+def test_fit_a_small_gpu(page):
+    tiny_model(QWEN, "qwen2")
+    plan = page.plan_at_full_size()
+    assert plan.startswith(page.quotes("does not fit"))
+    assert float(re.search(r"weights +([\d.]+) GB", plan)[1]) > 12
+    assert page.quotes("--cfg tuner.type=qlora") in plan
+    assert page.plan_at_full_size().startswith("fits")
+
+    two_steps = ("--cfg", "train.max_steps=2")  # The second loss shows the first update.
+    page.run("train", *NO_REPORT, *two_steps)
+    assert summary("runs/small")["peak_memory_bytes"] > 0
+    page.run("train", *NO_REPORT, *two_steps)
+    assert losses("runs/smaller") == pytest.approx(losses("runs/small"), rel=1e-5)
+
+    page.run("export")
+    assert not hasattr(load("small-model").config, "quantization_config")
+
+
+@pytest.mark.slow
+def test_compare_settings(page):
+    tiny_model(INSTRUCT)
+    for _ in range(3):
+        page.run("train", *NO_REPORT)
+    header, *table, _ = (line.split() for line in page.run("report").splitlines())
+    assert header == ["run", "eval_loss", "train.optimizer.lr"]
+    final = {name: summary(f"runs/{name}")["metrics"]["eval_loss"] for name in ("low", "middle", "high")}
+    assert [row[0] for row in table] == sorted(final, key=final.get)
+    assert "<svg" in Path("comparison.html").read_text()
+
+    first = metrics("runs/high")
+    page.run("train")
+    assert metrics("runs/high")[:1] == first
+    assert [row["step"] for row in metrics("runs/high", "eval_loss")] == [0, 1, 2, 3]
+
+    winner = load("runs/high/model")
+    page.run("train", *NO_REPORT)
+    assert losses("runs/dpo") == pytest.approx([math.log(2)])  # DPO's loss while the model is its own reference.
+    assert 0 < weight_gap(load("runs/dpo/model"), winner) < 2e-5
+    assert weight_gap(load("runs/high/model"), winner) == 0
+
+
+@pytest.mark.slow
+def test_run_on_a_cluster(page, python, cli):
+    tiny_model(QWEN, "qwen2")
+    assert cli("train", "job.yaml", "--work-dir", "alone", *NO_REPORT)[0] == 0
+
+    status, _, err = completed([python, *TUNERHUB, *page.take("tunerhub train")[1:], *NO_REPORT])
+    assert status == 0, err
+    assert (summary("runs/trial")["world_size"], summary("runs/trial")["engine"]) == (2, "DDP")
+    assert losses("runs/trial") == pytest.approx(losses("alone"), rel=1e-5)
+
+    assert re.match("fits: .* each of 16 GPUs", page.plan_at_full_size())
+
+    # tests/distributed/ trains on two nodes, by these launch flags and by the batch script.
+    meeting = ["--nnodes=2", "--nproc-per-node=8", "--master-addr=node0", "--master-port=29500", "--max-restarts=3"]
+    first, second = (parse(page.take("tunerhub train")[1:]) for _ in range(2))
+    for rank, node in enumerate((first, second)):
+        assert (node.handler, set(node.launch)) == ("launch:launch", {*meeting, f"--node-rank={rank}"})
+    assert first.for_ranks == second.for_ranks
+
+    status, _, err = completed([python, *TUNERHUB, *first.for_ranks, *NO_REPORT])
+    assert status == 0, err
+    assert summary("runs/big")["engine"] == "ZeRO-3"
+    assert losses("runs/big") == pytest.approx(losses("alone"), rel=1e-5)
+    assert load("runs/big/model").peft_config
+
+    job = parse(command_for_srun(*page.take("sbatch")[1:]))
+    assert job.for_ranks == first.for_ranks
+    assert {"--nnodes=2", "--nproc-per-node=8", "--rdzv-endpoint=127.0.0.1:29500"} <= set(job.launch)
+
+
+def command_for_srun(script, *arguments):
+    """What a batch script has each node run."""
+    for name, text in {"scontrol": "echo 127.0.0.1", "srun": 'echo "$@"'}.items():
+        Path(name).write_text(f"#!/bin/sh\n{text}\n")
+        Path(name).chmod(0o755)
+    slurm = {"SLURM_NNODES": 2, "SLURM_GPUS_ON_NODE": 8, "SLURM_JOB_ID": 1, "PORT": ""}
+    out = completed(["bash", ROOT / script, *arguments], PATH=f"{Path.cwd()}:{os.environ['PATH']}", **slurm)[1]
+    return out.split()[1:]
+
+
+@pytest.mark.slow
+def test_publish_a_model_plugin(page, python, monkeypatch):
+    site = Path("site").absolute()
+    offline = ["--no-index", "--no-build-isolation", "--no-deps", "--no-cache-dir", "--disable-pip-version-check"]
+    for start, more in {"pip wheel": offline, "pip install": [*offline, "--target", site], "pytest": []}.items():
+        status, out, err = completed([python, "-m", *page.take(start), *more], PYTHONPATH=site)
+        assert status == 0, out + err
+    assert "1 passed" in out
+
+    monkeypatch.syspath_prepend(site)
+    assert re.search(r"\bacme +tunerhub-acme", page.run("list"))
+
+    runpy.run_path("tests/test_acme.py")["tiny_acme"]("acme/acme-1b")
+    page.run("train", *NO_REPORT)
+    assert summary("runs/acme")["versions"]["tunerhub-acme"] == "0.1.0"
+    adapted = {name.split(".")[-3] for name in load_file("runs/acme/model/adapter_model.safetensors")}
+    assert adapted == {"q_proj", "v_proj"}
+
+    page.run("export")
+    assert type(load("acme-tuned")).__name__ == "LlamaForCausalLM"
+    tokenizer = AutoTokenizer.from_pretrained("acme-tuned")
+    question = [{"role": "user", "content": "Hi"}]
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
+    assert prompt == "[user]\nHi<|im_end|>[assistant]\n"
+
+
+@pytest.mark.slow
+def test_find_out_why_a_result_is_bad(page):
+    tiny_model(INSTRUCT)
+    preview = page.run("preview")
+    assert marked(preview) == ["billing<|im_end|>", "bug<|im_end|>", "bug<|im_end|>"]
+    assert re.search(page.quotes("duplicate of an earlier training example") + ".*tickets.jsonl, line 3", preview)
+
+    assert re.search(r"^train.max_epochs +2 +job.yaml", page.run("config"), re.MULTILINE)
+
+    page.run("train", "--cfg", "train.hooks.report.max_new_tokens=4")
+    assert summary("runs/tickets")["steps"] == 2
+    report = Path("runs/tickets/report.html").read_text()
+    assert "<svg" in report and "Where is my invoice?" in report
+
+    page.run("eval")
+    row = json.loads(Path("answers.jsonl").read_text())
+    assert row["prompt"] == "<|im_start|>user\nWhere is my invoice?<|im_end|>\n<|im_start|>assistant\n"
+    assert row["reference"] == "billing" and {"prediction", "baseline"} <= row.keys()
+
+    # A model with random weights needs a higher rate than one that was pre-trained.
+    page.run("train", *NO_REPORT, "--cfg", "train.optimizer.lr=1e-2")
+    assert page.run("chat", *SHORT_ANSWERS) == "billing\n"
+
+    page.run("train", *NO_REPORT)
+    assert summary("runs/tickets")["path"].startswith("packed")
+    assert summary("runs/padded")["path"].startswith("plain")
+    assert losses("runs/padded") == pytest.approx(losses("runs/tickets"), rel=1e-5)
