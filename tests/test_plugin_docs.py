@@ -29,6 +29,7 @@ from transformers import AutoTokenizer
 
 import tunerhub
 from tunerhub import registry, testing
+from tunerhub.component import Component
 from tunerhub.config import yaml_text
 
 FOR_DEVELOPERS = ("architecture.md", "benchmarks.md", "contributing.md")
@@ -75,7 +76,7 @@ def test_every_public_name_is_shown(module):
 
 def test_every_base_class_has_a_table_of_members():
     public = [getattr(tunerhub, name) for name in tunerhub.__all__]
-    bases = [cls for cls in public if hasattr(cls, "Options")]
+    bases = [cls for cls in public if Component in getattr(cls, "__bases__", ())]
     assert {cls.kind for cls in bases} == set(registry.NOUNS)
     assert [cls.__name__ for cls in bases if cls.__name__ not in MEMBERS] == []
 
