@@ -61,6 +61,15 @@ def test_evaluation_in_threads_gives_the_plain_paths_figures(llama, rows, divide
     assert metrics("on", "eval_loss")[0] == pytest.approx(metrics("off", "eval_loss")[0], abs=1e-5)
 
 
+def test_dropout_differs_between_passes_and_between_steps(llama):
+    cfg = {"tuner.dropout": 0.5, "train.packing": "off", "train.micro_batch_tokens": 1, "train.max_epochs": 2}
+    trainer = tunerhub.build_trainer(PLAIN_SGD | cfg, model=llama, train_dataset=[chat("one", "two")] * 2)
+    dropout, masks = next(module for module in trainer.model.modules() if isinstance(module, torch.nn.Dropout)), []
+    dropout.register_forward_hook(lambda module, given, output: masks.append(str((output == 0).tolist())))
+    trainer.train()
+    assert len(masks) == len(set(masks)) == 4
+
+
 class Counting(tunerhub.Trainer):
     def loss(self, scores):
         return -scores.log_probs.sum()

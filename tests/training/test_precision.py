@@ -44,6 +44,21 @@ def test_an_fp16_overflow_repeats_the_update_and_skips_no_rows(llama, chats, mon
     assert summary()["examples"] == 9
 
 
+def test_fp16_in_several_threads_has_the_textbooks_gradients(llama, chats, divided):
+    train(llama, chats[:4], PLAIN_SGD, {"model.dtype": "fp16"})
+    [(_, norm)] = textbook(llama, chats[:4], lora=True)[1]
+    assert len(divided[0].queues) == 2 and metrics()[0]["grad_norm"] == pytest.approx(norm, rel=0.02)
+
+
+def test_a_resume_goes_on_at_the_loss_scale_that_the_run_had_reached(llama, chats, monkeypatch):
+    monkeypatch.setattr(base, "FIRST_LOSS_SCALE", 4.0)
+    monkeypatch.setattr(base, "LOSS_SCALE_PATIENCE", 2)
+    for steps in (3, 4):
+        train(llama, chats, PLAIN_SGD, {"model.dtype": "fp16", "train.max_steps": steps}, resume=True)
+    saved = json.loads(Path("run/checkpoints/step-000004/state.json").read_text())
+    assert saved["optimizer"]["loss_scale"] == [16.0, 0]  # Doubled after steps 2 and 4.
+
+
 def _poisoned(kind):
     @tunerhub.register("trainers", "poisoned")
     class Poisoned(tunerhub.Trainer):
