@@ -9,7 +9,7 @@ import pytest
 from support import chat, prepared, train, write_rows
 
 import tunerhub
-from tunerhub import UserError
+from tunerhub import UserError, registry
 from tunerhub.build import job, peek
 from tunerhub.testing import tiny_model
 
@@ -57,6 +57,15 @@ def test_a_run_merges_the_users_layers_once_to_peek_and_once_to_resolve(llama, m
     assert forgiving == [True, False]
 
 
+def test_an_error_in_the_rows_that_are_looked_at_is_not_lost(llama):
+    def rows():
+        yield chat("a", "b")
+        raise UserError("the source broke")
+
+    with pytest.raises(UserError, match="the source broke"):
+        train(llama, rows())
+
+
 def test_two_engines_are_refused(llama):
     with pytest.raises(UserError, match=r"train.hooks.deepspeed and train.hooks.other each name an engine"):
         train(llama, [chat("a", "b")], {"train.hooks": {"deepspeed": {}, "other": {"type": "deepspeed"}}})
@@ -75,6 +84,24 @@ def test_pairs_among_other_examples_are_refused(llama):
 
     with pytest.raises(UserError, match=r"needs preference pairs, but .* makes other examples too"):
         prepared(llama, [PAIR], {"trainer.type": "dpo", "preprocessor.type": "both"})
+
+
+def test_a_reward_metric_is_refused_early_for_a_trainer_without_rewards(llama):
+    @tunerhub.register("trainers", "plain_pairs")
+    class PlainPairs(tunerhub.Trainer):
+        compares = True
+
+    cfg = {"trainer.type": "plain_pairs", "train.hooks.evaluation.metrics": ["reward_accuracy"]}
+    with pytest.raises(UserError, match=r"'reward_accuracy' needs rewards, but trainer.type = 'plain_pairs' has none"):
+        train(llama, [PAIR], cfg, val=[PAIR | {"prompt": "four"}])
+
+
+def test_a_runs_plugin_that_is_gone_is_asked_for(llama, cli, monkeypatch):
+    tunerhub.register("preprocessors", "gone")(type("Gone", (tunerhub.Chat,), {}))
+    train(llama, [chat("a", "b")], {"preprocessor.type": "gone"})
+    monkeypatch.setattr(registry, "_registered", {})
+    status, _, err = cli("chat", "run", "--prompt", "a")
+    assert status == 2 and "'gone'. It is not installed. Install its package" in err
 
 
 def test_only_engines_and_distributed_know_how_deepspeed_marks_a_weight():

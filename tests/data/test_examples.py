@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from support import prepared, write_rows
+from support import load, metrics, prepared, summary, textbook_example, textbook_loss, train, write_rows
+from transformers import AutoTokenizer
 
 import tunerhub
 from tunerhub import Example
@@ -81,3 +82,44 @@ def test_a_trainer_is_refused_examples_that_lack_its_extra(llama, with_extras):
 def test_an_extra_that_could_not_be_stored_is_refused_at_once(extras):
     with pytest.raises(ValueError, match="extra"):
         Example([5, 6], extras=extras)
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_plugin_that_labels_every_token_gets_the_textbooks_loss(llama, chats, in_place):
+    @tunerhub.register("preprocessors", "everything")
+    class Everything(tunerhub.PreprocessorPlugin):
+        def edit_example(self, example, preprocessor):
+            if in_place:
+                example.labels[:] = example.input_ids
+            else:
+                example.labels = example.input_ids.tolist()
+            return example
+
+    cfg = {"preprocessor.plugins.everything": {}, "train.hooks.evaluation.at_start": True}
+    train(llama, chats[:4], cfg, val=chats[:4])
+    ids = [textbook_example(AutoTokenizer.from_pretrained(llama), row)[0] for row in chats[:4]]
+    expected = textbook_loss(load(llama), list(zip(ids, ids, strict=True))).item()
+    assert [metrics()[0]["loss"], metrics(key="eval_loss")[0]["eval_loss"]] == pytest.approx([expected] * 2, rel=1e-5)
+    assert summary()["target_tokens"] == sum(row.numel() - 1 for row in ids)
+
+
+def test_labels_of_another_length_than_the_ids_are_refused(llama, chats):
+    @tunerhub.register("preprocessors", "longer")
+    class Longer(tunerhub.PreprocessorPlugin):
+        def edit_example(self, example, preprocessor):
+            example.input_ids = [*example.input_ids, 5]
+            return example
+
+    with pytest.raises(tunerhub.UserError, match=r"row 1: an example has \d+ ids but \d+ labels"):
+        prepared(llama, chats, {"preprocessor.plugins.longer": {}})
+
+
+@pytest.mark.parametrize("trainer", ["sft", "dpo"])
+def test_a_third_sequence_is_refused_and_not_dropped(llama, trainer):
+    @tunerhub.register("preprocessors", "three")
+    class Three(tunerhub.Preprocessor):
+        def encode(self, row):
+            return [Example.pair(Example.pair(Example([5, 6]), Example([5, 7])), Example([5, 8]))]
+
+    with pytest.raises(tunerhub.UserError, match=r"'three' makes (3|none)"):
+        prepared(llama, [{"a": 1}], {"preprocessor.type": "three", "trainer.type": trainer})

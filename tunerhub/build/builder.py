@@ -100,8 +100,6 @@ class Builder:
         check_length(model, self.length_limit, max(examples.longest for examples in data))
         if optimizer is None:
             return Executor(engine, model, trainer, options, data, reserved_bytes=None)
-        if trainer.options.router_loss and not hasattr(model.config.get_text_config(), "output_router_logits"):
-            raise UserError("trainer.router_loss is set, but the model has no router.")
         engine.prepare(model, self.tuner, optimizer, options.max_grad_norm)
         reserved = footprint(model, optimizer, engine.sharding, engine.dtype).to_come
         return Executor(engine, model, trainer, options, data, reserved)

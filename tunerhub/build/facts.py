@@ -1,6 +1,5 @@
 """The second step to a job: reading what the user's layers name, into plain facts."""
 
-import copy
 import datetime
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -43,8 +42,10 @@ class Objects:
     val_rows: Iterable[Any] | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.train_rows, Iterator):  # The first rows are looked at in a copy, and must be read again.
-            [self.train_rows] = itertools.tee(self.train_rows, 1)
+        self.rows_to_inspect = self.train_rows
+        if isinstance(self.train_rows, Iterator):  # Its first rows are looked at, and must be read again.
+            self.rows_to_inspect = list(itertools.islice(self.train_rows, _ROWS_LOOKED_AT))
+            self.train_rows = itertools.chain(self.rows_to_inspect, self.train_rows)
 
 
 @dataclass(frozen=True)
@@ -193,10 +194,10 @@ def _first_rows(asked: Asked, objects: Objects, may_download: bool, scoring: Sco
     names_answers = asked.typed("preprocessor.tgt_txt") or asked.typed("preprocessor.rejected_txt")
     if asked.get("trainer.type") != "auto" or asked.get("preprocessor.type") not in ("auto", "chat") or names_answers:
         return []
-    entries, rows = asked.get("dataset.train") or [], objects.train_rows
+    entries, rows = asked.get("dataset.train") or [], objects.rows_to_inspect
     if rows is None and not (may_download or all(map(sources.is_local, entries))):
         return []
-    return _telling_rows(entries, "train", asked.get("hub"), copy.copy(rows) if isinstance(rows, Iterator) else rows)
+    return _telling_rows(entries, "train", asked.get("hub"), rows)
 
 
 def _telling_rows(

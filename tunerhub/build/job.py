@@ -51,7 +51,7 @@ def configure(
 
 
 def resolve(translated: Translated, asked: Asked, facts: Facts) -> tuple[Settings, Section]:
-    """Layers and facts into settings. It reads no file, so the same arguments always give the same settings."""
+    """Layers and facts into settings. It reads no file, though naming a component imports its code."""
     trainer = choose_trainer(asked, facts)
     deepspeed = layers_from_configs(facts.deepspeed, asked.root, asked.ranks)
     defaults = list(takewhile(lambda layer: layer.trust is Trust.DEFAULTS, translated.layers))

@@ -63,6 +63,7 @@ def plan_run(job: Job, resume: bool) -> RunPlan:
         data = builder.training_data(validated_on=saved.contents.get("dataset.val") if saved else None)
     if getattr(job.objects.model, "dtype", None) != torch.float16:  # Such an object computes in fp16 regardless.
         engine.compute_in(builder.precision_on(engine.device))
+    _check_router(builder)
     _check_hooks(hooks, job.settings, data)
 
     sampler = Sampler(options, len(data.train))
@@ -140,6 +141,12 @@ def _run_folder(work_dir: str | None, resume: bool) -> RunFolder:
     return folder
 
 
+def _check_router(builder: Builder) -> None:
+    has_router = hasattr(builder.model_config.get_text_config(), "output_router_logits")
+    if getattr(builder.settings.trainer.options, "router_loss", 0) and not has_router:
+        raise UserError("trainer.router_loss is set, but the model has no router.")
+
+
 def _check_hooks(hooks: dict[str, Hook], settings: Settings, data: Data) -> None:
     for key, hook in hooks.items():
         hook.check(settings, data)
@@ -147,7 +154,7 @@ def _check_hooks(hooks: dict[str, Hook], settings: Settings, data: Data) -> None
             continue
         if data.val is None:
             raise UserError(f"train.hooks.{key} follows a validation metric. Set --val-data or dataset.val_size.")
-        evaluation.check_metrics(hook.watches(), data.val)
+        evaluation.check_metrics(hook.watches(), data.val, settings)
         if not any(other.phase == "measure" for other in hooks.values()):
             raise UserError(f"train.hooks.{key} follows a validation metric, but train.hooks.evaluation is removed.")
 

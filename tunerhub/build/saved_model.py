@@ -127,10 +127,15 @@ def may_inherit(kind: str, node: str, name: str | None, given: Sequence[Layer], 
     typed = {key: value for layer in given for key, value in flattened(dict(layer.items))}
     if node in typed or f"{node}.type" in typed:
         return os.path.realpath(str(typed.get(f"{node}.type", typed.get(node)))) == os.path.realpath(name)
+    if needed and not registry.is_file(name):
+        raise UserError(
+            f"the run's {node} is {name!r}. It is not installed. Install its package, or name another with "
+            f"--cfg {node}.type=NAME."
+        )
     if needed:
-        way = "Opening a model never runs a file that it names" if registry.is_file(name) else "It is not installed"
         flag = console.command_line("--cfg", f"{node}.type={name}")
         raise UserError(
-            f"the run's {node} is {name!r}. {way}. To use it here too, add {flag}; or name another in that way."
+            f"the run's {node} is {name!r}. Opening a model never runs a file that it names. "
+            f"To use it here too, add {flag}; or name another in that way."
         )
     return False

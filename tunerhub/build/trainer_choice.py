@@ -67,6 +67,8 @@ def check_examples(settings: Settings, examples: Examples) -> None:
         raise UserError(f"{named} needs preference pairs, but {maker} makes {made}.")
     if examples.are_pairs and not trainer.compares:
         raise UserError(f"{named} takes no preference pairs, but {maker} makes them.")
+    if sequences.max() > 2:
+        raise UserError(f"{named} takes one sequence an example, but {maker} makes {sequences.max()}.")
     for extra in trainer.extras:
         if not examples.all_have(extra):
             raise UserError(f"{named} needs the extra {extra!r}, but {maker} does not give it to every example.")

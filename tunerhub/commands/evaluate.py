@@ -77,7 +77,7 @@ def evaluate(request: Request, given: Sequence[Layer] = ()) -> Comparison:
     names = list(request.metrics or (*trainer.metrics, *USUAL_METRICS))
     if with_loss:
         names.insert(0, "loss")
-    evaluation.check_metrics([*names, "exact_match"] if request.generates else names, examples)
+    evaluation.check_metrics([*names, "exact_match"] if request.generates else names, examples, tuned.settings)
     if needs_reference:
         console.note(f"the rewards are relative to {start.name if start else 'the model itself'}.")
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -31,7 +31,7 @@ class TokenSequence:
 
     @property
     def targets(self) -> int:
-        return int(np.count_nonzero(self.labels != IGNORE))
+        return int(np.count_nonzero(self.labels[1:] != IGNORE))  # The first token is never predicted.
 
     @property
     def model_ids(self) -> Ids:
@@ -93,9 +93,19 @@ class Example:
         """Those of all its sequences, one after another."""
         return _joined([sequence.input_ids for sequence in self.sequences])
 
+    @input_ids.setter
+    def input_ids(self, values: ArrayLike) -> None:
+        [sequence] = self.sequences
+        self.sequences = (replace(sequence, input_ids=np.array(values, np.int32)),)
+
     @property
     def labels(self) -> Ids:
         return _joined([sequence.labels for sequence in self.sequences])
+
+    @labels.setter
+    def labels(self, values: ArrayLike) -> None:
+        [sequence] = self.sequences
+        self.sequences = (replace(sequence, labels=np.array(values, np.int32)),)
 
     @property
     def encoder_ids(self) -> Ids:

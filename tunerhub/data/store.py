@@ -19,9 +19,10 @@ from pydantic import TypeAdapter
 from tunerhub import disk
 from tunerhub.config.schema import DatasetOptions
 from tunerhub.data.cache import MANIFEST, Cache, mark_in_use
-from tunerhub.data.examples import Example, Extras, Ids, TokenSequence
+from tunerhub.data.examples import IGNORE, Example, Extras, Ids, TokenSequence
 from tunerhub.data.rows import Place
 from tunerhub.data.stats import DataStats
+from tunerhub.errors import UserError
 
 # One record for each example. The audit and the sampler read only these, never the tokens.
 RECORD = np.dtype(
@@ -73,7 +74,9 @@ class _Store:
         for start, encoder_length, length in self.sequences[record["start"] :][: record["sequences"]].tolist():
             stored = np.array(self.ids[start : start + encoder_length + 2 * length])
             encoder_ids, rest = stored[:encoder_length], stored[encoder_length:]
-            sequences.append(TokenSequence(rest[:length], rest[length:], encoder_ids))
+            input_ids, labels = rest[:length], rest[length:]
+            labels[0] = IGNORE  # A plugin may have set it, but nothing comes before the first token.
+            sequences.append(TokenSequence(input_ids, labels, encoder_ids))
         extras = self.extras[record["extras_start"] :][: record["extras_size"]]
         return Example.of(sequences, _extras_from(extras.tobytes()))
 
@@ -165,6 +168,10 @@ class Writer:
         self._append("extras", extras)
         self._extra_counts.update(example.extras.keys())
         for sequence in example.sequences:
+            if sequence.labels.shape != sequence.input_ids.shape:
+                raise UserError(
+                    f"{place}: an example has {len(sequence.input_ids)} ids but {len(sequence.labels)} labels."
+                )
             self._append("sequences", [(self._written["ids"], len(sequence.encoder_ids), len(sequence.input_ids))])
             self._append("ids", np.concatenate([sequence.encoder_ids, sequence.input_ids, sequence.labels]))
 

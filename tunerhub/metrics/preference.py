@@ -1,26 +1,35 @@
 """Metrics of preference pairs."""
 
+from typing import ClassVar
+
 import torch
 
+from tunerhub.errors import UserError
 from tunerhub.metrics.base import Evaluation, Metric
 
 
-class RewardMargin(Metric):
+class TrainerMeasure(Metric):
+    """One of the trainer's own measures."""
+
+    compares = True
+    measure: ClassVar[str]
+
+    def compute(self, evaluation: Evaluation) -> float:
+        if self.measure not in evaluation.measures:
+            raise UserError(f"the metric {self.measure!r} needs a trainer whose `measure` gives it, as dpo's does.")
+        return evaluation.measures[self.measure]
+
+
+class RewardMargin(TrainerMeasure):
     """The mean of the chosen side's reward less the rejected side's, by the trainer's own rewards."""
 
-    compares = True
-
-    def compute(self, evaluation: Evaluation) -> float:
-        return evaluation.measures["reward_margin"]
+    measure = "reward_margin"
 
 
-class RewardAccuracy(Metric):
+class RewardAccuracy(TrainerMeasure):
     """The share of the pairs whose chosen side has the higher reward. A tie counts half."""
 
-    compares = True
-
-    def compute(self, evaluation: Evaluation) -> float:
-        return evaluation.measures["reward_accuracy"]
+    measure = "reward_accuracy"
 
 
 class PreferenceAccuracy(Metric):

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from itertools import chain, groupby, islice
 from typing import Any, NamedTuple
 
@@ -183,7 +184,7 @@ class DataEncoder:
 
 
 def _whole(sides: list[Example]) -> Example:
-    return Example.pair(sides[0], sides[1]) if len(sides) > 1 else sides[0]
+    return reduce(Example.pair, sides)
 
 
 def is_blank(value: object) -> bool:

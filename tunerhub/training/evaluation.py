@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from tunerhub import registry
+from tunerhub.config.schema import Settings
 from tunerhub.data.examples import Example
 from tunerhub.data.store import Examples
 from tunerhub.errors import UserError
 from tunerhub.forward.scorer import Scores
 from tunerhub.metrics.base import Evaluation, Metric
+from tunerhub.metrics.preference import TrainerMeasure
 from tunerhub.preprocessors.base import Preprocessor
+from tunerhub.trainers.base import Trainer
 from tunerhub.training import answering
 from tunerhub.training.executor import EXAMPLES_AT_ONCE, Executor
 
@@ -24,13 +27,18 @@ def metric(name: str, subject: str | None = None) -> type[Metric]:
     return component
 
 
-def check_metrics(names: Iterable[str], examples: Examples) -> None:
-    """Refuse a metric that these examples can't give, before any weights load."""
+def check_metrics(names: Iterable[str], examples: Examples, settings: Settings) -> None:
+    """Refuse a metric that these examples or this trainer can't give, before any weights load."""
     for name in names:
         if metric(name).generates:
             answering.check_askable(examples, f"the metric {name!r}")
         if metric(name).compares and not examples.are_pairs:
             raise UserError(f"the metric {name!r} needs preference pairs, and a trainer for them such as dpo.")
+        measures_nothing = getattr(settings.trainer.component, "measure", None) is Trainer.measure
+        if issubclass(metric(name), TrainerMeasure) and measures_nothing:
+            raise UserError(
+                f"the metric {name!r} needs rewards, but trainer.type = {settings.trainer.name!r} has none."
+            )
 
 
 @torch.no_grad()
