@@ -31,7 +31,7 @@ def main() -> None:
 
     torch.set_num_threads(1)
     rows = [{"input_ids": [5 + at % 200, 7, 8, 9]} for at in range(640)]
-    with tempfile.TemporaryDirectory() as folder, mock.patch("tunerhub.cpu.openblas.is_faster", lambda: False):
+    with tempfile.TemporaryDirectory() as folder:
         hooks = {"report": None, "checkpoint": None}
         cfg = {"train": {"device": "cpu", "optimizer.fused": True, "work_dir": f"{folder}/run", "hooks": hooks}}
         model = tiny_model(f"{folder}/model", num_hidden_layers=32)

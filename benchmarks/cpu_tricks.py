@@ -14,7 +14,6 @@ from speed import Measured, measure
 WITHOUT = {
     "nothing": "",
     "threads": "from tunerhub.cpu import threads; threads.MOST_THREADS = 1",
-    "OpenBLAS": "from tunerhub.cpu import openblas; openblas.is_faster = bool",
     "keeping freed memory": "import contextlib; allocator.keeping_freed_memory = contextlib.nullcontext",
     "huge pages": "allocator._ask_for_huge_pages = id",
     "turning off the cache of small blocks": "",

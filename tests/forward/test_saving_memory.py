@@ -5,10 +5,8 @@ import torch
 from support import PLAIN_SGD, chat, load, textbook, train, weight_gap
 from torch import nn
 
-from tunerhub.cpu import openblas
 from tunerhub.forward import activations, attention
 from tunerhub.forward.scorer import ForwardPath, Scorer
-from tunerhub.testing import tiny_model
 
 pytestmark = pytest.mark.slow
 
@@ -53,21 +51,6 @@ def test_attention_behind_a_long_shared_prefix_is_recomputed_to_the_same_update(
     monkeypatch.setattr(activations, "are_remade", lambda: remade)
     rows = [chat("one", word, system="Tell me a story about the fox. " * 8) for word in ("a", "b c", "dog", "two")]
     assert weight_gap(load(train(llama, rows, PLAIN_SGD).model_dir), textbook(llama, rows, lora=True)[0]) < 1e-5
-
-
-@pytest.mark.parametrize("tuner", ["lora", "qlora"])
-def test_products_through_openblas_give_torchs_update(chats, monkeypatch, divided, tuner):
-    biased, calls, own = load(model := tiny_model("biased", attention_bias=True)), [], openblas._times
-    for name, weight in biased.named_parameters():
-        weight.data += 0.1 * name.endswith("bias")
-    biased.save_pretrained(model)
-    monkeypatch.setattr(openblas, "_times", lambda *given: calls.append(1) or own(*given))
-    folders = []
-    for faster in (False, True):
-        monkeypatch.setattr(openblas, "is_faster", lambda faster=faster: faster)
-        folders.append(train(model, chats, PLAIN_SGD, {"tuner": tuner}, work_dir=str(faster)).model_dir)
-        assert bool(calls) == faster
-    assert weight_gap(*map(load, folders)) < 1e-6
 
 
 def test_a_module_with_its_own_train_method_keeps_its_say(llama):

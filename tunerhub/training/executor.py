@@ -3,8 +3,8 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tunerhub import console
 from tunerhub.config.schema import TrainOptions
-from tunerhub.cpu import openblas, threads
+from tunerhub.cpu import threads
 from tunerhub.cpu.threads import Backward
 from tunerhub.data.examples import Example
 from tunerhub.data.packing import Batch
@@ -164,7 +164,7 @@ class Executor:
     def _for_each_pass(self, plan: PassPlan, run: Callable[[Pass, Backward], Value], training: bool) -> list[Value]:
         """The prefix goes forward before all the passes, and backward after them."""
         queues = plan.passes()
-        with self._mode(training):
+        with self.scorer.mode(training):
             if plan.prefix or len(queues) > 1:
                 self.scorer.set_recomputing(False)
             prefix = SharedPrefix()
@@ -183,12 +183,6 @@ class Executor:
                 values = threads.side_by_side(queues, run_behind_prefix, leaves, self.engine.loss_scale)
             prefix.backward()
         return values
-
-    @contextmanager
-    def _mode(self, training: bool) -> Iterator[None]:
-        uses_openblas = self.engine.device.type == "cpu" and self.scorer.path.saves_memory and openblas.is_faster()
-        with self.scorer.mode(training), openblas.in_frozen_layers(self.model) if uses_openblas else nullcontext():
-            yield
 
     def _use_less_memory(self, plan: PassPlan) -> None:
         """Smaller passes, or else gradient checkpointing. A rank does this alone, having sent no gradients yet."""
