@@ -67,11 +67,10 @@ def plan_run(job: Job, resume: bool) -> RunPlan:
     _check_hooks(hooks, job.settings, data)
 
     sampler = Sampler(options, len(data.train))
-    steps = options.max_steps or options.max_epochs * sampler.steps_per_epoch
     schedule: Schedule = options.lr_scheduler.build()
-    schedule.fit(Timeline.of(options, steps, sampler.steps_per_epoch))
+    schedule.fit(Timeline.of(options, sampler.total_steps, sampler.steps_per_epoch))
 
-    now = _signature(builder, data, steps, saved)
+    now = _signature(builder, data, sampler.total_steps, saved)
     agreement.check_same(now.described(), "Give every node the same files.")
     ranks.on_main(lambda: resuming.check(folder, checkpoint, now, job.config, data))
     return RunPlan(builder, folder, engine, hooks, data, sampler, schedule, now)

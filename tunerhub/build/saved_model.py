@@ -26,6 +26,7 @@ from tunerhub.preprocessors.control import USER_TOKENS
 from tunerhub.preprocessors.encoding import DataEncoder
 from tunerhub.preprocessors.special_tokens import expand
 from tunerhub.runs.folder import RunFolder
+from tunerhub.runs.saved import SavedConfig
 
 _NO_NEW_TOKENS = from_python("using a model", {"preprocessor.plugins.special_tokens": None}, Trust.DEFAULTS)
 
@@ -52,9 +53,14 @@ class SavedModel(Builder):
         return Placement(self.engine.device, self.engine.dtype)
 
     @cached_property
+    def run_config(self) -> SavedConfig:
+        """Empty without a run."""
+        return self.run.saved_config() if self.run else SavedConfig()
+
+    @cached_property
     def encoder(self) -> DataEncoder:
         if USER_TOKENS not in self.tokenizer.init_kwargs and self.run:  # Format 1 has them only in the run's config.
-            plugins = self.run.saved_config().preprocessor.get("plugins") or {}
+            plugins = self.run_config.preprocessor.get("plugins") or {}
             asked = plugins.get("special_tokens") or {}
             self.tokenizer.init_kwargs[USER_TOKENS] = expand([*asked.get("add", ()), *asked.get("train", ())])
         return self.build_encoder(stopping.recorded_stop_ids(self.source))

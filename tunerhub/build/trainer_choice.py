@@ -7,7 +7,6 @@ from tunerhub.build.facts import Facts
 from tunerhub.build.peek import Asked
 from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.config.schema import Settings
-from tunerhub.config.tree import Section
 from tunerhub.data.store import Examples
 from tunerhub.errors import UserError
 from tunerhub.models.parts import HeadKind
@@ -37,8 +36,9 @@ def choose_trainer(asked: Asked, facts: Facts) -> TrainerLayers:
         if name != "auto":
             nodes["trainer.type"] = name
 
-    node = asked.root.children["trainer"]
-    trainer = registry.resolve("trainers", name) if nodes else node.component if isinstance(node, Section) else None
+    trainer = getattr(asked.root.children["trainer"], "component", None)
+    if "trainer.type" in nodes:
+        trainer = registry.resolve("trainers", name)
     preprocessor = asked.get("preprocessor.type")
     if trainer and issubclass(trainer, Trainer):  # Or else the name is wrong, which the merge reports.
         wanted = _preprocessor_for(trainer, preprocessor, facts.head)

@@ -9,7 +9,7 @@ from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.errors import UserError
 from tunerhub.models.source import ADAPTER_CONFIG, are_other_weights, find_model
 from tunerhub.runs import signature
-from tunerhub.runs.saved import MODEL_IN_PYTHON, SavedConfig, Start
+from tunerhub.runs.saved import MODEL_IN_PYTHON, Start
 
 
 def is_adapter(name: str) -> bool:
@@ -39,7 +39,7 @@ def find(saved: SavedModel, moved: str | None, given: Sequence[Layer]) -> SavedM
 
 def _as_it_began(saved: SavedModel, start: Start, moved: str | None) -> tuple[str, dict[str, Any]]:
     """The name of the model that training began with, and the nodes that open it."""
-    config = saved.run.saved_config() if saved.run else SavedConfig()
+    config = saved.run_config
     moved_adapter = moved if moved and is_adapter(moved) else None
     moved_base = None if moved_adapter else moved
     bits = getattr(saved.tuner.options, "bits", None)

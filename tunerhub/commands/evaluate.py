@@ -153,7 +153,7 @@ def _count_trained(saved: SavedModel, examples: Examples) -> int | None:
     digests = saved.run.read_trained()
     if digests is not None:
         return int(np.isin(examples.records["digest"], digests).sum())
-    config = saved.run.saved_config()
+    config = saved.run_config
     audited = saved.run.saved_summary().audit
     settings = saved.settings.model_copy(update={"dataset": DatasetOptions(**config.dataset), "hub": config.hub})
     try:

@@ -77,7 +77,7 @@ def forecast(asked: Asked, hardware: Hardware, resume: bool = False) -> Forecast
     device = hardware.device
     data = builder.training_data()
     sampler = Sampler(options, len(data.train))
-    steps = options.max_steps or options.max_epochs * sampler.steps_per_epoch
+    steps = sampler.total_steps
 
     # One process that spreads its layers has the room of all the devices, and each holds its share.
     spread = hardware.count if settings.model.device_map else 1

@@ -14,7 +14,6 @@ from tunerhub.export.model_folder import RECORD_FORMAT, as_format
 from tunerhub.models import parts
 from tunerhub.models.source import ADAPTER_CONFIG, ADAPTER_RECORD
 from tunerhub.preprocessors import cells, shapes
-from tunerhub.runs.saved import SavedConfig
 from tunerhub.textfile import read_json_object
 
 _GREETING = "Hello!"
@@ -28,7 +27,7 @@ def write_card(folder: Path, title: str, saved: SavedModel, whole: bool, verdict
     elif saved.has_adapter:
         base = saved.source.base.name
     else:
-        base = _run_config(saved).model.name or saved.source.base.name
+        base = saved.run_config.model.name or saved.source.base.name
     step = _step(saved)
     rows = [row for row in run.read_metrics() if row["step"] == step] if run else []
     form = prompt_format(saved)
@@ -63,11 +62,7 @@ def write_record(folder: Path, saved: SavedModel, gap: float) -> None:
 
 def prompt_format(saved: SavedModel) -> str | None:
     """The format string that wrote the prompts of training. A run's config has it where its model has no record."""
-    return as_format(saved.source.record().get("prompt_format") or _run_config(saved).preprocessor.get("src_txt"))
-
-
-def _run_config(saved: SavedModel) -> SavedConfig:
-    return saved.run.saved_config() if saved.run else SavedConfig()
+    return as_format(saved.source.record().get("prompt_format") or saved.run_config.preprocessor.get("src_txt"))
 
 
 def _step(saved: SavedModel) -> int | None:
@@ -117,7 +112,7 @@ def _affixes(saved: SavedModel) -> dict[str, str]:
 
 
 def _base_on_hub(saved: SavedModel) -> dict[str, Any] | None:
-    config = _run_config(saved)
+    config = saved.run_config
     began = config.model
     if saved.has_adapter or not began.name:
         return saved.source.base_on_hub()

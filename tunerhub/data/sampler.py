@@ -16,6 +16,7 @@ class Sampler:
             console.note(f"train.drop_last would drop all {size} examples, so they make one smaller update.")
         steps = max(1, size // self.batch_size) if options.drop_last else math.ceil(size / self.batch_size)
         self.steps_per_epoch = min(steps, options.steps_per_epoch or steps)
+        self.total_steps = options.max_steps or options.max_epochs * self.steps_per_epoch
         self._epoch = -1
         self._order = np.arange(size)
 

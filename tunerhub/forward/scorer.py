@@ -71,12 +71,12 @@ class Scorer:
         self._remakes_activations = False
 
     @contextmanager
-    def mode(self, training: bool) -> Iterator[None]:
+    def mode(self, training: bool, always_recomputes: bool = False) -> Iterator[None]:
         """Forward and backward passes go inside. Outside, the model is an ordinary one in eval mode."""
         modules = _modules_in(self.model)
         layers = [module for module in modules if type(module) not in _PLAIN]
         self._recomputing = any(vars(layer).get("gradient_checkpointing") for layer in layers)
-        self._remakes_activations = training and self.path.saves_memory
+        self._remakes_activations = training and self.path.saves_memory and not always_recomputes
         with ExitStack() as stack:
             _set_training(self.model, modules, training)
             stack.callback(_set_training, self.model, modules, False)

@@ -29,13 +29,14 @@ def metric(name: str, subject: str | None = None) -> type[Metric]:
 
 def check_metrics(names: Iterable[str], examples: Examples, settings: Settings) -> None:
     """Refuse a metric that these examples or this trainer can't give, before any weights load."""
+    measures_nothing = getattr(settings.trainer.component, "measure", None) is Trainer.measure
     for name in names:
-        if metric(name).generates:
+        component = metric(name)
+        if component.generates:
             answering.check_askable(examples, f"the metric {name!r}")
-        if metric(name).compares and not examples.are_pairs:
+        if component.compares and not examples.are_pairs:
             raise UserError(f"the metric {name!r} needs preference pairs, and a trainer for them such as dpo.")
-        measures_nothing = getattr(settings.trainer.component, "measure", None) is Trainer.measure
-        if issubclass(metric(name), TrainerMeasure) and measures_nothing:
+        if issubclass(component, TrainerMeasure) and measures_nothing:
             raise UserError(
                 f"the metric {name!r} needs rewards, but trainer.type = {settings.trainer.name!r} has none."
             )

@@ -164,7 +164,7 @@ class Executor:
     def _for_each_pass(self, plan: PassPlan, run: Callable[[Pass, Backward], Value], training: bool) -> list[Value]:
         """The prefix goes forward before all the passes, and backward after them."""
         queues = plan.passes()
-        with self.scorer.mode(training):
+        with self.scorer.mode(training, always_recomputes=self.planner.recompute_above == 0):
             if plan.prefix or len(queues) > 1:
                 self.scorer.set_recomputing(False)
             prefix = SharedPrefix()
