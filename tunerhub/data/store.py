@@ -146,7 +146,7 @@ class Writer:
         self._extra_counts: Counter[str] = Counter()
 
     def add(self, example: Example, place: Place, source: int, unit: int) -> None:
-        extras = np.frombuffer(_extras_to_bytes(example.extras), np.uint8)
+        extras = _extras_to_bytes(example.extras)
         fields = {
             "store": 0,
             "start": self._written["sequences"],
@@ -165,8 +165,9 @@ class Writer:
             "number": place.number,
         }
         self._append("records", [tuple(fields[name] for name in RECORD.names or ())])
-        self._append("extras", extras)
-        self._extra_counts.update(example.extras.keys())
+        if extras:
+            self._append("extras", np.frombuffer(extras, np.uint8))
+            self._extra_counts.update(example.extras.keys())
         for sequence in example.sequences:
             if sequence.labels.shape != sequence.input_ids.shape:
                 raise UserError(
