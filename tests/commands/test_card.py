@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from tunerhub import registry
 from tunerhub.commands.chat import ChatSession
-from tunerhub.generation.generate import Decoding
+from tunerhub.generation.samples import Decoding
 from tunerhub.testing import tiny_model
 
 ROWS = [{"text": "the fox", "label": "dog"}, {"text": "one two", "label": "sum"}]

@@ -5,7 +5,7 @@ from support import chat, load, stock_answer, train
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
 from tunerhub.commands.chat import ChatSession
-from tunerhub.generation.generate import Decoding
+from tunerhub.generation.samples import Decoding
 from tunerhub.testing import tiny_model, tiny_tokenizer
 
 MEMORISE = {"tuner.type": "full", "train.optimizer.lr": 5e-3, "train.max_steps": 60}

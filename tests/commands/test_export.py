@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import tunerhub
 from tunerhub.commands.chat import ChatSession
 from tunerhub.export import merge, model_folder
-from tunerhub.generation.generate import Decoding
+from tunerhub.generation.samples import Decoding
 from tunerhub.models.parts import auto_class
 from tunerhub.testing import tiny_model, tiny_tokenizer
 

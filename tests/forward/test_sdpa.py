@@ -7,11 +7,13 @@ import torch
 from support import PLAIN_SGD, chat, load, textbook, train, weight_gap
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AttentionInterface, AutoTokenizer
+from transformers import AttentionInterface
 
 import tunerhub
+from tunerhub.build.saved_model import SavedModel
+from tunerhub.config.layers import from_python
 from tunerhub.forward import sdpa
-from tunerhub.generation import generate
+from tunerhub.generation.samples import Decoding, Prompt, Sample
 
 
 @pytest.fixture
@@ -102,7 +104,8 @@ def test_cudnn_is_off_in_every_pass_and_on_again_afterwards(llama, chats, packin
     model.model.layers[0].mlp.register_forward_pre_hook(note)
     cfg = PLAIN_SGD | {"train.packing": packing, "train.gradient_checkpointing": True}
     tunerhub.train(model=model, tokenizer=llama, data=chats[:2], val_data=[chat("one", "two")], cfg=cfg)
-    generate.continuations(model, AutoTokenizer.from_pretrained(llama), [generate.Prompt([5])], generate.Decoding(2))
+    sampler = SavedModel(llama, [from_python("cfg", {"train.packing": packing})]).sampler(model)
+    list(sampler.as_completed([Sample(Prompt([5]), Decoding(2))]))
     assert set(seen) == {(True, False), (False, False)}
     assert torch.backends.cuda.cudnn_sdp_enabled() and AttentionInterface()["sdpa"] is stock
 

@@ -10,7 +10,8 @@ from support import NO_REPORT, PLAIN_SGD, chat, load, textbook, train, weight_ga
 from transformers import AutoTokenizer, GenerationConfig
 
 import tunerhub
-from tunerhub.generation.generate import Decoding, Prompt, continuations
+from tunerhub.build.saved_model import SavedModel
+from tunerhub.generation.samples import Decoding, Prompt, Sample
 from tunerhub.runs.signature import Signature
 from tunerhub.testing import tiny_model, tiny_tokenizer
 
@@ -57,11 +58,12 @@ def test_full_tuning_is_the_textbooks_on_a_stock_model_of_the_padded_size(llama)
 def test_padding_is_never_generated_until_it_becomes_a_token(cli, llama, tuner):
     train(llama, ROWS, ADDED, {"tuner.type": tuner})
     assert cli("export", "run", "--to", "out", "--merge")[0] == 0
-    model, tokenizer = load("out"), AutoTokenizer.from_pretrained("out")
+    model = load("out")
     assert model.config.vocab_size == 384
     # At this temperature every row is as likely as another, so 1 draw in 11 would be padding.
     stock = model.generate(IDS.expand(300, -1), do_sample=True, temperature=99.0, top_k=0, max_new_tokens=1)
-    ours = continuations(model, tokenizer, [Prompt([5])] * 300, Decoding(1, temperature=99.0))
+    ours = [Sample(Prompt([5]), Decoding(1, temperature=99.0), [seed]) for seed in range(300)]
+    ours = [sample.ids for sample in SavedModel("out").sampler(model).as_completed(ours)]
     assert stock.max() < TOKENS and max(map(max, ours)) < TOKENS
     more = train("out", ROWS, ADDED, {"tuner.type": tuner, ADD: ["<more>"]}, work_dir="more").model_dir
     assert GenerationConfig.from_pretrained(more).suppress_tokens == list(range(TOKENS + 1, 384))

@@ -4,7 +4,7 @@ import gc
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from tunerhub import console, registry
@@ -14,10 +14,14 @@ from tunerhub.build.job import configure
 from tunerhub.build.peek import peek
 from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.config.tree import flattened
+from tunerhub.data.examples import Example
 from tunerhub.data.stats import DataStats
 from tunerhub.engines.replicated import Replicated
 from tunerhub.errors import UserError
+from tunerhub.forward import probe
 from tunerhub.generation import stopping
+from tunerhub.generation.limits import Limits
+from tunerhub.generation.sampler import Call, Sampler
 from tunerhub.models import embeddings, overflow
 from tunerhub.models.placement import Placement
 from tunerhub.models.quiet import quiet_libraries
@@ -27,6 +31,7 @@ from tunerhub.preprocessors.encoding import DataEncoder
 from tunerhub.preprocessors.special_tokens import expand
 from tunerhub.runs.folder import RunFolder
 from tunerhub.runs.saved import SavedConfig
+from tunerhub.training.executor import may_save_memory
 
 _NO_NEW_TOKENS = from_python("using a model", {"preprocessor.plugins.special_tokens": None}, Trust.DEFAULTS)
 
@@ -89,7 +94,23 @@ class SavedModel(Builder):
             return self.tuner.tune(model, [], self.source, self.family) if self.has_adapter else model
 
         gc.collect()  # A model that was used before holds its memory until its cycles are found.
-        return self.load_model(self.engine, place, tune, sample=self.tokenizer(overflow.SAMPLE)["input_ids"])
+        return self.load_model(self.engine, place, tune, sample=self._sample_ids)
+
+    def sampler(self, model: Any, models: int = 1, call: Call | None = None) -> Sampler:
+        """For what `load` gave. `models` samplers share the memory, and `call` stands in for the engine's."""
+        call = call or self.engine.call
+        options, limits = self.settings.train, Limits.of(model, self.engine.device, models)
+        examples = [Example(self._sample_ids)]
+        longest = min(len(examples[0]), self.length_limit or len(examples[0]))
+        choose = partial(
+            probe.choose_path, model, examples, options.packing, self.engine.dtype, longest, limits.pass_tokens
+        )
+        path = replace(call(choose), saves_memory=may_save_memory(options, self.engine.sharding))
+        return Sampler(model, self.tokenizer, path, limits, call)
+
+    @property
+    def _sample_ids(self) -> list[int]:
+        return self.tokenizer(overflow.SAMPLE)["input_ids"]
 
 
 @quiet_libraries()

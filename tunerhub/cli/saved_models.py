@@ -18,7 +18,7 @@ from tunerhub.config import layers
 from tunerhub.config.layers import Layer, Trust
 from tunerhub.console import printable
 from tunerhub.errors import UserError
-from tunerhub.generation.generate import Decoding
+from tunerhub.generation.samples import Decoding
 from tunerhub.runs.folder import finite
 from tunerhub.runs.report.history import verdict
 from tunerhub.training.evaluation import metric

@@ -2,16 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
-
 from tunerhub import console
 from tunerhub.build.saved_model import SavedModel, inherited_preprocessor
 from tunerhub.commands import provenance
 from tunerhub.config.layers import Layer
 from tunerhub.errors import UserError
-from tunerhub.generation import generate
-from tunerhub.generation.generate import Decoding
-from tunerhub.models.placement import autocast
+from tunerhub.generation import replies
+from tunerhub.generation.samples import Decoding
 from tunerhub.models.quiet import quiet_libraries
 from tunerhub.preprocessors.messages import Message
 
@@ -21,15 +18,12 @@ class ChatSession:
         with quiet_libraries():
             self.saved = SavedModel(name, [*inherited_preprocessor(name, given, whole=False), *given])
             self.preprocessor = self.saved.prompter()
-            self.model = self.saved.load()
-        self.decoding = decoding
+            self.sampler = self.saved.sampler(self.saved.load())
+        self.decoding, self.seed = decoding, seed
+        self._turns = 0
         self.messages: list[Message] = []
         self.remarks: list[str] = []
         """What the user should know about the last turn."""
-        if seed is None:
-            torch.seed()
-        else:
-            torch.manual_seed(seed)
         if not self.preprocessor.converses:
             console.note("the model has no chat template or was trained on plain text, so it continues what you write.")
         form = provenance.prompt_format(self.saved)
@@ -42,8 +36,10 @@ class ChatSession:
             raise UserError("the prompt is not valid text in this terminal's encoding.")
         asked = [*self.messages, {"role": "user", "content": text}]
         self.preprocessor.findings = set()
-        with quiet_libraries(), autocast(self.saved.engine.device, self.saved.engine.dtype):
-            reply = generate.reply(self.model, self.preprocessor, asked, self.decoding, show)
+        self._turns += 1
+        seed = None if self.seed is None else (self.seed, self._turns)
+        with quiet_libraries():
+            reply = replies.reply(self.sampler, self.preprocessor, asked, self.decoding, seed, show)
         self.messages = [*asked, {"role": "assistant", "content": reply.text}]
         findings = sorted(self.preprocessor.findings)
         self.remarks = [message for level, message in findings if level in ("warning", "incomplete")]

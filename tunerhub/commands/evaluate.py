@@ -15,7 +15,7 @@ from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.config.schema import DatasetOptions
 from tunerhub.data.store import Examples
 from tunerhub.errors import UserError
-from tunerhub.generation import generate
+from tunerhub.generation.stopping import stop_ids
 from tunerhub.metrics.base import Evaluation
 from tunerhub.models.quiet import quiet_libraries
 from tunerhub.preprocessors import audit, pipeline
@@ -167,7 +167,7 @@ def _count_trained(saved: SavedModel, examples: Examples) -> int | None:
 def _executor(saved: SavedModel, tuned: SavedModel, trainer: Trainer, examples: Examples) -> Executor:
     model = saved.load(tuned.tokenizer)
     if saved is not tuned:  # The baseline may end an answer as the data does, or as it always has.
-        stops = {*generate.stop_ids(model), *tuned.encoder.preprocessor.stop_ids}
+        stops = {*stop_ids(model), *tuned.encoder.preprocessor.stop_ids}
         model.generation_config.eos_token_id = sorted(stops) or None
     return saved.build_executor(saved.engine, model, trainer, [examples])
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from tunerhub.errors import RunError, cause
 from tunerhub.export import prompting
-from tunerhub.generation import generate
+from tunerhub.generation.stopping import stop_ids
 from tunerhub.models import parts
 from tunerhub.models.placement import Placement, autocast
 from tunerhub.preprocessors.base import Preprocessor
@@ -44,14 +44,14 @@ class Probe:
         # An image's token with no image behind it is an error.
         media = {value for key, value in model.config.to_dict().items() if key.endswith(_MEDIA_TOKENS)}
         self.ids = [token for token in self.ids if token not in media]
-        return Behaviour(self.logits(model), prompting.expected_ids(self.preprocessor), set(generate.stop_ids(model)))
+        return Behaviour(self.logits(model), prompting.expected_ids(self.preprocessor), set(stop_ids(model)))
 
     def of_files(self, folder: Path, model: Any) -> Behaviour:
         tokenizer = prompting.saved_tokenizer(folder, self.preprocessor)
         prompts = [prompting.stock_ids(tokenizer, messages, self.preprocessor) for messages in prompting.PROBES]
         if hasattr(model, "peft_config"):  # peft leaves that to the user, and the card says so.
             model.get_base_model().generation_config = GenerationConfig.from_pretrained(folder)
-        return Behaviour(self.logits(model.eval()), prompts, set(generate.stop_ids(model)))
+        return Behaviour(self.logits(model.eval()), prompts, set(stop_ids(model)))
 
     @torch.no_grad()
     def logits(self, model: Any) -> Tensor:

@@ -77,8 +77,8 @@ def _is_same(first: object, second: object) -> bool:
 class Switch:
     """Puts packed attention in a model's place of its own, and takes it out again."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, name: str = NAME) -> None:
+        self._model, self._name = model, name
         self._configs: list[PreTrainedConfig] | None = None
         """Those that transformers' setter changed. It walks all the modules, which is too slow for every step."""
 
@@ -88,12 +88,12 @@ class Switch:
         before = [(config, config._attn_implementation) for config in self._configs or _configs_in(self._model)]
         try:
             if self._configs is None:
-                self._model.set_attn_implementation(NAME)
-                if self._model.config.get_text_config()._attn_implementation != NAME:
+                self._model.set_attn_implementation(self._name)
+                if self._model.config.get_text_config()._attn_implementation != self._name:
                     raise Unsupported("it does not use transformers' attention interface")
-                self._configs = [config for config, _ in before if config._attn_implementation == NAME]
+                self._configs = [config for config, _ in before if config._attn_implementation == self._name]
             for config in self._configs:
-                config._attn_implementation_internal = NAME
+                config._attn_implementation_internal = self._name
             yield
         finally:
             for config, implementation in before:
@@ -175,7 +175,7 @@ def _attend(
             if is_fusable:
                 output = _fused(q, k, v, mask_rule, call, dropout, scaling)
             else:
-                output = _unfused(q, k, v, mask_rule.bias(call, q), dropout, scaling, softcap, s_aux)
+                output = unfused(q, k, v, mask_rule.bias(call, q), dropout, scaling, softcap, s_aux)
             outputs.append(output.transpose(1, 2))
         return activations.cheap(lambda *parts: torch.cat(parts, 1), *outputs) if len(outputs) > 1 else outputs[0]
 
@@ -200,7 +200,7 @@ def _fused(
     return output[:, :, shared:] if square and shared else output
 
 
-def _unfused(
+def unfused(
     q: Tensor,
     k: Tensor,
     v: Tensor,

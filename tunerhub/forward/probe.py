@@ -1,6 +1,6 @@
 """The start-up self-check: the fast path is used only as far as the loaded model proves it right."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
@@ -28,9 +28,11 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.15, tor
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 
 
-def choose_path(model: Any, data: Examples, mode: str, dtype: torch.dtype, longest: int, budget: int) -> ForwardPath:
+def choose_path(
+    model: Any, data: Iterable[Example], mode: str, dtype: torch.dtype, longest: int, budget: int
+) -> ForwardPath:
     """`mode` is train.packing. It runs inside `Engine.call`, and all ranks come to the same verdict."""
-    probe = _Probe(model, data, dtype)
+    probe = _Probe(model, data, dtype, longest)
     config = model.config.get_text_config()
     path = ForwardPath()
     if mode != "off":
@@ -84,6 +86,11 @@ def check_config(config: Any, longest: int, budget: int) -> None:
     other = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS
     if other:
         raise Unsupported(f"it has {min(other)} layers")
+    check_length(config, longest, budget)
+
+
+def check_length(config: Any, longest: int, budget: int) -> None:
+    """`longest` is of one sequence, and `budget` of a packed row."""
     if getattr(config, "attn_temperature_tuning", False) and max(longest, budget) >= config.floor_scale:
         raise Unsupported(f"its attention changes after {config.floor_scale} tokens of a row")
     _check_rope(config, longest)
@@ -102,7 +109,7 @@ def _check_rope(config: Any, longest: int) -> None:
 
 
 class _Probe:
-    def __init__(self, model: Any, data: Examples, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, data: Iterable[Example], dtype: torch.dtype, longest: int) -> None:
         self.model = model
         dtypes = {dtype, *(weight.dtype for weight in model.parameters())}
         self.tolerance = max(TOLERANCE.get(dtype, 0.0) for dtype in dtypes)
@@ -112,7 +119,7 @@ class _Probe:
         other = np.where(text[8:] == text[:40], text[8:] ^ 1, text[8:]) % embeddings.size(model)
         # One that shares nothing, a text, and branches off that text behind a long and a short shared prefix.
         rows = [other[:7], text[:12], np.r_[text[:8], other[8:11]], np.r_[text[:2], other[2:9]]]
-        self.examples = [Example(row[: max(data.longest, 3)]) for row in rows]
+        self.examples = [Example(row[: max(longest, 3)]) for row in rows]
         if model.config.is_encoder_decoder:
             pairs = zip(reversed(self.examples), self.examples, strict=True)
             self.examples = [Example(target.input_ids, encoder_ids=source.input_ids) for source, target in pairs]

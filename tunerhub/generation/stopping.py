@@ -14,6 +14,10 @@ GENERATION = "generation_config.json"
 RECORDED = "base_stop_ids"
 
 
+def stop_ids(model: Any) -> list[int]:
+    return _listed(model.generation_config.eos_token_id)
+
+
 def base_stop_ids(source: ModelSource, tokenizer: PreTrainedTokenizerBase, loaded: Any = None) -> list[int]:
     """The base's own end tokens. peft opens an adapter with the base's generation config, so it stops on no others."""
     recorded = recorded_stop_ids(source) if source.adapter else []

@@ -1,5 +1,6 @@
 """The device and the precision that `auto` comes to, and how a model is to be loaded."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -108,6 +109,18 @@ def device_memory(device: torch.device) -> tuple[int, int] | None:
         total = module.get_device_properties(device).total_memory  # Some of Intel's drivers can't tell what is free.
         free = total - module.memory_reserved(device)
     return free + module.memory_reserved(device) - module.memory_allocated(device), total
+
+
+def free_bytes(model: Any, device: torch.device) -> int:
+    """The least that any rank has. A model that is spread over devices has the room of them all."""
+    devices = {weight.device for weight in model.parameters() if weight.device.type == device.type} or {device}
+    known = list(filter(None, map(device_memory, devices)))
+    if known:
+        free = sum(device_free for device_free, _ in known)
+    else:
+        ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE") or 1) if ranks.size() > 1 else 1
+        free = host.free_bytes() // ranks_here
+    return min(ranks.gather(free))
 
 
 def choose_dtype(name: str, device: torch.device, config: Mapping[str, Any]) -> torch.dtype:

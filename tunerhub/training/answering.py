@@ -1,24 +1,21 @@
 """The model's own answers to examples, generated in batches, beside the answers that the examples hold."""
 
-from collections.abc import Iterable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tunerhub import console
 from tunerhub.data.examples import IGNORE, Example
 from tunerhub.distributed import ranks
-from tunerhub.errors import UserError
-from tunerhub.generation import generate
-from tunerhub.generation.generate import Decoding, Prompt
+from tunerhub.errors import RunError, UserError
+from tunerhub.generation.sampler import Sampler
+from tunerhub.generation.samples import Decoding, Prompt, Sample
+from tunerhub.generation.stopping import stop_ids
 from tunerhub.metrics.base import Answer
 from tunerhub.preprocessors.base import Preprocessor
 from tunerhub.training.executor import Executor
-
-# Prompts and answers together. The cache of keys and values takes far less than training does for as many tokens.
-_TOKENS_PER_BUDGET = 4
-_MOST_ROWS = 64
 
 
 class Question(NamedTuple):
@@ -56,9 +53,11 @@ def answers(
     if not questions:
         return []
     longest = max(len(asked.reference) for asked in questions.values())
-    prompts = {index: asked.prompt for index, asked in questions.items()}
-    generated = _generate(executor, tokenizer, prompts, Decoding(most or max(32, 2 * longest)))
-    stops = generate.stop_ids(executor.model)
+    decoding = Decoding(most or max(32, 2 * longest))
+    sampler = executor.sampler(tokenizer)
+    samples = {index: Sample(asked.prompt, decoding) for index, asked in questions.items()}
+    generated = _generate(sampler, samples, executor.engine.lockstep)
+    stops = stop_ids(executor.model)
     # Other special tokens are a part of the answer, such as the tags around a tool call.
     hidden = {*stops, tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
 
@@ -72,36 +71,34 @@ def answers(
     return made
 
 
-def _generate(
-    executor: Executor, tokenizer: Any, prompts: dict[int, Prompt], decoding: Decoding
-) -> dict[int, list[int]]:
-    """By the prompts' keys. A prompt that leaves no room for an answer gets none."""
-    batches = _batches(executor, tokenizer, prompts, decoding.max_new_tokens)
-    if executor.engine.lockstep:
-        batches += [batches[-1]] * (-len(batches) % ranks.size())
-    generated: dict[int, list[int]] = {}
-    with console.counting(f"answering {len(prompts):,} prompts") as show:
-        for batch in batches[ranks.rank() :: ranks.size()]:
-            work = partial(generate.continuations, executor.model, tokenizer, [prompts[key] for key in batch], decoding)
-            generated.update(zip(batch, executor.engine.call(work), strict=True))
-            show(len(generated) * ranks.size())
+def _generate(sampler: Sampler, samples: dict[int, Sample], lockstep: bool) -> dict[int, list[int]]:
+    """By the samples' keys. A prompt that leaves no room for an answer gets none."""
+    limit = sampler.length_limit or math.inf
+    keys = [key for key, sample in samples.items() if len(sample.prompt.continued) <= limit]
+    keys.sort(key=lambda key: len(samples[key].prompt.ids))
+    if not keys:
+        return {}
+    own = {key: samples[key] for key in keys[ranks.rank() :: ranks.size()]}
+    if lockstep:
+        ended = _in_lockstep(sampler, own.values(), filler=samples[keys[0]].prompt)
+    else:
+        ended = sampler.as_completed(own.values())
+    with console.counting(f"answering {len(keys):,} prompts") as show:
+        for count, sample in enumerate(ended, 1):
+            if sample.error:
+                raise RunError(f"a validation row could not be answered: {sample.error}")
+            show(count * ranks.size())
+    generated = {key: sample.ids for key, sample in own.items()}
     return {key: ids for part in ranks.gather(generated) for key, ids in part.items()}
 
 
-def _batches(executor: Executor, tokenizer: Any, prompts: dict[int, Prompt], new_tokens: int) -> list[list[int]]:
-    """Prompts of similar lengths, such that none changes another's answer or cuts it short."""
-    planner = executor.planner
-    batches: list[list[int]] = []
-    last_kind = None
-    may_pad = planner.path.packed or executor.model.config.is_encoder_decoder  # Padding would enter a recurrent state.
-    for key, prompt in sorted(prompts.items(), key=lambda item: len(item[1].ids)):
-        room = generate.room(executor.model, tokenizer, prompt, new_tokens)
-        if room < 1:
-            continue
-        kind = (room, len(prompt.decoder), None if may_pad else len(prompt.ids))
-        rows = min(_MOST_ROWS, _TOKENS_PER_BUDGET * planner.agreed_budget.most // (len(prompt.ids) + room))
-        if kind != last_kind or len(batches[-1]) >= rows or planner.path.unpadded:
-            batches.append([])
-        batches[-1].append(key)
-        last_kind = kind
-    return batches
+def _in_lockstep(sampler: Sampler, samples: Collection[Sample], filler: Prompt) -> Iterator[Sample]:
+    """A rank that is done goes on with a filler, since the others need its part of the weights."""
+    for sample in samples:
+        sampler.add(sample)
+    while any(ranks.gather(sampler.is_busy)):
+        if sampler.is_busy:
+            yield from sampler.step()
+        else:
+            sampler.add(Sample(filler, Decoding(1)))
+            sampler.step()

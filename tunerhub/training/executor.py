@@ -27,6 +27,8 @@ from tunerhub.errors import RunError
 from tunerhub.forward import needs, probe
 from tunerhub.forward.scorer import ForwardPath, Scorer, compile_blocks
 from tunerhub.forward.shared_prefix import SharedPrefix
+from tunerhub.generation.limits import Limits
+from tunerhub.generation.sampler import Sampler
 from tunerhub.models import placement
 from tunerhub.trainers.base import Trainer
 from tunerhub.training import memory
@@ -146,6 +148,14 @@ class Executor:
 
     def log_probs(self, examples: Sequence[Example]) -> list[Tensor]:
         return [rows[0] for rows in self.score(examples)]
+
+    def sampler(self, tokenizer: Any) -> Sampler:
+        """For the weights as they are now. All ranks ask for it together."""
+        engine = self.engine
+        limits = Limits.of(self.model, engine.device)
+        # Where training had to make its passes small, there is little room here too.
+        limits = replace(limits, pass_tokens=min(limits.pass_tokens, max(1, self.planner.agreed_budget.most // 4)))
+        return Sampler(self.model, tokenizer, self.planner.path, limits, engine.call, engine.lockstep)
 
     def _choose_path(self, data: Sequence[Examples], longest: int) -> ForwardPath:
         engine, options = self.engine, self.options

@@ -1,7 +1,6 @@
 """What `micro_batch_tokens: auto` and `gradient_checkpointing: auto` come to, and how much memory was used."""
 
 import math
-import os
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,10 +13,9 @@ from tunerhub.config.schema import TrainOptions
 from tunerhub.cpu import host
 from tunerhub.data.packing import Budget
 from tunerhub.data.store import Examples
-from tunerhub.distributed import ranks
 from tunerhub.errors import UserError
 from tunerhub.forward.needs import Needs
-from tunerhub.models import placement
+from tunerhub.models.placement import free_bytes
 
 # Larger passes than the first are no faster, and are made only to keep a shared prefix together.
 CPU_BUDGET = Budget(usual=640, most=2048)
@@ -124,18 +122,6 @@ def check_fits(chosen: Plan, needs: Needs, options: TrainOptions, largest: int, 
         f"optimizer take about {state / 1e9:.1f} GB, and a pass of {tokens:,} tokens {needed / 1e9:.1f} GB. "
         f"To make it fit, {', or '.join(ways)}. `tunerhub plan`, with the same arguments, finds settings that do."
     )
-
-
-def free_bytes(model: Any, device: torch.device) -> int:
-    """The least that any rank has. A model that is spread over devices has the room of them all."""
-    devices = {weight.device for weight in model.parameters() if weight.device.type == device.type} or {device}
-    known = list(filter(None, map(placement.device_memory, devices)))
-    if known:
-        free = sum(device_free for device_free, _ in known)
-    else:
-        ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE") or 1) if ranks.size() > 1 else 1
-        free = host.free_bytes() // ranks_here
-    return min(ranks.gather(free))
 
 
 def peak(device: torch.device) -> int:

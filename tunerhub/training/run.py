@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-import torch
 from transformers import PreTrainedTokenizerBase
 
 from tunerhub.config.schema import Settings
@@ -16,7 +15,8 @@ from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
 from tunerhub.errors import UserError
 from tunerhub.export.model_folder import ModelWriter
-from tunerhub.generation import generate
+from tunerhub.generation import replies
+from tunerhub.generation.samples import Decoding
 from tunerhub.optim.schedules import Schedule
 from tunerhub.preprocessors.pipeline import Data
 from tunerhub.runs.folder import RunFolder
@@ -113,9 +113,8 @@ class Run:
     def answer(self, prompt: str, max_new_tokens: int = 64) -> str:
         """The model's greedy answer to a user's message."""
         messages = [{"role": "user", "content": prompt}]
-        decoding = generate.Decoding(max_new_tokens)
-        with torch.no_grad():
-            return self.engine.call(lambda: generate.reply(self.model, self.data.preprocessor, messages, decoding)).text
+        sampler = self.executor.sampler(self.data.preprocessor.tokenizer)
+        return replies.reply(sampler, self.data.preprocessor, messages, Decoding(max_new_tokens)).text
 
     def stop(self, reason: str) -> None:
         """Finish the run after this step."""
