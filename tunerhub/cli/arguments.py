@@ -97,6 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     _plan_arguments(_command(commands, "plan", "plan:plan", "say whether a run fits a GPU, without its weights"))
     _eval_arguments(_command(commands, "eval", "saved_models:evaluate", "measure a model on data"))
     _chat_arguments(_command(commands, "chat", "saved_models:chat", "talk to a model"))
+    _serve_arguments(_command(commands, "serve", "serve:serve", "answer OpenAI's API with one model or several"))
     _export_arguments(
         _command(commands, "export", "saved_models:export", "write a checked adapter or standalone model")
     )
@@ -175,10 +176,20 @@ def _chat_arguments(command: argparse.ArgumentParser) -> None:
     add = _model_arguments(command)
     add("--prompt", metavar="TEXT", help="answer this and exit")
     add("--system", metavar="TEXT", help="another system prompt than that of training")
+    add("--tools", metavar="FILE", help="offer the tools in this JSON file; you type what each call returns")
     add("--max-new-tokens", type=_positive, default=512, metavar="N", help="the longest answer (512)")
     add("--temperature", type=_within(0, 100), default=0.0, metavar="T", help="sample at this temperature (0: greedy)")
     add("--top-p", type=_within(0, 1), default=1.0, metavar="P", help="sample from this share of the probability (1)")
     add("--seed", type=_count, metavar="N", help="make sampling repeatable")
+
+
+def _serve_arguments(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("models", nargs="+", metavar="MODEL", help="hub ids, model or adapter folders, runs or checkpoints")
+    add("--host", default="127.0.0.1", metavar="H", help="any but the loopback needs TUNERHUB_API_KEY (127.0.0.1)")
+    add("--port", type=_port, default=8000, metavar="P", help="0 takes a free one (8000)")
+    add("--base", metavar="M", help="the base of the adapters, where that has moved")
+    add("--cfg", metavar="NODE=VALUE", help="set config nodes for all of them, such as model.dtype=bf16", **_SEVERAL)
 
 
 def _export_arguments(command: argparse.ArgumentParser) -> None:
@@ -214,6 +225,12 @@ def _count(text: str) -> int:
 def _positive(text: str) -> int:
     if not _count(text):
         raise argparse.ArgumentTypeError("expected at least 1")
+    return int(text)
+
+
+def _port(text: str) -> int:
+    if _count(text) > 65535:
+        raise argparse.ArgumentTypeError("expected at most 65535")
     return int(text)
 
 

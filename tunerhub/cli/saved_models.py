@@ -13,7 +13,7 @@ from tunerhub import console, disk
 from tunerhub.cli.output import columns, stdout
 from tunerhub.commands import evaluate as evaluating
 from tunerhub.commands import export as exporting
-from tunerhub.commands.chat import ChatSession
+from tunerhub.commands.chat import ChatSession, read_tools_file
 from tunerhub.config import layers
 from tunerhub.config.layers import Layer, Trust
 from tunerhub.console import printable
@@ -89,20 +89,22 @@ def chat(arguments: Namespace) -> None:
     if arguments.top_p != 1 and not arguments.temperature:
         raise UserError("--top-p is for sampling. Set --temperature too.")
     decoding = Decoding(arguments.max_new_tokens, arguments.temperature, arguments.top_p)
+    tools = read_tools_file(Path(arguments.tools).expanduser()) if arguments.tools is not None else ()
     with redirect_stdout(sys.stderr):
         given = _layers(arguments, {"model.base": arguments.base, "preprocessor.system": arguments.system})
-        conversation = ChatSession(arguments.model, given, decoding, arguments.seed)
+        conversation = ChatSession(arguments.model, given, decoding, arguments.seed, tools)
     if arguments.prompt is not None:
         _turn(conversation, arguments.prompt)
         return
-    for line in _typed_lines():
+    for line in _typed_lines(conversation):
+        is_turn = line.strip() or conversation.open_calls  # A tool may return nothing.
         if line.strip() == "/exit":
             return
         if line.strip() == "/reset":
-            conversation.messages = []
-        elif line.strip() and not sys.stdin.isatty():
+            conversation.reset()
+        elif is_turn and not sys.stdin.isatty():
             _turn(conversation, line)
-        elif line.strip():
+        elif is_turn:
             try:
                 _turn(conversation, line)
             except KeyboardInterrupt:
@@ -111,7 +113,7 @@ def chat(arguments: Namespace) -> None:
                 console.error(f"{error} /reset starts a new conversation.")
 
 
-def _typed_lines() -> Iterator[str]:
+def _typed_lines(conversation: ChatSession) -> Iterator[str]:
     """On a terminal, a backslash at the end of a line continues it."""
     if not sys.stdin.isatty():
         yield from (line.rstrip("\r\n") for line in sys.stdin)
@@ -121,7 +123,8 @@ def _typed_lines() -> Iterator[str]:
     console.say("/reset starts over, /exit or Ctrl-D leaves, Ctrl-C drops an answer, and a final \\ continues a line.")
     with suppress(EOFError):
         while True:
-            text = input("\n> ")
+            calls = conversation.open_calls
+            text = input(printable(f"result of {calls[0]['function']['name']}> ") if calls else "\n> ")
             while text.endswith("\\"):
                 text = f"{text[:-1]}\n{input('  ')}"
             yield text
@@ -131,7 +134,8 @@ def _turn(conversation: ChatSession, text: str) -> None:
     def show(piece: str) -> None:
         print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
 
-    conversation.ask(text, show)
+    if conversation.ask(text, show) is None:
+        return
     print(flush=True)
     for remark in conversation.remarks:
         console.note(f"{remark}.")

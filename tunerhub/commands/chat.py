@@ -1,27 +1,55 @@
 """Talking to a model."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from tunerhub import console
 from tunerhub.build.saved_model import SavedModel, inherited_preprocessor
 from tunerhub.commands import provenance
 from tunerhub.config.layers import Layer
-from tunerhub.errors import UserError
-from tunerhub.generation import replies
+from tunerhub.errors import RowError, UserError
+from tunerhub.generation import prompts, replies
+from tunerhub.generation.reading import Part
 from tunerhub.generation.samples import Decoding
 from tunerhub.models.quiet import quiet_libraries
+from tunerhub.preprocessors.base import Tools
+from tunerhub.preprocessors.calls import Call, named_tools
+from tunerhub.preprocessors.cells import as_json
 from tunerhub.preprocessors.messages import Message
+from tunerhub.preprocessors.renderer import QUESTION
+from tunerhub.textfile import read_json
+
+Show = Callable[[str], None]
+
+
+def read_tools_file(path: Path) -> Tools:
+    """A list of tools, or an object with one under `tools`, as a training row or a request has."""
+    given = read_json(path, strict=True)
+    try:
+        tools = named_tools(given.get("tools", given) if isinstance(given, dict) else given)
+    except RowError as error:
+        raise UserError(f"{path}: {error}.") from error
+    if not tools:
+        raise UserError(f"{path} has no tools.")
+    return tools
 
 
 class ChatSession:
-    def __init__(self, name: str, given: Sequence[Layer], decoding: Decoding, seed: int | None = None) -> None:
+    def __init__(
+        self, name: str, given: Sequence[Layer], decoding: Decoding, seed: int | None = None, tools: Tools = ()
+    ) -> None:
         with quiet_libraries():
             self.saved = SavedModel(name, [*inherited_preprocessor(name, given, whole=False), *given])
             self.preprocessor = self.saved.prompter()
+            if tools:
+                self.preprocessor.prompt_ids([QUESTION], tools)  # One that takes none says so before the weights load.
+                prompts.warn_of_unread_calls(self.preprocessor, name)
             self.sampler = self.saved.sampler(self.saved.load())
-        self.decoding, self.seed = decoding, seed
+        self.decoding, self.seed, self.tools = decoding, seed, tools
         self._turns = 0
         self.messages: list[Message] = []
+        self.open_calls: list[Call] = []
+        """The last answer's calls that have no result yet."""
         self.remarks: list[str] = []
         """What the user should know about the last turn."""
         if not self.preprocessor.converses:
@@ -30,19 +58,56 @@ class ChatSession:
         if form:
             console.note(f"the model was trained on prompts of the form {form!r}. Write yours so too.")
 
-    def ask(self, text: str, show: Callable[[str], None] | None = None) -> str:
-        """A turn that fails or is interrupted leaves the conversation as it was."""
+    def reset(self) -> None:
+        self.messages, self.open_calls = [], []
+
+    def ask(self, text: str, show: Show | None = None) -> str | None:
+        """The answer's content. While a call is open the text is its result, and only the last result is answered.
+
+        A turn that fails or is interrupted leaves the conversation as it was.
+        """
         if any("\ud800" <= character <= "\udfff" for character in text):
             raise UserError("the prompt is not valid text in this terminal's encoding.")
-        asked = [*self.messages, {"role": "user", "content": text}]
+        message = {"role": "user", "content": text}
+        if self.open_calls:
+            message |= {"role": "tool", "name": self.open_calls[0]["function"]["name"]}
+        if len(self.open_calls) > 1:
+            self.messages, self.open_calls = [*self.messages, message], self.open_calls[1:]
+            return None
+        return self._answer([*self.messages, message], show)
+
+    def _answer(self, asked: list[Message], show: Show | None) -> str:
         self.preprocessor.findings = set()
         self._turns += 1
         seed = None if self.seed is None else (self.seed, self._turns)
+        transcript = _Transcript(show) if show else None
         with quiet_libraries():
-            reply = replies.reply(self.sampler, self.preprocessor, asked, self.decoding, seed, show)
-        self.messages = [*asked, {"role": "assistant", "content": reply.text}]
+            answer = replies.reply(self.sampler, self.preprocessor, asked, self.decoding, seed, transcript, self.tools)
+        self.messages, self.open_calls = [*asked, answer.reply.as_message()], answer.reply.tool_calls
         findings = sorted(self.preprocessor.findings)
         self.remarks = [message for level, message in findings if level in ("warning", "incomplete")]
-        if not reply.finished:
+        if not answer.finished:
             self.remarks.append("the answer had not ended at --max-new-tokens, or at the model's own limit")
-        return reply.text
+        return answer.reply.content
+
+
+class _Transcript:
+    """Shows reasoning in <think> tags and each call on a line, whatever the model's own markers are."""
+
+    def __init__(self, show: Show) -> None:
+        self._show = show
+        self._last: str | None = None
+
+    def __call__(self, part: Part) -> None:
+        if self._last == "reasoning" and part.kind != "reasoning":
+            self._show("\n</think>\n\n")
+        elif self._last and "call" in (self._last, part.kind):
+            self._show("\n")
+        if part.kind == "reasoning" and self._last != "reasoning":
+            self._show("<think>\n")
+        if part.kind == "call":
+            function = part.value["function"]
+            self._show(f"call: {function['name']}({as_json(function['arguments'])})")
+        else:
+            self._show(part.value)
+        self._last = part.kind

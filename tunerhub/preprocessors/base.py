@@ -89,7 +89,7 @@ class Preprocessor(Component):
 
     def answer_text(self, ids: list[int]) -> str:
         """What the model generated."""
-        return self.tokenizer.decode(ids, skip_special_tokens=True)
+        return self.control_tokens.decode(ids)
 
     def limit_passed(self, example: Example) -> Limit | None:
         """The limit on length that an example breaks, if any."""

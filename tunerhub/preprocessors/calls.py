@@ -32,6 +32,20 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
     return tools
 
 
+def named_tools(value: Any) -> list[dict[str, Any]]:
+    """`read_tools`, for tools that a model is to call: each has a name of its own."""
+    tools = read_tools(value)
+    names = set()
+    for number, tool in enumerate(tools, 1):
+        name = tool["function"].get("name") if isinstance(tool["function"], Mapping) else None
+        if not (name and isinstance(name, str)):
+            raise RowError(f"tool {number} has no name")
+        if name in names:
+            raise RowError(f"two tools are named {brief(name)}")
+        names.add(name)
+    return tools
+
+
 def _tool(given: Mapping[str, Any], what: str) -> dict[str, Any]:
     """A schema goes into the prompt whole. Of what is around it, templates write only the type."""
     if given.get("function") is not None:

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from tunerhub.data.rows import ROLES
 from tunerhub.errors import RowError
+from tunerhub.preprocessors.call_formats import declared_field
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -18,6 +19,20 @@ if TYPE_CHECKING:
 USER_TOKENS = "tunerhub_user_tokens"
 """The key in tokenizer_config.json of the special tokens that an earlier run was asked for."""
 
+# What sets reasoning and tool calls apart inside an answer, in the formats that we read.
+_ANSWER_MARKERS = {
+    *("<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>"),
+    *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+    *("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|tool_call>", "<tool_call|>", '<|"|>'),
+    *(
+        "<｜tool▁calls▁begin｜>",
+        "<｜tool▁call▁begin｜>",
+        "<｜tool▁sep｜>",
+        "<｜tool▁call▁end｜>",
+        "<｜tool▁calls▁end｜>",
+    ),
+    *("<|tool_call_start|>", "<|tool_call_end|>"),
+}
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
 _TAG = re.compile(r"</?(\w+)>")
 _AS_IT_IS = (
@@ -48,6 +63,11 @@ class ControlTokens:
         """What starts or ends a turn or a text."""
         self.forbidden = (self.framing | (special - tags)) - {*named, *tokenizer.init_kwargs.get(USER_TOKENS, ())}
         """Those and the other special tokens, unless the user named them."""
+        declared = str(declared_field(tokenizer)).replace("\\", "")
+        control = self.framing | self.forbidden
+        self.answer_markers = {text for text in control - roles if text in _ANSWER_MARKERS or text in declared}
+        """The control tokens that a reply's reader must see."""
+        self._unspoken = control - self.answer_markers
         self._framing = any_of(self.framing)
         self._forbidden = any_of(self.forbidden)
 
@@ -77,6 +97,16 @@ class ControlTokens:
         match = self._forbidden.match(text.lstrip()) or self._framing.match(text.lstrip())
         ending = None if self.tokenizer.eos_token == self.tokenizer.bos_token else self.tokenizer.eos_token
         return match is not None and match.group() != ending
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """An answer's text. Unlike `skip_special_tokens`, it keeps the special tokens that a row's text may hold."""
+        return self.tokenizer.decode([index for index in ids if index not in self._hidden_ids])
+
+    @cached_property
+    def _hidden_ids(self) -> set[int]:
+        tokens = self.tokenizer.added_tokens_decoder
+        special = {*self.tokenizer.all_special_ids, *(index for index, token in tokens.items() if token.special)}
+        return {index for index in special if index not in tokens or tokens[index].content in self._unspoken}
 
     def spell(self, text: str) -> list[int]:
         """The ids of a text in which the control tokens are ordinary characters."""

@@ -125,7 +125,7 @@ class ChatEncoder:
 
     def answer_text(self, ids: list[int]) -> str:
         """What the model generated, without the white space that the template opens every answer with."""
-        text = self.tokenizer.decode(ids, skip_special_tokens=True)
+        text = self.control_tokens.decode(ids)
         lead = self.renderer.habits.lead
         return text.removeprefix(lead) if lead.isspace() else text
 

@@ -84,6 +84,10 @@ class TextEncoder:
             raise RowError("the prompt has tools, which plain text has no place for")
         return self._ids(messages[-1]["content"], literal=False)
 
+    def opening_ids(self, text: str) -> list[int]:
+        """A text as the start of a document, in which a control token that is only mentioned stays text."""
+        return self._ids(text, literal=bool(self._mentioned_token(text)))
+
     def _document(self, text: str, length: int, reserved: int) -> Encoded:
         if not text.strip():
             return Encoded([])

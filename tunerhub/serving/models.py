@@ -1,0 +1,79 @@
+"""The models that are served, by name."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunerhub.build.saved_model import inherited_preprocessor
+from tunerhub.build.sharing import SharingModel
+from tunerhub.config.layers import Layer
+from tunerhub.errors import UserError, brief
+from tunerhub.generation import prompts
+from tunerhub.generation.sampler import Sampler
+from tunerhub.preprocessors.base import Preprocessor
+from tunerhub.serving.failures import ApiError
+
+# For a model whose config states none.
+_CONTEXT = 32768
+
+
+@dataclass(eq=False)
+class Served:
+    name: str
+    typed: str
+    """As on the command line, which clients may send too."""
+    preprocessor: Preprocessor
+    sampler: Sampler
+
+    @property
+    def context(self) -> int:
+        return self.sampler.length_limit or _CONTEXT
+
+
+def open_models(typed: Sequence[str], given: Sequence[Layer]) -> list[Served]:
+    """What can be refused of any of them is refused before the first one's weights load."""
+    names = names_of(typed)
+    group: list[SharingModel] = []
+    for model in typed:
+        SharingModel(model, [*inherited_preprocessor(model, given, whole=False), *given], group)
+    preprocessors = [saved.prompter() for saved in group]
+    for name, preprocessor in zip(names, preprocessors, strict=True):
+        prompts.warn_of_unread_calls(preprocessor, name)
+    loaded = [saved.load() for saved in group]
+    for saved in group:
+        saved.stop_sharing()
+    # Samplers divide the memory that is free, so they come after all the weights.
+    samplers = [saved.sampler(model, models=len(group)) for saved, model in zip(group, loaded, strict=True)]
+    return list(map(Served, names, typed, preprocessors, samplers))
+
+
+def names_of(typed: Sequence[str]) -> list[str]:
+    """Each folder's name, behind as many of its parents as tell it from the others."""
+    paths = [_parts(model) for model in typed]
+    for model, path in zip(typed, paths, strict=True):
+        if paths.count(path) > 1:
+            raise UserError(f"{model} is named twice.")
+    depths = [1] * len(paths)
+    while True:
+        names = ["/".join(path[-depth:]) for path, depth in zip(paths, depths, strict=True)]
+        counts = Counter(names)
+        if len(counts) == len(names):
+            return names
+        depths = [depth + 1 if counts[name] > 1 else depth for name, depth in zip(names, depths, strict=True)]
+
+
+def _parts(model: str) -> tuple[str, ...]:
+    folder = os.path.abspath(Path(model).expanduser())  # noqa: PTH100 (a link keeps the name that the user gave it)
+    return Path(folder).parts if os.path.isdir(folder) else tuple(model.split("/"))  # noqa: PTH112
+
+
+def find(models: Sequence[Served], name: str) -> Served:
+    matching = [model for model in models if model.name == name] or [model for model in models if model.typed == name]
+    if not matching:
+        listed = ", ".join(model.name for model in models)
+        raise ApiError(
+            f"the model {brief(name)} is not served. Choose from: {listed}.", "model", 404, "model_not_found"
+        )
+    return matching[0]
