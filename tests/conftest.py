@@ -35,7 +35,7 @@ def isolated(tmp_path, monkeypatch, dead_url):
     monkeypatch.setenv("MODELSCOPE_ENDPOINT", dead_url)
     for name in ("MODELSCOPE_HOME", "MODELSCOPE_CACHE"):
         monkeypatch.setenv(name, str(tmp_path / ".cache" / name.lower()))
-    for name in ("TUNERHUB_HUB", "TUNERHUB_WEBHOOK_URL", "MODELSCOPE_API_TOKEN"):
+    for name in ("TUNERHUB_HUB", "TUNERHUB_WEBHOOK_URL", "TUNERHUB_API_KEY", "MODELSCOPE_API_TOKEN"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(registry, "_registered", {})
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # Only a power cut could tell.
@@ -92,6 +92,16 @@ def llama(tmp_path_factory):
     from tunerhub.testing import tiny_model
 
     return tiny_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def caller(tmp_path_factory):
+    from local_serve import train_caller
+
+    folder = tmp_path_factory.mktemp("caller")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(folder / ".cache"))
+        return train_caller(folder)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,9 @@
 import io
+import json
+from pathlib import Path
 
 import pytest
+from local_serve import TOOLS
 from support import chat, load, stock_answer, train
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
@@ -68,3 +71,37 @@ def test_a_model_without_a_template_continues_the_text(cli):
 def test_mistakes_are_named(cli, llama, arguments, message):
     status, out, err = cli("chat", llama, *arguments)
     assert (status, out) == (2, "") and message in err
+
+
+@pytest.mark.slow
+def test_a_tool_is_played_by_hand(cli, caller, monkeypatch):
+    Path("tools.json").write_text(json.dumps(TOOLS))
+    monkeypatch.setattr("sys.stdin", io.StringIO("fox?\nwell\n/reset\ndog?\n/reset\ndog?\none\ntwo\n"))
+    sky, time = 'call: sky({"city": "Oslo"})\n', "call: time({})\n"
+    expected = f"<think>\nHm.\n</think>\n\n{sky}It is well.\n{sky}{time}{sky}{time}One, two.\n"
+    assert cli("chat", caller, "--tools", "tools.json") == (0, expected, "")
+    assert cli("chat", caller, "--tools", "tools.json", "--prompt", "dog?") == (0, sky + time, "")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("[", "line 1"), ('{"tools": []}', "no tools"), ('[{"description": "a"}]', "has no name")]
+)
+def test_a_wrong_file_of_tools_is_named(cli, llama, text, message):
+    Path("tools.json").write_text(text)
+    status, _, err = cli("chat", llama, "--tools", "tools.json")
+    assert status == 2 and "tools.json" in err and message in err
+
+
+@pytest.mark.slow
+def test_special_tokens_that_a_run_added_are_in_its_answers(cli, llama):
+    train(llama, [chat("one", "<mine>fox")], MEMORISE, {"preprocessor.plugins.special_tokens.add": ["<mine>"]})
+    assert cli("chat", "run", "--prompt", "one")[1] == "<mine>fox\n"
+
+
+def test_a_turn_computes_only_what_is_new(llama):
+    session, lengths = ChatSession(str(llama), [], Decoding(1)), []
+    session.ask("the quick brown fox " * 30)
+    embedding = session.sampler.model.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].numel()))
+    session.ask("and?")
+    assert 0 < sum(lengths) < 30

@@ -35,11 +35,15 @@ def texts_in(value: Any) -> Iterator[str]:
             left += item
 
 
+def refuse_control_tokens(preprocessor: Preprocessor, value: Any) -> None:
+    for text in texts_in(value):
+        preprocessor.control_tokens.refuse(text)
+
+
 def checked_prompt(preprocessor: Preprocessor, conversation: Conversation) -> list[int]:
     """Raises `RowError` if a text would become a control token, or the prompt would leave anything out."""
     messages, tools = conversation.messages, conversation.tools
-    for text in texts_in([messages, tools]):
-        preprocessor.control_tokens.refuse(text)
+    refuse_control_tokens(preprocessor, [messages, tools])
     if isinstance(preprocessor, Chat) and preprocessor.converses:
         encoder = preprocessor.chat_encoder
         answered = [*(adapting.with_plain_arguments(message, encoder.steps) for message in messages), MARKED_ANSWER]

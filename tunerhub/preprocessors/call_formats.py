@@ -20,7 +20,8 @@ from tunerhub.textfile import unique_keys
 Function = tuple[str, Any]
 """A call's name and arguments."""
 
-_CONSTANTS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
+_CONSTANTS = {"true": True, "false": False, "null": None}
+_MALFORMED = (ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError)
 
 
 def _refuse_constant(name: str) -> None:
@@ -72,7 +73,7 @@ class Format(NamedTuple):
         try:
             functions = self.read(cursor)
             as_json(functions).encode()  # An escape may stand for half a character.
-        except (ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
+        except _MALFORMED:
             return [], 0
         if not all(isinstance(name, str) and name in schemas and isinstance(given, dict) for name, given in functions):
             return [], 0
@@ -90,13 +91,19 @@ def _from_object(call: Any) -> Function:
 
 def _typed(text: str, schema: Any) -> Any:
     """XML writes the text "1" as it does the number, so only the tool's schema tells them apart."""
-    try:
-        value = _CONSTANTS[text.strip()] if text.strip() in _CONSTANTS else _JSON.decode(text)
-    except ValueError:
-        return text
     types = _types(schema)
-    is_null = value is None and "null" in types
-    return text if isinstance(value, str) or ("string" in types and not is_null) else value
+    if "string" in types:
+        return None if "null" in types and text in ("null", "None") else text
+    try:
+        value = _JSON.decode(text)
+    except ValueError:
+        if not text.startswith(("{", "[", "True", "False", "None")):
+            return text
+        try:
+            value = _python_value(ast.parse(text, mode="eval").body)  # As Jinja writes a value by itself.
+        except _MALFORMED:
+            return text
+    return text if isinstance(value, str) else value
 
 
 def _types(schema: Any) -> list[Any]:
@@ -179,9 +186,13 @@ def _python(cursor: Cursor) -> list[Function]:
         for call in value.elts if isinstance(value, ast.List) else [value]:
             if not isinstance(call, ast.Call) or call.args or not all(keyword.arg for keyword in call.keywords):
                 raise ValueError("not a call with named arguments")
-            pairs = [(keyword.arg, ast.literal_eval(_Constants().visit(keyword.value))) for keyword in call.keywords]
-            functions.append((ast.unparse(call.func), json.loads(json.dumps(unique_keys(pairs), allow_nan=False))))
+            pairs = [(keyword.arg, _python_value(keyword.value)) for keyword in call.keywords]
+            functions.append((ast.unparse(call.func), unique_keys(pairs)))
     return functions
+
+
+def _python_value(node: ast.expr) -> Any:
+    return json.loads(json.dumps(ast.literal_eval(_Constants().visit(node)), allow_nan=False))
 
 
 class _Constants(ast.NodeTransformer):
