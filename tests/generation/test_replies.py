@@ -17,7 +17,7 @@ from tunerhub.generation.replies import Reply, TextStream, read_reply
 from tunerhub.generation.samples import Decoding, Prompt, Sample
 from tunerhub.preprocessors.cells import as_json
 from tunerhub.preprocessors.chat import Chat
-from tunerhub.preprocessors.messages import Conversation
+from tunerhub.preprocessors.messages import Conversation, read_messages
 from tunerhub.testing import tiny_tokenizer
 
 ARGUMENTS = {"city": 'Zürich, "Ost": 猫\n  x', "zip": "8000", "days": 3, "more": {"at": [1.5, None]}, "hot": True}
@@ -267,3 +267,16 @@ def test_a_required_call_is_begun_as_in_training(name, public_data):
         prompt, answer = prompts.begun_call(preprocessor, Conversation([QUESTION], TOOLS), names)
         assert answer and example.input_ids[: len(prompt + answer)].tolist() == prompt + answer
         assert ("weather" in preprocessor.answer_text(answer)) == (names == ["weather"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TERMINATORS)
+def test_a_clients_result_is_asked_about_as_in_training(name, public_data):
+    preprocessor = prompter(tokenizer_for(name, public_data))
+    sent = {"id": "call_0123456789abcdef", **call("weather", '{"city": "Oslo"}')}
+    messages = [{"role": "system", "content": "Be brief."}, QUESTION]
+    messages.append({"role": "assistant", "content": None, "refusal": None, "tool_calls": [sent]})
+    messages.append({"role": "tool", "tool_call_id": sent["id"], "content": "sunny"})
+    ids = prompts.checked_prompt(preprocessor, Conversation(read_messages(messages, "messages"), TOOLS))
+    examples = preprocessor.encode({"messages": [*messages, {"role": "assistant", "content": "No."}], "tools": TOOLS})
+    assert examples[-1].input_ids[: len(ids)].tolist() == ids

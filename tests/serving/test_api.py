@@ -149,7 +149,9 @@ def test_a_completion_continues_texts_and_token_ids(client, llama):
 @pytest.mark.filterwarnings("ignore:deprecated")
 def test_models_without_a_chat_template(chats):
     tiny_model("text", tokenizer=tiny_tokenizer(chat_template=None))
-    train(tiny_model("t5", "t5"), chats, {"preprocessor.source_prefix": "answer: ", "tuner.type": "full"})
+    limited = tiny_tokenizer()
+    limited.model_max_length = 512
+    train(tiny_model("t5", "t5", limited), chats, {"preprocessor.source_prefix": "answer: ", "tuner.type": "full"})
     model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained("run/model"), AutoTokenizer.from_pretrained("run/model")
     output = model.generate(**tokenizer("answer: one", return_tensors="pt"), max_new_tokens=7)
     expected = tokenizer.decode(output[0], skip_special_tokens=True)
@@ -162,7 +164,7 @@ def test_models_without_a_chat_template(chats):
         for name, messages, tools, message in (
             ("text", chat("one", "two", "three"), [], "takes one message"),
             ("text", chat("one"), TOOLS, "has tools"),
-            ("run", chat("z" * 3000), [], "does not fit"),
+            ("run", chat("z" * 600), [], "does not fit"),
         ):
             with pytest.raises(openai.BadRequestError, match=message):
                 client.chat.completions.create(model=name, tools=tools, **messages)

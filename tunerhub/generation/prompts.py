@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from tunerhub import console
 from tunerhub.data.examples import IGNORE
-from tunerhub.errors import RowError, UserError
+from tunerhub.errors import RowError, UserError, brief
 from tunerhub.generation.reading import ReplyReader
 from tunerhub.generation.replies import Reply
 from tunerhub.preprocessors import adapting, spans
@@ -35,15 +35,19 @@ def texts_in(value: Any) -> Iterator[str]:
             left += item
 
 
-def refuse_control_tokens(preprocessor: Preprocessor, value: Any) -> None:
+def check_texts(preprocessor: Preprocessor, value: Any) -> None:
     for text in texts_in(value):
         preprocessor.control_tokens.refuse(text)
+        try:
+            text.encode()
+        except UnicodeError as error:  # An escape in a call's arguments may stand for half a character.
+            raise RowError(f"the text {brief(text, 40)} is not valid Unicode") from error
 
 
 def checked_prompt(preprocessor: Preprocessor, conversation: Conversation) -> list[int]:
     """Raises `RowError` if a text would become a control token, or the prompt would leave anything out."""
     messages, tools = conversation.messages, conversation.tools
-    refuse_control_tokens(preprocessor, [messages, tools])
+    check_texts(preprocessor, [messages, tools])
     if isinstance(preprocessor, Chat) and preprocessor.converses:
         encoder = preprocessor.chat_encoder
         answered = [*(adapting.with_plain_arguments(message, encoder.steps) for message in messages), MARKED_ANSWER]

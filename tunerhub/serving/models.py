@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tunerhub import console
 from tunerhub.build.saved_model import inherited_preprocessor
 from tunerhub.build.sharing import SharingModel
+from tunerhub.commands import provenance
 from tunerhub.config.layers import Layer
 from tunerhub.errors import UserError, brief
 from tunerhub.generation import prompts
@@ -39,8 +41,11 @@ def open_models(typed: Sequence[str], given: Sequence[Layer]) -> list[Served]:
     for model in typed:
         SharingModel(model, [*inherited_preprocessor(model, given, whole=False), *given], group)
     preprocessors = [saved.prompter() for saved in group]
-    for name, preprocessor in zip(names, preprocessors, strict=True):
+    for name, saved, preprocessor in zip(names, group, preprocessors, strict=True):
         prompts.warn_of_unread_calls(preprocessor, name)
+        form = provenance.prompt_format(saved)
+        if form:
+            console.note(f"{name} was trained on prompts of the form {form!r}. Clients must write theirs so too.")
     loaded = [saved.load() for saved in group]
     for saved in group:
         saved.stop_sharing()

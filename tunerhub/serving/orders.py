@@ -36,7 +36,7 @@ def chat_order(model: Served, asked: ChatRequest) -> Order:
     _refuse_huge(model, [asked.messages, asked.tools], "messages")
     with _blaming("tools"):
         tools = [] if asked.tool_choice == "none" else named_tools(asked.tools)
-        prompts.refuse_control_tokens(preprocessor, tools)
+        prompts.check_texts(preprocessor, tools)
     required = _required_tools(asked.tool_choice, tools)
     with _blaming("messages"):
         conversation = Conversation(read_messages(asked.messages, "messages"), tools)
