@@ -27,7 +27,7 @@ from tunerhub import disk  # noqa: E402
 from tunerhub.doctor.findings import shareable  # noqa: E402
 
 PART_SECONDS = 540
-CONTESTS = ["-".join(words) for words in product(SIZES, ("lora", "qlora"), workloads.shapes())]
+CONTESTS = ["-".join(words) for words in product(SIZES, ("lora", "qlora", "answers"), workloads.shapes())]
 DATA = "seeded token ids, with the lengths, targets and shared prefixes of the real workloads"
 
 
@@ -68,17 +68,20 @@ def _verdict(checks: list[Measured]) -> Measured:
 
 
 def benchmark(name: str, scratch: Path, deadline: float) -> Measured:
-    size, tuner, workload = name.split("-")
+    size, method, workload = name.split("-")
     if size != "tiny" and not torch.cuda.is_available():
         return {"status": "skipped", "detail": "torch sees no CUDA device"}
-    if tuner == "qlora" and not find_spec("bitsandbytes"):
+    if method == "qlora" and not find_spec("bitsandbytes"):
         return {"status": "skipped", "detail": "bitsandbytes is not installed"}
     if not (model := scratch / size).exists():  # The parts of one size share it.
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             (unfinished := Path(folder, size)).mkdir()
             python([HERE / "random_model.py", size, unfinished], scratch, deadline)
             unfinished.rename(model)
-    return contest.hold(model, tuner, workload, 2 if size == "tiny" else 16, deadline) | {"data": DATA}
+    if method == "answers":
+        command = [HERE / "random_answers.py", model, workload, 4 if size == "tiny" else 512]
+        return {"status": "ok", "detail": "", "runs": json.loads(python(command, scratch, deadline)), "data": DATA}
+    return contest.hold(model, method, workload, 2 if size == "tiny" else 16, deadline) | {"data": DATA}
 
 
 def part(name: str, scratch: Path) -> Measured:

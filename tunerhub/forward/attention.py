@@ -211,13 +211,13 @@ def unfused(
     sinks: Tensor | None,
 ) -> Tensor:
     """Soft-capped scores and attention sinks, which PyTorch's fused kernels can't express."""
-    query_count, key_count = q.shape[2], k.shape[2]
+    key_count = k.shape[2]
     scores = q @ sdpa.ungrouped(k, q).transpose(2, 3) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
     scores = scores + bias.to(scores.dtype)
     if sinks is not None:
-        scores = torch.cat([scores, sinks.to(scores.dtype).view(1, -1, 1, 1).expand(-1, -1, query_count, -1)], dim=-1)
+        scores = torch.cat([scores, sinks.to(scores.dtype).view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
     weights = scores.softmax(-1, dtype=torch.float32)[..., :key_count].to(v.dtype)
     return functional.dropout(weights, dropout) @ sdpa.ungrouped(v, q)
 

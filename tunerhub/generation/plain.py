@@ -56,7 +56,8 @@ class PlainBatcher:
             return [first]
         alike = [other for other in self.waiting if self._kind(other) == self._kind(first)]
         alike.sort(key=lambda other: abs(_length(other) - _length(first)))
-        batch, longest = [], 0
+        batch: list[Sample] = []
+        longest = 0
         for sample in alike[: self.limits.sequences]:
             longest = max(longest, len(sample.prompt.ids) + sample.room)
             if batch and (len(batch) + 1) * longest > _TOKENS_PER_PASS_TOKEN * self.limits.pass_tokens:

@@ -77,8 +77,8 @@ class Sampler:
 
     def step(self) -> list[Sample]:
         """Go on by a token, or on the plain path by a batch. Returns the samples that have ended since the last."""
-        for batcher in filter(None, (self._packed, self._plain)):
-            if batcher.waiting or batcher.running:
+        for batcher in (self._packed, self._plain):
+            if batcher and (batcher.waiting or batcher.running):
                 self._step(batcher)
         ended = [sample for sample in self._unfinished if sample.end]
         if ended:
