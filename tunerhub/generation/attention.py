@@ -45,9 +45,9 @@ class Block:
         self._places_on = cache(partial(sent, self.places.ravel()))
         self._biases: dict[tuple[object, ...], Tensor] = {}
 
-    def gather(self, states: Tensor) -> Tensor:
+    def gather(self, states: Tensor, buffer: Tensor) -> Tensor:
         """Sequences by heads by tokens by width."""
-        rows = states.index_select(0, self._places_on(states.device))
+        rows = torch.index_select(states, 0, self._places_on(states.device), out=buffer[: self.places.size])
         return rows.unflatten(0, self.places.shape).transpose(1, 2)
 
     def bias(self, rule: Rule, like: Tensor) -> Tensor:
@@ -70,11 +70,20 @@ class Layout:
         self.blocks = [Block(group) for group in _groups(spans, keys_a_call)]
         self.query_counts = [math.prod(block.shape) for block in self.blocks]
         self._stored, self._numbers = stored, count()
+        self._buffers: dict[tuple[object, ...], Tensor] = {}
         self._new_on = cache(partial(sent, np.concatenate([span.places[-span.new :] for span in spans])))
 
     def store(self, states: Tensor) -> Tensor:
         """Takes a layer's new keys or values as transformers shapes them, and gives all of them, by place."""
         return self._stored.write(next(self._numbers), self._new_on(states.device), states[0].transpose(0, 1))
+
+    def buffer(self, role: str, states: Tensor) -> Tensor:
+        """Where each block gathers, in every layer. On a CPU, fresh memory would cost more than the attention."""
+        key = (role, states.shape[1:], states.dtype, states.device)
+        if key not in self._buffers:
+            rows = max(block.places.size for block in self.blocks)
+            self._buffers[key] = states.new_empty((rows, *states.shape[1:]))
+        return self._buffers[key]
 
 
 def _groups(spans: Sequence[Span], keys_a_call: int) -> list[list[Span]]:
@@ -125,10 +134,12 @@ def _attend(
     layout = _layout.get()
     keys, values = layout.store(key.to(value.dtype)), layout.store(value)
     queries = query[0].transpose(0, 1).to(value.dtype).split(layout.query_counts)
+    key_buffer, value_buffer = layout.buffer("keys", keys), layout.buffer("values", values)
     outputs = []
     for block, own in zip(layout.blocks, queries, strict=True):
         q = own.unflatten(0, block.shape).transpose(1, 2)
-        k, v, bias = block.gather(keys), block.gather(values), block.bias(attention_mask.rule, value)
+        k, v = block.gather(keys, key_buffer), block.gather(values, value_buffer)
+        bias = block.bias(attention_mask.rule, value)
         if softcap is not None or s_aux is not None:
             output = unfused(q, k, v, bias, 0.0, scaling, softcap, s_aux)
         elif q.shape[2] == 1:  # The heads of a group stand in for queries, so that their keys are read once.
