@@ -10,6 +10,7 @@ __version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from tunerhub.build.saved_model import load_model as load_model
+    from tunerhub.commands.predict.in_memory import predict as predict
     from tunerhub.commands.train import Training as Training
     from tunerhub.commands.train import build_trainer as build_trainer
     from tunerhub.commands.train import load_config as load_config
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from tunerhub.preprocessors.base import Encoded as Encoded
     from tunerhub.preprocessors.base import Preprocessor as Preprocessor
     from tunerhub.preprocessors.base import PreprocessorPlugin as PreprocessorPlugin
+    from tunerhub.preprocessors.base import RowPrompt as RowPrompt
     from tunerhub.preprocessors.chat import Chat as Chat
     from tunerhub.preprocessors.conversations import ChatEncoder as ChatEncoder
     from tunerhub.preprocessors.conversations import read_conversation as read_conversation
@@ -57,6 +59,7 @@ if TYPE_CHECKING:
 
 _NAMES_BY_MODULE = {
     "build.saved_model": ["load_model"],
+    "commands.predict.in_memory": ["predict"],
     "commands.train": ["Training", "build_trainer", "load_config", "train"],
     "component": ["Mark"],
     "config.editable": ["Config"],
@@ -77,7 +80,7 @@ _NAMES_BY_MODULE = {
     "models.source": ["ModelSource"],
     "optim.optimizers": ["Optimizer"],
     "optim.schedules": ["Schedule"],
-    "preprocessors.base": ["Encoded", "Preprocessor", "PreprocessorPlugin"],
+    "preprocessors.base": ["Encoded", "Preprocessor", "PreprocessorPlugin", "RowPrompt"],
     "preprocessors.chat": ["Chat"],
     "preprocessors.conversations": ["ChatEncoder", "read_conversation"],
     "preprocessors.messages": ["Conversation"],

@@ -1,5 +1,6 @@
 """Writing files and folders so that each appears whole or not at all, even if the process is killed."""
 
+import errno
 import gc
 import os
 import shutil
@@ -51,8 +52,25 @@ def move(path: Path, target: Path) -> Path:
         time.sleep(pauses.pop(0))  # A virus scanner opens each new file for a moment.
 
 
+def move_to_new(path: Path, target: Path) -> None:
+    """Rename a file, or raise `FileExistsError` if the name is taken."""
+    try:
+        os.link(path, target)  # Unlike a rename, it checks and names in one step.
+    except OSError:
+        if os.path.lexists(target):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(target)) from None
+        move(path, target)  # Some file systems have no links.
+    path.unlink(missing_ok=True)
+    sync(target.parent)
+
+
+def partial_name(path: Path) -> Path:
+    """Where a file or a folder is written, until it is whole."""
+    return path.with_name(_PARTIAL + path.name)
+
+
 def write_text(path: Path, text: str) -> None:
-    partial = path.with_name(_PARTIAL + path.name)
+    partial = partial_name(path)
     try:
         with writing(path):
             partial.write_text(text, encoding="utf-8", newline="\n")  # As its checksum was worked out.
@@ -79,7 +97,7 @@ def claimed(path: Path) -> Iterator[None]:
         try:
             lock.acquire()
         except Timeout:
-            raise UserError(f"another process is writing {path}. Wait for it, or name another folder.") from None
+            raise UserError(f"another process is writing {path}. Wait for it, or choose another name.") from None
     try:
         yield
     finally:
@@ -91,7 +109,7 @@ def claimed(path: Path) -> Iterator[None]:
 @contextmanager
 def scratch_folder(path: Path) -> Iterator[Path]:
     """A folder beside `path` that lasts as long as the block, or after a kill until `clear_partial`."""
-    partial = path.with_name(_PARTIAL + path.name)
+    partial = partial_name(path)
     shutil.rmtree(partial, ignore_errors=True)
     try:
         with writing(path):

@@ -96,6 +96,7 @@ def _parser() -> argparse.ArgumentParser:
 
     _plan_arguments(_command(commands, "plan", "plan:plan", "say whether a run fits a GPU, without its weights"))
     _eval_arguments(_command(commands, "eval", "saved_models:evaluate", "measure a model on data"))
+    _predict_arguments(_command(commands, "predict", "predict:predict", "write a model's answer to each row of a file"))
     _chat_arguments(_command(commands, "chat", "saved_models:chat", "talk to a model"))
     _export_arguments(
         _command(commands, "export", "saved_models:export", "write a checked adapter or standalone model")
@@ -169,6 +170,17 @@ def _eval_arguments(command: argparse.ArgumentParser) -> None:
     add("--predictions", metavar="FILE", help="save the greedy answers in a new JSON Lines file")
     add("--max-new-tokens", type=_positive, metavar="N", help="the longest answer (twice the longest reference)")
     add("--json", action="store_true", help="print {model, examples, metrics, baseline}")
+
+
+def _predict_arguments(command: argparse.ArgumentParser) -> None:
+    add = _model_arguments(command)
+    add("--data", metavar="D", required=True, help="files, folders, globs or hub ids", **_SEVERAL)
+    add("--to", metavar="FILE", required=True, help="a new file that ends in .jsonl, .csv or .xlsx")
+    add("--max-new-tokens", type=_positive, default=512, metavar="N", help="the longest answer (512)")
+    add("--temperature", type=_within(0, 100), default=0.0, metavar="T", help="sample at this temperature (0: greedy)")
+    add("--top-p", type=_within(0, 1), default=1.0, metavar="P", help="sample from this share of the probability (1)")
+    add("--seed", type=_count, default=0, metavar="S", help="with a row's number, it decides that row's sample (0)")
+    add("--resume", action="store_true", help="go on with the rows that an earlier start did not finish")
 
 
 def _chat_arguments(command: argparse.ArgumentParser) -> None:

@@ -144,6 +144,15 @@ def sequences_of(examples: Iterable[Example]) -> list[TokenSequence]:
     return [sequence for example in examples for sequence in example.sequences]
 
 
+def last_answer(labels: NDArray[np.integer[Any]]) -> tuple[int, int]:
+    """Where the last unbroken run of tokens with loss starts and ends. With none, an empty run after all tokens."""
+    trained = np.flatnonzero(labels != IGNORE)
+    if not len(trained):
+        return len(labels), len(labels)
+    starts = trained[np.diff(trained, prepend=-2) > 1]
+    return int(starts[-1]), int(trained[-1]) + 1
+
+
 def _joined(arrays: list[Ids]) -> Ids:
     """A single array is not copied, so that editing it edits the example."""
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

@@ -35,15 +35,12 @@ class Opened:
     """What the readers have had to say so far."""
 
     def rows(self) -> Iterator[Row]:
-        renames = {column_key(old): new for old, new in self.source.columns.items()}
-        unseen = set(renames)
+        unseen = set(map(column_key, self.source.columns))
         row = None
         for row in islice(self.read(), self.source.limit):
-            if renames:
-                keys = {key: column_key(key) for key in row.data}
-                unseen -= set(keys.values())
-                kept = {key: value for key, value in row.data.items() if keys[key] not in renames}
-                moved = {renames[keys[key]]: value for key, value in row.data.items() if keys[key] in renames}
+            if self.source.columns:
+                unseen -= set(map(column_key, row.data))
+                kept, moved = renamed(row.data, self.source)
                 yield row._replace(data=kept | moved if self.source.other_columns == "keep" else moved)
             else:
                 yield row
@@ -52,6 +49,13 @@ class Opened:
         if unseen:
             old = min(unseen)
             raise UserError(f"{self.source.name} has no column {old!r} to rename. {suggest(old, map(str, row.data))}")
+
+
+def renamed(row: dict[str, Any], source: Source) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The columns that the source doesn't rename, and the others under their new names."""
+    renames = {column_key(old): new for old, new in source.columns.items()}
+    kept = {name: value for name, value in row.items() if column_key(name) not in renames}
+    return kept, {renames[column_key(name)]: value for name, value in row.items() if name not in kept}
 
 
 def from_memory(rows: Iterable[Any], name: str, limit: int | None = None) -> Opened:

@@ -32,6 +32,8 @@ _VERDICTS = {"bad", "wrong", "incorrect", "rejected", "negative", "failed", "fai
 _SETTINGS = {"parallel_tool_calls", "skip_prompt_formatting"}
 _RENDERINGS = {"text", "prompt", "formatted", "content"}
 _ANSWERS = {"chosen", "chosen_response", "rejected", "rejected_response", "rejected_messages"}
+_BESIDE_A_QUESTION = (*shapes.CONTEXTS, *shapes.SYSTEMS, *shapes.TOOLS, "history")
+_OF_A_PROMPT = {*_BESIDE_A_QUESTION, *shapes.MESSAGES, *shapes.PROMPTS} - {"user", "human"}  # Those may name a person.
 _ROW_NUMBER = re.compile(r"|unnamed:_?\d+|__index_level_\d+__")
 _ADDRESS_OR_HASH = re.compile(r"[a-z][a-z\d]+://\S+|<urn:\S+>|(\w+:)?[\da-f]{32,128}")
 
@@ -53,6 +55,24 @@ def shape(name: str, row: Columns, used: Collection[str], kind: Kind, are_named:
         raise RowError(_question(reasons[None], row, kind))
     unused = "; ".join(f"{reason}, not used: {some(columns, 8)}" for reason, columns in sorted(reasons.items()))
     return f"{name} ({unused})" if unused else name
+
+
+def left_out(row: Columns, used: Collection[str], kind: Kind, are_named: bool = False) -> list[str]:
+    """The columns that a prompt does without, and that training would ask about.
+
+    One that is named like a part of a prompt is a `RowError`, unless the prompt's columns `are_named`.
+    """
+    filled = [column for column, value in row.items() if column not in used and not keys.is_empty(value)]
+    unused = [column for column in filled if _reason(column, row[column], row, used, kind) is None]
+    for column in () if are_named else unused:
+        meant = column if column in _OF_A_PROMPT else nearest(column, {*_BESIDE_A_QUESTION} - row.keys())
+        if meant:
+            misspelt = f" Did you mean {meant!r}?" if meant != column else ""
+            raise RowError(
+                f"the row is read as {kind}, whose prompt would lack the column {column!r} = {brief(row[column], 40)}."
+                f"{misspelt} Name the prompt's columns in preprocessor.src_txt, or add {column} to preprocessor.ignore"
+            )
+    return unused
 
 
 def _reason(column: str, value: Any, row: Columns, used: Collection[str], kind: Kind) -> str | None:

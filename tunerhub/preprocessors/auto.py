@@ -4,10 +4,11 @@ from functools import cached_property
 from typing import Any
 
 from tunerhub.data.examples import Example
-from tunerhub.preprocessors import keys, shapes, tokenized
-from tunerhub.preprocessors.base import Tools
+from tunerhub.data.stats import DataStats
+from tunerhub.preprocessors import cells, keys, shapes, tokenized
+from tunerhub.preprocessors.base import RowPrompt, Tools
 from tunerhub.preprocessors.chat import Chat
-from tunerhub.preprocessors.messages import Message
+from tunerhub.preprocessors.messages import Conversation, Message
 from tunerhub.preprocessors.text import Text, TextEncoder
 
 _CHAT, _TEXT, _TOKENS = "a prompt and an answer", "plain text", "token ids"
@@ -20,6 +21,7 @@ class Auto(Chat):
         pass
 
     options: Options
+    _read_only_documents = False
 
     @cached_property
     def _text_encoder(self) -> TextEncoder:
@@ -50,6 +52,31 @@ class Auto(Chat):
         if kind == _TOKENS:
             return self.record(self._token_encoder.encode(row))
         return super().encode(row)
+
+    def finish(self, stats: DataStats) -> None:
+        super().finish(stats)
+        self._read_only_documents = {finding.message.split(" (")[0] for finding in stats.of("shape")} == {"text"}
+
+    def prompt_of(self, row: dict[str, Any]) -> RowPrompt:
+        with keys.accounting(self.options.ignore):
+            kind = self._kind_without_answer(row)
+        if kind == _TEXT:
+            return self._text_encoder.prompt_of(row)
+        if kind == _TOKENS:
+            return self._token_encoder.prompt_of(row)
+        return super().prompt_of(row)
+
+    def _kind_without_answer(self, row: dict[str, Any]) -> str:
+        if self.options.src_txt and not self.options.tgt_txt:  # Only an answer's column would tell, so the run does.
+            return _TEXT if self._read_only_documents else _CHAT
+        kind = self.kind_of(row)
+        lacks_its_question = not cells.by_key(row).nulls.isdisjoint((*shapes.PROMPTS, *shapes.MESSAGES))
+        return _CHAT if kind == _TEXT and lacks_its_question else kind
+
+    def _write_prompt(self, conversation: Conversation) -> RowPrompt:
+        if self.converses:
+            return super()._write_prompt(conversation)
+        return self._text_encoder.bare_question(conversation, self.options.system)
 
     def prompt_ids(self, messages: list[Message], tools: Tools = ()) -> list[int]:
         if self.converses:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tunerhub.component import Component
 from tunerhub.config.schema import PreprocessorOptions
-from tunerhub.data.examples import Example
+from tunerhub.data.examples import Example, last_answer
 from tunerhub.data.stats import DataStats, Level
-from tunerhub.errors import UserError
+from tunerhub.errors import RowError, UserError, cause
 from tunerhub.preprocessors.control import ControlTokens
 
 if TYPE_CHECKING:
@@ -27,6 +27,22 @@ class Encoded:
     """What the audit should say of the row, as in `Preprocessor.report`."""
     stop_ids: set[int] = field(default_factory=set)
     """The tokens that the examples teach the model to stop with."""
+
+
+@dataclass(frozen=True)
+class RowPrompt:
+    """What a row asks, without any answer that it holds."""
+
+    ids: Sequence[int]
+    """The tokens that training puts before the row's last answer. An encoder-decoder's go to its encoder."""
+    messages: Sequence[dict[str, Any]] = ()
+    tools: Tools = ()
+    unused: Sequence[str] = ()
+    """The row's columns that are left out although they aren't plainly metadata. The user is told of them."""
+    is_document: bool = False
+    """The row has no answer apart from its text, so the model continues all of it."""
+    opening: str = ""
+    """White space that ends the prompt's text, but that a tokenizer joins to the next word. The model writes it."""
 
 
 class Limit(NamedTuple):
@@ -87,6 +103,25 @@ class Preprocessor(Component):
         """The tokens that ask for the next answer, with these tools on offer, written as in training."""
         raise UserError(f"the preprocessor {type(self).__name__} can't write a prompt. Set preprocessor.type=chat.")
 
+    def prompt_of(self, row: dict[str, Any]) -> RowPrompt:
+        """The prompt of a row that may lack its answer. By default it is cut from the row's last example."""
+        advice = f"To read rows without their answers, {type(self).__name__} needs a prompt_of method of its own"
+        try:
+            examples = self.encode(row)
+        except (RowError, LookupError, TypeError, AttributeError) as error:
+            raise RowError(f"{error if isinstance(error, RowError) else cause(error)}. {advice}") from error
+        if not examples or not examples[-1].targets:
+            raise RowError(f"the row has no answer to find its prompt by. {advice}")
+        sequence = examples[-1].sequences[0]
+        if len(sequence.encoder_ids):
+            return RowPrompt(sequence.encoder_ids.tolist())
+        start, end = last_answer(sequence.labels)
+        if start <= 1:
+            raise RowError(f"every token of the row has loss, so its prompt can't be told from its answer. {advice}")
+        if self.tokenizer.decode(sequence.input_ids[end:].tolist(), skip_special_tokens=True).strip():
+            raise RowError(f"the row goes on after its last answer. {advice}")
+        return RowPrompt(sequence.input_ids[:start].tolist())
+
     def answer_text(self, ids: list[int]) -> str:
         """What the model generated."""
         return self.tokenizer.decode(ids, skip_special_tokens=True)
@@ -137,6 +172,8 @@ class PreprocessorPlugin(Component):
     """True promises that its edits depend only on the rows, the tokenizer, the options and the class's own file."""
     adds_tokens: ClassVar[int] = 0
     """The most tokens that `edit_example` adds. A document's windows leave room for them."""
+    only_removes_rows: ClassVar[bool] = False
+    """True promises that `edit_rows` changes no row. It is then not asked about rows to predict."""
     named_tokens: Collection[str] = ()
     """Special tokens that a row's text may hold although the tokenizer had them already. Set in `edit_tokenizer`."""
 

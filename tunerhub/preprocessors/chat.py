@@ -2,14 +2,15 @@
 
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from tunerhub.component import Mark
 from tunerhub.data.examples import Example
 from tunerhub.data.stats import DataStats
 from tunerhub.errors import RowError
-from tunerhub.preprocessors import adapting, samples, shapes
-from tunerhub.preprocessors.base import Preprocessor, Tools
+from tunerhub.preprocessors import adapting, questions, samples, shapes
+from tunerhub.preprocessors.base import Preprocessor, RowPrompt, Tools
 from tunerhub.preprocessors.calls import read_tools
 from tunerhub.preprocessors.conversations import NO_TEMPLATE, ChatEncoder, read_conversation
 from tunerhub.preprocessors.messages import Conversation, Message
@@ -51,6 +52,14 @@ class Chat(Preprocessor):
 
     def encode(self, row: dict[str, Any]) -> list[Example]:
         return self.record(self.chat_encoder.encode(self.read(row)))
+
+    def prompt_of(self, row: dict[str, Any]) -> RowPrompt:
+        options = self.options
+        conversation, unused = questions.read(row, options.src_txt, options.tgt_txt, options.ignore, options.train_on)
+        return replace(self._write_prompt(conversation), unused=unused)
+
+    def _write_prompt(self, conversation: Conversation) -> RowPrompt:
+        return self.chat_encoder.prompt_of(conversation)
 
     @property
     def converses(self) -> bool:

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field
 from tunerhub.component import BaseOptions, Mark, MaybePath
 from tunerhub.errors import RowError, UserError
 from tunerhub.preprocessors import accounting, adapting, cells, keys, prelude, shapes, spans, templates
-from tunerhub.preprocessors.base import Encoded
+from tunerhub.preprocessors.base import Encoded, RowPrompt
 from tunerhub.preprocessors.control import ControlTokens
 from tunerhub.preprocessors.labelling import Labeller
 from tunerhub.preprocessors.long_text import refuse_long
@@ -103,6 +103,14 @@ class ChatEncoder:
             raise RowError("the conversation is empty")
         prompt = self.renderer.render(self._messages(conversation), conversation.tools, prompt=True)
         return self.tokenizer.encode(prompt, add_special_tokens=False)
+
+    def prompt_of(self, conversation: Conversation) -> RowPrompt:
+        """As `prompt_ids`, but it refuses what `encode` would, and ends at the token where an answer's loss starts."""
+        refuse_long(conversation.messages)
+        self._refuse_control_tokens(conversation)
+        text = spans.next_prompt(self.renderer, Conversation(self._messages(conversation), conversation.tools))
+        ids, opening = self._labeller.before_answer(text, self.renderer.habits.lead)
+        return RowPrompt(ids, conversation.messages, conversation.tools, opening=opening)
 
     def encode(self, conversation: Conversation, train_on: TrainOn | None = None) -> Encoded:
         """One example, or several if the template moves earlier text. `train_on` overrides the option."""

@@ -16,6 +16,7 @@ class Dedupe(PreprocessorPlugin):
     """Keep only the first of equal rows, over all the sources of a side."""
 
     cacheable = True
+    only_removes_rows = True
 
     class Options(PreprocessorPlugin.Options):
         columns: list[str] = Field(default_factory=list)

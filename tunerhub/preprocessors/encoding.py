@@ -136,10 +136,7 @@ class DataEncoder:
         try:
             examples = self.preprocessor.encode(row.data)
         except (TypeError, UnicodeError):
-            try:
-                json.dumps(row.data, ensure_ascii=False, default=str).encode()
-            except UnicodeEncodeError as error:
-                raise RowError(f"the text has half of a character, {error.object[error.start]!a}") from None
+            refuse_half_characters(row.data)
             raise
         for plugin in self.plugins.values():
             examples = [self._edited(example, plugin) for example in examples]
@@ -181,6 +178,14 @@ class DataEncoder:
         else:
             self.preprocessor.report("note", f"cut to {limit.most} tokens, after the last one with loss")
         return cut
+
+
+def refuse_half_characters(row: dict[str, Any]) -> None:
+    """A tokenizer fails on a lone surrogate with an error that doesn't say so."""
+    try:
+        json.dumps(row, ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError as error:
+        raise RowError(f"the text has half of a character, {error.object[error.start]!a}") from None
 
 
 def _whole(sides: list[Example]) -> Example:

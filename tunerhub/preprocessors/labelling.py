@@ -15,6 +15,9 @@ from tunerhub.preprocessors.spans import Passage, Span
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+SOME_WORD = "the"
+"""Stands for an answer that is not known, where a prompt's last tokens depend on what follows them."""
+
 
 class Labeller:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", terminated: bool, base_stop_ids: Sequence[int]) -> None:
@@ -48,6 +51,15 @@ class Labeller:
                     labels = np.append(labels, np.int32(following))
                 labels[end] = following
         return Example(ids, labels), stop_ids & self.control
+
+    def before_answer(self, prompt: str, lead: str) -> tuple[list[int], str]:
+        """The ids that `label` puts before an answer, and the white space of the prompt that they leave to it."""
+        whole = self._ids(prompt)
+        if not prompt[-1:].isspace():
+            return whole, ""
+        text = prompt + lead + SOME_WORD
+        ids, [answer] = self._encode(text, [Span(len(prompt), len(text))])
+        return without_space(self.tokenizer, whole, ids[: answer.start])
 
     def _ending(self, ids: list[int], end: int) -> tuple[int, int | None]:
         """The token that ends an answer, and the label just after an answer that the model would not stop at.
@@ -84,6 +96,15 @@ class Labeller:
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def without_space(tokenizer: "PreTrainedTokenizerBase", whole: list[int], kept: list[int]) -> tuple[list[int], str]:
+    """`kept` and the text that it lacks, if that is only white space. Otherwise the `whole` prompt."""
+    if kept == whole:
+        return whole, ""
+    text, start = (tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (whole, kept))
+    rest = text.removeprefix(start)
+    return (whole, "") if rest.strip() or not kept else (kept, rest)
 
 
 def end_id(tokenizer: "PreTrainedTokenizerBase") -> int:

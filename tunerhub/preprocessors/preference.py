@@ -1,15 +1,16 @@
 """Preference pairs: one prompt, with a chosen and a rejected answer."""
 
 import os
+from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any
 
 from tunerhub.component import Mark
-from tunerhub.data.examples import IGNORE, Example
+from tunerhub.data.examples import IGNORE, Example, last_answer
 from tunerhub.data.packing import common_prefix
 from tunerhub.errors import RowError
-from tunerhub.preprocessors import accounting, keys, pairs, shapes
-from tunerhub.preprocessors.base import Tools
+from tunerhub.preprocessors import accounting, keys, pairs, questions, shapes
+from tunerhub.preprocessors.base import RowPrompt, Tools
 from tunerhub.preprocessors.chat import Chat
 from tunerhub.preprocessors.messages import Conversation, Message
 from tunerhub.preprocessors.text import Text, TextEncoder
@@ -47,6 +48,33 @@ class Preference(Chat):
         if self.converses:
             return super().prompt_ids(messages, tools)
         return self._text_encoder.prompt_ids(messages, tools)
+
+    def prompt_of(self, row: dict[str, Any]) -> RowPrompt:
+        options = self.options
+        named = (options.src_txt, options.tgt_txt, options.rejected_txt)
+        with keys.accounting(options.ignore, trains_all=options.train_on == "all"):
+            columns = shapes.read_row(row, *named)
+            try:
+                chosen, rejected, _, used = pairs.recognise(columns, *named)
+            except RowError:  # A side is missing. If anything else is wrong, it is found again.
+                return self._prompt_of_one_side(row)
+        unused = accounting.left_out(columns, used, "a pair", any(named))
+        if isinstance(chosen, Conversation):
+            return replace(self._write_prompt(questions.before_last_answer(chosen)), unused=unused)
+        side = self._pair_of_texts(chosen, str(rejected)).sequences[0]
+        return RowPrompt(side.input_ids[: last_answer(side.labels)[0]].tolist(), unused=unused)
+
+    def _prompt_of_one_side(self, row: dict[str, Any]) -> RowPrompt:
+        options = self.options
+        rejected = set(shapes.columns_in(options.rejected_txt)) - set(shapes.columns_in(options.src_txt))
+        ignore = [*options.ignore, *rejected]
+        conversation, unused = questions.read(row, options.src_txt, options.tgt_txt, ignore, options.train_on, "chosen")
+        return replace(self._write_prompt(conversation), unused=unused)
+
+    def _write_prompt(self, conversation: Conversation) -> RowPrompt:
+        if self.converses:
+            return super()._write_prompt(conversation)
+        return self._text_encoder.bare_question(conversation, self.options.system)
 
     def _side(self, conversation: Conversation) -> Example:
         train_on = "assistant" if self.options.train_on == "all" else self.options.train_on  # A prompt has no loss.

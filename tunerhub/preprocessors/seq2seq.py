@@ -10,13 +10,13 @@ from pydantic import Field
 from tunerhub.component import Mark
 from tunerhub.data.examples import IGNORE, Example
 from tunerhub.errors import RowError, UserError
-from tunerhub.preprocessors import accounting, cells, shapes
+from tunerhub.preprocessors import accounting, cells, questions, shapes
 from tunerhub.preprocessors.adapting import reasoning_as_text
-from tunerhub.preprocessors.base import Limit, Preprocessor, Tools
+from tunerhub.preprocessors.base import Limit, Preprocessor, RowPrompt, Tools
 from tunerhub.preprocessors.conversations import read_conversation
 from tunerhub.preprocessors.labelling import end_id
 from tunerhub.preprocessors.long_text import refuse_long
-from tunerhub.preprocessors.messages import Message
+from tunerhub.preprocessors.messages import Conversation, Message
 from tunerhub.preprocessors.templates import added_around
 from tunerhub.preprocessors.tokenized import integers
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Affix = Annotated[str | None, Mark.VERBATIM, Mark.IN_BUNDLE]
+_TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask")
 _LOOKS_LIKE_A_TOKEN = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
 
 
@@ -98,17 +99,30 @@ class Seq2Seq(Preprocessor):
             return [self._tokenized(columns)]
         conversation = read_conversation(row, options.src_txt, options.tgt_txt, options.ignore)
         self.findings |= conversation.findings
+        messages = self._checked(conversation)
+        trained = conversation.trained_answers()
+        if self.tokenizer.chat_template and not (options.source_prefix or options.source_suffix):
+            self.report("note", "the chat template is not used; its markers may go in source_prefix and source_suffix")
+        self.stop_ids.add(end_id(self.tokenizer))
+        return [self._answer_example(messages[:index], messages[index]["content"]) for index in trained]
+
+    def prompt_of(self, row: dict[str, Any]) -> RowPrompt:
+        options = self.options
+        columns = cells.by_key(row)
+        if "input_ids" in columns and not (options.src_txt or options.tgt_txt):
+            unused = accounting.left_out(columns, _TOKEN_COLUMNS, "token ids", are_named=True)
+            return RowPrompt(self._source_ids(columns), unused=unused)
+        conversation, unused = questions.read(row, options.src_txt, options.tgt_txt, options.ignore)
+        return RowPrompt(self.prompt_ids(self._checked(conversation)), conversation.messages, unused=unused)
+
+    def _checked(self, conversation: Conversation) -> list[Message]:
         refuse_long(conversation.messages)
         messages = [reasoning_as_text(message) for message in conversation.messages]
         if conversation.tools or any("tool_calls" in message for message in messages):
             raise RowError("the row uses tools, which a source and a target have no place for")
-        trained = conversation.trained_answers()
-        if self.tokenizer.chat_template and not (options.source_prefix or options.source_suffix):
-            self.report("note", "the chat template is not used; its markers may go in source_prefix and source_suffix")
         for message in messages:
             self._audit(message)
-        self.stop_ids.add(end_id(self.tokenizer))
-        return [self._answer_example(messages[:index], messages[index]["content"]) for index in trained]
+        return messages
 
     def _audit(self, message: Message) -> None:
         """Other special tokens than those that frame a text are an encoder-decoder's own, such as T5's sentinels."""
@@ -154,23 +168,32 @@ class Seq2Seq(Preprocessor):
         return self._example(self.prompt_ids(context), [*self._opening, *target, *closing])
 
     def _tokenized(self, columns: cells.Columns) -> Example:
-        shapes.refuse_media(columns)
-        used = ("input_ids", "labels", "attention_mask")
-        self.report("shape", accounting.shape("pre-tokenized", columns, used, "token ids"))
+        source = self._source_ids(columns)
+        self.report("shape", accounting.shape("pre-tokenized", columns, _TOKEN_COLUMNS, "token ids"))
         if "labels" not in columns:
             raise RowError("the row has `input_ids` for the encoder, but no `labels` for the decoder")
-        source, target = integers(columns, "input_ids"), integers(columns, "labels")
-        if "attention_mask" in columns:
-            source = source[integers(columns, "attention_mask", len(source)) != 0]
-        ids, labels = source.tolist(), target.tolist()
+        labels = integers(columns, "labels").tolist()
         while labels[-1:] == [IGNORE]:
             labels.pop()
-        if not ids or not all(0 <= index < len(self.tokenizer) for index in ids + labels):
-            raise RowError(f"`input_ids` and `labels` must hold ids from 0 to {len(self.tokenizer) - 1}")
+        if not all(0 <= index < len(self.tokenizer) for index in labels):
+            raise self._wrong_ids()
+        return self._example(source, labels)
+
+    def _source_ids(self, columns: cells.Columns) -> list[int]:
+        shapes.refuse_media(columns)
+        source = integers(columns, "input_ids")
+        if "attention_mask" in columns:
+            source = source[integers(columns, "attention_mask", len(source)) != 0]
+        ids = source.tolist()
+        if not ids or not all(0 <= index < len(self.tokenizer) for index in ids):
+            raise self._wrong_ids()
         if len(ids) > self.length and self.options.overflow == "cut":
             self.report("incomplete", f"the source is cut to {self.length} tokens")
             ids = ids[: self.length]
-        return self._example(ids, labels)
+        return ids
+
+    def _wrong_ids(self) -> RowError:
+        return RowError(f"`input_ids` and `labels` must hold ids from 0 to {len(self.tokenizer) - 1}")
 
     def _example(self, source: list[int], target: list[int]) -> Example:
         room = self.target_length + 1 - len(self.decoder_start)  # The last target is predicted, and never read.

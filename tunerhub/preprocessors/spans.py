@@ -6,6 +6,7 @@ Otherwise it gets a text of its own.
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from tunerhub.errors import RowError
@@ -77,6 +78,14 @@ def passages(renderer: Renderer, conversation: Conversation, trained: Sequence[i
         text = latest.prompt + latest.answer + renderer.habits.closing
 
 
+def next_prompt(renderer: Renderer, conversation: Conversation) -> str:
+    """The text that `passages` would put before one more answer."""
+    turns = Turns(renderer, conversation)
+    prompt = turns.render(turns.messages, prompt=True)
+    _check_context(turns, len(turns.messages), prompt)
+    return prompt
+
+
 class Turns:
     """What a template writes for each answer of one conversation."""
 
@@ -84,7 +93,10 @@ class Turns:
         self.renderer = renderer
         self.habits = renderer.habits
         self.messages, self.tools = conversation.messages, conversation.tools
-        self.whole = self.render(self.messages)
+
+    @cached_property
+    def whole(self) -> str:
+        return self.render(self.messages)
 
     def render(self, messages: list[Message], prompt: bool = False) -> str:
         return self.renderer.render(messages, self.tools, prompt)

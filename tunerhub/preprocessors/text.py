@@ -1,5 +1,6 @@
 """Plain text, with loss on every token."""
 
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,11 +8,11 @@ from tunerhub.component import Mark
 from tunerhub.data.examples import IGNORE, Example
 from tunerhub.errors import RowError
 from tunerhub.preprocessors import accounting, cells, shapes, templates
-from tunerhub.preprocessors.base import Encoded, Preprocessor, Tools
+from tunerhub.preprocessors.base import Encoded, Preprocessor, RowPrompt, Tools
 from tunerhub.preprocessors.control import ControlTokens
-from tunerhub.preprocessors.labelling import end_id
+from tunerhub.preprocessors.labelling import SOME_WORD, end_id, without_space
 from tunerhub.preprocessors.long_text import in_pieces, windows
-from tunerhub.preprocessors.messages import Message
+from tunerhub.preprocessors.messages import Conversation, Message
 from tunerhub.preprocessors.renderer import shared_length
 
 if TYPE_CHECKING:
@@ -46,6 +47,9 @@ class Text(Preprocessor):
     def prompt_ids(self, messages: list[Message], tools: Tools = ()) -> list[int]:
         return self._encoder.prompt_ids(messages, tools)
 
+    def prompt_of(self, row: dict[str, Any]) -> RowPrompt:
+        return self._encoder.prompt_of(row)
+
 
 class TextEncoder:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", control: ControlTokens, options: Text.Options) -> None:
@@ -57,11 +61,7 @@ class TextEncoder:
     def encode(self, row: dict[str, Any], length: int, reserved: int) -> Encoded:
         """A document's windows have `length` tokens once plugins have added the `reserved` ones."""
         columns = cells.by_key(row)
-        shapes.refuse_media(columns)
-        source = self.options.src_txt or cells.first_of(shapes.TEXTS, columns)
-        target = self.options.tgt_txt
-        if source is None:
-            raise RowError(f"none of the columns {', '.join(columns)} is `text`. Name one in preprocessor.src_txt")
+        source, target = self._source(columns), self.options.tgt_txt
         used = shapes.columns_in(source) + shapes.columns_in(target)
         are_named = bool(self.options.src_txt or target)
         shape = accounting.shape("text", columns, used, "a conversation" if target else "a document", are_named)
@@ -83,6 +83,43 @@ class TextEncoder:
         if tools:
             raise RowError("the prompt has tools, which plain text has no place for")
         return self._ids(messages[-1]["content"], literal=False)
+
+    def prompt_of(self, row: dict[str, Any]) -> RowPrompt:
+        """All that comes before `tgt_txt`. Without that, the whole document."""
+        columns = cells.by_key(row)
+        source, target = self._source(columns), self.options.tgt_txt
+        used = shapes.columns_in(source) + shapes.columns_in(target)
+        are_named = bool(self.options.src_txt or target)
+        unused = accounting.left_out(columns, used, "a conversation" if target else "a document", are_named)
+        text = cells.text(shapes.fill(source, columns, "src_txt"), source)
+        return replace(self._to_continue(text, is_document=not target), unused=unused)
+
+    def bare_question(self, conversation: Conversation, system: str | None) -> RowPrompt:
+        """For a model with no chat template."""
+        if system or conversation.tools or len(conversation.messages) > 1:
+            raise RowError(
+                "the prompt has more than one message, or tools, but the model has no chat template to write them "
+                "in. Name one in preprocessor.chat_template"
+            )
+        prompt = self._to_continue(conversation.messages[0]["content"], is_document=True)
+        return replace(prompt, messages=conversation.messages)
+
+    def _to_continue(self, text: str, is_document: bool) -> RowPrompt:
+        if not text.strip():
+            raise RowError("the prompt is empty")
+        literal = bool(self._mentioned_token(text + SOME_WORD))
+        ids, opening = self._ids(text, literal), ""
+        if text[-1].isspace():
+            shared = shared_length(ids, self._ids(text + SOME_WORD, literal))
+            ids, opening = without_space(self.tokenizer, ids, ids[:shared])
+        return RowPrompt(ids, is_document=is_document, opening=opening)
+
+    def _source(self, columns: cells.Columns) -> str:
+        shapes.refuse_media(columns)
+        source = self.options.src_txt or cells.first_of(shapes.TEXTS, columns)
+        if source is None:
+            raise RowError(f"none of the columns {', '.join(columns)} is `text`. Name one in preprocessor.src_txt")
+        return source
 
     def _document(self, text: str, length: int, reserved: int) -> Encoded:
         if not text.strip():

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tunerhub.data.examples import IGNORE, Example
+from tunerhub.data.examples import IGNORE, Example, last_answer
 from tunerhub.errors import RowError, brief
-from tunerhub.preprocessors import accounting, cells, shapes
-from tunerhub.preprocessors.base import Encoded, Preprocessor
+from tunerhub.preprocessors import accounting, cells, keys, shapes
+from tunerhub.preprocessors.base import Encoded, Preprocessor, RowPrompt
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -29,6 +29,9 @@ class Tokenized(Preprocessor):
     def encode(self, row: dict[str, Any]) -> list[Example]:
         return self.record(self._encoder.encode(row))
 
+    def prompt_of(self, row: dict[str, Any]) -> RowPrompt:
+        return self._encoder.prompt_of(row)
+
     @cached_property
     def _encoder(self) -> "TokenEncoder":
         return TokenEncoder(self.tokenizer)
@@ -41,10 +44,27 @@ class TokenEncoder:
 
     def encode(self, row: dict[str, Any]) -> Encoded:
         columns = cells.by_key(row)
+        ids, labels = self._read(columns)
+        shape = accounting.shape("pre-tokenized", columns, COLUMNS, "token ids")
+        trained = labels[labels != IGNORE]
+        encoded = Encoded([Example(ids, labels)], {("shape", shape)})
+        if len(trained) and trained[-1] not in self._control:
+            encoded.findings.add(("note", "the last trained token is not an end token"))
+        return encoded
+
+    def prompt_of(self, row: dict[str, Any]) -> RowPrompt:
+        """The ids before the last run with loss. Where all have loss or none has, all of them."""
+        columns = cells.by_key({name: value for name, value in row.items() if not keys.is_empty(value)})
+        ids, labels = self._read(columns)
+        start, end = last_answer(labels)
+        unused = accounting.left_out(columns, COLUMNS, "token ids", are_named=True)
+        return RowPrompt(ids[: start or end].tolist(), unused=unused, is_document=start == 0)
+
+    def _read(self, columns: cells.Columns) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The ids and their labels."""
         shapes.refuse_media(columns)
         if "input_ids" not in columns:
             raise RowError(f"none of the columns {', '.join(columns)} is `input_ids`")
-        shape = accounting.shape("pre-tokenized", columns, COLUMNS, "token ids")
         ids = integers(columns, "input_ids")
         labels = integers(columns, "labels", len(ids)) if "labels" in columns else ids.copy()
         for mask in columns.keys() & set(_MASKS):
@@ -61,10 +81,7 @@ class TokenEncoder:
             wrong = tokens[(tokens < 0) | (tokens >= self._size)]
             if len(wrong):
                 raise RowError(f"{name} holds {wrong[0]}, but the tokenizer's ids are 0 to {self._size - 1}")
-        encoded = Encoded([Example(ids, labels)], {("shape", shape)})
-        if len(trained) and trained[-1] not in self._control:
-            encoded.findings.add(("note", "the last trained token is not an end token"))
-        return encoded
+        return ids, labels
 
 
 def integers(columns: dict[str, Any], name: str, length: int | None = None) -> NDArray[np.int64]:

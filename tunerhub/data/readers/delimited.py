@@ -14,6 +14,9 @@ from tunerhub.errors import UserError
 from tunerhub.textfile import open_text
 
 _DELIMITERS = ",\t;|"
+_FORMULA = re.compile(r"'*(?![+-]\d+([.,]\d+)?([eE][+-]?\d+)?\Z)[\t\r\n ]*[=+\-@]")
+# The header of a file that `tunerhub predict` wrote. In any other file, an apostrophe is the user's text.
+_PREDICTIONS = re.compile(r'\ufeff?("([^"]|"")*",)*"prediction(_\d+)?","truncated(_\d+)?","error(_\d+)?"')
 
 
 def is_table(start: str, columns: frozenset[str]) -> bool:
@@ -36,7 +39,19 @@ def read(request: Request, encoding: str) -> Iterator[Row]:
     newline = None if re.match(r"[^\n]*\r", start) else ""
     quoted = delimiter != "\t" or request.source.format == "csv" or _tsv_is_quoted(request, encoding)
     spaced = _is_spaced(start, delimiter, request)
-    return table.rows(_records(request, encoding, delimiter, newline, quoted, spaced), request)
+    records = _records(request, encoding, delimiter, newline, quoted, spaced)
+    if _PREDICTIONS.match(start):
+        records = ((place, list(map(_unguarded, cells))) for place, cells in records)
+    return table.rows(records, request)
+
+
+def guarded(text: str) -> str:
+    """Behind an apostrophe if a spreadsheet would run it as a formula, which quotes don't prevent."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def _unguarded(text: str) -> str:
+    return text.removeprefix("'") if _FORMULA.match(text) else text
 
 
 def _tsv_is_quoted(request: Request, encoding: str) -> bool:

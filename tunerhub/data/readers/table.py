@@ -44,6 +44,9 @@ def rows(records: Iterable[Record], request: Request, pad: bool = False) -> Iter
             raise UserError(f"{place}: two columns are named {key!r}. Rename one.")
     width = max(index for index, key in enumerate(keys) if key) + 1
     names = [name.strip() if column_key(name) else f"Unnamed: {index}" for index, name in enumerate(header)]
+    for name, count in Counter(names).items():
+        if count > 1:
+            request.report("warning", f"{place}: {count} columns are named {name!r}, and only the last is read")
     unnamed = {name for name, key in zip(names, keys, strict=True) if not key}
     for place, cells in chain(first[skipped + 1 :], filled):
         lacking = [key for key in keys[len(cells) :] if key in columns]

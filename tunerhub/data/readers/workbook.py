@@ -22,7 +22,7 @@ _PLAIN_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
 _ROW_OR_TEXT_END = re.compile(rb"[/:](row|si)>")
 _NEVER_READ = re.compile(r"xl/(media/|embeddings/|pivotCache/|calcChain|.*\.(bin|data)$)")
 MAX_SHARED_BYTES = 1 << 30
-_ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f]|005[Ff])_")
+_ESCAPE = re.compile(r"_x((?i:00[01][0-9A-F]|005F|D[89A-F][0-9A-F]{2}|FFF[EF]))_")
 
 
 class _Nothing(str):
@@ -30,6 +30,13 @@ class _Nothing(str):
 
 
 _NO_VALUE = _Nothing()
+
+
+class Shown(str):
+    """The text that a number, a date or a truth value shows. Another workbook can be given the cell as it was."""
+
+    value: Any
+    number_format: str
 
 
 def read(request: Request) -> Iterator[Row]:
@@ -110,7 +117,15 @@ def _choose(sheets: dict[str, Any], request: Request) -> Any:
 def _records(sheet: Any, request: Request) -> Iterator[table.Record]:
     sheet.reset_dimensions()  # Some programs record a wrong size, which would hide rows.
     for number, cells in enumerate(sheet.iter_rows(), 1):
-        yield request.place(number, f"sheet {sheet.title}, row"), [_shown(cell) for cell in cells]
+        yield request.place(number, f"sheet {sheet.title}, row"), [_read_cell(cell) for cell in cells]
+
+
+def _read_cell(cell: Any) -> str:
+    if cell.value is None or isinstance(cell.value, str):
+        return _shown(cell)
+    text = Shown(_shown(cell))
+    text.value, text.number_format = cell.value, cell.number_format
+    return text
 
 
 def _shown(cell: Any) -> str:

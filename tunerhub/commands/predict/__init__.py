@@ -1,0 +1,1 @@
+"""A model's answer to each of many rows."""

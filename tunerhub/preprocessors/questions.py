@@ -1,0 +1,112 @@
+"""A row, with or without its answer, to the conversation that comes before that answer.
+
+The row is given an empty answer, and is then read as training reads it. So the two can't come to differ.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any
+
+from tunerhub.data.rows import ROLES, column_key
+from tunerhub.errors import RowError
+from tunerhub.preprocessors import accounting, cells, keys, pairs, shapes
+from tunerhub.preprocessors.cells import Columns
+from tunerhub.preprocessors.messages import Conversation
+
+_ANSWERS = (*shapes.ANSWERS, *pairs.CHOSEN, *pairs.REJECTED, "completions", "preferred_output", "non_preferred_output")
+_REQUEST = re.compile(r"""\s*\{\s*["']messages["']""")
+
+
+def read(
+    row: dict[str, Any],
+    source: str | None,
+    target: str | None,
+    ignore: Collection[str],
+    train_on: str = "assistant",
+    usual_answer: str = "output",
+) -> tuple[Conversation, list[str]]:
+    """The conversation and the columns that it leaves out. A missing answer is taken to be in `usual_answer`."""
+    answers = {*_ANSWERS, *shapes.columns_in(target)} - set(shapes.columns_in(source))
+    with keys.accounting(ignore, trains_all=train_on == "all"):
+        given = cells.without(row, ignore)
+        if "chosen" in map(column_key, given):
+            usual_answer = "chosen"
+        filled = {name: value for name, value in given.items() if column_key(name) not in answers or _says(value)}
+        columns = shapes.read_row(_as_pair_if_request(filled) if not (source or target) else filled, source, target)
+        asking, answer = _with_answer(columns, answers, source, target, usual_answer)
+        conversation, _, used = shapes.recognise(asking, source, answer)
+    used = {*used, *answers, *shapes.REASONING}
+    unused = accounting.left_out(columns, used, "a conversation", are_named=bool(source or target))
+    return before_last_answer(conversation), unused
+
+
+def before_last_answer(conversation: Conversation) -> Conversation:
+    """A conversation that ends with a question or a tool's result has no answer yet, and stays whole."""
+    messages = conversation.messages
+    if messages and messages[-1]["role"] == "assistant":
+        messages = messages[:-1]
+    turns = [message for message in messages if message["role"] != "system"]
+    if not turns or (turns[-1]["role"] == "user" and not turns[-1]["content"].strip()):
+        raise RowError("the prompt is empty")
+    return Conversation(messages, conversation.tools)
+
+
+def _says(value: Any) -> bool:
+    return not keys.is_empty(cells.as_python(value))
+
+
+def _as_pair_if_request(row: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's pairs have a request under `input`, but are known by their answers' columns."""
+    columns = cells.by_key(row)
+    request = columns.get("input")
+    is_request = "messages" in request if isinstance(request, Mapping) else _REQUEST.match(str(request))
+    if is_request and columns.keys().isdisjoint((*shapes.PROMPTS, *shapes.ANSWERS, "preferred_output")):
+        return row | {"preferred_output": ""}
+    return row
+
+
+def _with_answer(
+    row: Columns, answers: set[str], source: str | None, target: str | None, usual: str
+) -> tuple[Columns, str | None]:
+    """The row with an answer for certain, and the `tgt_txt` for it. Messages stay, since they may hold the prompt."""
+    if target:
+        with suppress(RowError):
+            if shapes.is_messages(shapes.fill(target, row, "tgt_txt")):
+                return row, target
+    elif not source:
+        column = cells.first_of(shapes.MESSAGES, row)
+        if column:
+            return _changed(row, (), {column: _with_last_content(row[column])}), None
+        if "chosen" in row and row.keys().isdisjoint((*shapes.PROMPTS, *shapes.CONTEXTS)):
+            return row, None
+        if row.keys().isdisjoint((*shapes.PROMPTS, "input")):
+            row.refuse_null((*shapes.PROMPTS, *shapes.MESSAGES, "input"))
+            raise RowError(
+                f"can't tell the prompt from the columns {', '.join(row) or '(none)'}. "
+                "Set preprocessor.src_txt to its column, or to a format string such as '{title}: {body}'"
+            )
+    held = None if target else cells.first_of([name for name in (*shapes.ANSWERS, "chosen") if name in answers], row)
+    if held and shapes.is_messages(row[held]):
+        return row, None
+    name = "chosen" if held == "chosen" or (usual == "chosen" and not held) else "output"
+    if name not in answers:  # The prompt is made of that column.
+        name = min(answers.intersection(shapes.ANSWERS))
+    return _changed(row, answers, {name: ""}), name if target else None
+
+
+def _changed(row: Columns, removed: Collection[str], added: dict[str, Any]) -> Columns:
+    changed = Columns({name: value for name, value in row.items() if name not in removed} | added)
+    changed.nulls = row.nulls - added.keys()
+    return changed
+
+
+def _with_last_content(messages: Any) -> Any:
+    """A last answer that is yet to be written may have a null for its content, or none."""
+    last = messages[-1] if isinstance(messages, list) and messages else None
+    if not isinstance(last, Mapping):
+        return messages
+    said = [value for value in last.values() if _says(value)]
+    if len(said) == 1 and ROLES.get(column_key(said[0])) == "assistant":
+        return [*messages[:-1], {"role": "assistant", "content": ""}]
+    return messages
