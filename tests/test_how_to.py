@@ -8,6 +8,7 @@ import runpy
 import shlex
 from pathlib import Path
 
+import openpyxl
 import pytest
 from launching import TUNERHUB, completed
 from pages import DOCS, ROOT, blocks, commands, write_files
@@ -133,6 +134,27 @@ def test_teach_tool_calls(page, capsys):
     exec(code, names)
     assert names["prompt"] == row["prompt"]
     assert capsys.readouterr().out.strip()
+
+
+@pytest.mark.slow
+def test_predictions_for_a_spreadsheet(page):
+    tiny_model(INSTRUCT)
+    page.run("train", *NO_REPORT)
+    page.run("predict", *SHORT_ANSWERS)
+    [trial] = map(json.loads, Path("trial.jsonl").read_text().splitlines())
+
+    page.run("predict", *SHORT_ANSWERS)
+    header, *rows = openpyxl.load_workbook("routed.xlsx").active.values
+    assert header == ("ticket", "subject", "body", "prediction", "truncated", "error")
+    assert [row[0] for row in rows] == ["0041", "0042", "0043"] and rows[2][1] == page.quotes("=SUM(A1:A9) fails")
+    question = [{"role": "user", "content": f"Which team handles this? {rows[0][1]}: {rows[0][2]}"}]
+    model, tokenizer = load("runs/tickets/model"), AutoTokenizer.from_pretrained("runs/tickets/model")
+    assert trial["prediction"] == stock_answer(model, tokenizer, question, 8)
+
+    [code] = blocks(page.path, "python")
+    names = {}
+    exec(code, names)
+    assert list(names["routed"]["ticket"]) == ["0041", "0042", "0043"] and "prediction" in names["routed"]
 
 
 @pytest.mark.slow

@@ -98,9 +98,8 @@ def test_a_run_asks_as_it_was_trained_and_so_does_its_export(predict, cli, llama
     assert cli("export", "run", "--to", "exported")[0] == 0
     for model in (result, "exported"):
         made = tunerhub.predict(model, ["one", "one", "two"], max_new_tokens=5)
-        assert [(row["title"], row["prediction"]) for row in made] == list(
-            zip(["one", "one", "two"], expected, strict=True)
-        )
+        assert [row["title"] for row in made] == ["one", "one", "two"]
+        assert [row["prediction"] for row in made] == expected
 
 
 @pytest.mark.slow

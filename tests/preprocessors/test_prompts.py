@@ -113,7 +113,8 @@ def test_an_answer_may_be_the_end_of_a_column(llama, whole, asking, cfg):
 def test_under_the_public_templates(llama, public_data, name):
     rows = [{"messages": WHOLE}, {"messages": [*CALLED, WHOLE[-1]], "tools": TOOLS}]
     for row in rows:
-        encoder, expected = trained_on(llama, row, {"preprocessor.train_on": "last"}, tokenizer_for(name, public_data))
+        cfg = {"preprocessor": {"train_on": "last", "sequence_length": 4096}}
+        encoder, expected = trained_on(llama, row, cfg, tokenizer_for(name, public_data))
         assert prompt_of(encoder, row).ids == expected
 
 

@@ -1,5 +1,6 @@
 """The default preprocessor, which picks an encoder for each file."""
 
+import re
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,7 @@ from tunerhub.preprocessors.messages import Conversation, Message
 from tunerhub.preprocessors.text import Text, TextEncoder
 
 _CHAT, _TEXT, _TOKENS = "a prompt and an answer", "plain text", "token ids"
+_SHAPE_OF_TEXT = re.compile(r"([\d,]+ rows? read as )?text( \(.*\))?")  # A saved audit has the count too.
 
 
 class Auto(Chat):
@@ -55,7 +57,8 @@ class Auto(Chat):
 
     def finish(self, stats: DataStats) -> None:
         super().finish(stats)
-        self._read_only_documents = {finding.message.split(" (")[0] for finding in stats.of("shape")} == {"text"}
+        found = [finding.message for finding in stats.of("shape")]
+        self._read_only_documents = bool(found) and all(map(_SHAPE_OF_TEXT.fullmatch, found))
 
     def prompt_of(self, row: dict[str, Any]) -> RowPrompt:
         with keys.accounting(self.options.ignore):

@@ -87,9 +87,9 @@ def _with_answer(
                 "Set preprocessor.src_txt to its column, or to a format string such as '{title}: {body}'"
             )
     held = None if target else cells.first_of([name for name in (*shapes.ANSWERS, "chosen") if name in answers], row)
-    if held and shapes.is_messages(row[held]):
+    if held and (held == "chosen" or shapes.is_messages(row[held])):
         return row, None
-    name = "chosen" if held == "chosen" or (usual == "chosen" and not held) else "output"
+    name = "output" if held else usual
     if name not in answers:  # The prompt is made of that column.
         name = min(answers.intersection(shapes.ANSWERS))
     return _changed(row, answers, {name: ""}), name if target else None
