@@ -81,7 +81,7 @@ def test_each_row_gets_stock_transformers_answer_or_its_error_in_order(predict, 
     assert third["prediction"] == stock(llama, "one", "two", "three")
     assert empty == rows[1] | {"error": "the prompt is empty"}
     assert "was made for 512" in long["error"] and "line 5: not valid JSON" in broken["error"] and blank["error"]
-    assert "4 of 6 rows can't be answered. some.jsonl, line 2" in err and "2 answers had not ended" in err
+    assert "4 of 6 rows can't be answered. some.jsonl, line 2" in err and "2 of 2 answers had not ended" in err
     assert "only copied" not in err
 
 

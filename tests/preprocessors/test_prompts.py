@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import pytest
+from pages import blocks
 from public_templates import TERMINATORS, tokenizer_for
 from support import chat, prepared
 
@@ -231,6 +232,15 @@ def test_a_preprocessor_without_prompt_of_needs_rows_with_answers(llama):
 
     encoder, _ = trained_on(llama, {"messages": WHOLE}, {"preprocessor.type": "shouting"})
     assert prompt_of(encoder, {"messages": ASKED}).ids == expected
+
+
+def test_the_prompt_of_that_the_docs_show(llama):
+    names = {}
+    exec(blocks("extras.md", "python")[0] + blocks("predictions.md", "python")[0], names)
+    names["WeightedRows"].prompt_of = names["prompt_of"]
+    row = {"prompt": "one", "completion": ANSWER, "weight": 2}
+    encoder, expected = trained_on(llama, row, {"trainer.type": "weighted_loss"})
+    assert prompt_of(encoder, {"prompt": "one"}).ids == expected
 
 
 def test_a_model_without_a_template_takes_only_a_bare_question():

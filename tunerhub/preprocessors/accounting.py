@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, Literal
 
 from tunerhub.data.rows import ROLES
@@ -65,14 +66,20 @@ def left_out(row: Columns, used: Collection[str], kind: Kind, are_named: bool = 
     filled = [column for column, value in row.items() if column not in used and not keys.is_empty(value)]
     unused = [column for column in filled if _reason(column, row[column], row, used, kind) is None]
     for column in () if are_named else unused:
-        meant = column if column in _OF_A_PROMPT else nearest(column, {*_BESIDE_A_QUESTION} - row.keys())
-        if meant:
+        meant = _part_of_a_prompt(column)
+        if meant == column or (meant and meant not in row):
             misspelt = f" Did you mean {meant!r}?" if meant != column else ""
             raise RowError(
                 f"the row is read as {kind}, whose prompt would lack the column {column!r} = {brief(row[column], 40)}."
                 f"{misspelt} Name the prompt's columns in preprocessor.src_txt, or add {column} to preprocessor.ignore"
             )
     return unused
+
+
+@lru_cache(maxsize=1024)
+def _part_of_a_prompt(column: str) -> str | None:
+    """The one that a column is named for, or is a misspelling of."""
+    return column if column in _OF_A_PROMPT else nearest(column, _BESIDE_A_QUESTION)
 
 
 def _reason(column: str, value: Any, row: Columns, used: Collection[str], kind: Kind) -> str | None:

@@ -114,11 +114,13 @@ class Survey:
 class Tally:
     """How the rows came out."""
 
+    rows: int = 0
     truncated: int = 0
     failed: int = 0
     last_error: str = ""
 
     def add(self, outcome: Outcome) -> None:
+        self.rows += 1
         if TRUNCATED in outcome:
             self.truncated += 1
         if ERROR in outcome:
@@ -128,11 +130,11 @@ class Tally:
     def announce(self, names: dict[str, str]) -> None:
         if self.truncated:
             console.warn(
-                f"{self.truncated:,} answers had not ended at the limit on new tokens, or at the model's own. "
-                f"They are marked in `{names[TRUNCATED]}`."
+                f"{self.truncated:,} of {self.rows - self.failed:,} answers had not ended at the limit on new tokens, "
+                f"or at the model's own. They are marked in `{names[TRUNCATED]}`."
             )
         if self.failed:
-            console.warn(f"{self.failed:,} rows have no prediction. The reasons are in `{names[ERROR]}`.")
+            console.warn(f"{self.failed:,} of {self.rows:,} rows have no prediction. `{names[ERROR]}` says why.")
 
 
 def with_outcome(row: dict[str, Any], outcome: Outcome, names: dict[str, str]) -> dict[str, Any]:

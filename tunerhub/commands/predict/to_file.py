@@ -6,7 +6,7 @@ import os
 import pickle
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -187,14 +187,16 @@ def _write(file: Path, survey: Survey, rows: _Rows, progress: Progress) -> Tally
     if cells > 1:
         console.warn(f"a prediction that is too long for a cell goes on in the columns from `{parts[1]}`.")
 
-    def written() -> Iterator[dict[str, Any]]:
+    def written(show: Callable[[int], None]) -> Iterator[dict[str, Any]]:
         for asked, outcome in outcomes():
             row = with_outcome(asked.row, outcome, names)
             if cells > 1 and PREDICTION in outcome:
                 row |= zip(parts, writers.in_cells(outcome[PREDICTION]), strict=False)
             yield row
+            show(asked.number + 1)
 
-    _publish(file, [*survey.columns, *parts, names[TRUNCATED], names[ERROR]], written(), progress)
+    with console.counting("writing rows") as show:
+        _publish(file, [*survey.columns, *parts, names[TRUNCATED], names[ERROR]], written(show), progress)
     return tally
 
 
