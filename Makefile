@@ -14,7 +14,7 @@ CORE := \
 	tests/commands/test_export.py::test_a_merged_model_has_the_trained_logits_and_a_true_tie_flag
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install quickstart test test-fast test-oldest test-oldest-libraries check-gpu lint docs bench bench-data bench-memory bench-dpo
+.PHONY: install quickstart test test-fast test-oldest test-oldest-libraries check-gpu lint docs bench bench-answers bench-data bench-memory bench-dpo
 
 # Fills the target's folder, at the versions in the file $(1). Python's own pip takes twice as long. torch goes first
 # and alone, so that nothing else gets to choose its build. Python compiles the few modules that are used, once; pip
@@ -64,6 +64,9 @@ docs: install
 
 bench: install
 	$(BIN)/python benchmarks/speed.py $(SAMPLES) $(OPTIONS)
+
+bench-answers: install
+	$(BIN)/python benchmarks/answers.py $(SAMPLES) $(OPTIONS)
 
 bench-data: install
 	$(BIN)/python benchmarks/preparation.py $(SAMPLES)

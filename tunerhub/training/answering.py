@@ -4,10 +4,8 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from tunerhub import console
-from tunerhub.data.examples import IGNORE, Example
+from tunerhub.data.examples import Example, last_answer
 from tunerhub.distributed import ranks
 from tunerhub.errors import RunError, UserError
 from tunerhub.generation.sampler import Sampler
@@ -25,15 +23,13 @@ class Question(NamedTuple):
 
 def question(example: Example) -> Question | None:
     """An example's last answer and all that precedes it. Plain text, which has loss throughout, asks nothing."""
-    trained = np.flatnonzero(example.labels != IGNORE)
-    starts = trained[np.diff(trained, prepend=-2) > 1]  # Of each run of tokens with loss.
-    start = int(starts[-1])
+    start, end = last_answer(example.labels)
     given = example.input_ids[:start].tolist()
     encoder_ids = example.encoder_ids.tolist()
     if not encoder_ids and start <= 1:
         return None
     prompt = Prompt(encoder_ids, given) if encoder_ids else Prompt(given)
-    return Question(prompt, example.labels[start : trained[-1] + 1].tolist())
+    return Question(prompt, example.labels[start:end].tolist())
 
 
 def check_askable(examples: Iterable[Example], wanted_by: str) -> None:
