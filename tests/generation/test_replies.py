@@ -11,7 +11,7 @@ from public_templates import NARROW_CALLS, TERMINATORS, tokenizer_for
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from tunerhub.generation import prompts
+from tunerhub.generation import asking
 from tunerhub.generation.reading import ReplyReader
 from tunerhub.generation.replies import Reply, TextStream, read_reply
 from tunerhub.generation.samples import Decoding, Prompt, Sample
@@ -129,14 +129,14 @@ def test_what_other_templates_train_is_read_back(name):
 
 
 def test_an_unknown_format_is_warned_of_unless_the_tokenizer_declares_it(capsys):
-    prompts.warn_of_unread_calls(prompter(own_tokenizer("unknown")), "mine")
+    asking.warn_of_unread_calls(prompter(own_tokenizer("unknown")), "mine")
     assert "tool_format=text" in capsys.readouterr().err
     tokenizer = own_tokenizer("unknown")
     transform = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
     field = {"open_pattern": r"<\|do\|>(?P<name>\w+) with ", "close": "<|done|>", "content": "json", "repeats": True}
     tokenizer.response_template = {"fields": {"tool_calls": field | {"transform": transform}}}
     preprocessor = prompter(tokenizer)
-    prompts.warn_of_unread_calls(preprocessor, "mine")
+    asking.warn_of_unread_calls(preprocessor, "mine")
     assert not capsys.readouterr().err
     assert read_back(preprocessor, SEVERAL_CALLS[1]) == SEVERAL_CALLS[1]
     assert read_text(preprocessor, "<|do|>time with {<|done|>") == Reply("time with {", "", [])
@@ -264,7 +264,7 @@ def test_a_required_call_is_begun_as_in_training(name, public_data):
     preprocessor = prompter(tokenizer_for(name, public_data))
     [example] = preprocessor.encode({"messages": [QUESTION, Reply("", "", [OSLO]).as_message()], "tools": TOOLS})
     for names in (["weather"], ["weather", "time"]):
-        prompt, answer = prompts.begun_call(preprocessor, Conversation([QUESTION], TOOLS), names)
+        prompt, answer = asking.begun_call(preprocessor, Conversation([QUESTION], TOOLS), names)
         assert answer and example.input_ids[: len(prompt + answer)].tolist() == prompt + answer
         assert ("weather" in preprocessor.answer_text(answer)) == (names == ["weather"])
 
@@ -277,6 +277,6 @@ def test_a_clients_result_is_asked_about_as_in_training(name, public_data):
     messages = [{"role": "system", "content": "Be brief."}, QUESTION]
     messages.append({"role": "assistant", "content": None, "refusal": None, "tool_calls": [sent]})
     messages.append({"role": "tool", "tool_call_id": sent["id"], "content": "sunny"})
-    ids = prompts.checked_prompt(preprocessor, Conversation(read_messages(messages, "messages"), TOOLS))
+    ids = asking.checked_prompt(preprocessor, Conversation(read_messages(messages, "messages"), TOOLS))
     examples = preprocessor.encode({"messages": [*messages, {"role": "assistant", "content": "No."}], "tools": TOOLS})
     assert examples[-1].input_ids[: len(ids)].tolist() == ids

@@ -8,7 +8,7 @@ from tunerhub.build.saved_model import SavedModel, inherited_preprocessor
 from tunerhub.commands import provenance
 from tunerhub.config.layers import Layer
 from tunerhub.errors import RowError, UserError
-from tunerhub.generation import prompts, replies
+from tunerhub.generation import asking, replies
 from tunerhub.generation.reading import Part
 from tunerhub.generation.samples import Decoding
 from tunerhub.models.quiet import quiet_libraries
@@ -43,7 +43,7 @@ class ChatSession:
             self.preprocessor = self.saved.prompter()
             if tools:
                 self.preprocessor.prompt_ids([QUESTION], tools)  # One that takes none says so before the weights load.
-                prompts.warn_of_unread_calls(self.preprocessor, name)
+                asking.warn_of_unread_calls(self.preprocessor, name)
             self.sampler = self.saved.sampler(self.saved.load())
         self.decoding, self.seed, self.tools = decoding, seed, tools
         self._turns = 0

@@ -12,7 +12,7 @@ from tunerhub.build.sharing import SharingModel
 from tunerhub.commands import provenance
 from tunerhub.config.layers import Layer
 from tunerhub.errors import UserError, brief
-from tunerhub.generation import prompts
+from tunerhub.generation import asking
 from tunerhub.generation.sampler import Sampler
 from tunerhub.preprocessors.base import Preprocessor
 from tunerhub.serving.failures import ApiError
@@ -42,7 +42,7 @@ def open_models(typed: Sequence[str], given: Sequence[Layer]) -> list[Served]:
         SharingModel(model, [*inherited_preprocessor(model, given, whole=False), *given], group)
     preprocessors = [saved.prompter() for saved in group]
     for name, saved, preprocessor in zip(names, group, preprocessors, strict=True):
-        prompts.warn_of_unread_calls(preprocessor, name)
+        asking.warn_of_unread_calls(preprocessor, name)
         form = provenance.prompt_format(saved)
         if form:
             console.note(f"{name} was trained on prompts of the form {form!r}. Clients must write theirs so too.")

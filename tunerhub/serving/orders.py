@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunerhub.errors import UserError, brief
-from tunerhub.generation import prompts
-from tunerhub.generation.prompts import Begun
+from tunerhub.generation import asking
+from tunerhub.generation.asking import Begun
 from tunerhub.generation.reading import ReplyReader
 from tunerhub.generation.replies import TextStream
 from tunerhub.generation.samples import Decoding, Prompt, Sample
@@ -36,14 +36,14 @@ def chat_order(model: Served, asked: ChatRequest) -> Order:
     _refuse_huge(model, [asked.messages, asked.tools], "messages")
     with _blaming("tools"):
         tools = [] if asked.tool_choice == "none" else named_tools(asked.tools)
-        prompts.check_texts(preprocessor, tools)
+        asking.check_texts(preprocessor, tools)
     required = _required_tools(asked.tool_choice, tools)
     with _blaming("messages"):
         conversation = Conversation(read_messages(asked.messages, "messages"), tools)
-        begun = Begun(prompts.checked_prompt(preprocessor, conversation), [])
+        begun = Begun(asking.checked_prompt(preprocessor, conversation), [])
     if required:
         with _blaming("tool_choice"):
-            begun = prompts.begun_call(preprocessor, conversation, [tool["function"]["name"] for tool in required])
+            begun = asking.begun_call(preprocessor, conversation, [tool["function"]["name"] for tool in required])
     prompt = _prompt(model, begun.prompt + begun.answer, "messages")
     if asked.max_tokens and asked.max_completion_tokens not in (None, asked.max_tokens):
         raise ApiError("max_tokens and max_completion_tokens differ. Give one of them.", "max_tokens")
@@ -79,7 +79,7 @@ def _text_prompt(model: Served, text: str | list[int]) -> Prompt:
     _refuse_huge(model, text, "prompt")
     with _blaming("prompt"):
         if preprocessor.decoder_start:
-            ids = prompts.checked_prompt(preprocessor, Conversation([{"role": "user", "content": text}]))
+            ids = asking.checked_prompt(preprocessor, Conversation([{"role": "user", "content": text}]))
         else:
             ids = TextEncoder(preprocessor.tokenizer, preprocessor.control_tokens, Text.Options()).opening_ids(text)
     return _prompt(model, ids, "prompt")
@@ -117,7 +117,7 @@ def _prompt(model: Served, ids: list[int], param: str) -> Prompt:
 def _refuse_huge(model: Served, given: Any, param: str) -> None:
     """Counts by pieces, and stops early. The margin is for keys and earlier reasoning, which a prompt may lack."""
     most, count = 4 * model.context, 0
-    text = "".join(prompts.texts_in(given))
+    text = "".join(asking.texts_in(given))
     if len(text) <= most:
         return
     for start in range(0, len(text), _PIECE):

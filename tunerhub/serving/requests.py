@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from tunerhub.errors import brief, did_you_mean
-from tunerhub.generation.prompts import texts_in
+from tunerhub.generation.asking import texts_in
 from tunerhub.serving.failures import ApiError
 from tunerhub.textfile import unique_keys
 

@@ -12,7 +12,7 @@ from tunerhub.preprocessors import adapting, spans
 from tunerhub.preprocessors.base import Preprocessor
 from tunerhub.preprocessors.chat import Chat
 from tunerhub.preprocessors.messages import Conversation, Message
-from tunerhub.preprocessors.renderer import MARKED_ANSWER, QUESTION, shared_length
+from tunerhub.preprocessors.renderer import QUESTION, shared_length
 
 
 class Begun(NamedTuple):
@@ -50,8 +50,8 @@ def checked_prompt(preprocessor: Preprocessor, conversation: Conversation) -> li
     check_texts(preprocessor, [messages, tools])
     if isinstance(preprocessor, Chat) and preprocessor.converses:
         encoder = preprocessor.chat_encoder
-        answered = [*(adapting.with_plain_arguments(message, encoder.steps) for message in messages), MARKED_ANSWER]
-        spans.passages(encoder.renderer, Conversation(answered, tools), [len(messages)])
+        plain = [adapting.with_plain_arguments(message, encoder.steps) for message in messages]
+        spans.next_prompt(encoder.renderer, Conversation(plain, tools))
     elif not preprocessor.converses:
         is_too_long = len(messages) > 1 and not preprocessor.decoder_start
         if is_too_long or adapting.has_calls(conversation):
