@@ -205,8 +205,8 @@ def test_a_failed_step_fails_only_the_requests_in_it(server, gate, stream):
 
 
 def test_samples_that_wait_for_a_place_outlive_a_failed_step(server, gate, monkeypatch):
-    sampler = server.models[0].sampler
-    monkeypatch.setattr(sampler, "limits", replace(sampler.limits, sequences=1))
+    batcher = server.models[0].sampler._packed
+    monkeypatch.setattr(batcher, "limits", replace(batcher.limits, sequences=1))
     gate.failures += [RuntimeError("first"), RuntimeError("second")]
     with ThreadPoolExecutor() as pool:
         sent = [pool.submit(send, server, FINE) for _ in range(3)]

@@ -21,7 +21,7 @@ from tunerhub.errors import UserError
 from tunerhub.forward import probe
 from tunerhub.generation import stopping
 from tunerhub.generation.limits import Limits
-from tunerhub.generation.sampler import Call, Sampler
+from tunerhub.generation.sampler import Sampler
 from tunerhub.models import embeddings, overflow
 from tunerhub.models.placement import Placement
 from tunerhub.models.quiet import quiet_libraries
@@ -96,17 +96,16 @@ class SavedModel(Builder):
         gc.collect()  # A model that was used before holds its memory until its cycles are found.
         return self.load_model(self.engine, place, tune, sample=self._sample_ids)
 
-    def sampler(self, model: Any, models: int = 1, call: Call | None = None) -> Sampler:
-        """For what `load` gave. `models` samplers share the memory, and `call` stands in for the engine's."""
-        call = call or self.engine.call
+    def sampler(self, model: Any, models: int = 1) -> Sampler:
+        """For what `load` gave. `models` samplers share the memory."""
         options, limits = self.settings.train, Limits.of(model, self.engine.device, models)
         examples = [Example(self._sample_ids)]
         longest = min(len(examples[0]), self.length_limit or len(examples[0]))
         choose = partial(
             probe.choose_path, model, examples, options.packing, self.engine.dtype, longest, limits.pass_tokens
         )
-        path = replace(call(choose), saves_memory=may_save_memory(options, self.engine.sharding))
-        return Sampler(model, self.tokenizer, path, limits, call)
+        path = replace(self.engine.call(choose), saves_memory=may_save_memory(options, self.engine.sharding))
+        return Sampler(model, self.tokenizer, path, limits, self.engine.call)
 
     @property
     def _sample_ids(self) -> list[int]:

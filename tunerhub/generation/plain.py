@@ -88,8 +88,7 @@ class PlainBatcher:
             stopping_criteria=StoppingCriteriaList([have_ended]),
         )
         for sample in batch:
-            if not sample.end:
-                sample.fail("the model's own `generate` returned before the answer had ended.")
+            sample.fail("the model's own `generate` returned before the answer had ended.")
 
     def _inputs(self, batch: list[Sample]) -> dict[str, Tensor]:
         has_encoder = bool(batch[0].prompt.decoder)

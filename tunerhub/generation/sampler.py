@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tunerhub.errors import UserError
+from tunerhub.errors import UserError, cause
 from tunerhub.forward import probe, sdpa
 from tunerhub.forward.attention import Unsupported
 from tunerhub.forward.scorer import ForwardPath
@@ -19,7 +19,6 @@ from tunerhub.models import embeddings
 from tunerhub.models.family import length_limit
 from tunerhub.models.placement import is_out_of_memory
 
-Call = Callable[[Callable[[], Any]], Any]
 # For each sequence that may run, so many are read ahead. The plain path finds prompts of one length among them.
 _READ_AHEAD = 4
 
@@ -36,7 +35,7 @@ class Sampler:
         tokenizer: Any,
         path: ForwardPath,
         limits: Limits,
-        call: Call,
+        call: Callable[[Callable[[], None]], None],
         lockstep: bool = False,
     ) -> None:
         """The model runs inside `call`, as in `Engine.call`. In `lockstep`, all ranks step together."""
@@ -76,7 +75,10 @@ class Sampler:
         self._unfinished.append(sample)
 
     def step(self) -> list[Sample]:
-        """Go on by a token, or on the plain path by a batch. Returns the samples that have ended since the last."""
+        """Go on by a token, or on the plain path by a batch. Returns the samples that have ended since the last.
+
+        An error that it raises has failed the samples of that pass. The others can go on.
+        """
         for batcher in (self._packed, self._plain):
             if batcher and (batcher.waiting or batcher.running):
                 self._step(batcher)
@@ -115,6 +117,8 @@ class Sampler:
             may_retry = is_out_of_memory(error) and not self._lockstep
             batcher.restart(limits.halved() if may_retry and len(running) > 1 else limits)
             if not may_retry:
+                for sample in running:
+                    sample.fail(f"the model failed ({cause(error)}).")
                 raise
             if len(running) == 1:
                 running[0].fail(f"the device ran out of memory for this prompt of {len(running[0].tokens):,} tokens.")

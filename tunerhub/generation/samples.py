@@ -61,8 +61,9 @@ class Sample:
         self._tell()
 
     def fail(self, error: str) -> None:
-        self.error, self.end = error, "error"
-        self._tell()
+        if not self.end:
+            self.error, self.end = error, "error"
+            self._tell()
 
     def cancel(self) -> None:
         """Any thread may call it, and so may the listener, which is not told. It leaves at the sampler's next token."""

@@ -73,28 +73,19 @@ class Job:
 
 
 class _Lane:
-    """A model's samples. Its sampler gets no more than it runs at once, so a step that fails spares those that wait."""
+    """A model, and the samples that the event loop has left for its sampler."""
 
     def __init__(self, model: Served) -> None:
         self.model = model
-        self.waiting: deque[Sample] = deque()
-        self.running: list[Sample] = []
+        self.arrived: deque[Sample] = deque()
 
     def step(self) -> None:
-        sampler = self.model.sampler
+        while self.arrived:
+            self.model.sampler.add(self.arrived.popleft())  # Its prompt has passed the sampler's check.
         try:
-            while self.waiting and len(self.running) < sampler.limits.sequences:
-                sample = self.waiting.popleft()
-                if not sample.end:
-                    self.running.append(sample)
-                    sampler.add(sample)
-            sampler.step()
+            self.model.sampler.step()
         except Exception as error:
             console.warn(f"a step of {self.model.name} failed ({cause(error)}).")
-            for sample in self.running:
-                if not sample.end:
-                    sample.fail(f"the model failed ({cause(error)}).")
-        self.running = [sample for sample in self.running if not sample.end]
 
 
 class Worker:
@@ -117,7 +108,7 @@ class Worker:
             raise failures.busy()
         job = Job(order)
         self._jobs.add(job)
-        self._lanes[order.model].waiting.extend(choice.sample for choice in order.choices)
+        self._lanes[order.model].arrived.extend(choice.sample for choice in order.choices)
         self._woken.set()
         return job
 
@@ -139,7 +130,7 @@ class Worker:
             self._woken.clear()
             if self._is_stopping:
                 return
-            busy = [lane for lane in self._lanes.values() if lane.waiting or lane.running]
+            busy = [lane for lane in self._lanes.values() if lane.arrived or lane.model.sampler.is_busy]
             for lane in busy:
                 lane.step()
             if not busy:

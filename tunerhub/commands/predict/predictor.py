@@ -15,7 +15,7 @@ from tunerhub.errors import RowError, UserError
 from tunerhub.generation.sampler import Sampler
 from tunerhub.generation.samples import Decoding, Prompt, Sample
 from tunerhub.preprocessors import prompts
-from tunerhub.preprocessors.base import Preprocessor, RowPrompt
+from tunerhub.preprocessors.base import RowPrompt
 from tunerhub.runs.folder import RunFolder
 
 PREDICTION, TRUNCATED, ERROR = "prediction", "truncated", "error"
@@ -84,7 +84,8 @@ class Predictor:
                 yield number, {ERROR: sample.error}
             else:
                 truncated = {TRUNCATED: True} if sample.end == "length" else {}
-                yield number, {PREDICTION: _text(self.preprocessor, sample, prompt), **truncated}
+                text = self.preprocessor.answer_text(sample.answer_ids).removeprefix(prompt.opening)
+                yield number, {PREDICTION: text, **truncated}
 
     def _as_in_training(self, row: dict[str, Any]) -> dict[str, Any]:
         """A row with the columns of a file that the run renamed gets those names too."""
@@ -93,10 +94,6 @@ class Predictor:
             if moved and set(map(column_key, kept)).isdisjoint(map(column_key, source.columns.values())):
                 return kept | moved if source.other_columns == "keep" else moved
         return row
-
-
-def _text(preprocessor: Preprocessor, sample: Sample, prompt: RowPrompt) -> str:
-    return preprocessor.answer_text(sample.answer_ids).removeprefix(prompt.opening)
 
 
 def _open(name: str, given: Sequence[Layer]) -> SavedModel:
