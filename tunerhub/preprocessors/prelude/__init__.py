@@ -1,6 +1,8 @@
 """Jinja that stands in front of a chat template, and rewrites what the template would refuse or leave out.
 
 Training renders with it and the result is saved with it, so a prompt has one source, with or without tunerhub.
+
+The steps run in llama.cpp's Jinja too. That has no `dict` to copy a message with, but lets a template change one.
 """
 
 import json
@@ -30,6 +32,17 @@ def step(name: str, preamble: str = "") -> Prelude:
 def call_ids(length: int | None) -> Prelude:
     """The step that makes up an id for each call that has none, or none of this length."""
     return step("call_ids", f"{{%- set call_id_length = {_literal(length)} %}}\n")
+
+
+def renewed(steps: Prelude) -> Prelude:
+    """The steps in today's words. Those that earlier releases saved do the same, but only in Python's Jinja."""
+    new: Prelude = {}
+    for name, text in steps.items():
+        if name.split()[0] in ("variable", "default_system"):
+            new[name] = _unescaped(text)
+        else:
+            new |= step(name, text.splitlines(keepends=True)[0] if name == "call_ids" else "")
+    return new
 
 
 def default_system(text: str) -> str:
@@ -84,4 +97,9 @@ def _literal(value: Any) -> str:
         return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(_literal, value)) + "]"
-    return "none" if value is None else json.dumps(value, ensure_ascii=False, default=str)
+    return "none" if value is None else _unescaped(json.dumps(value, ensure_ascii=False, default=str))
+
+
+def _unescaped(jinja: str) -> str:
+    """Control characters as themselves, since llama.cpp's Jinja can't read them by number."""
+    return re.sub(r"\\u([0-9a-f]{4})|\\.", lambda match: chr(int(match[1], 16)) if match[1] else match[0], jinja)
