@@ -1,6 +1,7 @@
 """Peak memory of `export --merge` on random weights of Llama 3.2 1B's shape, beside their size. See docs/export.md."""
 
 import argparse
+import json
 import multiprocessing
 import resource
 import tempfile
@@ -29,7 +30,7 @@ def build(folder: Path, options: argparse.Namespace) -> int:
     tiny = tiny_tokenizer()
     vocabulary = tiny.get_vocab() | {f"w{index}": index for index in range(len(tiny), config.vocab_size)}
     backend = Tokenizer.from_str(tiny.backend_tokenizer.to_str())
-    backend.model = models.BPE(vocabulary, [])
+    backend.model = models.BPE(vocabulary, list(map(tuple, json.loads(backend.to_str())["model"]["merges"])))
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=backend, chat_template=tiny.chat_template, **tiny.special_tokens_map
     )
@@ -51,7 +52,7 @@ def build(folder: Path, options: argparse.Namespace) -> int:
     return sum(file.stat().st_size for file in (folder / "base").glob("*.safetensors"))
 
 
-def export(folder: Path, dtype: str, nodes: list[str]) -> tuple[int, int]:
+def export(folder: Path, flags: list[str], nodes: list[str]) -> tuple[int, int]:
     """The process's peak resident memory in bytes: after the imports, and after the export."""
     import tunerhub.cli.saved_models
 
@@ -60,7 +61,7 @@ def export(folder: Path, dtype: str, nodes: list[str]) -> tuple[int, int]:
 
     imports = peak()
     command = ["export", str(folder / "adapter"), "--to", str(folder / "out"), "--overwrite", "--merge"]
-    if status := tunerhub.cli.main([*command, "--dtype", dtype, *["--cfg", *nodes] * bool(nodes)]):
+    if status := tunerhub.cli.main([*command, *flags, *["--cfg", *nodes] * bool(nodes)]):
         raise SystemExit(status)
     return imports, peak()
 
@@ -74,6 +75,7 @@ def apart(work: Any, *arguments: object) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", nargs="+", default=["bf16", "auto"])
+    parser.add_argument("--quantize", nargs="+", default=[], help="export as GGUF in these types instead")
     parser.add_argument("--layers", type=int, default=16)
     parser.add_argument("--untied", action="store_true", help="give the head a matrix of its own")
     parser.add_argument("--added", type=int, default=0, help="how many tokens the adapter adds")
@@ -82,11 +84,12 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         size = apart(build, Path(scratch), options)
-        for dtype in options.dtype:
-            imports, peak = apart(export, Path(scratch), dtype, options.cfg)
+        as_gguf = [["--format", "gguf", "--quantize", kind] for kind in options.quantize]
+        for flags in as_gguf or [["--dtype", dtype] for dtype in options.dtype]:
+            imports, peak = apart(export, Path(scratch), flags, options.cfg)
             print(
-                f"--dtype {dtype}: the base has {size / 1e9:.2f} GB; the peak is {(peak - imports) / 1e9:.2f} GB above "
-                f"the imports' {imports / 1e9:.2f} GB, {(peak - imports) / size:.2f} times its size",
+                f"{' '.join(flags)}: the base has {size / 1e9:.2f} GB; the peak is {(peak - imports) / 1e9:.2f} GB "
+                f"above the imports' {imports / 1e9:.2f} GB, {(peak - imports) / size:.2f} times its size",
                 flush=True,
             )
 

@@ -134,3 +134,11 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def ollama(tmp_path_factory):
+    from gguf_support import Ollama
+
+    with Ollama().at(tmp_path_factory.mktemp("ollama")) as server:
+        yield server

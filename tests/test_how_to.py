@@ -1,5 +1,6 @@
 """Every command of docs/how-to/ is run on the files that its page shows, and does what the page says."""
 
+import itertools
 import json
 import math
 import os
@@ -270,3 +271,41 @@ def test_find_out_why_a_result_is_bad(page):
     assert summary("runs/tickets")["path"].startswith("packed")
     assert summary("runs/padded")["path"].startswith("plain")
     assert losses("runs/padded") == pytest.approx(losses("runs/tickets"), rel=1e-5)
+
+
+TICKET = [{"role": "user", "content": "Where is my invoice?"}]
+TICKET_PROMPT = "<|im_start|>system\nName the team for this ticket.<|im_end|>\n<|im_start|>user\nWhere is my invoice?"
+
+
+@pytest.mark.slow
+def test_run_a_result_in_ollama(page, ollama):
+    tiny_model(INSTRUCT)
+    page.run("train", *NO_REPORT, "--cfg", "train.optimizer.lr=1e-2")
+    page.run("export")
+    ollama.command(*page.take("ollama create")[1:])
+    answer = ollama.command(*page.take("ollama run")[1:])
+    assert answer.strip() == page.run("chat").strip() == "billing"
+    shown = ollama.ask("/api/chat", model="tickets", messages=TICKET, _debug_render_only=True)
+    assert shown["_debug_info"]["rendered_template"].startswith(TICKET_PROMPT)
+
+
+@pytest.mark.slow
+def test_serve_a_result_in_vllm(page):
+    """vLLM has no build for CPUs, so stock transformers opens what its flags name."""
+    tiny_model(INSTRUCT)
+    page.run("train", *NO_REPORT, "--cfg", "train.optimizer.lr=1e-2")
+    page.run("export")
+    folder = page.take("vllm serve")[2]
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    assert tokenizer.apply_chat_template(TICKET, tokenize=False).startswith(TICKET_PROMPT)
+    assert stock_answer(load(folder), tokenizer, TICKET, 16) == "billing"
+
+    page.run("export")
+    words = page.take(f"vllm serve {INSTRUCT}")
+    flags = dict(itertools.pairwise(words))
+    tokenizer = AutoTokenizer.from_pretrained(INSTRUCT)
+    assert not tokenizer.apply_chat_template(TICKET, tokenize=False).startswith(TICKET_PROMPT)
+    tokenizer.chat_template = Path(flags["--chat-template"]).read_text()
+    adapted = load(flags["--lora-modules"].partition("=")[2])
+    assert stock_answer(adapted, tokenizer, TICKET, 16) == "billing"
+    assert adapted.peft_config["default"].r <= int(flags["--max-lora-rank"])

@@ -8,11 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from gguf_support import LlamaCpp
 from support import chat, load, metrics, prepared, summary, train, trained_runs
 from transformers import AutoTokenizer, pipeline
 
 import tunerhub
 from tunerhub import quickstart
+from tunerhub.build.saved_model import SavedModel
 
 pytestmark = pytest.mark.slow
 
@@ -64,6 +66,25 @@ def test_from_training_to_a_stock_pipeline_the_answer_stays_that_of_chat(cli, qu
     [reply] = pipeline("text-generation", "out")(chat(question)["messages"], do_sample=False, max_new_tokens=64)
     answer = reply["generated_text"][-1]["content"]
     assert cli("chat", run, "--prompt", question)[1] == answer + "\n" and json.loads(answer)["city"] == "Oslo"
+
+
+@pytest.mark.xdist_group("quickstart")
+def test_as_gguf_the_quickstart_has_the_prompt_and_answer_of_chat_and_stops(cli, quickstart_run, request):
+    run, messages = quickstart_run[0], chat(quickstart.PROMPT)["messages"]
+    assert cli("export", run, "--to", "out", "--format", "gguf")[0] == 0
+    answer = cli("chat", run, "--prompt", quickstart.PROMPT)[1].removesuffix("\n")
+    ids = SavedModel(run).prompter().prompt_ids(messages)
+    assert json.loads(answer)["city"] == "Porto"
+    with LlamaCpp().on("out") as server:
+        assert server.prompt_ids(messages) == ids
+        reply = server.chat(messages, max_tokens=64)
+    assert reply["usage"]["prompt_tokens"] == len(ids)
+    assert (reply["choices"][0]["message"]["content"], reply["choices"][0]["finish_reason"]) == (answer, "stop")
+    ollama = request.getfixturevalue("ollama")
+    ollama.create("out")
+    reply = ollama.generate(quickstart.PROMPT)
+    assert reply["context"][: reply["prompt_eval_count"]] == ids
+    assert (reply["response"], reply["done_reason"]) == (answer, "stop")
 
 
 @pytest.mark.parametrize(("model", "rows"), [(BASE, ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]), (INSTRUCT, [])])

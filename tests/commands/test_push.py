@@ -124,3 +124,10 @@ def test_a_deletion_that_modelscope_refuses_is_a_failure_that_names_the_files(cl
     hub.refuses_deletions = True
     status, _, err = cli("export", "run", "--to", "b", "--merge", "--push", "modelscope://me/model", "--overwrite")
     assert status == 1 and "did not delete adapter_config.json, adapter_model.safetensors" in err
+
+
+@pytest.mark.slow
+def test_a_gguf_export_is_uploaded_whole(cli, hub):
+    status, _, err = cli("export", "run", "--to", "a", "--format", "gguf", "--push", "me/model")
+    assert status == 0, err
+    assert uploaded(hub) == written("a") and {"model.gguf", "Modelfile"} <= uploaded(hub).keys()

@@ -9,6 +9,7 @@ from tunerhub import __version__
 from tunerhub.compat.modelscope import flags
 from tunerhub.distributed import launchers
 from tunerhub.errors import UserError, nearest
+from tunerhub.export import gguf
 
 _LAUNCH = {
     "nproc-per-node": ("N", "processes on this node: a number, or gpu for one a GPU"),
@@ -184,6 +185,8 @@ def _chat_arguments(command: argparse.ArgumentParser) -> None:
 def _export_arguments(command: argparse.ArgumentParser) -> None:
     add = _model_arguments(command)
     add("--to", metavar="DIR", required=True, help="a new or empty folder")
+    add("--format", choices=("safetensors", "gguf"), default="safetensors", help="gguf is for llama.cpp and Ollama")
+    add("--quantize", type=str.lower, choices=gguf.TYPES, metavar="TYPE", help="of GGUF, such as q8_0 or q4_k_m (f16)")
     add("--merge", action="store_true", help="fold an adapter into its base")
     add("--dtype", choices=("auto", "fp32", "bf16", "fp16"), default="auto", help="of a whole model (model.dtype)")
     add("--push", metavar="REPO", help="also upload to owner/name or modelscope://owner/name, privately")

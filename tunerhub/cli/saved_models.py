@@ -138,7 +138,8 @@ def _turn(conversation: ChatSession, text: str) -> None:
 
 
 def export(arguments: Namespace) -> None:
-    options = {key: getattr(arguments, key) for key in ("merge", "dtype", "push", "public", "overwrite", "tolerance")}
+    flags = ("format", "merge", "dtype", "quantize", "push", "public", "overwrite", "tolerance")
+    options = {key: getattr(arguments, key) for key in flags}
     request = exporting.Request(arguments.model, Path(arguments.to).expanduser(), **options)
     with redirect_stdout(sys.stderr):
         result = exporting.export(request, _layers(arguments, {"model.base": arguments.base}))

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from tunerhub import disk, owned
 from tunerhub.build.saved_model import SavedModel, inherited_preprocessor
 from tunerhub.commands import provenance
-from tunerhub.commands.export_weights import Exported, write_checked
+from tunerhub.commands.export_format import Exported, Format, Request
+from tunerhub.commands.export_gguf import Gguf
+from tunerhub.commands.export_weights import Safetensors
 from tunerhub.config.layers import Layer
 from tunerhub.errors import UserError, some
 from tunerhub.hub import upload
@@ -16,24 +17,15 @@ from tunerhub.models.quiet import quiet_libraries
 from tunerhub.models.source import ADAPTER_RECORD
 from tunerhub.textfile import read_json_object
 
+__all__ = ["FORMATS", "Request", "check_request", "export"]
 
-@dataclass(frozen=True)
-class Request:
-    model: str
-    to: Path
-    merge: bool = False
-    dtype: str = "auto"
-    push: str | None = None
-    public: bool = False
-    overwrite: bool = False
-    tolerance: float | None = None
-    replaces_folder: bool = False
-    """An earlier export in the folder may go, though not one in the repository."""
+FORMATS: dict[str, type[Format]] = {"safetensors": Safetensors, "gguf": Gguf}
 
 
 def check_request(request: Request, hub: str) -> upload.Destination | None:
     """Refuse what would fail, or lose something, before any work is done."""
     to = request.to
+    FORMATS[request.format].check_flags(request)
     if request.public and not request.push:
         raise UserError("--public is for an upload, but there is no --push.")
     nearest = next(path for path in (to, *to.absolute().parents) if os.path.lexists(path))
@@ -76,15 +68,13 @@ def export(request: Request, given: Sequence[Layer] = ()) -> Exported:
     to = request.to.resolve()
     if to in (saved.source.base.folder.resolve(), saved.source.named.folder.resolve()):
         raise UserError(f"{request.to} is the model that the export is made from. Name another folder.")
-    whole = request.merge or not saved.has_adapter
-    if request.dtype != "auto" and not whole:
-        raise UserError("--dtype is for a whole model, but an adapter is exported as it was trained. Add --merge.")
     destination = check_request(request, saved.settings.hub)
+    files = FORMATS[request.format](request, saved, given)
     with disk.claimed(to):
         with owned.replacing(to, check=lambda: _check_replaceable(request)) as folder:
-            result = write_checked(saved, given, folder, request.dtype if whole else None, request.tolerance)
+            result = files.write(folder)
             title = request.push.rpartition("://")[2] if request.push else to.name
-            provenance.write_card(folder, title, saved, whole, result.check)
+            provenance.write_card(folder, title, saved, files.is_whole, result)
             provenance.write_record(folder, saved, result.gap)
         if destination:
             destination.upload(request.to)

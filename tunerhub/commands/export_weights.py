@@ -11,6 +11,7 @@ import torch
 
 from tunerhub import console
 from tunerhub.build.saved_model import SavedModel
+from tunerhub.commands.export_format import Exported, Format, Request
 from tunerhub.config.layers import Layer, from_python
 from tunerhub.errors import RunError, UserError, some
 from tunerhub.export import check, merge, unloaded
@@ -31,14 +32,7 @@ _MOST_ROUNDING = 0.25
 
 
 @dataclass(frozen=True)
-class Exported:
-    what: str
-    check: str
-    gap: float
-
-
-@dataclass(frozen=True)
-class _Ready:
+class Ready:
     """A model as it will be written, and how the trained one behaved."""
 
     model: Any
@@ -50,17 +44,36 @@ class _Ready:
     """If rounding took much of the training with it, the figures."""
 
 
-def write_checked(
+class Safetensors(Format):
+    """A folder that transformers opens, or peft."""
+
+    @classmethod
+    def check_flags(cls, request: Request) -> None:
+        if request.quantize:
+            raise UserError("--quantize is for --format gguf. Add that, or choose a precision with --dtype.")
+
+    def __init__(self, request: Request, saved: SavedModel, given: Sequence[Layer]) -> None:
+        super().__init__(request, saved, given)
+        self.is_whole = request.merge or not saved.has_adapter
+        if request.dtype != "auto" and not self.is_whole:
+            raise UserError("--dtype is for a whole model, but an adapter is exported as it was trained. Add --merge.")
+
+    def write(self, folder: Path) -> Exported:
+        precision = self.request.dtype if self.is_whole else None
+        return _write_checked(self.saved, self.given, folder, precision, self.request.tolerance)
+
+
+def _write_checked(
     saved: SavedModel, given: Sequence[Layer], folder: Path, precision: str | None, tolerance: float | None
 ) -> Exported:
     """`precision` is a whole model's, as --dtype names it. With none, an adapter is written."""
-    with _placing(saved):
+    with placing(saved):
         ready = _in_safe_precision(saved, precision, is_strict=tolerance is None)
         dtype, probe, trained = ready.dtype, ready.probe, ready.trained
         _write(saved, ready, folder)
         del ready  # Under a device map, its memory is needed for the copy.
         how, reopened = _reopen(saved, given, folder, is_whole=bool(dtype))
-        tolerance = _usual_tolerance(saved, dtype) if tolerance is None else tolerance
+        tolerance = usual_tolerance(saved, dtype) if tolerance is None else tolerance
         gap = check.compare(trained, probe.of_files(folder, reopened), tolerance)
     kind = "merged" if saved.has_adapter else "whole"
     what = f"a {kind} model in {_NAMES[dtype]}" if dtype else "an adapter"
@@ -69,7 +82,7 @@ def write_checked(
 
 
 @contextmanager
-def _placing(saved: SavedModel) -> Iterator[None]:
+def placing(saved: SavedModel) -> Iterator[None]:
     """Unless a device map says where the weights go, they stay in their files, and the CPU reads one at a time."""
     if saved.settings.model.device_map:
         yield
@@ -83,7 +96,7 @@ def _placing(saved: SavedModel) -> Iterator[None]:
         saved.engine.device, saved.engine.dtype = device, dtype  # The card's sample is for those.
 
 
-def _write(saved: SavedModel, ready: _Ready, folder: Path) -> None:
+def _write(saved: SavedModel, ready: Ready, folder: Path) -> None:
     tuner = WholeModel(_unloaded_tensors(saved, ready.model)) if ready.dtype else saved.tuner
     saved.build_writer(ready.model, ready.probe.preprocessor, tuner).write(folder)
     if not ready.dtype:
@@ -144,29 +157,30 @@ def _reopen(saved: SavedModel, given: Sequence[Layer], folder: Path, is_whole: b
     return "stock transformers" if is_whole else "stock transformers and peft", model
 
 
-def _in_safe_precision(saved: SavedModel, precision: str | None, is_strict: bool) -> _Ready:
+def _in_safe_precision(saved: SavedModel, precision: str | None, is_strict: bool) -> Ready:
     """The model in a precision whose rounding does not undo its training."""
     # The training is all in a whole model's own weights, and with no base at hand its loss could not be measured.
     stored = None if saved.has_adapter else saved.model_config.dtype
     if precision == "auto" and stored == torch.float32 and saved.engine.dtype != torch.float32:
-        return _ready(saved, torch.float32)
+        return made_ready(saved, torch.float32)
     usual = stored if stored in _NAMES and saved.engine.dtype != torch.float32 else saved.engine.dtype
     if usual == torch.float16 and saved.settings.model.dtype == "auto" and saved.model_config.dtype == torch.bfloat16:
         usual = torch.bfloat16  # This device has no bf16, but the model may need its range wherever it goes.
-    ready = _ready(saved, DTYPES.get(precision, usual) if precision else None)
+    ready = made_ready(saved, DTYPES.get(precision, usual) if precision else None)
     if ready.lost and precision == "auto":
         console.note(f"{ready.lost}, so the model is written in fp32.")
         del ready
-        return _ready(saved, torch.float32)
+        return made_ready(saved, torch.float32)
     if ready.lost and is_strict:
         raise RunError(f"{ready.lost}, so nothing was written. Leave out --dtype, or accept that with --tolerance.")
     return ready
 
 
-def _ready(saved: SavedModel, dtype: torch.dtype | None) -> _Ready:
+def made_ready(saved: SavedModel, dtype: torch.dtype | None, context: int | None = None) -> Ready:
+    """`context` is the most tokens that the written model takes, if that is not the trained one's limit."""
     # On a CPU all is computed in fp32, so that the check sees the weights' rounding and no other.
     saved.engine.dtype = torch.float32 if saved.engine.device.type == "cpu" else dtype or saved.engine.dtype
-    probe = check.Probe(saved.prompter(), saved.length_limit, saved.placement)
+    probe = check.Probe(saved.prompter(), context or saved.length_limit, saved.placement)
     model = saved.load()
     lost = None
     if dtype and any(weight.is_meta for weight in model.parameters()):
@@ -178,7 +192,7 @@ def _ready(saved: SavedModel, dtype: torch.dtype | None) -> _Ready:
             padding.add_rows(model)
     if dtype and not getattr(model, "is_quantized", False):
         merge.cast(model, dtype)
-    return _Ready(model, dtype, probe, trained, lost)
+    return Ready(model, dtype, probe, trained, lost)
 
 
 def _merged(
@@ -201,7 +215,7 @@ def _merged(
     return model, f"rounding to {_NAMES[dtype]} moves the logits by {rounding:.2g}, and all of training by {effect:.2g}"
 
 
-def _usual_tolerance(saved: SavedModel, dtype: torch.dtype | None) -> float:
+def usual_tolerance(saved: SavedModel, dtype: torch.dtype | None) -> float:
     if dtype and getattr(saved.tuner.options, "bits", None) == 8:
         return check.INT8_TOLERANCE
     return max(check.TOLERANCES[dtype or saved.engine.dtype], check.TOLERANCES[saved.engine.dtype])

@@ -8,6 +8,7 @@ from typing import Any
 
 from tunerhub import console
 from tunerhub.build.saved_model import SavedModel
+from tunerhub.commands.export_format import Exported
 from tunerhub.export import prompting
 from tunerhub.export.card import Card, Sample, code
 from tunerhub.export.model_folder import RECORD_FORMAT, as_format
@@ -19,7 +20,7 @@ from tunerhub.textfile import read_json_object
 _GREETING = "Hello!"
 
 
-def write_card(folder: Path, title: str, saved: SavedModel, whole: bool, verdict: str) -> None:
+def write_card(folder: Path, title: str, saved: SavedModel, whole: bool, result: Exported) -> None:
     run = saved.run
     on_hub = _base_on_hub(saved)
     if on_hub:
@@ -32,14 +33,18 @@ def write_card(folder: Path, title: str, saved: SavedModel, whole: bool, verdict
     rows = [row for row in run.read_metrics() if row["step"] == step] if run else []
     form = prompt_format(saved)
     plugin = saved.needed_plugin(as_adapter=not whole)
+    remarks = [*_remarks(folder, saved, whole, plugin, form), *result.remarks]
+    for remark in remarks:
+        console.note(remark)
     card = Card(
         name=title,
         base=base,
         base_is_on_hub=bool(on_hub),
         is_adapter=not whole,
-        sample=_sample(folder, saved, whole, plugin, form),
-        check=verdict,
-        remarks=_remarks(folder, saved, whole, plugin, form),
+        library=result.use.library if result.use else ("transformers" if whole else "peft"),
+        sample=result.use or _sample(folder, saved, whole, plugin, form),
+        check=result.check,
+        remarks=remarks,
         config=run.read_config() if run else {},
         summary=run.read_summary() if run else {},
         step=step,
@@ -163,6 +168,4 @@ def _remarks(folder: Path, saved: SavedModel, whole: bool, plugin: str | None, f
     if affixes:
         shown = code(json.dumps(affixes, ensure_ascii=False))
         remarks.append(f"An encoder-decoder has no template, so add these to each prompt as in training: {shown}.")
-    for remark in remarks:
-        console.note(remark)
     return remarks

@@ -35,7 +35,7 @@ class Sample:
 
     def text(self, name: str) -> str:
         named = f"name = {json.dumps(name, ensure_ascii=False)}"
-        return "\n".join([*self._imports(), "", named, *self._opening(), *self._asking()])
+        return _block("\n".join([*self._imports(), "", named, *self._opening(), *self._asking()]), "python")
 
     @property
     def _is_for_peft(self) -> bool:
@@ -83,13 +83,26 @@ class Sample:
         ]
 
 
+@dataclass(frozen=True)
+class Commands:
+    """What runs an export that is not for transformers, from its folder."""
+
+    library: str
+    """As the hub names it."""
+    lines: Sequence[str]
+
+    def text(self, name: str) -> str:
+        return _block("\n".join(self.lines), "sh")
+
+
 @dataclass
 class Card:
     name: str
     base: str
     base_is_on_hub: bool
     is_adapter: bool
-    sample: Sample
+    library: str
+    sample: Sample | Commands
     check: str
     remarks: list[str]
     """What a user must do or know to get the trained behaviour."""
@@ -102,7 +115,7 @@ class Card:
         kind = "A LoRA adapter for" if self.is_adapter else "A fine-tuned"
         about = ModelCardData(
             base_model=self.base if self.base_is_on_hub else None,
-            library_name="peft" if self.is_adapter else "transformers",
+            library_name=self.library,
             pipeline_tag="text-generation",
             tags=["tunerhub", "lora"] if self.is_adapter else ["tunerhub"],
         )
@@ -112,7 +125,7 @@ class Card:
             f"{kind} {code(_public(self.base))}, exported by tunerhub. The base model's licence applies.",
             "## Use",
             *self.remarks,
-            _block(self.sample.text(self.name), "python"),
+            self.sample.text(self.name),
             *self._training(),
             "## Check",
             self.check,

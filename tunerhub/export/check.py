@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from tunerhub.errors import RunError, cause
 from tunerhub.export import prompting
 from tunerhub.generation import generate
-from tunerhub.models import parts
+from tunerhub.models import embeddings, parts
 from tunerhub.models.placement import Placement, autocast
 from tunerhub.preprocessors.base import Preprocessor
 
@@ -43,7 +43,8 @@ class Probe:
     def of_trained(self, model: Any) -> Behaviour:
         # An image's token with no image behind it is an error.
         media = {value for key, value in model.config.to_dict().items() if key.endswith(_MEDIA_TOKENS)}
-        self.ids = [token for token in self.ids if token not in media]
+        rows = embeddings.size(model)  # A tokenizer may have more tokens.
+        self.ids = [token for token in self.ids if token not in media and token < rows]
         return Behaviour(self.logits(model), prompting.expected_ids(self.preprocessor), set(generate.stop_ids(model)))
 
     def of_files(self, folder: Path, model: Any) -> Behaviour:
@@ -112,13 +113,13 @@ def _on_changed_base(folder: Path, adapter: Any, config: Any, options: dict[str,
     return peft.PeftModel.from_pretrained(base, str(folder))
 
 
-def compare(trained: Behaviour, files: Behaviour, tolerance: float) -> float:
-    """The gap in logits, if all is well."""
+def compare(trained: Behaviour, files: Behaviour, tolerance: float, flag: str = "--dtype") -> float:
+    """The gap in logits, if all is well. `flag` is the one that chose the precision."""
     logit_gap = gap(trained.logits, files.logits)
     problems = []
     if not logit_gap <= tolerance:
         problems.append(
-            f"its logits differ by {logit_gap:.2g} of their spread, more than {tolerance:g} (a wider --dtype may help, "
+            f"its logits differ by {logit_gap:.2g} of their spread, more than {tolerance:g} (a wider {flag} may help, "
             "and --tolerance allows more)"
         )
     if trained.prompts != files.prompts:

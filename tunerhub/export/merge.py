@@ -69,7 +69,9 @@ def cast(model: Any, dtype: torch.dtype) -> None:
 def _rounded(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
     rounded = deferred.read(weight).to(dtype)
     if not is_finite(rounded):
-        raise UserError(f"{name} has values that {dtype} can't hold. Choose --dtype bf16 or fp32.")
+        raise UserError(
+            f"{name} has values that {dtype} can't hold. Choose --dtype bf16 or fp32, or for GGUF --quantize bf16."
+        )
     return rounded
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import torch
-from pydantic import PositiveFloat, model_validator
+from pydantic import PositiveFloat, field_validator, model_validator
 
 from tunerhub import console
 from tunerhub.commands import export
@@ -12,7 +12,8 @@ from tunerhub.component import MaybePath
 from tunerhub.config.layers import Trust, from_python
 from tunerhub.config.schema import Settings
 from tunerhub.distributed import ranks
-from tunerhub.errors import RunError, UserError
+from tunerhub.errors import RunError, UserError, suggest
+from tunerhub.export import gguf
 from tunerhub.preprocessors.pipeline import Data
 from tunerhub.training.hook import Hook
 from tunerhub.training.run import Run
@@ -28,6 +29,10 @@ class Exporting(Hook):
         """Fold an adapter into its base."""
         dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
         """The precision of a whole model; auto is what `model.dtype` comes to, or fp32 if that would lose training."""
+        format: Literal["safetensors", "gguf"] = "safetensors"
+        """gguf is for llama.cpp and Ollama, and is always merged."""
+        quantize: str | None = None
+        """The type of a GGUF file, such as q8_0 or q4_k_m; null is f16, or f32 if that would lose training."""
         push: str | None = None
         """A repository to upload to, as owner/name or modelscope://owner/name. A trial with dataset.limit doesn't."""
         public: bool = False
@@ -42,6 +47,13 @@ class Exporting(Hook):
             if self.public and not self.push:
                 raise ValueError("public is for an upload, but push is not set.")
             return self
+
+        @field_validator("quantize")
+        @classmethod
+        def _known_type(cls, name: str | None) -> str | None:
+            if name and name.lower() not in gguf.TYPES:
+                raise ValueError(f"is not a type of GGUF. {suggest(name, gguf.TYPES)}")
+            return name and name.lower()
 
     options: Options
 
@@ -59,6 +71,9 @@ class Exporting(Hook):
             ranks.on_main(check_request)
         except UserError as error:
             raise UserError(f"train.hooks.export, whose options are named as these flags: {error}") from error
+
+    def before_train(self, run: Run) -> None:
+        export.FORMATS[self.options.format].check_model(run.model.config)
 
     def after_train(self, run: Run) -> None:
         if run.status == "finished" and run.is_main:
@@ -80,8 +95,10 @@ class Exporting(Hook):
             with ranks.alone():
                 result = export.export(request, [from_python("the run", nodes, Trust.LITERAL)])
         except (UserError, RunError, torch.OutOfMemoryError) as error:
-            merge = ["--merge"] if request.merge else []
-            command = console.command_line("tunerhub", "export", request.model, "--to", str(request.to), *merge)
+            flags = ["--merge"] if request.merge else []
+            flags += ["--format", request.format] if request.format != "safetensors" else []
+            flags += ["--quantize", request.quantize] if request.quantize else []
+            command = console.command_line("tunerhub", "export", request.model, "--to", str(request.to), *flags)
             raise RunError(f"the run finished, but not its export: {error} Try: {command}") from error
         places = f"{request.to} and {request.push}" if request.push else request.to
         console.say(f"exported {result.what} to {places}")

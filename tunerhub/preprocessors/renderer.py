@@ -71,6 +71,7 @@ class Renderer:
         named = template if isinstance(template, dict) else {"default": template}
         if "default" not in named:
             raise UserError("the model has several chat templates, but no default. Set preprocessor.chat_template.")
+        self.templates = named
         self.sources = [on_date(named["default"], date), on_date(named.get("tool_use", named["default"]), date)]
         """The Jinja for a conversation without tools and with them, chosen as transformers does."""
         self.control = any_of(token for token in tokenizer.get_added_vocab() if token.strip())
