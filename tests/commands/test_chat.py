@@ -105,3 +105,10 @@ def test_a_turn_computes_only_what_is_new(llama):
     embedding.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].numel()))
     session.ask("and?")
     assert 0 < sum(lengths) < 30
+
+
+def test_an_added_word_keeps_its_letters_under_a_byte_level_tokenizer(llama, capsys):
+    train(llama, [chat("one", "Zürich")], {"preprocessor.plugins.special_tokens.words": ["Zürich", "čaj", "猫猫"]})
+    assert "can't decode 'Zürich', 'čaj' as one token" in capsys.readouterr().err
+    preprocessor, text = ChatSession("run", [], Decoding(1)).preprocessor, "ça Zürich čajZürich, 猫猫 ü"
+    assert preprocessor.answer_text(preprocessor.tokenizer.encode(text)) == text

@@ -249,22 +249,22 @@ def test_added_tokens_a_system_prompt_and_a_call_survive_and_the_answer_stops(cl
     cfg |= {"train.optimizer.lr": 5e-3, "train.max_epochs": 80, "train.hooks.checkpoint": None}
     question, call = "<order> from New York", {"name": "weather", "arguments": {"city": "Oslo"}}
     asking = [QUESTION, {"role": "assistant", "tool_calls": [{"type": "function", "function": call}]}]
-    train("base", [chat(question, "To Bergen."), {"messages": asking, "tools": TOOLS[:1]}], cfg)
+    train("base", [chat(question, "To <order> Bergen."), {"messages": asking, "tools": TOOLS[:1]}], cfg)
     export(cli, "run")
-    assert cli("chat", "run", "--prompt", question)[1] == "To Bergen.\n"
+    assert cli("chat", "run", "--prompt", question)[1] == "To <order> Bergen.\n"
     messages = chat(question)["messages"]
     ids = SavedModel("run").prompter().prompt_ids(messages)
 
     with LlamaCpp().on("out") as server:
         assert server.prompt_ids(messages) == ids
         [choice] = server.chat(messages, max_tokens=64)["choices"]
-        assert (choice["message"]["content"], choice["finish_reason"]) == ("To Bergen.", "stop")
+        assert (choice["message"]["content"], choice["finish_reason"]) == ("To <order> Bergen.", "stop")
         [choice] = server.chat([QUESTION], tools=TOOLS[:1], max_tokens=128)["choices"]
         assert choice["message"]["tool_calls"][0]["function"] == call | {"arguments": '{"city": "Oslo"}'}
 
     ollama.create("out")
     reply = ollama.chat(messages)
-    assert (reply["message"]["content"], reply["done_reason"]) == ("To Bergen.", "stop")
+    assert (reply["message"]["content"], reply["done_reason"]) == ("To <order> Bergen.", "stop")
     assert reply["prompt_eval_count"] == len(ids)
     assert ollama.ask("/api/show", model="mine")["system"] == "Name a city."
     [made] = ollama.chat([QUESTION], 128, tools=TOOLS[:1])["message"]["tool_calls"]

@@ -60,7 +60,8 @@ class Gguf(Format):
         self.preprocessor = saved.prompter()
         self.renderer = template.for_llama_cpp(self.preprocessor)
         prompt = self.preprocessor.prompt_ids(prompting.PROBES[0])
-        self.vocabulary = Vocabulary(saved.tokenizer, prompt, is_chat=bool(self.renderer))
+        spoken = self.preprocessor.control_tokens.spoken
+        self.vocabulary = Vocabulary(saved.tokenizer, prompt, bool(self.renderer), spoken)
         # Gemma 3's tokenizer has an image's token, for which its text models get a row only with an adapter.
         tokens = self.vocabulary.size
         self.size = tokens if saved.has_adapter else min(tokens, self.network.config.vocab_size)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import cached_property
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer
@@ -67,6 +68,8 @@ class ControlTokens:
         control = self.framing | self.forbidden
         self.answer_markers = {text for text in control - roles if text in _ANSWER_MARKERS or text in declared}
         """The control tokens that a reply's reader must see."""
+        self.spoken = special - control
+        """The special tokens that are a part of an answer's text, such as those that the user added."""
         self._unspoken = control - self.answer_markers
         self._framing = any_of(self.framing)
         self._forbidden = any_of(self.forbidden)
@@ -100,7 +103,15 @@ class ControlTokens:
 
     def decode(self, ids: Iterable[int]) -> str:
         """An answer's text. Unlike `skip_special_tokens`, it keeps the special tokens that a row's text may hold."""
-        return self.tokenizer.decode([index for index in ids if index not in self._hidden_ids])
+        shown = [index for index in ids if index not in self._hidden_ids]
+        pieces = []
+        for is_garbled, run in groupby(shown, self._garbled.__contains__):
+            pieces += map(self._garbled.__getitem__, run) if is_garbled else [self.tokenizer.decode(list(run))]
+        return "".join(pieces)
+
+    @cached_property
+    def _garbled(self) -> dict[int, str]:
+        return garbled_tokens(self.tokenizer)
 
     @cached_property
     def _hidden_ids(self) -> set[int]:
@@ -155,3 +166,15 @@ def _sample_chat(tokenizer: "PreTrainedTokenizerBase", template: str | None) -> 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     longest_first = sorted(tokens, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def garbled_tokens(tokenizer: "PreTrainedTokenizerBase") -> dict[int, str]:
+    """The added tokens, by id, whose letters a byte-level decoder takes for the bytes that they otherwise stand for."""
+    if not tokenizer.is_fast or tokenizer.convert_tokens_to_string(["Ã¼"]) != "ü":
+        return {}
+    added = {index: token.content for index, token in tokenizer.added_tokens_decoder.items()}
+    return {
+        index: text
+        for index, text in added.items()
+        if not text.isascii() and tokenizer.convert_tokens_to_string([text]) != text
+    }

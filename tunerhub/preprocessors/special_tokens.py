@@ -12,7 +12,7 @@ from tunerhub.component import Mark, MaybePath
 from tunerhub.errors import UserError, some
 from tunerhub.models import embeddings
 from tunerhub.preprocessors.base import PreprocessorPlugin
-from tunerhub.preprocessors.control import USER_TOKENS
+from tunerhub.preprocessors.control import USER_TOKENS, garbled_tokens
 from tunerhub.textfile import read_json, read_text
 
 if TYPE_CHECKING:
@@ -71,6 +71,12 @@ class SpecialTokens(PreprocessorPlugin):
         self._pieces = {tokenizer.convert_tokens_to_ids(token): ids for token, ids in pieces.items()}
         if new:
             console.note(f"added to the tokenizer: {some(map(repr, new), 8)}.")
+        garbled = [text for text in garbled_tokens(tokenizer).values() if text in pieces]
+        if garbled:
+            console.warn(
+                f"this byte-level tokenizer can't decode {some(map(repr, garbled), 8)} as one token. tunerhub writes "
+                "them rightly, but stock transformers garbles their letters. Leave them out if you will use that."
+            )
         lacking = set(self.options.train).difference(known, new)
         if lacking:
             raise UserError(f"{_NODE}.train names {min(lacking)!r}, which is not a token. Put new tokens in `add`.")

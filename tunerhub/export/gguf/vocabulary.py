@@ -44,11 +44,11 @@ class Kind(IntEnum):
 class Vocabulary:
     """Making one refuses a tokenizer whose rules llama.cpp doesn't have."""
 
-    def __init__(self, tokenizer: Any, prompt: Sequence[int], is_chat: bool) -> None:
-        """`prompt` is one as training wrote it, in a chat template or not."""
+    def __init__(self, tokenizer: Any, prompt: Sequence[int], is_chat: bool, spoken: Collection[str]) -> None:
+        """`prompt` is one as training wrote it, in a chat template or not. An answer shows the `spoken` tokens."""
         if not tokenizer.is_fast:
             raise _refusal(f"{type(tokenizer).__name__} keeps its rules in Python code")
-        self.tokenizer = tokenizer
+        self.tokenizer, self._spoken = tokenizer, spoken
         self._rules = json.loads(tokenizer.backend_tokenizer.to_str())
         self._model = self._rules["model"]
         self._check_model()
@@ -109,7 +109,7 @@ class Vocabulary:
         if self._is_spelt:
             yield from ((self._model["vocab"][token], Kind.BYTE) for token in _byte_tokens())
         for token in self._rules["added_tokens"]:
-            if token["special"]:
+            if token["special"] and token["content"] not in self._spoken:  # llama.cpp prints no control token.
                 yield token["id"], Kind.CONTROL
             # Gemma lists its runs of spaces here, though merges make them. As a user's, they would be printed as marks.
             elif not (self._is_spelt and SPACE in self.tokens[token["id"]]):
