@@ -105,8 +105,9 @@ class ControlTokens:
         """An answer's text. Unlike `skip_special_tokens`, it keeps the special tokens that a row's text may hold."""
         shown = [index for index in ids if index not in self._hidden_ids]
         pieces = []
-        for is_garbled, run in groupby(shown, self._garbled.__contains__):
-            pieces += map(self._garbled.__getitem__, run) if is_garbled else [self.tokenizer.decode(list(run))]
+        for is_garbled, group in groupby(shown, lambda index: index in self._garbled):
+            run = list(group)
+            pieces += [self._garbled[index] for index in run] if is_garbled else [self.tokenizer.decode(run)]
         return "".join(pieces)
 
     @cached_property
