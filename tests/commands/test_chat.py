@@ -112,3 +112,19 @@ def test_an_added_word_keeps_its_letters_under_a_byte_level_tokenizer(llama, cap
     assert "can't decode 'Zürich', 'čaj' as one token" in capsys.readouterr().err
     preprocessor, text = ChatSession("run", [], Decoding(1)).preprocessor, "ça Zürich čajZürich, 猫猫 ü"
     assert preprocessor.answer_text(preprocessor.tokenizer.encode(text)) == text
+
+
+@pytest.mark.slow
+def test_a_later_turn_has_the_earlier_answer_as_the_model_wrote_it(llama):
+    train(llama, [chat("one", "<think>fox</think>dog")], MEMORISE)
+    session = ChatSession("run", [], Decoding(40))
+    assert session.ask("one") == "dog"
+    assert session.messages == chat("one", "<think>fox</think>dog")["messages"]
+
+
+def test_an_adapter_on_offloaded_weights_is_refused(cli, llama):
+    train(llama, [chat("one", "two")])
+    places = dict.fromkeys(("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb"), "cpu")
+    device_map = json.dumps(places | {"lm_head": "cpu", "model.layers.1": "disk"})
+    status, out, said = cli("chat", "run", "--prompt", "one", "--cfg", f"model.device_map={device_map}")
+    assert (status, out) == (2, "") and "an adapter can't be put on those" in said

@@ -48,7 +48,7 @@ class Mishap(tunerhub.Hook):
 
 class Answering(tunerhub.Hook):
     def after_step(self, run):
-        answer = run.answer("one two", 4)
+        answer = run.answer("one two", 4) if run.is_main or run.engine.lockstep else None
         if run.is_main:
             with (run.work_dir / "answers").open("a") as file:
                 file.write(json.dumps(answer) + "\n")

@@ -73,6 +73,7 @@ def mishap(**options):
 # By name: the model, what both runs share, and what only the ranks get.
 SAME = {
     **{f"stage{stage}-{one['tuner.type']}": ("llama", one, zero(stage)) for stage in range(4) for one in (LORA, FULL)},
+    "one-rank-answers": ("llama", FEW | ANSWERS, {}),
     "tied-lora": ("tied", FEW | ANSWERS | {"train.gradient_checkpointing": True}, zero(3)),
     "tied-full": ("tied", FULL | CLIPPED | ANSWERS | {"train.gradient_checkpointing": True}, zero(3)),
     "finish-ddp": ("llama", LORA | FINISH, {}),

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, Generation
 
 from tunerhub.commands.chat import ChatSession
 from tunerhub.errors import UserError
-from tunerhub.generation import cache
+from tunerhub.generation import attention, cache
 from tunerhub.generation.samples import Decoding, Prompt, Sample
 from tunerhub.testing import tiny_model
 
@@ -205,3 +205,43 @@ def test_an_interrupted_pass_leaves_nothing_half_written(lively, stock):
     again = greedy(list(range(10, 35)), 5)
     assert not sampler.is_busy and answered(sampler, [again]) == [stock_ids(stock, again)]
     assert sampler.model.config._attn_implementation == stock.config._attn_implementation
+
+
+def test_a_lone_prompt_is_read_in_smaller_passes_and_the_limits_come_back(lively, stock):
+    sampler, sample = open_sampler(lively), greedy(list(range(10, 310)), 3)
+
+    def refuse(module, given):
+        if given[0].shape[1] > 100:
+            raise torch.OutOfMemoryError
+
+    with sampler.model.model.layers[1].register_forward_pre_hook(refuse):
+        assert answered(sampler, [sample]) == [stock_ids(stock, sample)]
+    passes = passes_of(sampler.model)
+    answered(sampler, [greedy([7] * 300, 1)])
+    assert passes == [(1, 300)]
+
+
+def test_samples_are_batched_until_long_rope_begins():
+    model_type, config, _ = CASES["long rope"]
+    folder = tiny_model("model", model_type, **LIVELY, **config)
+    sampler, samples = open_sampler(folder), [greedy([10 + number] * (50 + number), 14) for number in range(3)]
+    passes = passes_of(sampler.model)
+    assert answered(sampler, samples) == [stock_ids(load(folder), sample) for sample in samples]
+    assert passes[:3] == [(1, 153), (1, 3), (1, 3)]
+
+
+@pytest.mark.parametrize("packing", ["auto", "off"])
+def test_logits_that_are_not_finite_fail_their_sample_alone(lively, stock, packing):
+    sampler = open_sampler(lively, {"train.packing": packing})
+    sampler.model.get_input_embeddings().weight.data[299] = torch.nan
+    fine, broken = greedy([10, 11], 3), [Sample(Prompt([299, 5]), Decoding(3, heat, 0.9)) for heat in (0.0, 1.0)]
+    assert answered(sampler, [*broken, fine]) == [[], [], stock_ids(stock, fine)]
+    assert all("not finite" in sample.error for sample in broken)
+
+
+def test_cached_attention_that_is_wrong_on_this_device_is_not_used(lively, stock, monkeypatch, capsys):
+    unmasked = attention.Block.bias
+    monkeypatch.setattr(attention.Block, "bias", lambda *given: unmasked(*given).zero_())
+    sampler, samples = open_sampler(lively), [greedy(prompt, 4) for prompt in branching_prompts(3)]
+    assert "plain path in place of cached attention" in capsys.readouterr().err
+    assert answered(sampler, samples) == [stock_ids(stock, sample) for sample in samples]

@@ -71,6 +71,12 @@ def test_adapters_share_their_base_and_stay_exactly_what_they_are_alone(tied, ca
     assert len(answers) == len(names)
 
 
+def test_an_adapter_that_rewrites_its_base_gets_one_of_its_own(llama):
+    get_peft_model(load(llama), LoraConfig(target_modules=["v_proj"], init_lora_weights="olora")).save_pretrained("o")
+    base, _ = open_models([str(llama), "o"], [])
+    assert torch.equal(logits(base.sampler.model), logits(load(llama)))
+
+
 def test_a_plugins_family_gets_a_base_of_its_own(llama, capsys):
     class Scaled(tunerhub.ModelFamily):
         def after_tuner(self, model):

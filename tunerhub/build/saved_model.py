@@ -86,6 +86,12 @@ class SavedModel(Builder):
             return self.tuner.place(placement) if self.tuner.continues_adapters else placement
 
         def tune(model: Any) -> Any:
+            is_offloaded = self.settings.model.device_map and any(weight.is_meta for weight in model.parameters())
+            if is_offloaded and self.has_adapter:  # Its weights for those layers would silently stay unloaded.
+                raise UserError(
+                    "model.device_map left some weights offloaded, and an adapter can't be put on those. "
+                    "Merge it first, with `tunerhub export --merge`."
+                )
             if self.has_adapter or tokenizer:
                 size = len(tokenizer or self.tokenizer)
                 self.has_grown = size > embeddings.size(model)

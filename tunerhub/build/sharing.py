@@ -17,6 +17,8 @@ from tunerhub.config.layers import Layer
 from tunerhub.engines.base import Engine
 from tunerhub.models.family import ModelFamily
 from tunerhub.models.placement import Placement
+from tunerhub.models.source import ADAPTER_CONFIG
+from tunerhub.textfile import read_json_object
 from tunerhub.tuners.lora import Lora
 from tunerhub.tuners.qlora import QLora
 
@@ -70,6 +72,10 @@ class SharingModel(SavedModel):
             return "a plugin or the model's own code loads it"
         if self.has_adapter and type(self.tuner) not in (Lora, QLora):
             return "a plugin's tuner might change the base"
+        adapter = self.source.adapter
+        start = read_json_object(adapter.folder / ADAPTER_CONFIG).get("init_lora_weights") if adapter else None
+        if isinstance(start, str) and start != "gaussian":
+            return f"peft may change the base as it opens an adapter that was begun with {start!r}"
         if self.settings.model.device_map:
             return "it has a model.device_map"
         if getattr(self.model_config, "quantization_config", None):

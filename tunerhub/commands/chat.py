@@ -83,7 +83,11 @@ class ChatSession:
         transcript = _Transcript(show) if show else None
         with quiet_libraries():
             answer = replies.reply(self.sampler, self.preprocessor, asked, self.decoding, seed, transcript, self.tools)
-        self.messages, self.open_calls = [*asked, answer.reply.as_message()], answer.reply.tool_calls
+        self.open_calls = answer.reply.tool_calls
+        # Its own words stay as they are, unless only the template may write them.
+        has_markers = any(marker in answer.text for marker in self.preprocessor.control_tokens.answer_markers)
+        said = {"role": "assistant", "content": answer.text}
+        self.messages = [*asked, answer.reply.as_message() if self.open_calls or has_markers else said]
         findings = sorted(self.preprocessor.findings)
         self.remarks = [message for level, message in findings if level in ("warning", "incomplete")]
         if not answer.finished:

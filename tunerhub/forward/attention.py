@@ -108,7 +108,7 @@ def _configs_in(model: Any) -> list[PreTrainedConfig]:
 
 
 @contextmanager
-def _holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
+def holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield
@@ -117,12 +117,12 @@ def _holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
 
 
 def laid_out(segments: Sequence[Segment]) -> AbstractContextManager[None]:
-    return _holding(_layout, segments)
+    return holding(_layout, segments)
 
 
 def reading(read: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
     """Layer after layer, the keys and then the values go through `read`, and attention uses what it returns."""
-    return _holding(_read, read)
+    return holding(_read, read)
 
 
 def _reach(

@@ -36,12 +36,12 @@ def choose_path(
     config = model.config.get_text_config()
     path = ForwardPath()
     if mode != "off":
-        with _or_plain("the chunked head", mode):
+        with or_plain("the chunked head", mode):
             measured = ForwardPath(head=head.measure(model.get_output_embeddings(), probe.stock_logits))
             probe.check_agreement(measured, packing.rectangle(probe.examples[:1]))
             path = measured
     if mode == "on" or (mode == "auto" and not model.config.is_encoder_decoder):
-        with _or_plain("packed attention", mode):
+        with or_plain("packed attention", mode):
             if model.config.is_encoder_decoder:
                 raise Unsupported("it is an encoder-decoder")
             check_config(config, longest, budget)
@@ -69,7 +69,7 @@ def uses_random_numbers(model: Any, data: Examples, path: ForwardPath) -> bool:
 
 
 @contextmanager
-def _or_plain(part: str, mode: str) -> Iterator[None]:
+def or_plain(part: str, mode: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -108,11 +108,22 @@ def _check_rope(config: Any, longest: int) -> None:
             raise Unsupported(f"past {limit} tokens its {kind} RoPE depends on the longest example in a pass")
 
 
+def tolerance(model: Any, dtype: torch.dtype) -> float:
+    dtypes = {dtype, *(weight.dtype for weight in model.parameters())}
+    return max(TOLERANCE.get(dtype, 0.0) for dtype in dtypes)
+
+
+def gaps(expected: Tensor, actual: Tensor) -> Tensor:
+    """For each token, the difference between two sets of logits as a share of the first's spread."""
+    spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1).clamp_min(1e-20)
+    difference = actual - expected
+    return (difference - difference.mean(-1, keepdim=True)).norm(dim=-1) / spread
+
+
 class _Probe:
     def __init__(self, model: Any, data: Iterable[Example], dtype: torch.dtype, longest: int) -> None:
         self.model = model
-        dtypes = {dtype, *(weight.dtype for weight in model.parameters())}
-        self.tolerance = max(TOLERANCE.get(dtype, 0.0) for dtype in dtypes)
+        self.tolerance = tolerance(model, dtype)
         # Real text, since a model's response to random tokens is chaotic enough to magnify rounding.
         starts = [np.r_[example.encoder_ids, example.input_ids][:48] for example in islice(data, 4)]
         text = np.resize(np.concatenate(starts), 48)
@@ -134,11 +145,7 @@ class _Probe:
     def check_agreement(self, path: ForwardPath, batch: packing.Batch) -> None:
         """Each token's logits must be those that the stock model gives for its example alone."""
         expected = torch.cat([self._alone(example) for example in batch.examples])
-        actual = self._logits(path, batch)
-        spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1).clamp_min(1e-20)
-        difference = actual - expected
-        gaps = (difference - difference.mean(-1, keepdim=True)).norm(dim=-1) / spread
-        by_example = gaps.split([example.targets for example in batch.examples])
+        by_example = gaps(expected, self._logits(path, batch)).split([example.targets for example in batch.examples])
         largest = float(torch.stack([part.mean() for part in by_example]).max())
         # A model that gives NaN by itself is no fault of the path, and the first step reports it.
         for gap in ranks.gather(largest if expected.isfinite().all() else 0.0):

@@ -1,8 +1,8 @@
 """Attention of a packed row's new tokens to the cached ones, through transformers' attention interface."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import cache, partial
 from itertools import count
@@ -15,7 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from tunerhub.data.packing import Index
 from tunerhub.forward import sdpa
-from tunerhub.forward.attention import unfused
+from tunerhub.forward.attention import holding, unfused
 from tunerhub.generation.cache import PrefixCache
 from tunerhub.models.placement import sent
 
@@ -38,10 +38,8 @@ class Block:
     def __init__(self, spans: Sequence[Span]) -> None:
         self.shape = len(spans), spans[0].new
         self.lengths = np.array([len(span.places) for span in spans])
-        # Padding is hidden, but must hold numbers, which a place that was never written may not.
-        self.places = np.full((len(spans), self.lengths.max()), spans[0].places[0])
-        for row, span in zip(self.places, spans, strict=True):
-            row[: len(span.places)] = span.places
+        # Padding repeats a sequence's own tokens. It is hidden, but another's NaN would still get through.
+        self.places = np.stack([np.resize(span.places, self.lengths.max()) for span in spans])
         self._places_on = cache(partial(sent, self.places.ravel()))
         self._biases: dict[tuple[object, ...], Tensor] = {}
 
@@ -100,13 +98,8 @@ def _groups(spans: Sequence[Span], keys_a_call: int) -> list[list[Span]]:
 _layout: ContextVar[Layout] = ContextVar("layout")
 
 
-@contextmanager
-def laid_out(layout: Layout) -> Iterator[None]:
-    token = _layout.set(layout)
-    try:
-        yield
-    finally:
-        _layout.reset(token)
+def laid_out(layout: Layout) -> AbstractContextManager[None]:
+    return holding(_layout, layout)
 
 
 class _Mask(NamedTuple):

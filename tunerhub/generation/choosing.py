@@ -28,12 +28,15 @@ class Chooser:
         if spare:
             logits[:, spare] = -torch.inf
         tokens = logits.argmax(1)
+        is_finite = logits.amax(1).isfinite()
         rows = [row for row, sample in enumerate(samples) if sample.decoding.temperature and not sample.end]
         if rows:
             noise = torch.stack([self._uniform(samples[row], logits[row]) for row in rows])
             tokens[rows] = draw(logits[rows], noise, [samples[row].decoding for row in rows])
-        for sample, token in zip(samples, tokens.tolist(), strict=True):
-            if not sample.end:
+        for sample, token in zip(samples, tokens.where(is_finite, -1).tolist(), strict=True):
+            if token < 0:
+                sample.fail("the model's logits are not finite. If it computes in fp16, try model.dtype=bf16 or fp32.")
+            elif not sample.end:
                 sample.append(token, token in self._stops)
         return tokens
 

@@ -19,7 +19,7 @@ class Limits:
 
     @classmethod
     def of(cls, model: Any, device: torch.device, models: int = 1) -> Self:
-        """`models` is how many samplers share the free memory. All ranks call it together."""
+        """`models` is how many samplers share the free memory."""
         free = placement.free_bytes(model, device) // models
         if device.type == "cpu":  # A host that runs out kills without warning.
             return cls(sequences=64, pass_tokens=512, keys_a_call=4096, cache_bytes=free // 4)

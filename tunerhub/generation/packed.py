@@ -1,7 +1,7 @@
 """Continuous batching: each pass gives every running sequence a token, and reads prompts with what room is left."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -16,11 +16,12 @@ from tunerhub.forward.scorer import ForwardPath
 from tunerhub.generation import attention
 from tunerhub.generation.attention import Layout, Span
 from tunerhub.generation.cache import ROOT, PrefixCache
-from tunerhub.generation.choosing import Chooser
 from tunerhub.generation.limits import Limits
 from tunerhub.generation.samples import Sample
 from tunerhub.models.placement import sent
 
+Advance = Callable[[Sequence[Sample], Tensor], object]
+"""Gives samples their next tokens, by their logits."""
 # A sequence joins only if the cache has room for so many more tokens of each, or it would soon have to leave again.
 HEADROOM = 32
 
@@ -54,9 +55,11 @@ class _Sequence:
 
 
 class PackedBatcher:
-    def __init__(self, model: Any, path: ForwardPath, chooser: Chooser, limits: Limits) -> None:
-        self.model, self.path, self.chooser = model, path, chooser
+    def __init__(self, model: Any, path: ForwardPath, advance: Advance, limits: Limits, longest: int) -> None:
+        self.model, self.path, self._advance, self.longest = model, path, advance, longest
         self.waiting: deque[Sample] = deque()
+        self.too_long: list[Sample] = []
+        """Those that grew past `longest`, for someone else to finish."""
         self._running: list[_Sequence] = []
         self._attention = Switch(model, attention.NAME)
         self._adapters = [module for module in model.modules() if isinstance(module, LoraLayer)]
@@ -80,14 +83,18 @@ class PackedBatcher:
             sequences, tokens = zip(*work, strict=True)
             ready = [number for number, sequence in enumerate(sequences) if not sequence.unread]
             logits = self._logits(sequences, tokens, ready)
-            self.chooser.advance([sequences[number].sample for number in ready], logits)
+            self._advance([sequences[number].sample for number in ready], logits)
         self._make_room()
 
     def _make_room(self) -> None:
         """Those that have ended leave. If the cache is full, the newest wait until there is room."""
-        for sequence in [sequence for sequence in self._running if sequence.sample.end]:
-            self._running.remove(sequence)
-            self.cache.release(sequence.places.tolist())
+        for sequence in self._running[:]:
+            is_too_long = sequence.length + sequence.unread > self.longest
+            if sequence.sample.end or is_too_long:
+                self._running.remove(sequence)
+                self.cache.release(sequence.places.tolist())
+            if is_too_long:
+                self.too_long.append(sequence.sample)
         while len(self._running) > 1 and self.cache.used + len(self._running) > self.cache.most_tokens:
             newest = self._running.pop()
             self.cache.release(newest.places.tolist())

@@ -1,6 +1,8 @@
 """The one way to ask a model for answers."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -10,17 +12,20 @@ from tunerhub.errors import UserError, cause
 from tunerhub.forward import probe, sdpa
 from tunerhub.forward.attention import Unsupported
 from tunerhub.forward.scorer import ForwardPath
+from tunerhub.generation import proof
 from tunerhub.generation.choosing import Chooser
 from tunerhub.generation.limits import Limits
 from tunerhub.generation.packed import PackedBatcher
 from tunerhub.generation.plain import PlainBatcher
 from tunerhub.generation.samples import Prompt, Sample
-from tunerhub.models import embeddings
+from tunerhub.models import embeddings, overflow
 from tunerhub.models.family import length_limit
 from tunerhub.models.placement import is_out_of_memory
 
 # For each sequence that may run, so many are read ahead. The plain path finds prompts of one length among them.
 _READ_AHEAD = 4
+# Smaller passes would save a lone prompt no memory to speak of.
+_FEWEST_PASS_TOKENS = 32
 
 
 class Sampler:
@@ -47,7 +52,13 @@ class Sampler:
         chooser = Chooser(model, tokenizer)
         may_pad = path.packed or model.config.is_encoder_decoder  # Padding would enter a recurrent state.
         self._plain = PlainBatcher(model, tokenizer, chooser, limits, may_pad, self._runs_alone)
-        self._packed = PackedBatcher(model, path, chooser, limits) if path.packed and not lockstep else None
+        self._longest_batched = _longest_batched(model, limits)
+        self._packed = None
+        if path.packed and not lockstep and min(self._longest_batched, self.length_limit or 2**30) >= proof.LONGEST:
+            text = [token % self._vocabulary for token in tokenizer(overflow.SAMPLE)["input_ids"]]
+            with probe.or_plain("cached attention", "auto"):
+                self._run(partial(proof.check, model, path, limits, text))
+                self._packed = PackedBatcher(model, path, chooser.advance, limits, self._longest_batched)
 
     @property
     def is_busy(self) -> bool:
@@ -70,7 +81,7 @@ class Sampler:
         sample.room = sample.decoding.max_new_tokens
         if self.length_limit:  # The last token is never read, so it needs no position.
             sample.room = min(sample.room, self.length_limit + 1 - len(sample.prompt.continued))
-        batcher = self._packed if self._packed and not self._runs_alone(sample) else self._plain
+        batcher = self._packed if self._packed and len(sample.prompt.ids) <= self._packed.longest else self._plain
         batcher.waiting.append(sample)
         self._unfinished.append(sample)
 
@@ -82,9 +93,13 @@ class Sampler:
         for batcher in (self._packed, self._plain):
             if batcher and (batcher.waiting or batcher.running):
                 self._step(batcher)
+        while self._packed and self._packed.too_long:
+            self._plain.waiting.append(self._packed.too_long.pop())
         ended = [sample for sample in self._unfinished if sample.end]
         if ended:
             self._unfinished = [sample for sample in self._unfinished if sample not in ended]
+        if self._packed and self._packed.limits != self.limits and not self.is_busy:
+            self._packed.restart(self.limits)  # The shortage of memory may have passed.
         return ended
 
     def as_completed(self, samples: Iterable[Sample]) -> Iterator[Sample]:
@@ -110,26 +125,37 @@ class Sampler:
 
     def _step(self, batcher: PackedBatcher | PlainBatcher) -> None:
         try:
-            with torch.no_grad(), sdpa.steered():
-                self._call(batcher.step)
+            self._run(batcher.step)
         except BaseException as error:
             running, limits = batcher.running, batcher.limits
-            may_retry = is_out_of_memory(error) and not self._lockstep
-            batcher.restart(limits.halved() if may_retry and len(running) > 1 else limits)
-            if not may_retry:
+            if self._lockstep or not is_out_of_memory(error):
+                batcher.restart(limits)
                 for sample in running:
                     sample.fail(f"the model failed ({cause(error)}).")
                 raise
-            if len(running) == 1:
-                running[0].fail(f"the device ran out of memory for this prompt of {len(running[0].tokens):,} tokens.")
+            if len(running) > 1 or (batcher is self._packed and limits.pass_tokens > _FEWEST_PASS_TOKENS):
+                batcher.restart(limits.halved())
+                return
+            batcher.restart(self.limits)  # The others were not the cause.
+            for sample in running:
+                sample.fail(f"the device ran out of memory for this prompt of {len(sample.tokens):,} tokens.")
+
+    def _run(self, work: Callable[[], None]) -> None:
+        with torch.no_grad(), sdpa.steered():
+            self._call(work)
 
     def _runs_alone(self, sample: Sample) -> bool:
-        """Some models treat a long sequence differently, and all that is batched with it."""
-        if self.path.unpadded:
-            return True
+        return self.path.unpadded or len(sample.prompt.continued) + sample.room - 1 > self._longest_batched
+
+
+def _longest_batched(model: Any, limits: Limits) -> int:
+    """Some models treat a longer sequence differently, and all that is batched with it."""
+
+    def is_refused(length: int) -> bool:
         try:
-            config = self.model.config.get_text_config()
-            probe.check_length(config, len(sample.prompt.continued) + sample.room - 1, self.limits.pass_tokens)
+            probe.check_length(model.config.get_text_config(), length, limits.pass_tokens)
         except Unsupported:
             return True
         return False
+
+    return bisect_left(range(1, 2**30), True, key=is_refused)

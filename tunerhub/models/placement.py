@@ -112,15 +112,13 @@ def device_memory(device: torch.device) -> tuple[int, int] | None:
 
 
 def free_bytes(model: Any, device: torch.device) -> int:
-    """The least that any rank has. A model that is spread over devices has the room of them all."""
+    """This rank's. A model that is spread over devices has the room of them all."""
     devices = {weight.device for weight in model.parameters() if weight.device.type == device.type} or {device}
     known = list(filter(None, map(device_memory, devices)))
     if known:
-        free = sum(device_free for device_free, _ in known)
-    else:
-        ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE") or 1) if ranks.size() > 1 else 1
-        free = host.free_bytes() // ranks_here
-    return min(ranks.gather(free))
+        return sum(device_free for device_free, _ in known)
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE") or 1) if ranks.size() > 1 else 1
+    return host.free_bytes() // ranks_here
 
 
 def choose_dtype(name: str, device: torch.device, config: Mapping[str, Any]) -> torch.dtype:

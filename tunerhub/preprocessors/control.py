@@ -103,9 +103,12 @@ class ControlTokens:
 
     def decode(self, ids: Iterable[int]) -> str:
         """An answer's text. Unlike `skip_special_tokens`, it keeps the special tokens that a row's text may hold."""
-        shown = [index for index in ids if index not in self._hidden_ids]
+        return self.text_of(index for index in ids if index not in self._hidden_ids)
+
+    def text_of(self, ids: Iterable[int]) -> str:
+        """The text of all of them."""
         pieces = []
-        for is_garbled, group in groupby(shown, lambda index: index in self._garbled):
+        for is_garbled, group in groupby(ids, lambda index: index in self._garbled):
             run = list(group)
             pieces += [self._garbled[index] for index in run] if is_garbled else [self.tokenizer.decode(run)]
         return "".join(pieces)

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from tunerhub import console
 from tunerhub.data.examples import Example, last_answer
 from tunerhub.distributed import ranks
-from tunerhub.errors import RunError, UserError
+from tunerhub.errors import UserError
 from tunerhub.generation.sampler import Sampler
 from tunerhub.generation.samples import Decoding, Prompt, Sample
 from tunerhub.generation.stopping import stop_ids
 from tunerhub.metrics.base import Answer
+from tunerhub.models.placement import autocast
 from tunerhub.preprocessors.base import Preprocessor
 from tunerhub.training.executor import Executor
 
@@ -52,18 +54,22 @@ def answers(
     decoding = Decoding(most or max(32, 2 * longest))
     sampler = executor.sampler(tokenizer)
     samples = {index: Sample(asked.prompt, decoding) for index, asked in questions.items()}
-    generated = _generate(sampler, samples, executor.engine.lockstep)
+    engine = executor.engine
+    # Autocast keeps its casts of the weights until it ends. Under ZeRO-3 those would be whole copies.
+    with nullcontext() if engine.lockstep else autocast(engine.device, engine.dtype):
+        generated = _generate(sampler, samples, engine.lockstep)
     stops = stop_ids(executor.model)
     # Other special tokens are a part of the answer, such as the tags around a tool call.
     hidden = {*stops, tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
 
     def text(ids: list[int]) -> str:
-        return tokenizer.decode([token for token in ids if token not in hidden]).strip()
+        return preprocessor.control_tokens.text_of([token for token in ids if token not in hidden]).strip()
 
     made = []
     for index, ids in sorted(generated.items()):
         prompt, reference = questions[index]
-        made.append(Answer(index, tokenizer.decode(prompt.ids), text(reference), text(ids), ids[-1] in stops))
+        finished = bool(ids) and ids[-1] in stops
+        made.append(Answer(index, tokenizer.decode(prompt.ids), text(reference), text(ids), finished))
     return made
 
 
@@ -80,10 +86,11 @@ def _generate(sampler: Sampler, samples: dict[int, Sample], lockstep: bool) -> d
     else:
         ended = sampler.as_completed(own.values())
     with console.counting(f"answering {len(keys):,} prompts") as show:
-        for count, sample in enumerate(ended, 1):
-            if sample.error:
-                raise RunError(f"a validation row could not be answered: {sample.error}")
+        for count, _ in enumerate(ended, 1):
             show(count * ranks.size())
+    errors = [error for part in ranks.gather([sample.error for sample in own.values()]) for error in part if error]
+    if errors:
+        console.warn(f"{len(errors):,} answers broke off, and count as they stand: {errors[0]}")
     generated = {key: sample.ids for key, sample in own.items()}
     return {key: ids for part in ranks.gather(generated) for key, ids in part.items()}
 

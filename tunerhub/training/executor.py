@@ -150,7 +150,7 @@ class Executor:
         return [rows[0] for rows in self.score(examples)]
 
     def sampler(self, tokenizer: Any) -> Sampler:
-        """For the weights as they are now. All ranks ask for it together."""
+        """For the weights as they are now."""
         engine = self.engine
         limits = Limits.of(self.model, engine.device)
         # Where training had to make its passes small, there is little room here too.

@@ -13,6 +13,7 @@ from tunerhub.config.schema import TrainOptions
 from tunerhub.cpu import host
 from tunerhub.data.packing import Budget
 from tunerhub.data.store import Examples
+from tunerhub.distributed import ranks
 from tunerhub.errors import UserError
 from tunerhub.forward.needs import Needs
 from tunerhub.models.placement import free_bytes
@@ -70,7 +71,7 @@ def plan_for(
 ) -> Plan:
     """For a loaded model. `reserved` is what training has yet to allocate, or None if the model only scores."""
     lengths = Lengths.of(*data)
-    free = free_bytes(model, device) - (reserved or 0)
+    free = min(ranks.gather(free_bytes(model, device))) - (reserved or 0)
     if reserved is None:  # With no backward pass, a layer's activations go as they do under gradient checkpointing.
         options = options.model_copy(update={"gradient_checkpointing": True})
         return replace(plan(options, needs, free, lengths, device.type, can_recompute=True), recompute_above=math.inf)
