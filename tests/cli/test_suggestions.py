@@ -8,7 +8,7 @@ from tunerhub.errors import suggest
     ("line", "offered"),
     [
         ("train --learning_rate 1e-4", None),
-        ("export run --to out --format gguf", None),
+        ("chat run --format gguf", None),
         ("export run --to out --lr_strateg x", None),
         ("report run --handle x", None),
         ("eval run --models x", None),

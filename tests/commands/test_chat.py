@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from local_serve import TOOLS
-from support import chat, load, stock_answer, train
+from support import chat, load, stock_answer, train, write_rows
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
 from tunerhub.commands.chat import ChatSession
@@ -128,3 +128,18 @@ def test_an_adapter_on_offloaded_weights_is_refused(cli, llama):
     device_map = json.dumps(places | {"lm_head": "cpu", "model.layers.1": "disk"})
     status, out, said = cli("chat", "run", "--prompt", "one", "--cfg", f"model.device_map={device_map}")
     assert (status, out) == (2, "") and "an adapter can't be put on those" in said
+
+
+@pytest.mark.parametrize("second", ["Be brief.", "Be long.", None])
+def test_a_system_prompt_that_all_rows_have_becomes_the_results_own(llama, second):
+    rows = [chat("one", "two", system="Be brief."), chat("three", "four", system=second)]
+    data = write_rows("rows.jsonl", rows)
+    for name in ("encoded", "cached"):
+        tokenizer = AutoTokenizer.from_pretrained(train(llama, data, work_dir=name).model_dir)
+        asked, stock = chat("five")["messages"], AutoTokenizer.from_pretrained(llama)
+        as_trained = chat("five", system="Be brief." if second == "Be brief." else None)["messages"]
+        expected = stock.apply_chat_template(as_trained, add_generation_prompt=True)["input_ids"]
+        assert tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"] == expected
+        assert ChatSession(name, [], Decoding(1)).preprocessor.prompt_ids(asked) == expected
+    own = chat("five", system="Mine.")["messages"]
+    assert tokenizer.apply_chat_template(own) == stock.apply_chat_template(own)

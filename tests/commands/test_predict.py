@@ -298,3 +298,18 @@ def test_sigkill_loses_no_answer(predict, python, llama):
     assert status == 0 and "100 of 300 rows are already answered" in err
     predict(*SAMPLED, data="many.jsonl", to="whole.csv")
     assert Path("out.csv").read_bytes() == Path("whole.csv").read_bytes() and leftovers() == []
+
+
+@pytest.mark.parametrize("kind", ["auto", "text"])
+def test_a_format_string_whose_columns_are_all_empty_asks_nothing(llama, kind):
+    cfg = {"preprocessor": {"type": kind, "src_txt": "Which {{team}}? {title}: {body}", "tgt_txt": "team"}}
+    rows = [{"title": "", "body": "one"}, {"title": " ", "body": None}, {"title": "one", "text": "two"}]
+    answered, blank, misnamed = tunerhub.predict(llama, rows, max_new_tokens=1, cfg=cfg)
+    assert "prediction" in answered and blank["error"] == "all the columns of the prompt are empty"
+    assert "names 'body', which the row lacks" in misnamed["error"] and "output" not in misnamed["error"]
+
+
+def test_training_counts_such_a_row_as_incomplete(llama):
+    rows = [{"body": "one", "team": "a"}, {"body": "", "team": "b"}]
+    with pytest.raises(tunerhub.UserError, match="1 all the columns of the prompt are empty"):
+        train(llama, rows, {"preprocessor.src_txt": "Which? {body}", "preprocessor.tgt_txt": "team"})

@@ -29,6 +29,8 @@ class DataStats:
     """The tokens that end trained turns."""
     control_ids: set[int] = field(default_factory=set)
     """The tokenizer's added tokens that occur in the examples."""
+    system_prompts: set[str] = field(default_factory=set)
+    """Enough of the conversations' to tell whether they all have the same. An empty one stands for none."""
     highest_id: int = 0
     lost: int = 0
     """How many rows were dropped or are incomplete. A row counts once, however many findings it has."""
@@ -48,6 +50,7 @@ class DataStats:
             self.count(finding.level, finding.message, finding.first, finding.rows)
         self.stop_ids |= other.stop_ids
         self.control_ids |= other.control_ids
+        self.system_prompts = set(sorted(self.system_prompts | other.system_prompts)[:2])
         self.highest_id = max(self.highest_id, other.highest_id)
 
     def of(self, *levels: Level) -> list[Finding]:

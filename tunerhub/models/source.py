@@ -75,7 +75,9 @@ def open_model(
         if not (adapter.folder / ADAPTER_CONFIG).is_file():
             raise UserError(f"tuner.init_from = {init_from!r} is not an adapter: it has no {ADAPTER_CONFIG}.")
     if loaded is None and not (base.folder / "config.json").is_file():
-        raise UserError(f"{base.name} is not a model: it has no config.json.")
+        is_gguf = any(base.folder.glob("*.gguf"))
+        advice = " GGUF is for llama.cpp and Ollama; name the run or the model behind it." if is_gguf else ""
+        raise UserError(f"{base.name} is not a model: it has no config.json.{advice}")
     config = read_json_object(base.folder / "config.json") if loaded is None else loaded.config.to_dict()
     if options.tokenizer:
         tokenizer = find_model(options.tokenizer, None, "model.tokenizer", hub)

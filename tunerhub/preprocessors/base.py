@@ -27,6 +27,8 @@ class Encoded:
     """What the audit should say of the row, as in `Preprocessor.report`."""
     stop_ids: set[int] = field(default_factory=set)
     """The tokens that the examples teach the model to stop with."""
+    system_prompt: str | None = None
+    """A conversation's own, which is empty if it has none."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class Preprocessor(Component):
         self.findings: set[tuple[Level, str]] = set()
         self.stop_ids: set[int] = set()
         """The tokens that the examples teach the model to stop with. The saved model stops on them."""
+        self.system_prompts: set[str] = set()
         self._added = added
 
     @cached_property
@@ -142,6 +145,8 @@ class Preprocessor(Component):
         """Report an encoder's findings, have the saved model stop on its stop ids, and give its examples."""
         self.findings |= encoded.findings
         self.stop_ids |= encoded.stop_ids
+        if encoded.system_prompt is not None and len(self.system_prompts) < 2:
+            self.system_prompts.add(encoded.system_prompt)
         return encoded.examples
 
     def kind_of(self, row: dict[str, Any]) -> str | None:

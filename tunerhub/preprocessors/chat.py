@@ -18,6 +18,11 @@ from tunerhub.preprocessors.messages import Conversation, Message
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_ONE_SYSTEM_PROMPT = (
+    "all rows have the same system prompt, so it is saved in the result's chat template, for prompts that have none "
+    "(preprocessor.system saves another)"
+)
+
 
 class _RowOptions(Preprocessor.Options):
     src_txt: Annotated[str | None, Mark.VERBATIM] = None
@@ -79,6 +84,11 @@ class Chat(Preprocessor):
 
     def finish(self, stats: DataStats) -> None:
         """The saved template keeps only the steps that some row needed, so most runs save it unchanged."""
+        if self.options.system is None and stats.rows > 1 and len(stats.system_prompts) == 1:
+            [system] = stats.system_prompts
+            if system:  # The model has never been asked without it.
+                self.chat_encoder.adopt_system_prompt(system)
+                stats.count("note", _ONE_SYSTEM_PROMPT, first="", rows=0)
         audit = "\n".join(finding.message for finding in stats.findings)
         self._saved_steps = self.chat_encoder.steps_needed(audit)
         is_chat_model = not self.chat_encoder.has_fallback or NO_TEMPLATE in audit

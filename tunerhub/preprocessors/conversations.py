@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from tunerhub.component import BaseOptions, Mark, MaybePath
+from tunerhub.data.stats import Level
 from tunerhub.errors import RowError, UserError
 from tunerhub.preprocessors import accounting, adapting, cells, keys, prelude, shapes, spans, templates
 from tunerhub.preprocessors.base import Encoded, RowPrompt
@@ -42,7 +43,10 @@ def read_conversation(
         columns = shapes.read_row(cells.without(row, ignore), src_txt, tgt_txt)
         conversation, name, used = shapes.recognise(columns, src_txt, tgt_txt)
     shape = accounting.shape(name, columns, used, "a conversation", are_named=bool(src_txt or tgt_txt))
-    return Conversation(conversation.messages, conversation.tools, {("shape", shape), *account.findings()})
+    findings: set[tuple[Level, str]] = {("shape", shape), *account.findings()}
+    if shapes.is_unfilled(src_txt, columns):
+        findings.add(("incomplete", shapes.UNFILLED))
+    return Conversation(conversation.messages, conversation.tools, findings)
 
 
 def _template_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -121,7 +125,9 @@ class ChatEncoder:
         self._refuse_control_tokens(conversation)
         passages = self._passages(conversation, only_last=train_on == "last")
 
-        encoded = Encoded([], set(conversation.findings))
+        first = conversation.messages[0]
+        system = first["content"] if first["role"] == "system" else ""
+        encoded = Encoded([], set(conversation.findings), system_prompt=system if passages else None)
         encoded.findings.update(("incomplete", gap) for gap in _gaps(conversation.messages))
         encoded.findings.update(("note", note) for note in self._notes(conversation, len(passages)))
         for passage in reversed(passages):
@@ -154,10 +160,16 @@ class ChatEncoder:
     def keep_end_token(self) -> None:
         """Have the template go on writing today's `eos_token` once the tokenizer has another."""
         if "eos_token" in str(self._template) and self.tokenizer.eos_token:
-            variable = prelude.variables({"eos_token": self.tokenizer.eos_token})
-            self._given_steps = variable | self._given_steps
-            self.steps = variable | self.steps
-            self.renderer = Renderer(self.tokenizer, self.template(), self.date)
+            self._add_steps(prelude.variables({"eos_token": self.tokenizer.eos_token}) | self._given_steps)
+
+    def adopt_system_prompt(self, text: str) -> None:
+        """Have the template write it from now on, where a conversation has none."""
+        self._add_steps({"default_system": prelude.default_system(text)})
+
+    def _add_steps(self, steps: prelude.Prelude) -> None:
+        self._given_steps |= steps
+        self.steps |= steps
+        self.renderer = Renderer(self.tokenizer, self.template(), self.date)
 
     @cached_property
     def _labeller(self) -> Labeller:

@@ -112,6 +112,7 @@ class DataEncoder:
             stats.control_ids = self.control.intersection(ids.tolist())
             stats.highest_id = int(ids[-1])
         stats.stop_ids = set(self.preprocessor.stop_ids)
+        stats.system_prompts = set(self.preprocessor.system_prompts)
         return encoded, stats
 
     def _report_losses(self, examples: list[Example], kept: list[Example]) -> None:

@@ -34,6 +34,8 @@ def read(
             usual_answer = "chosen"
         filled = {name: value for name, value in given.items() if column_key(name) not in answers or _says(value)}
         columns = shapes.read_row(_as_pair_if_request(filled) if not (source or target) else filled, source, target)
+        if shapes.is_unfilled(source, columns):
+            raise RowError(shapes.UNFILLED)
         asking, answer = _with_answer(columns, answers, source, target, usual_answer)
         conversation, _, used = shapes.recognise(asking, source, answer)
     used = {*used, *answers, *shapes.REASONING}

@@ -28,6 +28,7 @@ _ASK = (
     "Set preprocessor.src_txt and preprocessor.tgt_txt to the columns of the prompt and the answer, "
     "or to format strings such as '{title}: {body}'"
 )
+UNFILLED = "all the columns of the prompt are empty"
 _FIELD = re.compile(r"\{([^{}\"'\n]+)\}")
 _BRACES_OR_FIELD = re.compile(r"\{\{|\}\}|" + _FIELD.pattern)
 _STEP = re.compile(r"\[(\d+)\]|\.([^.\[]+)")
@@ -99,8 +100,20 @@ def fill(spec: str, row: cells.Columns, node: str) -> Any:
             return " ".join(cells.text(item, match.group()) for item in value)
         return cells.text(value, match.group())
 
-    # Doubled braces are escapes only in a string that opens one, so JSON can be written as it is.
-    return (_BRACES_OR_FIELD if "{{" in spec else _FIELD).sub(replace, spec)
+    return _syntax(spec).sub(replace, spec)
+
+
+def _syntax(spec: str) -> re.Pattern[str]:
+    """Doubled braces are escapes only in a string that opens one, so JSON can be written as it is."""
+    return _BRACES_OR_FIELD if "{{" in spec else _FIELD
+
+
+def is_unfilled(source: str | None, row: cells.Columns) -> bool:
+    """Whether a format string in `src_txt` gives only its own words, because all of its columns are empty."""
+    if source is None or column_key(source) in row:
+        return False
+    values = [fill(f"{{{name}}}", row, "src_txt") for name in _syntax(source).findall(source) if name]
+    return bool(values) and not "".join(values).strip()
 
 
 def _look_up(path: str, row: cells.Columns, node: str) -> Any:

@@ -71,6 +71,8 @@ class TextEncoder:
         else:
             encoded = self._document(text, length, reserved)
         encoded.findings.add(("shape", shape))
+        if shapes.is_unfilled(source, columns):
+            encoded.findings.add(("incomplete", shapes.UNFILLED))
         return encoded
 
     def encode_pair(self, chosen: str, rejected: str) -> Encoded:
@@ -95,6 +97,8 @@ class TextEncoder:
         used = shapes.columns_in(source) + shapes.columns_in(target)
         are_named = bool(self.options.src_txt or target)
         unused = accounting.left_out(columns, used, "a conversation" if target else "a document", are_named)
+        if shapes.is_unfilled(source, columns):
+            raise RowError(shapes.UNFILLED)
         text = cells.text(shapes.fill(source, columns, "src_txt"), source)
         return replace(self._to_continue(text, is_document=not target), unused=unused)
 

@@ -86,7 +86,9 @@ class Asked(_Strict):
     @classmethod
     def _unsupported(cls, name: str) -> ApiError:
         name = name[:80]
-        if name in cls.neutral:
+        if name in ("functions", "function_call"):
+            message = f"{name} is not supported. Send tools and tool_choice, which took its place."
+        elif name in cls.neutral:
             message = f"{name} is not supported, except as {json.dumps(cls.neutral[name][0])}."
         else:
             message = f"{name} is not supported. {did_you_mean(name, cls.model_fields)}".strip()

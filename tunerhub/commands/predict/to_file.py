@@ -218,7 +218,9 @@ def _publish(file: Path, columns: list[str], rows: Iterator[dict[str, Any]], pro
 
 def _refuse_to_replace(file: Path, progress: Progress) -> None:
     if os.path.lexists(file):
-        advice = "Move it elsewhere, and go on with --resume" if progress.done else "Name a new file in --to"
+        advice = "If an earlier start wrote it, that job is done. Otherwise name a new file in --to"
+        if progress.done:
+            advice = "Move it elsewhere, and go on with --resume"
         raise UserError(f"{file} exists, and is never replaced. {advice}.")
 
 

@@ -60,7 +60,8 @@ class Modelfile:
         if turns.with_tools:
             yield (
                 "Ollama sorts a tool's properties and a call's arguments by name, and drops keys of a schema that it "
-                "doesn't know. If the training data had them otherwise, its prompt differs in that."
+                "doesn't know. If the training data had them otherwise, its prompt differs, and so may its calls. "
+                "docs/gguf.md says how to write them for Ollama."
             )
         elif self._has_tools:
             yield "Ollama's templates can't write tools as this chat template does, so it refuses requests with tools."
