@@ -239,6 +239,20 @@ def test_a_public_template_writes_the_prompts_of_training(cli, ollama, public_da
             ollama.prompt([QUESTION], TOOLS)
 
 
+def test_a_system_prompt_that_all_rows_had_is_written_by_both_programs(cli, ollama):
+    tokenizer = tokenizer_of("smollm")
+    random_model("base", tokenizer=tokenizer)
+    train("base", [chat(text, "Bergen", system="Name a city.") for text in ("one", "two")], {"tuner.type": "full"})
+    export(cli, "run")
+    as_trained = tokenizer.apply_chat_template(
+        chat("one", system="Name a city.")["messages"], add_generation_prompt=True
+    )
+    with LlamaCpp().on("out") as server:
+        assert server.prompt_ids(chat("one")["messages"]) == as_trained["input_ids"]
+    ollama.create("out")
+    assert ollama.chat(chat("one")["messages"])["prompt_eval_count"] == len(as_trained["input_ids"])
+
+
 def test_added_tokens_a_system_prompt_and_a_call_survive_and_the_answer_stops(cli, ollama):
     base = tokenizer_of("smollm", special=(), template=None, eos="<|endoftext|>")
     random_model("base", tokenizer=base, max_position_embeddings=1024)
