@@ -174,13 +174,17 @@ def _eval_arguments(command: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print {model, examples, metrics, baseline}")
 
 
+def _decoding_arguments(add: Any) -> None:
+    add("--max-new-tokens", type=_positive, default=512, metavar="N", help="the longest answer (512)")
+    add("--temperature", type=_within(0, 100), default=0.0, metavar="T", help="sample at this temperature (0: greedy)")
+    add("--top-p", type=_within(0, 1), default=1.0, metavar="P", help="sample from this share of the probability (1)")
+
+
 def _predict_arguments(command: argparse.ArgumentParser) -> None:
     add = _model_arguments(command)
     add("--data", metavar="D", required=True, help="files, folders, globs or hub ids", **_SEVERAL)
     add("--to", metavar="FILE", required=True, help="a new file that ends in .jsonl, .csv or .xlsx")
-    add("--max-new-tokens", type=_positive, default=512, metavar="N", help="the longest answer (512)")
-    add("--temperature", type=_within(0, 100), default=0.0, metavar="T", help="sample at this temperature (0: greedy)")
-    add("--top-p", type=_within(0, 1), default=1.0, metavar="P", help="sample from this share of the probability (1)")
+    _decoding_arguments(add)
     add("--seed", type=_count, default=0, metavar="S", help="with a row's number, it decides that row's sample (0)")
     add("--resume", action="store_true", help="go on with the rows that an earlier start did not finish")
 
@@ -190,9 +194,7 @@ def _chat_arguments(command: argparse.ArgumentParser) -> None:
     add("--prompt", metavar="TEXT", help="answer this and exit")
     add("--system", metavar="TEXT", help="another system prompt than that of training")
     add("--tools", metavar="FILE", help="offer the tools in this JSON file; you type what each call returns")
-    add("--max-new-tokens", type=_positive, default=512, metavar="N", help="the longest answer (512)")
-    add("--temperature", type=_within(0, 100), default=0.0, metavar="T", help="sample at this temperature (0: greedy)")
-    add("--top-p", type=_within(0, 1), default=1.0, metavar="P", help="sample from this share of the probability (1)")
+    _decoding_arguments(add)
     add("--seed", type=_count, metavar="N", help="make sampling repeatable")
 
 

@@ -5,9 +5,9 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from tunerhub.cli.flags import given_layers
 from tunerhub.commands.predict import to_file
 from tunerhub.commands.predict.predictor import Sampling
-from tunerhub.config import layers
 from tunerhub.generation.samples import Decoding
 
 
@@ -15,6 +15,5 @@ def predict(arguments: Namespace) -> None:
     sampling = Sampling(Decoding(arguments.max_new_tokens, arguments.temperature, arguments.top_p), arguments.seed)
     file = Path(arguments.to).expanduser()
     request = to_file.Request(arguments.model, arguments.data, file, sampling, arguments.resume)
-    flags = layers.from_python("a flag", {"model.base": arguments.base} if arguments.base else {}, layers.Trust.LITERAL)
     with redirect_stdout(sys.stderr):  # A plugin may print.
-        to_file.predict(request, [flags, layers.from_command_line(arguments.cfg or ())])
+        to_file.predict(request, given_layers(arguments, {"model.base": arguments.base or None}))

@@ -10,24 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from tunerhub import console, disk
+from tunerhub.cli.flags import given_layers
 from tunerhub.cli.output import columns, stdout
 from tunerhub.commands import evaluate as evaluating
 from tunerhub.commands import export as exporting
 from tunerhub.commands.chat import ChatSession, read_tools_file
-from tunerhub.config import layers
-from tunerhub.config.layers import Layer, Trust
 from tunerhub.console import printable
 from tunerhub.errors import UserError
 from tunerhub.generation.samples import Decoding
 from tunerhub.runs.folder import finite
 from tunerhub.runs.report.history import verdict
 from tunerhub.training.evaluation import metric
-
-
-def _layers(arguments: Namespace, flags: dict[str, str | None]) -> list[Layer]:
-    """`flags` has the value of each flag that stands for a node, under that node."""
-    given = {node: value for node, value in flags.items() if value is not None}
-    return [layers.from_python("a flag", given, Trust.LITERAL), layers.from_command_line(arguments.cfg or ())]
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -44,7 +37,7 @@ def evaluate(arguments: Namespace) -> None:
         max_new_tokens=arguments.max_new_tokens,
     )
     with redirect_stdout(sys.stderr):  # A plugin may print.
-        result = evaluating.evaluate(request, _layers(arguments, {}))
+        result = evaluating.evaluate(request, given_layers(arguments, {}))
     if file:
         disk.write_new(file, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in _predictions(result)))
         console.say(f"the answers are in {file}")
@@ -91,7 +84,7 @@ def chat(arguments: Namespace) -> None:
     decoding = Decoding(arguments.max_new_tokens, arguments.temperature, arguments.top_p)
     tools = read_tools_file(Path(arguments.tools).expanduser()) if arguments.tools is not None else ()
     with redirect_stdout(sys.stderr):
-        given = _layers(arguments, {"model.base": arguments.base, "preprocessor.system": arguments.system})
+        given = given_layers(arguments, {"model.base": arguments.base, "preprocessor.system": arguments.system})
         conversation = ChatSession(arguments.model, given, decoding, arguments.seed, tools)
     if arguments.prompt is not None:
         _turn(conversation, arguments.prompt)
@@ -146,7 +139,7 @@ def export(arguments: Namespace) -> None:
     options = {key: getattr(arguments, key) for key in flags}
     request = exporting.Request(arguments.model, Path(arguments.to).expanduser(), **options)
     with redirect_stdout(sys.stderr):
-        result = exporting.export(request, _layers(arguments, {"model.base": arguments.base}))
+        result = exporting.export(request, given_layers(arguments, {"model.base": arguments.base}))
     stdout.print(printable(f"wrote {result.what} to {request.to}"))
     stdout.print(result.check)
     if request.push:

@@ -26,13 +26,12 @@ def serve(arguments: Namespace) -> None:
 
 
 def _run(arguments: Namespace, access: Access, listener: socket.socket) -> None:
-    from tunerhub.config import layers
+    from tunerhub.cli.flags import given_layers
     from tunerhub.models.quiet import quiet_libraries
     from tunerhub.serving.models import open_models
     from tunerhub.serving.server import Server
 
-    base = {} if arguments.base is None else {"model.base": arguments.base}
-    given = [layers.from_python("a flag", base, layers.Trust.LITERAL), layers.from_command_line(arguments.cfg or ())]
+    given = given_layers(arguments, {"model.base": arguments.base})
     with quiet_libraries():
         served = open_models(arguments.models, given)
         url = access.url(listener)
