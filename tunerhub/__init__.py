@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from tunerhub.errors import RowError as RowError
     from tunerhub.errors import RunError as RunError
     from tunerhub.errors import UserError as UserError
-    from tunerhub.forward.scorer import Scores as Scores
+    from tunerhub.forward.readout import Scores as Scores
     from tunerhub.hub import Location as Location
     from tunerhub.metrics.base import Answer as Answer
     from tunerhub.metrics.base import Evaluation as Evaluation
@@ -50,6 +50,8 @@ if TYPE_CHECKING:
     from tunerhub.preprocessors.messages import Conversation as Conversation
     from tunerhub.preprocessors.pipeline import Data as Data
     from tunerhub.registry import register as register
+    from tunerhub.rewards.base import Completion as Completion
+    from tunerhub.rewards.base import Reward as Reward
     from tunerhub.runs.saved import Result as Result
     from tunerhub.runs.state import Update as Update
     from tunerhub.trainers.base import Trainer as Trainer
@@ -69,7 +71,7 @@ _NAMES_BY_MODULE = {
     "data.stats": ["DataStats"],
     "data.store": ["Examples"],
     "errors": ["RowError", "RunError", "UserError"],
-    "forward.scorer": ["Scores"],
+    "forward.readout": ["Scores"],
     "hub": ["Location"],
     "metrics.base": ["Answer", "Evaluation", "Metric"],
     "models.family": ["ModelFamily"],
@@ -86,6 +88,7 @@ _NAMES_BY_MODULE = {
     "preprocessors.messages": ["Conversation"],
     "preprocessors.pipeline": ["Data"],
     "registry": ["register"],
+    "rewards.base": ["Completion", "Reward"],
     "runs.saved": ["Result"],
     "runs.state": ["Update"],
     "trainers.base": ["Trainer"],

@@ -25,6 +25,8 @@ NOUNS = {
     "optimizers": "an optimizer",
     "lr_schedulers": "a scheduler",
     "metrics": "a metric",
+    "rewards": "a reward",
+    "samplers": "a sampler",
 }
 
 BUILT_IN = {
@@ -51,6 +53,8 @@ BUILT_IN = {
         "dpo": "trainers.preference:Dpo",
         "orpo": "trainers.preference:Orpo",
         "simpo": "trainers.preference:Simpo",
+        "grpo": "trainers.grpo:Grpo",
+        "distill": "trainers.distill:Distill",
     },
     "hooks": {
         "logging": "hooks.logging:Logging",
@@ -93,7 +97,10 @@ BUILT_IN = {
         "reward_margin": "metrics.preference:RewardMargin",
         "reward_accuracy": "metrics.preference:RewardAccuracy",
         "preference_accuracy": "metrics.preference:PreferenceAccuracy",
+        "reward": "metrics.reward:MeanReward",
     },
+    "rewards": {},
+    "samplers": {"local": "samplers.local:Local"},
 }
 
 ComponentClass = TypeVar("ComponentClass", bound=type[Component])

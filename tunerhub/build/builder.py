@@ -8,12 +8,15 @@ import torch
 
 from tunerhub.build.job import Job
 from tunerhub.build.trainer_choice import check_examples
+from tunerhub.config.schema import TrainOptions
+from tunerhub.data.sampler import Sampler
 from tunerhub.data.store import Examples
 from tunerhub.distributed import agreement
 from tunerhub.engines.base import Engine
 from tunerhub.engines.footprint import footprint
 from tunerhub.errors import UserError
 from tunerhub.export.model_folder import ModelWriter
+from tunerhub.forward.readout import LOG_PROBS, Readout
 from tunerhub.generation import stopping
 from tunerhub.models import overflow, quantised
 from tunerhub.models.family import check_length, length_limit, needed_plugin
@@ -47,13 +50,17 @@ class Builder:
     def tuner(self) -> Tuner:
         return self.settings.tuner.build()
 
+    @cached_property
+    def trainer(self) -> Trainer:
+        return self.settings.trainer.build()
+
     def precision_on(self, device: torch.device) -> torch.dtype:
         return choose_dtype(self.settings.model.dtype, device, self.model_config.to_dict())
 
     def build_encoder(self, base_stop_ids: Sequence[int]) -> DataEncoder:
         """The preprocessor and its plugins, which may change the tokenizer."""
         return pipeline.build_encoder(
-            self.settings, self.tokenizer, self.model_config, self.length_limit, base_stop_ids
+            self.settings, self.tokenizer, self.model_config, self.length_limit, base_stop_ids, self.trainer.reads
         )
 
     def training_data(self, validated_on: str | None = None) -> pipeline.Data:
@@ -70,6 +77,15 @@ class Builder:
         if len(data.stats.stop_ids) == 1 and data.stats.stop_ids.isdisjoint(known_ends):
             data.preprocessor.adopt_end_token(*data.stats.stop_ids)
         return data
+
+    def sampler_of(self, data: pipeline.Data) -> Sampler:
+        return Sampler(self.settings.train, len(data.train), self.trainer.updates_per_batch)
+
+    def at_their_largest(self, trainer: Trainer, data: Sequence[Examples]) -> tuple[TrainOptions, list[Examples]]:
+        """What memory is planned for: as many and as long examples as the trainer may make of the rows."""
+        options = self.settings.train
+        options = options.model_copy(update={"batch_size": options.batch_size * trainer.examples_per_row})
+        return options, [rows.with_room(trainer.new_tokens(rows), self.length_limit) for rows in data]
 
     def load_model(
         self,
@@ -93,16 +109,22 @@ class Builder:
         return overflow.loaded_without(load_in, engine.dtype, sample, engine.running_as_loaded, may_widen)
 
     def build_executor(
-        self, engine: Engine, model: Any, trainer: Trainer, data: Sequence[Examples], optimizer: Optimizer | None = None
+        self,
+        engine: Engine,
+        model: Any,
+        trainer: Trainer,
+        data: Sequence[Examples],
+        optimizer: Optimizer | None = None,
+        readout: Readout = LOG_PROBS,
     ) -> Executor:
         """With no optimizer, it only scores."""
-        options = self.settings.train
+        options, data = self.at_their_largest(trainer, data)
         check_length(model, self.length_limit, max(examples.longest for examples in data))
-        if optimizer is None:
-            return Executor(engine, model, trainer, options, data, reserved_bytes=None)
-        engine.prepare(model, self.tuner, optimizer, options.max_grad_norm)
-        reserved = footprint(model, optimizer, engine.sharding, engine.dtype).to_come
-        return Executor(engine, model, trainer, options, data, reserved)
+        reserved = None
+        if optimizer:
+            engine.prepare(model, self.tuner, optimizer, options.max_grad_norm)
+            reserved = footprint(model, optimizer, engine.sharding, engine.dtype).to_come
+        return Executor(engine, model, trainer, options, data, reserved, readout)
 
     def needed_plugin(self, as_adapter: bool) -> str | None:
         return needed_plugin(self.family, self.source, self.model_config, self.tokenizer, as_adapter)

@@ -9,6 +9,8 @@ import torch
 from tunerhub import __version__, console
 from tunerhub.build.builder import Builder
 from tunerhub.build.job import Job
+from tunerhub.build.saved_model import SavedModel
+from tunerhub.build.teacher import fingerprint, load_readout, open_teacher
 from tunerhub.build.tuning import tune_for_training
 from tunerhub.config.schema import Choice, Settings
 from tunerhub.data.sampler import Sampler
@@ -17,6 +19,7 @@ from tunerhub.distributed.sharded import whole_shape
 from tunerhub.engines.base import Engine, EngineChoice
 from tunerhub.engines.footprint import placed
 from tunerhub.engines.replicated import Replicated
+from tunerhub.engines.snapshot import Snapshot
 from tunerhub.errors import UserError
 from tunerhub.optim.optimizers import Optimizer
 from tunerhub.optim.schedules import Schedule, Timeline
@@ -27,6 +30,7 @@ from tunerhub.runs.folder import RunFolder
 from tunerhub.runs.signature import Signature
 from tunerhub.training import evaluation, summary
 from tunerhub.training.hook import Hook
+from tunerhub.training.policy import LivePolicy
 from tunerhub.training.run import Run
 
 
@@ -42,6 +46,7 @@ class RunPlan:
     sampler: Sampler
     schedule: Schedule
     signature: Signature
+    teacher: SavedModel | None
 
 
 def plan_run(job: Job, resume: bool) -> RunPlan:
@@ -65,15 +70,17 @@ def plan_run(job: Job, resume: bool) -> RunPlan:
         engine.compute_in(builder.precision_on(engine.device))
     _check_router(builder)
     _check_hooks(hooks, job.settings, data)
+    builder.trainer.check(job.settings, data)
+    teacher = open_teacher(builder)
 
-    sampler = Sampler(options, len(data.train))
+    sampler = builder.sampler_of(data)
     schedule: Schedule = options.lr_scheduler.build()
     schedule.fit(Timeline.of(options, sampler.total_steps, sampler.steps_per_epoch))
 
-    now = _signature(builder, data, sampler.total_steps, saved)
+    now = _signature(builder, teacher, data, sampler.total_steps, saved)
     agreement.check_same(now.described(), "Give every node the same files.")
     ranks.on_main(lambda: resuming.check(folder, checkpoint, now, job.config, data))
-    return RunPlan(builder, folder, engine, hooks, data, sampler, schedule, now)
+    return RunPlan(builder, folder, engine, hooks, data, sampler, schedule, now, teacher)
 
 
 def build_run(plan: RunPlan) -> Run:
@@ -89,12 +96,14 @@ def build_run(plan: RunPlan) -> Run:
     )
     if not any(weight.requires_grad for weight in builder.tuner.state(model).values()):
         raise UserError(f"tuner.type = {settings.tuner.name!r} left no weight to train.")
+    readout = load_readout(builder, plan.teacher, data.sets)
+    executor = builder.build_executor(engine, model, builder.trainer, data.sets, optimizer, readout)
     run = Run(
         settings=settings,
         config=builder.job.config,
         data=data,
         sampler=plan.sampler,
-        executor=builder.build_executor(engine, model, settings.trainer.build(), data.sets, optimizer),
+        policy=LivePolicy(executor, data.preprocessor, Snapshot(engine) if builder.trainer.keeps_start else None),
         schedule=plan.schedule,
         hooks=plan.hooks,
         writer=builder.build_writer(model, data.preprocessor, builder.tuner),
@@ -158,12 +167,14 @@ def _check_hooks(hooks: dict[str, Hook], settings: Settings, data: Data) -> None
             raise UserError(f"train.hooks.{key} follows a validation metric, but train.hooks.evaluation is removed.")
 
 
-def _signature(builder: Builder, data: Data, total_steps: int, saved: Signature | None) -> Signature:
+def _signature(
+    builder: Builder, teacher: SavedModel | None, data: Data, total_steps: int, saved: Signature | None
+) -> Signature:
     config = builder.job.config
     examples = {"dataset.train": data.train.fingerprint(), "dataset.val": data.val.fingerprint() if data.val else None}
     return Signature(
         settings={entry.node: entry.compared() for entry in signature.fixed_on_resume(config)},
-        contents=signature.weights(builder.source, config.get("tuner.init_from")) | examples,
+        contents=signature.weights(builder.source, config.get("tuner.init_from")) | fingerprint(teacher) | examples,
         total_steps=total_steps,
         revision=builder.job.revision,
         version=__version__,

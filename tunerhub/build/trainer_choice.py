@@ -90,14 +90,14 @@ def _preprocessor_for(trainer: type[Trainer], asked_for: str, head: HeadKind) ->
 
 
 def _suits_rows(saved: dict[str, object], asked: Asked, facts: Facts) -> bool:
-    """Whether a run's own trainer can score the rows. A plugin's is taken to, unless it needs pairs."""
+    """Whether a run's own trainer can score the rows. It is taken to, unless it needs pairs."""
     name = str(saved.get("type", "auto"))
     if name == "auto":
         return False
     if getattr(registry.resolve("trainers", name), "compares", False):
         rejected = {*pairs.REJECTED, *shapes.columns_in(asked.get("preprocessor.rejected_txt"))}
         return all(row.keys() & rejected for row in facts.first_rows)
-    return name not in registry.BUILT_IN["trainers"]
+    return name not in ("sft", "seq2seq")
 
 
 def _has_pairs(asked: Asked, facts: Facts) -> bool:

@@ -20,7 +20,6 @@ from tunerhub.errors import UserError
 from tunerhub.generation.samples import Decoding
 from tunerhub.runs.folder import finite
 from tunerhub.runs.report.history import verdict
-from tunerhub.training.evaluation import metric
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -63,7 +62,7 @@ def _show_metrics(result: evaluating.Comparison) -> None:
     for name, value in result.model.metrics.items():
         before = round(result.baseline.metrics[name], 4)  # The verdict goes by the digits that are shown.
         after = round(value, 4)
-        judged = verdict(before, after, metric(name).higher_is_better) if result.trained == 0 else ""
+        judged = verdict(before, after, result.higher_is_better[name]) if result.trained == 0 else ""
         rows.append((name, f"{before:.4f}", f"{after:.4f}", judged))
     columns(rows, ("cyan", "", "bold", "dim"))
 

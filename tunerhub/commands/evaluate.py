@@ -1,7 +1,7 @@
 """Measuring a model on data, alone or beside the model that it was tuned from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,21 +9,24 @@ import numpy as np
 from tunerhub import console
 from tunerhub.build.facts import Scoring
 from tunerhub.build.saved_model import SavedModel, inherited_preprocessor, may_inherit
+from tunerhub.build.teacher import load_readout, open_teacher
 from tunerhub.build.trainer_choice import check_examples
 from tunerhub.commands import baseline
 from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.config.schema import DatasetOptions
+from tunerhub.config.tree import flattened
 from tunerhub.data.store import Examples
 from tunerhub.errors import UserError
+from tunerhub.forward.readout import LOG_PROBS, Readout
 from tunerhub.generation.stopping import stop_ids
 from tunerhub.metrics.base import Evaluation
 from tunerhub.models.quiet import quiet_libraries
 from tunerhub.preprocessors import audit, pipeline
 from tunerhub.runs.folder import RunFolder
 from tunerhub.runs.saved import ROWS_IN_PYTHON, SavedConfig
-from tunerhub.trainers.base import Trainer
 from tunerhub.training import evaluation
 from tunerhub.training.executor import Executor
+from tunerhub.training.policy import LivePolicy
 
 USUAL_METRICS = ("loss", "perplexity", "token_accuracy")
 # The options that say where a file has its rows' parts, or name the run's plugins again.
@@ -55,6 +58,7 @@ class Comparison:
     examples: Examples
     model: Measured
     baseline: Measured | None
+    higher_is_better: dict[str, bool]
     trained: int | None
     """How many of the examples the model's run trained on. None without a run, or if that can't be told."""
 
@@ -65,47 +69,50 @@ def evaluate(request: Request, given: Sequence[Layer] = ()) -> Comparison:
     generates = request.generates or any(metric.generates for metric in metrics)
     asks_for_loss = not metrics or any(metric.reads_trainer for metric in metrics)
     tuned, lacks_own_trainer = _open(request, given, asks_for_loss)
-    trainer: Trainer = tuned.settings.trainer.build()
+    trainer = tuned.trainer
     # The loss comes with any metrics, unless it alone would need a second model, or would not be the run's.
-    with_loss = asks_for_loss or not (trainer.needs_reference or lacks_own_trainer)
+    with_loss = asks_for_loss or not (trainer.needs_reference or trainer.teacher or lacks_own_trainer)
     needs_reference = trainer.needs_reference and with_loss
     wants_start = request.baseline or (needs_reference and (tuned.run or request.base or tuned.has_adapter))
-    start = baseline.find(tuned, request.base, given) if wants_start else None
+    start = baseline.find(tuned, request.base, _without_trainer(given)) if wants_start else None
 
     examples = _examples(tuned)
     check_examples(tuned.settings, examples)
-    names = list(request.metrics or (*trainer.metrics, *USUAL_METRICS))
+    usual = () if examples.are_unanswered.any() else USUAL_METRICS
+    names = list(request.metrics or (*trainer.metrics, *usual))
     if with_loss:
         names.insert(0, "loss")
     evaluation.check_metrics([*names, "exact_match"] if request.generates else names, examples, tuned.settings)
     if needs_reference:
         console.note(f"the rewards are relative to {start.name if start else 'the model itself'}.")
+    readout = load_readout(tuned, open_teacher(tuned), [examples]) if with_loss else LOG_PROBS
 
     def load(saved: SavedModel) -> Executor:
-        executor = _executor(saved, tuned, trainer, examples)
+        executor = _executor(saved, tuned, examples, readout)
         if needs_reference and saved is (start or tuned):
             trainer.prepare(list(examples), executor.log_probs)
         return executor
 
     def measure(saved: SavedModel) -> Measured:
-        result = evaluation.evaluate(
-            load(saved), tuned.encoder.preprocessor, list(examples), generates, request.max_new_tokens, with_loss
-        )
-        _say_what_is_missing(saved.name, result, generates)
-        return Measured(saved.name, result, evaluation.compute(result, dict.fromkeys(names)))
+        policy = LivePolicy(load(saved), tuned.encoder.preprocessor)
+        result = evaluation.evaluate(policy, examples, generates, request.max_new_tokens, with_loss)
+        _say_what_is_missing(saved.name, result, len(examples) if generates else 0)
+        return Measured(saved.name, result, evaluation.compute(result, dict.fromkeys(names), trainer))
 
     if start and not request.baseline:
         load(start)  # Only as the reference. One model is in memory at a time.
     before = measure(start) if start and request.baseline else None
-    return Comparison(examples, measure(tuned), before, _count_trained(tuned, examples))
+    after = measure(tuned)
+    directions = evaluation.directions(after.metrics, trainer)
+    return Comparison(examples, after, before, directions, _count_trained(tuned, examples))
 
 
 def _open(request: Request, given: Sequence[Layer], needs_trainer: bool) -> tuple[SavedModel, bool]:
     """The model with its run's data, preprocessor and trainer, and whether it had to do without that trainer."""
     run = RunFolder.behind(request.model)
     config = run.saved_config() if run else SavedConfig()
-    trainer = config.trainer
-    may_use = may_inherit("trainers", "trainer", trainer.get("type"), given, needs_trainer)
+    trainer = {key: value for key, value in config.trainer.items() if key != "sampler"}  # The model itself answers.
+    may_use = _may_inherit_trainer(trainer, given, needs_trainer)
     layers = []
     if run:
         nodes: dict[str, Any] = {"hub": config.hub, "dataset": config.dataset}
@@ -119,6 +126,29 @@ def _open(request: Request, given: Sequence[Layer], needs_trainer: bool) -> tupl
     layers += [from_python("an argument", arguments, Trust.LITERAL), *given]
     scoring = Scoring(request.data, trainer if may_use else {})
     return SavedModel(request.model, layers, scoring), bool(trainer) and not may_use
+
+
+def _may_inherit_trainer(trainer: dict[str, Any], given: Sequence[Layer], needed: bool) -> bool:
+    """Only with all its rewards. One that is typed takes the place of the run's, whose file then isn't run."""
+    typed = {node: value for layer in given for node, value in flattened(dict(layer.items))}
+    if not may_inherit("trainers", "trainer", trainer.get("type"), given, needed):
+        return False
+    if typed.get("trainer.type", trainer["type"]) != trainer["type"] and "rewards" in trainer:
+        return False
+    for key, reward in (trainer.get("rewards") or {}).items():
+        node = f"trainer.rewards.{key}"
+        is_typed = node in typed or f"{node}.type" in typed
+        if reward and not (is_typed or may_inherit("rewards", node, reward.get("type", key), given, needed)):
+            return False
+    return True
+
+
+def _without_trainer(given: Sequence[Layer]) -> list[Layer]:
+    """The baseline is measured by the tuned model's trainer, and has none of its own to take options."""
+    return [
+        replace(layer, items=tuple(item for item in layer.items if item[0].partition(".")[0] != "trainer"))
+        for layer in given
+    ]
 
 
 def _examples(saved: SavedModel) -> Examples:
@@ -152,7 +182,7 @@ def _count_trained(saved: SavedModel, examples: Examples) -> int | None:
         return None
     digests = saved.run.read_trained()
     if digests is not None:
-        return int(np.isin(examples.records["digest"], digests).sum())
+        return int(np.isin(examples.identities, digests).sum())
     config = saved.run_config
     audited = saved.run.saved_summary().audit
     settings = saved.settings.model_copy(update={"dataset": DatasetOptions(**config.dataset), "hub": config.hub})
@@ -164,17 +194,17 @@ def _count_trained(saved: SavedModel, examples: Examples) -> int | None:
     return int(examples.among(data.train).sum()) if len(data.train) == audited.examples else None
 
 
-def _executor(saved: SavedModel, tuned: SavedModel, trainer: Trainer, examples: Examples) -> Executor:
+def _executor(saved: SavedModel, tuned: SavedModel, examples: Examples, readout: Readout) -> Executor:
     model = saved.load(tuned.tokenizer)
     if saved is not tuned:  # The baseline may end an answer as the data does, or as it always has.
         stops = {*stop_ids(model), *tuned.encoder.preprocessor.stop_ids}
         model.generation_config.eos_token_id = sorted(stops) or None
-    return saved.build_executor(saved.engine, model, trainer, [examples])
+    return saved.build_executor(saved.engine, model, tuned.trainer, [examples], readout=readout)
 
 
-def _say_what_is_missing(name: str, result: Evaluation, generates: bool) -> None:
-    lacking = len(result.examples) - len(result.answers)
-    if generates and lacking:
+def _say_what_is_missing(name: str, result: Evaluation, asked: int) -> None:
+    lacking = asked - len(result.answers)
+    if lacking > 0:
         console.warn(f"{lacking:,} examples have no prompt to answer, and count only in the metrics of likelihood.")
     cut = sum(not answer.finished for answer in result.answers)
     if cut:

@@ -76,7 +76,7 @@ def forecast(asked: Asked, hardware: Hardware, resume: bool = False) -> Forecast
     options = settings.train
     device = hardware.device
     data = builder.training_data()
-    sampler = Sampler(options, len(data.train))
+    sampler = builder.sampler_of(data)
     steps = sampler.total_steps
 
     # One process that spreads its layers has the room of all the devices, and each holds its share.
@@ -98,7 +98,7 @@ def forecast(asked: Asked, hardware: Hardware, resume: bool = False) -> Forecast
     free = hardware.memory * spread - process - held.total
     passes = memory.plan(options, needed, free, lengths, device.type, model.supports_gradient_checkpointing)
 
-    has_router_loss = bool(settings.trainer.build().options.router_loss)
+    has_router_loss = bool(builder.trainer.options.router_loss)
     planner = PassPlanner(path, passes.budget, passes.recompute_above, has_router_loss)
     has_dropout = any(isinstance(module, torch.nn.Dropout) and module.p for module in model.modules())
     threads = 1 if has_dropout else executor.usable_threads(model, path, device, sharding)

@@ -126,6 +126,8 @@ class Example:
     def prompt_digest(self) -> int:
         """Of the tokens before the first answer. Plain text, which has loss throughout, is its own prompt."""
         first = self.sequences[0]
+        if not first.targets:
+            return _digest(first.input_ids.tobytes())
         answer_start = int(np.argmax(first.labels != IGNORE))
         if len(first.encoder_ids) + answer_start <= 1:
             return _digest(self._token_bytes())

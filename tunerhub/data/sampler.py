@@ -10,12 +10,16 @@ from tunerhub.config.schema import TrainOptions
 
 
 class Sampler:
-    def __init__(self, options: TrainOptions, size: int) -> None:
+    def __init__(self, options: TrainOptions, size: int, repeats: int = 1) -> None:
+        """Each batch makes `repeats` updates in a row."""
         self.size, self.batch_size, self.seed, self.shuffle = size, options.batch_size, options.seed, options.shuffle
+        self.repeats = repeats
         if options.drop_last and size < self.batch_size:
             console.note(f"train.drop_last would drop all {size} examples, so they make one smaller update.")
-        steps = max(1, size // self.batch_size) if options.drop_last else math.ceil(size / self.batch_size)
-        self.steps_per_epoch = min(steps, options.steps_per_epoch or steps)
+        batches = max(1, size // self.batch_size) if options.drop_last else math.ceil(size / self.batch_size)
+        if options.steps_per_epoch:
+            batches = min(batches, math.ceil(options.steps_per_epoch / repeats))
+        self.steps_per_epoch = batches * repeats
         self.total_steps = options.max_steps or options.max_epochs * self.steps_per_epoch
         self._epoch = -1
         self._order = np.arange(size)
@@ -27,7 +31,8 @@ class Sampler:
             # NumPy promises that RandomState, unlike Generator, gives the same numbers in every release.
             self._order = np.random.RandomState([self.seed, epoch]).permutation(self.size)
             self._epoch = epoch
-        return self._order[within * self.batch_size : (within + 1) * self.batch_size]
+        start = within // self.repeats * self.batch_size
+        return self._order[start : start + self.batch_size]
 
     def used_in(self, steps: range) -> NDArray[np.bool_]:
         """For each example, whether any of these steps takes it."""

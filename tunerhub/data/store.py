@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from pydantic import TypeAdapter
 
 from tunerhub import disk
@@ -117,6 +117,24 @@ class Examples:
     def are_pairs(self) -> bool:
         return bool((self.records["sequences"] == 2).any())
 
+    @property
+    def are_unanswered(self) -> NDArray[np.bool_]:
+        """For each example, whether it is a prompt alone, for a trainer that samples its answers."""
+        return self.records["targets"] == 0
+
+    @property
+    def identities(self) -> NDArray[np.uint64]:
+        """By which an example is known to have been trained on. A prompt is the same whatever its other columns."""
+        return np.where(self.are_unanswered, self.records["prompt"], self.records["digest"])
+
+    def with_room(self, tokens: ArrayLike, limit: int | None) -> "Examples":
+        """With the lengths that they have after so many more tokens, within a model's positions. For planning."""
+        records = self.records.copy()
+        room = np.minimum(tokens, np.maximum(0, limit - records["positions"])) if limit else np.asarray(tokens)
+        for field in ("length", "positions"):
+            records[field] += room
+        return Examples(self.stores, records)
+
     def all_have(self, extra: str) -> bool:
         return all(extra in store.manifest.extra_names for store in self.stores)
 
@@ -125,7 +143,7 @@ class Examples:
 
     def among(self, other: "Examples") -> NDArray[np.bool_]:
         """For each example, whether the other set has an equal one."""
-        return np.isin(self.records["digest"], other.records["digest"])
+        return np.isin(self.identities, other.identities)
 
     def place(self, index: int) -> Place:
         record = self.records[index]

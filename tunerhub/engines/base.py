@@ -123,6 +123,10 @@ class Engine(ABC):
         """Whole tensors by name, one at a time."""
         return ((name, self.whole(tensor)) for name, tensor in self.saved.items())
 
+    def own_weights(self) -> list[Tensor]:
+        """The tensors from which this rank's model reads its trained weights, or its part of them, between calls."""
+        return [weight.data for weight in self.trained.values()]
+
     @torch.no_grad()
     def load_weights(self, saved: Mapping[str, Tensor]) -> None:
         different = saved.keys() ^ self.saved.keys()

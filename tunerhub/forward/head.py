@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from tunerhub.distributed import ranks
 from tunerhub.distributed.sharded import is_sharded
 from tunerhub.forward.attention import Unsupported
+from tunerhub.forward.readout import Readout
 
 # On a CPU a chunk stays under the 32 MB past which glibc maps fresh pages for each one.
 CHUNK_LOGITS = {"cpu": 7 * 2**20}
@@ -34,63 +35,49 @@ class Head:
         logits = raw.float() if self.scale == 1 else raw.float() * self.scale
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
-    def scores(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """What `pick` gives for the head's logits."""
-        size = max(1, chunk_logits(hidden.device) // self.vocabulary)
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._logits(hidden, *self._of_trained_rows(hidden))
+
+    def scores(self, hidden: Tensor, targets: Tensor, readout: Readout, inputs: Sequence[Tensor]) -> Tensor:
+        """What the readout gives for the head's logits."""
+        size = max(1, int(chunk_logits(hidden.device) * readout.chunk_share) // self.vocabulary)
         count = math.ceil(len(targets) / size)
         layer, _, _ = _trained_rows(self.layer)
         if any(is_sharded(weight) for part in layer.children() for weight in part.parameters()):
             count = max(ranks.gather(count))  # Under ZeRO-3, all ranks must call an adapter's parts equally often.
-        chunks = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
-        return torch.cat([self._chunk(*pair) for pair in chunks])
+        chunks = zip(*(tensor.tensor_split(count) for tensor in (hidden, targets, *inputs)), strict=True)
+        return torch.cat([self._chunk(readout, *chunk) for chunk in chunks])
 
-    def _chunk(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        layer, ids, rows = _trained_rows(self.layer)
+    def _chunk(self, readout: Readout, hidden: Tensor, targets: Tensor, *inputs: Tensor) -> Tensor:
+        def score(*states: Tensor) -> Tensor:
+            return readout.read(self._logits(*states), targets, inputs, once=True)
 
-        def score(hidden: Tensor, replaced: Tensor | None = None) -> Tensor:
-            raw = layer.forward(hidden)  # Past ZeRO-3's hooks, which every rank would have to run equally often.
-            if replaced is not None:
-                raw[:, ids] = replaced.to(raw.dtype)
-            return pick(self.finish(raw), targets, once=True)
-
-        inputs = [hidden]
-        if rows is not None:
-            bias = None if layer.bias is None else layer.bias[ids]
-            inputs.append(functional.linear(hidden, rows.to(hidden.dtype), bias))
+        states = [hidden, *self._of_trained_rows(hidden)]
         if not torch.is_grad_enabled():
-            return score(*inputs)
+            return score(*states)
+        layer, _, _ = _trained_rows(self.layer)
         if any(parameter.requires_grad for parameter in layer.parameters()):
-            return checkpoint(score, *inputs, use_reentrant=False)
-        return _differentiated_now(score, inputs)
+            return checkpoint(score, *states, use_reentrant=False)
+        return _differentiated_now(score, states)
+
+    def _logits(self, hidden: Tensor, replaced: Tensor | None = None) -> Tensor:
+        layer, ids, _ = _trained_rows(self.layer)
+        raw = layer.forward(hidden)  # Past ZeRO-3's hooks, which every rank would have to run equally often.
+        if replaced is not None:
+            raw[:, ids] = replaced.to(raw.dtype)
+        return self.finish(raw)
+
+    def _of_trained_rows(self, hidden: Tensor) -> list[Tensor]:
+        """The output of the rows that train in place of the layer's own, if any do."""
+        layer, ids, rows = _trained_rows(self.layer)
+        if rows is None:
+            return []
+        bias = None if layer.bias is None else layer.bias[ids]
+        return [functional.linear(hidden, rows.to(hidden.dtype), bias)]
 
 
 def chunk_logits(device: torch.device) -> int:
     return CHUNK_LOGITS.get(device.type, ACCELERATOR_CHUNK_LOGITS)
-
-
-def pick(logits: Tensor, targets: Tensor, once: bool = False) -> Tensor:
-    """A row a target: its log-probability, and outside training also whether it is the likeliest token.
-
-    `once` promises that the result is differentiated only once.
-    """
-    targets = targets.to(logits.device)[:, None]
-    log_probs = _PickedOnce.apply(logits, targets) if once else logits.log_softmax(1).gather(1, targets)
-    return log_probs if torch.is_grad_enabled() else torch.cat([log_probs, logits.argmax(1, True) == targets], 1)
-
-
-class _PickedOnce(torch.autograd.Function):
-    """The gradient takes the place of the log-probabilities, where autograd would make two more of their size."""
-
-    @staticmethod
-    def forward(context: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        log_probs = logits.log_softmax(1)
-        context.save_for_backward(log_probs, targets)
-        return log_probs.gather(1, targets)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        log_probs, targets = context.saved_tensors
-        return log_probs.exp_().mul_(-gradients[0]).scatter_add_(1, targets, gradients[0]), None
 
 
 def _differentiated_now(score: Callable[..., Tensor], inputs: list[Tensor]) -> Tensor:
@@ -101,7 +88,7 @@ def _differentiated_now(score: Callable[..., Tensor], inputs: list[Tensor]) -> T
     """
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     scores = score(*leaves)
-    by_token = torch.autograd.grad(scores.sum(), leaves)
+    by_token = torch.autograd.grad(scores[:, 0].sum(), leaves)
     return _Linearised.apply(scores.detach(), by_token, *inputs)
 
 
@@ -113,7 +100,7 @@ class _Linearised(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(gradients[0].to(saved.device) * saved for saved in context.saved_tensors)
+        return None, None, *(gradients[0][:, :1].to(saved.device) * saved for saved in context.saved_tensors)
 
 
 def _trained_rows(layer: Any) -> tuple[Any, list[int], Tensor | None]:

@@ -1,4 +1,4 @@
-"""Per-token log-probabilities of a micro-batch, on the packed path or the plain one."""
+"""The scores of a micro-batch, on the packed path or the plain one."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tunerhub.data import packing
-from tunerhub.data.examples import Example, sequences_of
+from tunerhub.data.examples import sequences_of
 from tunerhub.data.packing import Batch, Index
 from tunerhub.errors import UserError, cause
 from tunerhub.forward import activations, adapters, attention, recomputing, sdpa
-from tunerhub.forward.head import Head, intercepted, pick
+from tunerhub.forward.head import Head, intercepted
+from tunerhub.forward.readout import LOG_PROBS, Readout, Scores
 from tunerhub.models.placement import sent
 
 # Most of an adapted model's modules are of these types, which nothing here changes.
@@ -39,26 +40,6 @@ class ForwardPath:
             return "packed path" if self.head else "packed path, whole head"
         layout = "plain path, an example a pass" if self.unpadded else "plain path"
         return f"{layout}, chunked head" if self.head else layout
-
-
-@dataclass(frozen=True)
-class Scores:
-    """What a trainer builds its loss from."""
-
-    examples: Sequence[Example]
-    log_probs: Tensor
-    """The log-probability of each target token, example after example, in fp32."""
-    router_loss: Tensor | None = None
-    hits: Tensor | None = None
-    """In an evaluation, 1 for each target that is the likeliest token, and else 0."""
-
-    def by_example(self) -> Sequence[Tensor]:
-        return self.log_probs.split([example.targets for example in self.examples])
-
-    def by_side(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        """For preference pairs: each one's chosen tokens, and each one's rejected tokens."""
-        parts = self.log_probs.split([side.targets for side in sequences_of(self.examples)])
-        return parts[::2], parts[1::2]
 
 
 class Scorer:
@@ -98,22 +79,30 @@ class Scorer:
             recomputing.turn_off(self.model)
         self._recomputing = wanted
 
-    def __call__(self, batch: Batch) -> Scores:
+    def __call__(self, batch: Batch, readout: Readout = LOG_PROBS) -> Scores:
+        return readout.scores(batch.examples, *self.read(batch, readout))
+
+    def read(self, batch: Batch, readout: Readout) -> tuple[Tensor, Tensor | None]:
+        """The readout's row for each target, and the router's loss."""
         parts = [batch]
         if self.path.unpadded and len(batch.input_ids) > 1:  # Even a pair's sides may not be padded to match.
             parts = [packing.rectangle([side]) for example in batch.examples for side in example.sides]
-        rows, outputs = zip(*map(self._scored, parts), strict=True)
-        log_probs, *hits = torch.cat(rows).unbind(1)
+        rows, outputs = zip(*(self._read_part(part, readout) for part in parts), strict=True)
         router_loss = torch.stack([output.aux_loss for output in outputs]).mean() if self.router_loss else None
-        return Scores(batch.examples, log_probs, router_loss, *hits)
+        return torch.cat(rows), router_loss
 
-    def _scored(self, batch: Batch) -> tuple[Tensor, Any]:
+    def _read_part(self, batch: Batch, readout: Readout) -> tuple[Tensor, Any]:
         # Examples that share a prefix also share the targets inside it.
-        pairs, spread = np.unique(np.stack([batch.predictors, batch.targets]), axis=1, return_inverse=True)
+        every = np.stack([batch.predictors, batch.targets])
+        pairs, firsts, spread = np.unique(every, axis=1, return_index=True, return_inverse=True)
+        inputs = [tensor[firsts] for tensor in readout.inputs(batch.examples)]
         states, output = self.states(batch)
         predictors, targets = sent(pairs, states.device)
         chosen = states.index_select(0, predictors)
-        rows = self.path.head.scores(chosen, targets) if self.path.head else pick(chosen.float(), targets)
+        if self.path.head:
+            rows = self.path.head.scores(chosen, targets, readout, inputs)
+        else:
+            rows = readout.read(chosen.float(), targets, inputs, once=False)
         return rows.index_select(0, sent(spread.ravel(), rows.device)), output
 
     def states(self, batch: Batch) -> tuple[Tensor, Any]:
@@ -127,6 +116,10 @@ class Scorer:
         if len(seen) != 1 or seen[0].shape[:-1] != batch.input_ids.shape:
             raise attention.Unsupported("its head is not called once, on every position")
         return seen[0].flatten(0, 1), output
+
+    def states_before_targets(self, batch: Batch) -> Tensor:
+        states, _ = self.states(batch)
+        return states.index_select(0, sent(batch.predictors, states.device))
 
     def call(self, batch: Batch) -> Any:
         device = next(self.model.get_input_embeddings().parameters()).device

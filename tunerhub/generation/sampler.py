@@ -29,7 +29,7 @@ _FEWEST_PASS_TOKENS = 32
 
 
 class Sampler:
-    """It keeps keys and values between samples, so it serves only as long as the weights stay as they are.
+    """It keeps keys and values between samples, so it must be reset when the weights change.
 
     One thread uses it. Others may call `check`, and cancel a sample.
     """
@@ -63,6 +63,14 @@ class Sampler:
     @property
     def is_busy(self) -> bool:
         return bool(self._unfinished)
+
+    def reset(self, limits: Limits) -> None:
+        """While it is idle: let go of the keys and values, after which the weights may change."""
+        self.limits = limits
+        for batcher in (self._packed, self._plain):
+            if batcher:
+                batcher.restart(limits)
+                batcher.waiting.clear()
 
     def check(self, prompt: Prompt) -> None:
         """Refuse a prompt that the model can't answer."""

@@ -37,6 +37,8 @@ class Sample:
     """Called after each token and after a failure, in the sampler's thread. At the last call `end` is set."""
     ids: list[int] = field(default_factory=list, init=False)
     """The new tokens, up to and with the stop token."""
+    log_probs: list[float] | None = field(default=None, init=False)
+    """Those with which each token was drawn, where another program drew them."""
     end: End | None = field(default=None, init=False)
     error: str | None = field(default=None, init=False)
     room: int = field(default=0, init=False)

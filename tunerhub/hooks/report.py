@@ -49,7 +49,7 @@ class Reporting(Hook):
         evenly_spaced = np.unique(np.linspace(0, len(data) - 1, self.options.samples).astype(int))
         examples = list(data.select(evenly_spaced))
         with torch.no_grad():
-            answers = answering.answers(run.executor, run.data.preprocessor, examples, self.options.max_new_tokens)
+            answers = answering.answers(run.policy, examples, self.options.max_new_tokens)
         if not (run.is_main and answers):
             return
         earlier = {}

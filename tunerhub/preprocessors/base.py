@@ -45,6 +45,10 @@ class RowPrompt:
     """The row has no answer apart from its text, so the model continues all of it."""
     opening: str = ""
     """White space that ends the prompt's text, but that a tokenizer joins to the next word. The model writes it."""
+    answer: str | None = None
+    """The text of the row's own last answer, if it has one."""
+    findings: Collection[tuple[Level, str]] = ()
+    """What the audit should say of the row, if the prompt is trained on."""
 
 
 class Limit(NamedTuple):

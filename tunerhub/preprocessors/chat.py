@@ -60,8 +60,8 @@ class Chat(Preprocessor):
 
     def prompt_of(self, row: dict[str, Any]) -> RowPrompt:
         options = self.options
-        conversation, unused = questions.read(row, options.src_txt, options.tgt_txt, options.ignore, options.train_on)
-        return replace(self._write_prompt(conversation), unused=unused)
+        asked = questions.read(row, options.src_txt, options.tgt_txt, options.ignore, options.train_on)
+        return replace(self._write_prompt(asked.conversation), unused=asked.unused, answer=asked.answer)
 
     def _write_prompt(self, conversation: Conversation) -> RowPrompt:
         return self.chat_encoder.prompt_of(conversation)

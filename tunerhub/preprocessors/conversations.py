@@ -114,7 +114,8 @@ class ChatEncoder:
         self._refuse_control_tokens(conversation)
         text = spans.next_prompt(self.renderer, Conversation(self._messages(conversation), conversation.tools))
         ids, opening = self._labeller.before_answer(text, self.renderer.habits.lead)
-        return RowPrompt(ids, conversation.messages, conversation.tools, opening=opening)
+        notes: list[tuple[Level, str]] = [("note", note) for note in self._template_notes(conversation)]
+        return RowPrompt(ids, conversation.messages, conversation.tools, opening=opening, findings=notes)
 
     def encode(self, conversation: Conversation, train_on: TrainOn | None = None) -> Encoded:
         """One example, or several if the template moves earlier text. `train_on` overrides the option."""
@@ -206,11 +207,15 @@ class ChatEncoder:
             other_values = [value for key, value in message.items() if key not in ("role", "content")]
             self.control_tokens.refuse(cells.as_json(other_values))
 
-    def _notes(self, conversation: Conversation, examples: int) -> Iterator[str]:
+    def _template_notes(self, conversation: Conversation) -> Iterator[str]:
+        """The saved template is made to suit the rows by these."""
         for name in adapting.steps_used(conversation, self.steps):
             yield adapting.NOTES[name]
         if self.has_fallback:
             yield NO_TEMPLATE
+
+    def _notes(self, conversation: Conversation, examples: int) -> Iterator[str]:
+        yield from self._template_notes(conversation)
         if examples > 1:
             yield "the template would drop or move earlier text, so the row became several examples"
         if not self.renderer.habits.terminator:

@@ -56,6 +56,19 @@ class DataEncoder:
                     writer.add(example, row.place, row.source, unit)
         return stats
 
+    def encode_row(self, row: Row) -> list[Example]:
+        try:
+            examples = self.preprocessor.encode(row.data)
+        except (TypeError, UnicodeError):
+            refuse_half_characters(row.data)
+            raise
+        for plugin in self.plugins.values():
+            examples = [self._edited(example, plugin) for example in examples]
+        return examples
+
+    def is_usable(self, example: Example) -> bool:
+        return example.targets > 0
+
     def _encode_rows(
         self, sources: Sequence[Opened], stats: DataStats, show: Callable[[int], None]
     ) -> Iterator[_EncodedRow]:
@@ -88,7 +101,9 @@ class DataEncoder:
         for source, row in batch:
             self.preprocessor.findings = set()
             try:
-                examples = self._encode_row(row)
+                if row.problem:
+                    raise RowError(row.problem)
+                examples = self.encode_row(row)
             except RowError as error:
                 if not self.skip_bad:
                     end = "" if str(error).endswith("?") else "."
@@ -131,18 +146,6 @@ class DataEncoder:
     def _has_unknown_token(self, example: Example) -> bool:
         return self.unknown in example.input_ids or self.unknown in example.encoder_ids
 
-    def _encode_row(self, row: Row) -> list[Example]:
-        if row.problem:
-            raise RowError(row.problem)
-        try:
-            examples = self.preprocessor.encode(row.data)
-        except (TypeError, UnicodeError):
-            refuse_half_characters(row.data)
-            raise
-        for plugin in self.plugins.values():
-            examples = [self._edited(example, plugin) for example in examples]
-        return examples
-
     def _edited(self, example: Example, plugin: PreprocessorPlugin) -> Example:
         edited = _whole([plugin.edit_example(side, self.preprocessor) for side in example.sides])
         edited.extras = example.extras | edited.extras  # A plugin need not know of the extras to keep them.
@@ -162,7 +165,7 @@ class DataEncoder:
     def _fit(self, example: Example, place: Place) -> Example | None:
         limit = self.preprocessor.limit_passed(example)
         if limit is None:
-            return example if example.targets else None
+            return example if self.is_usable(example) else None
         overflow = self.preprocessor.options.overflow
         if overflow == "error":
             raise UserError(

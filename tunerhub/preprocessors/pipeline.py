@@ -17,6 +17,7 @@ from tunerhub.data.store import Examples
 from tunerhub.errors import UserError
 from tunerhub.preprocessors.base import Preprocessor, PreprocessorPlugin
 from tunerhub.preprocessors.encoding import DataEncoder
+from tunerhub.preprocessors.unanswered import ENCODERS, Reads
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -48,6 +49,7 @@ def build_encoder(
     model_config: Any,
     model_limit: int | None,
     base_stop_ids: Sequence[int] = (),
+    reads: Reads = "answers",
 ) -> DataEncoder:
     """The preprocessor and its plugins, which may change the tokenizer."""
     preprocessor: Preprocessor = settings.preprocessor.build()
@@ -63,7 +65,7 @@ def build_encoder(
     if length == "auto":
         length = model_limit or UNLIMITED
     preprocessor.prepare(tokenizer, length, range(size_before, len(tokenizer)))
-    return DataEncoder(preprocessor, plugins, skip_bad=settings.dataset.bad_rows == "skip")
+    return ENCODERS[reads](preprocessor, plugins, skip_bad=settings.dataset.bad_rows == "skip")
 
 
 def prepare(
@@ -148,7 +150,7 @@ def _cache_key(sources: Sequence[Opened], side: str, encoder: DataEncoder) -> st
         [opened.source.model_dump(exclude={"weight", "val_size"}) for opened in sources],
         [opened.content() for opened in sources if opened.content],
         [(type(part).__qualname__, part.cache_key()) for part in parts],
-        [side, encoder.skip_bad, encoder.preprocessor.length, list(encoder.plugins)],
+        [side, type(encoder).__name__, encoder.skip_bad, encoder.preprocessor.length, list(encoder.plugins)],
         [type(tokenizer).__qualname__, tokenizer.special_tokens_map, tokenizer.chat_template],
         [tokenizer.split_special_tokens, *map(libraries.version, ("transformers", "tokenizers", "jinja2"))],
     ]

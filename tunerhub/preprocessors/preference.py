@@ -68,8 +68,8 @@ class Preference(Chat):
         options = self.options
         rejected = set(shapes.columns_in(options.rejected_txt)) - set(shapes.columns_in(options.src_txt))
         ignore = [*options.ignore, *rejected]
-        conversation, unused = questions.read(row, options.src_txt, options.tgt_txt, ignore, options.train_on, "chosen")
-        return replace(self._write_prompt(conversation), unused=unused)
+        asked = questions.read(row, options.src_txt, options.tgt_txt, ignore, options.train_on, "chosen")
+        return replace(self._write_prompt(asked.conversation), unused=asked.unused)
 
     def _write_prompt(self, conversation: Conversation) -> RowPrompt:
         if self.converses:

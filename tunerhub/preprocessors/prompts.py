@@ -21,7 +21,12 @@ def prompt_of(encoder: DataEncoder, row: dict[str, Any]) -> RowPrompt:
     for name, plugin in encoder.plugins.items():
         if _overrides(plugin, "edit_rows") and not plugin.only_removes_rows:
             row = _edited_row(name, plugin, row, preprocessor)
-    row = cells.without(row, preprocessor.options.ignore)
+    return prompt_of_edited(encoder, cells.without(row, preprocessor.options.ignore))
+
+
+def prompt_of_edited(encoder: DataEncoder, row: dict[str, Any]) -> RowPrompt:
+    """Of a row that has been through the plugins' `edit_rows`."""
+    preprocessor = encoder.preprocessor
     ask = type(preprocessor).prompt_of if _knows_its_prompts(type(preprocessor)) else Preprocessor.prompt_of
     try:
         prompt = ask(preprocessor, row)

@@ -6,7 +6,7 @@ The row is given an empty answer, and is then read as training reads it. So the 
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from tunerhub.data.rows import ROLES, column_key
 from tunerhub.errors import RowError
@@ -18,6 +18,13 @@ _ANSWERS = (*shapes.ANSWERS, *pairs.CHOSEN, *pairs.REJECTED, "completions", "pre
 _REQUEST = re.compile(r"""\s*\{\s*["']messages["']""")
 
 
+class Question(NamedTuple):
+    conversation: Conversation
+    unused: list[str]
+    """The columns that it leaves out."""
+    answer: str | None
+
+
 def read(
     row: dict[str, Any],
     source: str | None,
@@ -25,8 +32,8 @@ def read(
     ignore: Collection[str],
     train_on: str = "assistant",
     usual_answer: str = "output",
-) -> tuple[Conversation, list[str]]:
-    """The conversation and the columns that it leaves out. A missing answer is taken to be in `usual_answer`."""
+) -> Question:
+    """A missing answer is taken to be in `usual_answer`."""
     answers = {*_ANSWERS, *shapes.columns_in(target)} - set(shapes.columns_in(source))
     with keys.accounting(ignore, trains_all=train_on == "all"):
         given = cells.without(row, ignore)
@@ -40,7 +47,7 @@ def read(
         conversation, _, used = shapes.recognise(asking, source, answer)
     used = {*used, *answers, *shapes.REASONING}
     unused = accounting.left_out(columns, used, "a conversation", are_named=bool(source or target))
-    return before_last_answer(conversation), unused
+    return Question(before_last_answer(conversation), unused, _own_answer(conversation, columns, answers, target))
 
 
 def before_last_answer(conversation: Conversation) -> Conversation:
@@ -52,6 +59,21 @@ def before_last_answer(conversation: Conversation) -> Conversation:
     if not turns or (turns[-1]["role"] == "user" and not turns[-1]["content"].strip()):
         raise RowError("the prompt is empty")
     return Conversation(messages, conversation.tools)
+
+
+def _own_answer(conversation: Conversation, row: Columns, answers: set[str], target: str | None) -> str | None:
+    """An answer in messages is still in the conversation. One in a column was replaced by an empty one."""
+    last = conversation.messages[-1]
+    if last["role"] == "assistant" and (last["content"].strip() or "tool_calls" in last):
+        return last["content"]
+    column = target or cells.first_of([name for name in shapes.ANSWERS if name in answers], row)
+    try:
+        value = cells.as_python(shapes.fill(column, row, "tgt_txt")) if column else None
+    except RowError:
+        return None
+    if not _says(value) or shapes.is_messages(value):
+        return None
+    return value if isinstance(value, str) else cells.as_json(value)
 
 
 def _says(value: Any) -> bool:

@@ -97,7 +97,7 @@ class RunFolder:
 
     def write_trained(self, examples: Examples, start: "RunFolder | None") -> None:
         """The digests by which `eval` knows a training example again, with those of the run that this one continues."""
-        parts = [examples.records["digest"], self.read_trained(), start.read_trained() if start else None]
+        parts = [examples.identities, self.read_trained(), start.read_trained() if start else None]
         digests = np.unique(np.concatenate([part for part in parts if part is not None]))
         with disk.writing(self.trained):
             digests.tofile(self.trained)

@@ -14,7 +14,7 @@ from tunerhub.hub import identity
 from tunerhub.models.source import ModelSource
 
 _PLACES = (
-    *("model.name", "model.base", "tuner.init_from", "train.work_dir"),
+    *("model.name", "model.base", "tuner.init_from", "trainer.teacher", "train.work_dir"),
     *("dataset.train", "dataset.val", "dataset.cache_dir"),
 )
 
@@ -66,7 +66,9 @@ def fixed_on_resume(root: Section) -> list[Entry]:
     return [
         entry
         for entry in root.entries()
-        if not (entry.has(Mark.ON_RESUME) or entry.secret or entry.node.startswith("train.hooks."))
+        if not (
+            entry.has(Mark.ON_RESUME) or entry.secret or entry.node.startswith(("train.hooks.", "trainer.sampler."))
+        )
     ]
 
 
@@ -84,8 +86,8 @@ def check_settings(saved: Signature, root: Section, checkpoint: object) -> None:
 
 
 def check_weights(saved: Signature, now: Signature, checkpoint: object) -> None:
-    for node in ("model.name", "tuner.init_from"):
-        if saved.contents.get(node) != now.contents[node]:
+    for node in ("model.name", "tuner.init_from", "trainer.teacher"):
+        if saved.contents.get(node) != now.contents.get(node):
             raise _refusal(f"{node} now gives other weights than in {checkpoint}")
 
 

@@ -1,19 +1,47 @@
 """The base class of trainers."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import ClassVar
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
 
+from numpy.typing import ArrayLike
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from tunerhub.component import Component
+from tunerhub.config.schema import Settings
 from tunerhub.data.examples import Example
-from tunerhub.forward.scorer import Scores
+from tunerhub.data.store import Examples
+from tunerhub.forward.divergence import Teacher
+from tunerhub.forward.readout import LOG_PROBS, Readout, Scores
+from tunerhub.metrics.base import Answer
 from tunerhub.models.parts import HeadKind
+from tunerhub.preprocessors.pipeline import Data
+from tunerhub.preprocessors.unanswered import Reads
+from tunerhub.samplers.policy import Policy
+from tunerhub.trainers.rollouts import Rollout
 from tunerhub.tuners.base import Tuner
 
 Score = Callable[[Sequence[Example]], Sequence[Tensor]]
 """For each example, the log-probabilities of its target tokens, without dropout or gradients."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What a trainer makes of some rows."""
+
+    examples: Sequence[Example]
+    measures: Mapping[str, float] = field(default_factory=dict)
+    """What it found on the way. They are logged as they are."""
+    rollouts: Sequence[Rollout] = ()
+    answers: Sequence[Answer] = ()
+    """In an evaluation, the rows' greedy answers if it has made them, so that metrics need not."""
+
+
+class TeacherName(NamedTuple):
+    name: str
+    revision: str | None = None
+    bits: int | None = None
 
 
 class Trainer(Component):
@@ -30,6 +58,15 @@ class Trainer(Component):
     """The kinds of model that it can train."""
     metrics: ClassVar[tuple[str, ...]] = ()
     """Registered metrics that every evaluation computes."""
+    reads: ClassVar[Reads] = "answers"
+    """With `prompts` a row is its prompt alone, with no targets. With `either`, only a row that has no answer is."""
+    examples_per_row = 1
+    updates_per_batch = 1
+    """How many updates in a row get the same rows."""
+    keeps_start = False
+    """Whether it calls `Policy.as_it_began`."""
+    teacher: TeacherName | None = None
+    """A second model, for `readout`."""
 
     class Options(Component.Options):
         router_loss: NonNegativeFloat = 0.0
@@ -46,6 +83,34 @@ class Trainer(Component):
     def needs_reference(self) -> bool:
         """Whether its loss depends on the model as the run began. `eval` then opens that too, for `prepare`."""
         return type(self).prepare is not Trainer.prepare
+
+    @property
+    def reported(self) -> dict[str, bool]:
+        """Measures that every evaluation gives under their own names, each with whether higher is better."""
+        return {}
+
+    def check(self, settings: Settings, data: Data) -> None:
+        """Raise `UserError` for what would make it fail later. Called before the model is loaded."""
+
+    def new_tokens(self, rows: Examples) -> ArrayLike:
+        """The most tokens that it adds to each row, for the plan of memory."""
+        return 0
+
+    def examples_for(self, rows: Examples, step: int, policy: Policy) -> Prepared:
+        """Called just before each update, on every rank with all the rows. After a `RunError` the run is saved."""
+        return Prepared(list(rows))
+
+    def examples_to_evaluate(self, rows: Examples, policy: Policy, max_new_tokens: int | None) -> Prepared:
+        """A `loss` among the measures takes the place of the examples' own."""
+        return Prepared(list(rows))
+
+    def readout(self, teacher: Teacher | None) -> Readout:
+        """What `loss` is given of the logits."""
+        return LOG_PROBS
+
+    def has_gradient(self, example: Example) -> bool:
+        """An example whose loss is certain to be zero is counted, but not computed."""
+        return True
 
     def count(self, examples: Sequence[Example]) -> int:
         """How many terms the loss of these examples has: by default their target tokens."""

@@ -12,7 +12,7 @@ from torch.nn.functional import logsigmoid, relu
 
 from tunerhub import console
 from tunerhub.data.examples import Example
-from tunerhub.forward.scorer import Scores
+from tunerhub.forward.readout import Scores
 from tunerhub.models.placement import sent
 from tunerhub.trainers.base import Score, Trainer
 from tunerhub.tuners.base import Tuner

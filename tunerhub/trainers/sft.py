@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tunerhub.forward.scorer import Scores
+from tunerhub.forward.readout import Scores
 from tunerhub.trainers.base import Trainer
 
 

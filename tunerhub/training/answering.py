@@ -1,21 +1,17 @@
 """The model's own answers to examples, generated in batches, beside the answers that the examples hold."""
 
-import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tunerhub import console
 from tunerhub.data.examples import Example, last_answer
-from tunerhub.distributed import ranks
 from tunerhub.errors import UserError
-from tunerhub.generation.sampler import Sampler
 from tunerhub.generation.samples import Decoding, Prompt, Sample
 from tunerhub.generation.stopping import stop_ids
 from tunerhub.metrics.base import Answer
-from tunerhub.models.placement import autocast
-from tunerhub.preprocessors.base import Preprocessor
-from tunerhub.training.executor import Executor
+from tunerhub.models.family import length_limit
+from tunerhub.preprocessors.unanswered import Asked
+from tunerhub.training.policy import LivePolicy
 
 
 class Question(NamedTuple):
@@ -42,66 +38,33 @@ def check_askable(examples: Iterable[Example], wanted_by: str) -> None:
         )
 
 
-def answers(
-    executor: Executor, preprocessor: Preprocessor, examples: Sequence[Example], most: int | None = None
-) -> list[Answer]:
-    """Greedy ones, of at most `most` tokens, or twice the longest reference. Each is made on one rank; all get all."""
+def answers(policy: LivePolicy, examples: Sequence[Example], most: int | None = None) -> list[Answer]:
+    """Greedy ones, of at most `most` tokens, or twice the longest reference. A prompt that leaves no room gets none."""
+    model, preprocessor = policy.executor.model, policy.preprocessor
     tokenizer = preprocessor.tokenizer
-    questions = {index: asked for index, example in enumerate(examples) if (asked := question(example.sides[0]))}
+    limit = length_limit(model.config, tokenizer)
+    questions = {}
+    for index, example in enumerate(examples):
+        asked = question(example.sides[0])
+        if asked and not (limit and len(asked.prompt.continued) > limit):
+            questions[index] = asked
     if not questions:
         return []
     longest = max(len(asked.reference) for asked in questions.values())
     decoding = Decoding(most or max(32, 2 * longest))
-    sampler = executor.sampler(tokenizer)
-    samples = {index: Sample(asked.prompt, decoding) for index, asked in questions.items()}
-    engine = executor.engine
-    # Autocast keeps its casts of the weights until it ends. Under ZeRO-3 those would be whole copies.
-    with nullcontext() if engine.lockstep else autocast(engine.device, engine.dtype):
-        generated = _generate(sampler, samples, engine.lockstep)
-    stops = stop_ids(executor.model)
+    samples = [Sample(asked.prompt, decoding) for asked in questions.values()]
+    policy.generate(samples)
+    errors = [sample.error for sample in samples if sample.error]
+    if errors:
+        console.warn(f"{len(errors):,} answers broke off, and count as they stand: {errors[0]}")
     # Other special tokens are a part of the answer, such as the tags around a tool call.
-    hidden = {*stops, tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
+    hidden = {*stop_ids(model), tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
 
     def text(ids: list[int]) -> str:
         return preprocessor.control_tokens.text_of([token for token in ids if token not in hidden]).strip()
 
     made = []
-    for index, ids in sorted(generated.items()):
-        prompt, reference = questions[index]
-        finished = bool(ids) and ids[-1] in stops
-        made.append(Answer(index, tokenizer.decode(prompt.ids), text(reference), text(ids), finished))
+    for (index, (prompt, reference)), sample in zip(questions.items(), samples, strict=True):
+        expected = text(reference) if reference else (Asked.of(examples[index]).answer or "").strip()
+        made.append(Answer(index, tokenizer.decode(prompt.ids), expected, text(sample.ids), sample.end == "stop"))
     return made
-
-
-def _generate(sampler: Sampler, samples: dict[int, Sample], lockstep: bool) -> dict[int, list[int]]:
-    """By the samples' keys. A prompt that leaves no room for an answer gets none."""
-    limit = sampler.length_limit or math.inf
-    keys = [key for key, sample in samples.items() if len(sample.prompt.continued) <= limit]
-    keys.sort(key=lambda key: len(samples[key].prompt.ids))
-    if not keys:
-        return {}
-    own = {key: samples[key] for key in keys[ranks.rank() :: ranks.size()]}
-    if lockstep:
-        ended = _in_lockstep(sampler, own.values(), filler=samples[keys[0]].prompt)
-    else:
-        ended = sampler.as_completed(own.values())
-    with console.counting(f"answering {len(keys):,} prompts") as show:
-        for count, _ in enumerate(ended, 1):
-            show(count * ranks.size())
-    errors = [error for part in ranks.gather([sample.error for sample in own.values()]) for error in part if error]
-    if errors:
-        console.warn(f"{len(errors):,} answers broke off, and count as they stand: {errors[0]}")
-    generated = {key: sample.ids for key, sample in own.items()}
-    return {key: ids for part in ranks.gather(generated) for key, ids in part.items()}
-
-
-def _in_lockstep(sampler: Sampler, samples: Collection[Sample], filler: Prompt) -> Iterator[Sample]:
-    """A rank that is done goes on with a filler, since the others need its part of the weights."""
-    for sample in samples:
-        sampler.add(sample)
-    while any(ranks.gather(sampler.is_busy)):
-        if sampler.is_busy:
-            yield from sampler.step()
-        else:
-            sampler.add(Sample(filler, Decoding(1)))
-            sampler.step()

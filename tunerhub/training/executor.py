@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,18 +24,15 @@ from tunerhub.engines.base import Engine
 from tunerhub.engines.footprint import Sharding
 from tunerhub.errors import RunError
 from tunerhub.forward import needs, probe
+from tunerhub.forward.readout import LOG_PROBS, Readout
 from tunerhub.forward.scorer import ForwardPath, Scorer, compile_blocks
 from tunerhub.forward.shared_prefix import SharedPrefix
-from tunerhub.generation.limits import Limits
-from tunerhub.generation.sampler import Sampler
 from tunerhub.models import placement
 from tunerhub.trainers.base import Trainer
 from tunerhub.training import memory
 from tunerhub.training.passes import Pass, PassPlan, PassPlanner
 
 Value = TypeVar("Value")
-
-EXAMPLES_AT_ONCE = 1024
 
 
 class Outcome(NamedTuple):
@@ -60,9 +56,11 @@ class Executor:
         options: TrainOptions,
         data: Sequence[Examples],
         reserved_bytes: int | None,
+        readout: Readout = LOG_PROBS,
     ) -> None:
         """`reserved_bytes` is what gradients and the optimizer have yet to take. With None, it only scores."""
         self.engine, self.model, self.trainer, self.options = engine, model, trainer, options
+        self.readout = readout
         longest = max(examples.longest for examples in data)
         path = self._choose_path(data, longest)
         self.threads = usable_threads(model, path, engine.device, engine.sharding)
@@ -79,9 +77,12 @@ class Executor:
 
     def update(self, examples: Sequence[Example], step: int, lr_factor: float) -> Outcome:
         """One step of the optimizer on these examples. One that has to be tried again skips none of them."""
+        count = self.trainer.count(examples)  # Of the whole update, on all ranks.
+        # With none to compute, the optimizer still takes its step, by a gradient of zero.
+        computed = list(filter(self.trainer.has_gradient, examples)) or [min(examples, key=len)]
         while True:
-            plan = self._plan_passes(examples)
-            sums = self._try_gradients(examples, plan, step)
+            plan = self._plan_passes(computed)
+            sums = self._try_gradients(count, plan, step)
             if sums is None:
                 self._use_less_memory(plan)
                 continue
@@ -92,17 +93,16 @@ class Executor:
             if not (overflowed and self.engine.lower_loss_scale()):
                 return Outcome(loss, measures, lr, grad_norm, plan.tokens)
 
-    def _try_gradients(self, examples: Sequence[Example], plan: PassPlan, step: int) -> list[dict[str, Tensor]] | None:
+    def _try_gradients(self, count: int, plan: PassPlan, step: int) -> list[dict[str, Tensor]] | None:
         """Each pass's share of the loss and of the trainer's measures. None if the device ran out of memory."""
-        count = self.trainer.count(examples)  # Of the whole update, on all ranks.
         seed = partial(_seed_dropout, self.engine.device, self.options.seed, step, ranks.rank())
 
-        def forward_and_backward(this: Pass, backward: Backward) -> dict[str, Tensor]:
+        def forward_and_backward(readout: Readout, this: Pass, backward: Backward) -> dict[str, Tensor]:
             self._last_begun = this
             self.scorer.set_recomputing(this.recomputes)
             seed(this.number)
             self.engine.begin_pass(this.is_last)
-            loss, measures = self.engine.call(partial(self._loss, this.batch))
+            loss, measures = self.engine.call(partial(self._loss, this.batch, readout))
             weight = 0 if this.is_filler else 1
             loss = loss * weight / count  # A sum, never a mean of means.
             # Where the loss isn't finite its gradients may still be, and must not count as sound.
@@ -110,16 +110,17 @@ class Executor:
             return {name: value * weight / count for name, value in measures.items()} | {"loss": loss.detach()}
 
         self._last_begun = None
-        seed(-1)  # For a shared prefix.
         try:
-            return self._for_each_pass(plan, forward_and_backward, training=True)
+            readout = self.readout.for_examples(plan.examples)
+            seed(-1)  # For a shared prefix.
+            return self._for_each_pass(plan, partial(forward_and_backward, readout), training=True)
         except RuntimeError as error:
             if not placement.is_out_of_memory(error):
                 raise
             return None  # Leaving this block lets go of the failed pass's tensors.
 
-    def _loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        scores = self.scorer(batch)
+    def _loss(self, batch: Batch, readout: Readout) -> tuple[Tensor, dict[str, Tensor]]:
+        scores = self.scorer(batch, readout)
         loss = self.trainer.loss(scores)
         if scores.router_loss is not None:
             loss = loss + self.trainer.options.router_loss * self.trainer.count(batch.examples) * scores.router_loss
@@ -127,35 +128,39 @@ class Executor:
             return loss, self.trainer.measure(scores)
 
     @torch.no_grad()
-    def score(self, examples: Sequence[Example]) -> list[Tensor]:
-        """For each example, two rows: its targets' log-probabilities, and whether each was the likeliest token."""
+    def score(self, examples: Sequence[Example], readout: Readout) -> list[Tensor]:
+        """For each example, the readout's rows. Each is computed on one rank, and all get all."""
         numbers = {example: number for number, example in enumerate(examples)}
-
-        def forward(this: Pass, backward: Backward) -> list[tuple[int, Any]]:
-            scores = self.engine.call(partial(self.scorer, this.batch))
-            assert scores.hits is not None
-            rows = torch.stack([scores.log_probs, scores.hits]).cpu().numpy()
-            parts = np.split(rows, np.cumsum([example.targets for example in scores.examples])[:-1], axis=1)
-            return [] if this.is_filler else list(zip(map(numbers.__getitem__, scores.examples), parts, strict=True))
-
         own: dict[int, Any] = {}
-        for start in range(0, len(examples), EXAMPLES_AT_ONCE):
-            plan = self._plan_passes(examples[start : start + EXAMPLES_AT_ONCE])
-            for scored in self._for_each_pass(plan, forward, training=False):
-                own.update(scored)
+        for start in range(0, len(examples), readout.examples_at_once):
+            plan = self._plan_passes(examples[start : start + readout.examples_at_once])
+            read = partial(self._read, readout.for_examples(plan.examples))
+            own |= {numbers[example]: rows.numpy() for example, rows in self._by_example(plan, read).items()}
         everyones = {number: rows for part in ranks.gather(own) for number, rows in part.items()}
         return [torch.tensor(everyones[numbers[example]]) for example in examples]
 
-    def log_probs(self, examples: Sequence[Example]) -> list[Tensor]:
-        return [rows[0] for rows in self.score(examples)]
+    def log_probs(self, examples: Sequence[Example], temperature: float = 1.0) -> list[Tensor]:
+        return [rows[:, 0] for rows in self.score(examples, Readout(temperature))]
 
-    def sampler(self, tokenizer: Any) -> Sampler:
-        """For the weights as they are now."""
-        engine = self.engine
-        limits = Limits.of(self.model, engine.device)
-        # Where training had to make its passes small, there is little room here too.
-        limits = replace(limits, pass_tokens=min(limits.pass_tokens, max(1, self.planner.agreed_budget.most // 4)))
-        return Sampler(self.model, tokenizer, self.planner.path, limits, engine.call, engine.lockstep)
+    @torch.no_grad()
+    def states(self, examples: Sequence[Example]) -> dict[Example, Tensor]:
+        """What the head reads before each target, computed by this rank alone."""
+        return self._by_example(self._plan_own_passes(examples), self.scorer.states_before_targets)
+
+    def _read(self, readout: Readout, batch: Batch) -> Tensor:
+        return self.scorer.read(batch, readout)[0]
+
+    def _by_example(self, plan: PassPlan, compute: Callable[[Batch], Tensor]) -> dict[Example, Tensor]:
+        """`compute` gives a row for each target. They are kept on the host."""
+
+        def forward(this: Pass, backward: Backward) -> dict[Example, Tensor]:
+            examples = this.batch.examples
+            rows = self.engine.call(partial(compute, this.batch)).cpu()
+            parts = rows.split([example.targets for example in examples])
+            return {} if this.is_filler else dict(zip(examples, parts, strict=True))
+
+        found = self._for_each_pass(plan, forward, training=False)
+        return {example: rows for part in found for example, rows in part.items()}
 
     def _choose_path(self, data: Sequence[Examples], longest: int) -> ForwardPath:
         engine, options = self.engine, self.options
@@ -168,6 +173,9 @@ class Executor:
         share = self.planner.shares(examples, ranks.size())[ranks.rank()]
         if self.engine.lockstep:
             return self.planner.in_lockstep(share, filler=min(examples, key=len))
+        return self._plan_own_passes(share)
+
+    def _plan_own_passes(self, share: Sequence[Example]) -> PassPlan:
         is_threaded = self.threads > 1 and threads.are_safe(self.model, self.trainer)
         return self.planner.cheapest(share, self.threads if is_threaded else 1)
 

@@ -9,6 +9,7 @@ from tunerhub.distributed import ranks
 from tunerhub.errors import RunError, some
 from tunerhub.runs.folder import finite
 from tunerhub.runs.state import Update
+from tunerhub.trainers.base import Prepared
 from tunerhub.training import memory, saving
 from tunerhub.training.executor import Outcome
 from tunerhub.training.run import Run
@@ -34,22 +35,33 @@ def _step(run: Run) -> Update:
     started = time.perf_counter()
     step = run.step + 1
     selected = run.data.train.select(run.sampler.update(step))
-    outcome = run.executor.update(list(selected), step, run.schedule.factor(step))
+    prepared = _prepare(run, selected, step)
+    outcome = run.executor.update(prepared.examples, step, run.schedule.factor(step))
     if not math.isfinite(outcome.grad_norm):
         raise _not_finite(step, outcome, selected)
     computed, peaks = zip(*ranks.gather((outcome.computed_tokens, memory.peak(run.engine.device))), strict=True)
-    tokens = int(selected.records["length"].sum())
+    tokens = sum(map(len, prepared.examples))
     seconds = time.perf_counter() - started
 
     run.peak_memory = max(peaks)
+    run.rollouts = prepared.rollouts
     run.state.step = step
     run.state.examples += len(selected)
     run.state.tokens += tokens
-    run.state.target_tokens += int(selected.records["targets"].sum())
+    run.state.target_tokens += sum(example.targets for example in prepared.examples)
     run.state.computed_tokens += sum(computed)
     run.state.train_seconds += seconds
     epoch = step / run.sampler.steps_per_epoch
-    return Update(step, epoch, outcome.loss, outcome.lr, outcome.grad_norm, tokens / seconds, outcome.measures)
+    measures = {**prepared.measures, **outcome.measures}
+    return Update(step, epoch, outcome.loss, outcome.lr, outcome.grad_norm, tokens / seconds, measures)
+
+
+def _prepare(run: Run, rows: Examples, step: int) -> Prepared:
+    try:
+        return run.executor.trainer.examples_for(rows, step, run.policy)
+    except RunError:  # Such as a reward's or a server's. The steps so far are sound, and need not be made again.
+        saving.save_checkpoint(run)
+        raise
 
 
 def _tell_hooks(run: Run) -> None:

@@ -41,6 +41,10 @@ class PassPlan(NamedTuple):
         return [batch for queue in self.queues for batch in queue]
 
     @property
+    def examples(self) -> list[Example]:
+        return list(dict.fromkeys(example for batch in self.batches for example in batch.examples))
+
+    @property
     def prefix_tokens(self) -> int:
         return self.prefix.size if self.prefix else 0
 

@@ -1,6 +1,6 @@
 """A run: its parts, how far it has come, and what hooks may ask of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,9 +22,11 @@ from tunerhub.preprocessors.pipeline import Data
 from tunerhub.runs.folder import RunFolder
 from tunerhub.runs.signature import Signature
 from tunerhub.runs.state import State, Update
+from tunerhub.trainers.rollouts import Rollout
 from tunerhub.training import evaluation
 from tunerhub.training.executor import Executor
 from tunerhub.training.hook import Hook, Phase
+from tunerhub.training.policy import LivePolicy
 
 Event = Literal["before_train", "after_step", "after_epoch", "after_eval", "after_last_step", "after_train"]
 
@@ -36,7 +38,7 @@ class Run:
     """The same as a tree, with where each value came from."""
     data: Data
     sampler: Sampler
-    executor: Executor
+    policy: LivePolicy
     schedule: Schedule
     hooks: dict[str, Hook]
     writer: ModelWriter
@@ -48,6 +50,8 @@ class Run:
     """What ended the run, if its status is stopped or failed."""
     update: Update | None = None
     """The step just made."""
+    rollouts: Sequence[Rollout] = ()
+    """The samples that it learnt from, if the trainer has any."""
     metrics: dict[str, float] = field(default_factory=dict)
     """This step's evaluation, by metric; empty if there was none."""
     keep_checkpoints: int | None = None
@@ -55,6 +59,10 @@ class Run:
     checkpoint_wanted: bool = False
     peak_memory: int = 0
     """The most that any rank has used."""
+
+    @property
+    def executor(self) -> Executor:
+        return self.policy.executor
 
     @property
     def engine(self) -> Engine:
@@ -100,21 +108,22 @@ class Run:
         if self.data.val is None:
             raise UserError("a hook asked for an evaluation, but there is no validation data.")
         watched = (name for hook in self.hooks.values() for name in hook.watches())
-        names = ["loss", *self.executor.trainer.metrics, *metrics, *watched]
+        trainer = self.executor.trainer
+        names = ["loss", *trainer.metrics, *metrics, *watched]
         wanted = [name for name in dict.fromkeys(names) if name not in self.metrics]
         if wanted:
             generates = any(evaluation.metric(name).generates for name in wanted)
-            examples = list(self.data.val)
-            result = evaluation.evaluate(self.executor, self.data.preprocessor, examples, generates, max_new_tokens)
-            self.metrics |= evaluation.compute(result, wanted)
-            self.state.higher_is_better |= {name: evaluation.metric(name).higher_is_better for name in wanted}
+            result = evaluation.evaluate(self.policy, self.data.val, generates, max_new_tokens)
+            computed = evaluation.compute(result, wanted, trainer)
+            self.metrics |= computed
+            self.state.higher_is_better |= evaluation.directions(computed, trainer)
         return self.metrics
 
     def answer(self, prompt: str, max_new_tokens: int = 64) -> str:
         """The model's greedy answer to a user's message."""
         messages = [{"role": "user", "content": prompt}]
-        sampler = self.executor.sampler(self.data.preprocessor.tokenizer)
-        return replies.reply(sampler, self.data.preprocessor, messages, Decoding(max_new_tokens)).text
+        with self.policy.sampler() as sampler:
+            return replies.reply(sampler, self.data.preprocessor, messages, Decoding(max_new_tokens)).text
 
     def stop(self, reason: str) -> None:
         """Finish the run after this step."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tunerhub import registry
 from tunerhub.build.facts import Scoring
 from tunerhub.build.saved_model import SavedModel, inherited_preprocessor, may_inherit
 from tunerhub.commands import provenance
@@ -100,7 +101,10 @@ def _open(name: str, given: Sequence[Layer]) -> SavedModel:
     run = RunFolder.behind(name)
     trainer = run.saved_config().trainer if run else {}
     # Only a trainer of pairs leaves a job its preprocessor of pairs.
-    scoring = Scoring((), trainer if may_inherit("trainers", "trainer", trainer.get("type"), given, False) else {})
+    kind = trainer.get("type")
+    is_known = kind != "auto" and may_inherit("trainers", "trainer", kind, given, needed=False)
+    compares = is_known and getattr(registry.resolve("trainers", str(kind)), "compares", False)
+    scoring = Scoring((), trainer if compares else {})
     saved = SavedModel(name, [*inherited_preprocessor(name, given, whole=True), *given], scoring)
     form = None if run else provenance.prompt_format(saved)
     if form:  # An export has no run, but has recorded this much of it.

@@ -134,6 +134,13 @@ class Zero(Engine):
         value = partitioning.gathered(tensor) if is_sharded(tensor) else tensor
         return value.float() if "bf16" in self._full_config and value.is_floating_point() else value
 
+    def own_weights(self) -> list[Tensor]:
+        if not self.partitioned:
+            return super().own_weights()
+        self.engine.empty_partition_cache()  # Whole copies would be read in place of the parts.
+        self.zero.invalidate_secondary_tensor()
+        return [getattr(weight, "ds_tensor", weight).data for weight in self.trained.values()]
+
     def assign(self, tensor: Tensor, value: Tensor) -> None:
         state.overwrite(tensor, value)
 

@@ -1,0 +1,86 @@
+"""Opening a trainer's teacher, as any saved model is opened."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tunerhub import console
+from tunerhub.build.builder import Builder
+from tunerhub.build.saved_model import SavedModel
+from tunerhub.config.layers import Trust, from_python
+from tunerhub.data.store import Examples
+from tunerhub.errors import UserError
+from tunerhub.forward.readout import Readout
+from tunerhub.runs import signature
+from tunerhub.training.teacher import LoadedTeacher
+
+NODE = "trainer.teacher"
+# What says where and how models run, and so holds for both.
+_SHARED = (
+    *("hub", "model.attn_implementation", "model.device_map", "model.trust_remote_code", "model.use_kernels"),
+    *("train.device", "train.packing", "train.micro_batch_tokens"),
+)
+
+
+def open_teacher(student: Builder) -> SavedModel | None:
+    """Without its weights. The student's tokenizer must have its added tokens by now."""
+    named = student.trainer.teacher
+    if named is None:
+        return None
+    nodes = {node: student.job.config.get(node) for node in _SHARED}
+    nodes |= {"model.dtype": student.settings.model.dtype, "model.revision": named.revision}
+    if named.bits:
+        nodes["tuner"] = {"type": "qlora", "bits": named.bits}
+    with _as_the_teachers(named.name):
+        teacher = SavedModel(named.name, [from_python("the student", nodes, Trust.LITERAL)])
+    if teacher.model_config.is_encoder_decoder:
+        raise UserError(f"{NODE} = {named.name!r} is an encoder-decoder, but a teacher must be a causal model.")
+    _check_vocabulary(teacher, student)
+    return teacher
+
+
+def fingerprint(teacher: SavedModel | None) -> dict[str, str | None]:
+    """For a run's signature."""
+    return {NODE: signature.weights(teacher.source, None)["model.name"]} if teacher else {}
+
+
+def load_readout(student: Builder, teacher: SavedModel | None, data: Sequence[Examples]) -> Readout:
+    """The trainer's, with its teacher loaded if it has one."""
+    if teacher is None:
+        return student.trainer.readout(None)
+    with _as_the_teachers(teacher.name):
+        model = teacher.load().requires_grad_(False)
+        executor = teacher.build_executor(teacher.engine, model, student.trainer, data)
+    bits = getattr(teacher.tuner.options, "bits", None)
+    console.say(f"teacher: {teacher.name}{f', in {bits} bits' if bits else ''}; {executor.scorer.path}")
+    tokens = max(student.tokenizer.get_vocab().values()) + 1
+    return student.trainer.readout(LoadedTeacher(executor, tokens))
+
+
+def _check_vocabulary(teacher: SavedModel, student: Builder) -> None:
+    """By the tokenizers, since models of one family pad their embeddings to different sizes."""
+    theirs, ours = _tokens_by_id(teacher.tokenizer), _tokens_by_id(student.tokenizer)
+    different = [index for index in theirs.keys() | ours.keys() if theirs.get(index) != ours.get(index)]
+    if not different:
+        return
+    first = min(different)
+    in_teacher, in_student = (repr(tokens[first]) if first in tokens else "missing" for tokens in (theirs, ours))
+    raise UserError(
+        f"{NODE} = {teacher.name!r} has another tokenizer than {student.source.named.name or 'the student'}, so their "
+        f"probabilities don't compare. {len(different):,} ids differ: the first, {first}, is {in_teacher} for the "
+        f"teacher and {in_student} for the student. Use a teacher of the student's family, and add no tokens. "
+        "Or let this one write answers with `tunerhub predict`, and train on those."
+    )
+
+
+def _tokens_by_id(tokenizer: Any) -> dict[int, str]:
+    return {index: token for token, index in tokenizer.get_vocab().items()}
+
+
+@contextmanager
+def _as_the_teachers(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        message = str(error).replace("model.name", NODE).replace("model.revision", f"{NODE}_revision")
+        raise UserError(message if NODE in message else f"{NODE} = {name!r}: {message}") from error
