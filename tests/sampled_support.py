@@ -16,7 +16,7 @@ from tunerhub.testing import tiny_model
 
 def talkative_model(folder, **config):
     """Its samples depend on their prompts, and end after very different numbers of tokens."""
-    model = tiny_model(folder, initializer_range=0.15, **config)
+    model = tiny_model(folder, **config)
     generation = GenerationConfig.from_pretrained(model)
     size = len(AutoTokenizer.from_pretrained(model))
     generation.eos_token_id = [AutoTokenizer.from_pretrained(model).eos_token_id, *range(40, size, 6)]

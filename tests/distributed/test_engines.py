@@ -13,6 +13,7 @@ import torch
 from launching import ON_RANKS, TORCHRUN, completed
 from pair_support import preference_rows
 from safetensors.torch import load_file, save_file
+from sampled_support import grpo, prompts, talkative_model
 from support import (
     NO_REPORT,
     PLAIN_SGD,
@@ -70,6 +71,14 @@ def mishap(**options):
     return {"train.hooks.mishap": {"type": f"{ON_RANKS}:Mishap", **options}}
 
 
+def sampled(trainer):
+    """The teacher has no added token, and prompts alone have no perplexity."""
+    evaluation = {"train.hooks.evaluation": {"interval": 2}, "train.max_steps": 3}
+    return trainer | evaluation | {"preprocessor.plugins.special_tokens.add": []}
+
+
+REUSED = sampled(grpo(beta=0.2, updates_per_batch=2, epsilon=0.05, max_new_tokens=4))
+TAUGHT = sampled({"trainer": {"type": "distill", "teacher": "tied", "on_policy": 0.5, "max_new_tokens": 4}})
 # By name: the model, what both runs share, and what only the ranks get.
 SAME = {
     **{f"stage{stage}-{one['tuner.type']}": ("llama", one, zero(stage)) for stage in range(4) for one in (LORA, FULL)},
@@ -82,6 +91,16 @@ SAME = {
         f"{name}-{stage}": ("llama", tuner | {"trainer.type": name, "train.optimizer.lr": 0.02}, zero(stage))
         for name, stage, tuner in (("dpo", 0, LORA), ("dpo", 3, FULL), ("orpo", 0, FULL), ("simpo", 3, FEW))
     },
+    **{
+        f"{name}-{stage}-{'full' if tuner is FULL else 'lora'}": ("talkative", nodes | tuner, zero(stage))
+        for name, nodes, engines in (
+            ("grpo", REUSED, ((0, LORA), (1, FEW), (2, FULL), (3, FEW), (3, FULL))),
+            ("distill", TAUGHT, ((0, LORA), (2, FEW), (3, FULL))),
+        )
+        for stage, tuner in engines
+    },
+    "grpo-persistent": ("talkative", REUSED | FEW, {"train.hooks.deepspeed": {"stage": 3}}),
+    "grpo-offload": ("talkative", REUSED | FEW, zero(3, offload_optimizer=True, offload_param=True)),
     **{f"variants-{stage}": ("llama", VARIANTS, zero(stage)) for stage in (0, 2, 3)},
     "whole-tied": ("tied", FEW | {"tuner.modules_to_save": ["lm_head"]}, zero(3)),
     **{f"freeze-{stage}": ("llama", {"tuner": {"type": "freeze", "last_layers": 1}}, zero(stage)) for stage in (0, 3)},
@@ -139,6 +158,7 @@ RESUMED = {
     "2-to-3": (FEW, 2, 3),
     "ddp-to-1": (FULL, 0, 1),
     "3-to-2": (FEW, 3, 2),
+    "grpo-3-to-ddp": (FEW | sampled(grpo(beta=0.2, updates_per_batch=3, max_new_tokens=4)), 3, 0),
     "dpo-3-to-2": (VARIANTS | FEW | {"trainer.type": "dpo"}, 3, 2),
 }
 DROPOUT = FEW | ADAMW | {"tuner.dropout": 0.2} | zero(3)
@@ -177,11 +197,14 @@ REFUSED = {
 def case(name, model, *settings, **others):
     cfg = {node: value for one in (BASE, *settings) for node, value in one.items()}
     data, val = ("pairs.jsonl", "val-pairs.jsonl") if "trainer.type" in cfg else ("rows.jsonl", "val.jsonl")
+    if "rewards" in cfg.get("trainer", {}):
+        data, val = "prompts.jsonl", "val-prompts.jsonl"
     return {"model": model, "data": data, "val_data": val, "work_dir": name, "cfg": cfg} | others
 
 
 def make_models():
     tiny_model("llama")
+    talkative_model("talkative")
     tiny_model("other-end", tokenizer=tiny_tokenizer(["<|im_start|>", "<|im_end|>"], "</s>"))
     tiny_model("odd", hidden_size=33, num_attention_heads=3, num_key_value_heads=3)
     tiny_model("wide", hidden_size=128, intermediate_size=2048)
@@ -245,6 +268,8 @@ def launched(tmp_path_factory):
         write_rows("val.jsonl", conversations(3, seed=1))
         write_rows("pairs.jsonl", preference_rows(9))
         write_rows("val-pairs.jsonl", preference_rows(3, seed=1))
+        write_rows("prompts.jsonl", prompts(5))  # The second batch has one prompt, whose group the ranks share.
+        write_rows("val-prompts.jsonl", prompts(3, seed=1))
         write_rows("same.jsonl", [{"input_ids": [5, 6, 7]}] * 400)
         only = os.environ.get("ONLY_CASES", "")  # A pattern, to launch just the cases of the tests that -k picks.
         Path("cases.json").write_text(
@@ -307,7 +332,7 @@ def test_the_weights_and_the_numbers_are_those_of_one_process(name):
     assert gap(name, one) < 1e-5
     for key in ("step", "lr", "loss", "grad_norm", "eval_loss", "eval_perplexity"):
         assert column(name, key) == pytest.approx(column(one, key), rel=1e-4 if "perp" in key else 2e-5), key
-    for key in ("reward_margin", "eval_reward_margin", "eval_reward_accuracy"):
+    for key in ("reward_margin", "eval_reward_margin", "eval_reward_accuracy", "reward", "kl", "clipped"):
         assert column(name, key) == pytest.approx(column(one, key), abs=2e-5), key
     for key in ("examples", "tokens", "target_tokens", "path", "model_step"):
         assert summary(name)[key] == summary(one)[key]

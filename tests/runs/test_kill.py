@@ -6,7 +6,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import metrics, summary, write_rows
+from launching import ON_RANKS
+from sampled_support import grpo, prompts, talkative_model
+from support import NO_REPORT, metrics, summary, write_rows
 
 from tunerhub.testing import tiny_model
 
@@ -35,6 +37,19 @@ def test_a_run_killed_at_any_file_operation_resumes_to_the_same_folder(python, c
     for work_dir, status in statuses.items():
         assert status == [-signal.SIGKILL, 0], work_dir
         assert facts(work_dir) == facts("unbroken"), work_dir
+
+
+def test_a_grpo_run_that_is_killed_between_two_updates_on_one_batch_resumes_to_the_same_folder(python):
+    cfg = grpo(beta=0.1, updates_per_batch=3) | NO_REPORT | {"train.batch_size": 2, "train.optimizer.lr": 1e-2}
+    Path("job.json").write_text(json.dumps(cfg | {"train.hooks.checkpoint.interval": 4}))
+    command = [python, "-m", "tunerhub", "train", "job.json", "--model", talkative_model("model"), "--resume"]
+    command += ["--data", write_rows("a.jsonl", prompts(6)), "--work-dir"]
+    kill = ["--cfg", f"train.hooks.kill={{type: '{ON_RANKS}:Mishap', step: 7, what: SIGKILL}}"]
+    ended = [subprocess.run([*command, *more], capture_output=True) for more in (["whole"], ["run", *kill], ["run"])]
+    assert [done.returncode for done in ended] == [0, -signal.SIGKILL, 0]
+    assert b"step-000004" in ended[-1].stderr
+    Path("run/mishap").unlink()
+    assert facts("run") == facts("whole")
 
 
 def test_signals_from_outside_save_and_set_the_exit_status(python, llama, chats):

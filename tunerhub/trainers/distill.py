@@ -14,8 +14,7 @@ from tunerhub.config.schema import Settings
 from tunerhub.data.examples import last_answer
 from tunerhub.data.store import Examples
 from tunerhub.errors import UserError
-from tunerhub.forward import divergence
-from tunerhub.forward.divergence import Divergence, Teacher
+from tunerhub.forward.divergence import Divergence, Kind, Teacher
 from tunerhub.forward.readout import Readout, Scores
 from tunerhub.generation.samples import Decoding, Sample
 from tunerhub.preprocessors.pipeline import Data
@@ -37,7 +36,7 @@ class Distill(SamplingTrainer):
         """A branch, tag or commit of the teacher on the hub."""
         teacher_bits: Literal[4, 8] | None = None
         """Quantise the teacher, as qlora does a base."""
-        divergence: divergence.Kind = "forward"
+        divergence: Kind = "forward"
         """forward is KL(teacher || student), reverse the other way round, and jsd Jensen and Shannon's."""
         on_policy: Literal["auto"] | Annotated[float, Field(ge=0, le=1)] = "auto"
         """The share of the updates on the student's own samples. auto is 0 for rows with answers, and else 1."""
