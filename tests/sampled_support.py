@@ -7,11 +7,13 @@ from dataclasses import asdict
 import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
-from support import LINEAR, WORDS
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import tunerhub
 from tunerhub.testing import tiny_model
+
+# Other processes import this file for its reward, so it imports no other of the tests'.
+WORDS = "the quick brown fox lazy dog sum of one two three story about you well thank answer 42 ça 猫".split()  # noqa: SIM905
 
 
 def talkative_model(folder, **config):
@@ -63,7 +65,9 @@ def stock(folder, lora=False):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     if lora:
         torch.manual_seed(42)
-        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules=LINEAR))
+        model = get_peft_model(
+            model, LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
+        )
     return model
 
 

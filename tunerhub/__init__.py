@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from tunerhub.errors import RunError as RunError
     from tunerhub.errors import UserError as UserError
     from tunerhub.forward.readout import Scores as Scores
+    from tunerhub.generation.samples import Decoding as Decoding
+    from tunerhub.generation.samples import Prompt as Prompt
+    from tunerhub.generation.samples import Sample as Sample
     from tunerhub.hub import Location as Location
     from tunerhub.metrics.base import Answer as Answer
     from tunerhub.metrics.base import Evaluation as Evaluation
@@ -54,7 +57,11 @@ if TYPE_CHECKING:
     from tunerhub.rewards.base import Reward as Reward
     from tunerhub.runs.saved import Result as Result
     from tunerhub.runs.state import Update as Update
+    from tunerhub.samplers.base import RolloutSampler as RolloutSampler
+    from tunerhub.samplers.policy import Policy as Policy
+    from tunerhub.trainers.base import Prepared as Prepared
     from tunerhub.trainers.base import Trainer as Trainer
+    from tunerhub.trainers.rollouts import Rollout as Rollout
     from tunerhub.training.hook import Hook as Hook
     from tunerhub.training.run import Run as Run
     from tunerhub.tuners.base import Tuner as Tuner
@@ -72,6 +79,7 @@ _NAMES_BY_MODULE = {
     "data.store": ["Examples"],
     "errors": ["RowError", "RunError", "UserError"],
     "forward.readout": ["Scores"],
+    "generation.samples": ["Decoding", "Prompt", "Sample"],
     "hub": ["Location"],
     "metrics.base": ["Answer", "Evaluation", "Metric"],
     "models.family": ["ModelFamily"],
@@ -91,7 +99,10 @@ _NAMES_BY_MODULE = {
     "rewards.base": ["Completion", "Reward"],
     "runs.saved": ["Result"],
     "runs.state": ["Update"],
-    "trainers.base": ["Trainer"],
+    "samplers.base": ["RolloutSampler"],
+    "samplers.policy": ["Policy"],
+    "trainers.base": ["Prepared", "Trainer"],
+    "trainers.rollouts": ["Rollout"],
     "training.hook": ["Hook"],
     "training.run": ["Run"],
     "tuners.base": ["Tuner"],

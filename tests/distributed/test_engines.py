@@ -321,6 +321,11 @@ def column(work_dir, key):
     return [row[key] for row in metrics(work_dir, key)]
 
 
+def rounding(name):
+    """GRPO's loss is what is left of terms near 1 that all but cancel. Other numbers get pytest's default."""
+    return 1e-7 if name.startswith("grpo") else 1e-12
+
+
 def alone(name, model, *settings, **others):
     return tunerhub.train(**case(f"{name}-alone", model, *settings, **others)).work_dir
 
@@ -331,7 +336,8 @@ def test_the_weights_and_the_numbers_are_those_of_one_process(name):
     one = alone(name, *SAME[name][:2])
     assert gap(name, one) < 1e-5
     for key in ("step", "lr", "loss", "grad_norm", "eval_loss", "eval_perplexity"):
-        assert column(name, key) == pytest.approx(column(one, key), rel=1e-4 if "perp" in key else 2e-5), key
+        expected = pytest.approx(column(one, key), rel=1e-4 if "perp" in key else 2e-5, abs=rounding(name))
+        assert column(name, key) == expected, key
     for key in ("reward_margin", "eval_reward_margin", "eval_reward_accuracy", "reward", "kl", "clipped"):
         assert column(name, key) == pytest.approx(column(one, key), abs=2e-5), key
     for key in ("examples", "tokens", "target_tokens", "path", "model_step"):
@@ -400,7 +406,9 @@ def test_a_run_resumes_on_any_engine_with_its_optimizer_state(name):
     else:
         assert "resuming from" in said(name)
     one = alone(name, "odd", tuner, ADAMW)
-    assert gap(name, one) < 1e-5 and column(name, "loss") == pytest.approx(column(one, "loss"), rel=1e-5)
+    assert gap(name, one) < 1e-5 and column(name, "loss") == pytest.approx(
+        column(one, "loss"), rel=1e-5, abs=rounding(name)
+    )
 
 
 def test_the_baichuan_recipe_runs_with_its_deepspeed_json():

@@ -193,9 +193,9 @@ def greedy_reward(folder, base, rows):
 
 
 def test_eval_gives_each_reward_on_held_out_prompts_beside_the_baselines(model, cli):
-    held_out = prompts(5, seed=1)
+    held_out = prompts(12, seed=1)
     data, val = write_rows("rows.jsonl", ROWS), write_rows("val.jsonl", held_out)
-    result = train(model, data, SMALL, grpo(), {"trainer.rewards.ids.weight": 2}, val=val)
+    result = train(model, data, SMALL, grpo(), {"trainer.rewards.ids.weight": 2, "train.optimizer.lr": 0.5}, val=val)
     before, after = greedy_reward(model, model, held_out), greedy_reward(result.model_dir, model, held_out)
     assert before != after
     assert result.metrics["eval_ids"] == pytest.approx(after)
@@ -208,7 +208,7 @@ def test_eval_gives_each_reward_on_held_out_prompts_beside_the_baselines(model, 
     shown = json.loads(out)
     assert shown["metrics"] == pytest.approx({"loss": -2 * after, "reward": 2 * after, "ids": after})
     assert shown["baseline"]["metrics"]["ids"] == pytest.approx(before) and shown["trained_examples"] == 0
-    assert len(Path("out.jsonl").read_text().splitlines()) == 5
+    assert len(Path("out.jsonl").read_text().splitlines()) == 12
 
     status, _, err = cli("eval", "run", "--metrics", "perplexity", "--data", val, "--cfg", named)
     assert status == 2 and "--cfg trainer.type=sft" in err

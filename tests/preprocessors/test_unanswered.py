@@ -1,0 +1,82 @@
+"""Rows as prompts alone, against the template's own generation prompt."""
+
+import datetime
+from pathlib import Path
+
+import pytest
+from sampled_support import grpo
+from support import chat, prepared, train
+from transformers import AutoTokenizer
+
+import tunerhub
+from tunerhub.preprocessors import audit
+from tunerhub.preprocessors.unanswered import Asked
+from tunerhub.testing import tiny_model, tiny_tokenizer
+
+QUESTION = [{"role": "user", "content": "one and two?"}]
+DISTILL = {"trainer": {"type": "distill", "teacher": "unused"}}
+
+
+def stock_prompt(model, messages):
+    return AutoTokenizer.from_pretrained(model).apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("row", "answer"),
+    [
+        ({"prompt": "one and two?"}, None),
+        ({"Question": "one and two?", "Answer": 3}, "3"),
+        ({"problem": "one and two?", "solution": "Add them.", "answer": "3", "label": 1}, "3"),
+        ({"prompt": QUESTION, "answer": ["3", "three"]}, '["3", "three"]'),
+        ({"prompt": QUESTION, "ground_truth": {"sum": 3}, "answer": None}, None),
+        ({"messages": QUESTION, "solution": "3"}, "3"),
+        (chat("one and two?", "three"), "three"),
+        ({"prompt": "one and two?", "chosen": "three", "rejected": "four"}, "three"),
+    ],
+)
+def test_a_row_of_any_shape_gives_its_prompt_and_keeps_all_its_columns(llama, row, answer):
+    [example] = prepared(llama, [row], grpo()).train
+    assert example.input_ids.tolist() == stock_prompt(llama, QUESTION) and not example.targets
+    assert Asked.of(example) == (QUESTION, [], "", answer, row)
+
+
+def test_a_number_keeps_its_spelling_and_a_missing_value_is_none(llama):
+    Path("rows.jsonl").write_text('{"prompt": "half of three?", "answer": 1.50}\n')
+    [example] = prepared(llama, "rows.jsonl", grpo()).train
+    assert (Asked.of(example).answer, Asked.of(example).row["answer"].text) == ("1.50", "1.50")
+    [example] = prepared(
+        llama, [{"prompt": "when?", "day": datetime.date(2020, 1, 2), "n": float("nan")}], grpo()
+    ).train
+    assert Asked.of(example).row == {"prompt": "when?", "day": "2020-01-02", "n": None}
+
+
+def test_a_prompt_that_is_too_long_is_dropped_and_never_cut(llama):
+    rows = [{"prompt": "one"}, {"prompt": "one two " * 40}]
+    data = prepared(llama, rows, grpo() | {"preprocessor.sequence_length": 30, "dataset.max_dropped": 0.5})
+    assert len(data.train) == 1 and data.dropped() == {"longer than 30 tokens": 1}
+
+
+def test_the_cache_keeps_a_files_prompts_apart_from_its_examples(llama):
+    Path("rows.jsonl").write_text('{"prompt": "one", "completion": "two"}\n')
+    assert [prepared(llama, "rows.jsonl", cfg).train[0].targets > 0 for cfg in ({}, grpo(), DISTILL)] == [1, 0, 1]
+
+
+def test_for_distill_only_a_conversation_without_its_last_answer_is_a_prompt(llama):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {}}}]}
+    rows = [chat("one", "two"), chat("one", "two", "three"), chat("four"), {"messages": [*QUESTION, call]}]
+    data = prepared(llama, rows, DISTILL)
+    assert data.train.are_unanswered.tolist() == [False, True, True, False]
+    assert "2 rows read as prompts" in map(audit.describe, audit.findings(data))
+
+
+def test_the_result_is_saved_with_the_template_and_the_system_prompt_that_it_was_asked_in():
+    base = tiny_model("base", tokenizer=tiny_tokenizer(chat_template=None))
+    rows = [{"system": "Be a fox.", "prompt": text, "level": 1} for text in ("one and two?", "three")]
+    asked = prepared(base, rows, grpo()).train[0].input_ids.tolist()
+    result = train(base, rows, grpo(max_new_tokens=2))
+    assert stock_prompt(result.model_dir, QUESTION) == asked
+
+
+def test_a_column_that_belongs_in_the_prompt_is_not_left_to_the_rewards(llama):
+    with pytest.raises(tunerhub.UserError, match=r"row 1: .*'sytem'.*Did you mean 'system'"):
+        prepared(llama, [{"prompt": "one", "sytem": "Be brief."}], grpo())
