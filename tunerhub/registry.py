@@ -1,9 +1,10 @@
-"""Names to classes: from the built-in table, entry points, `register` and `file.py:Class`."""
+"""Names to classes: from the built-in table, entry points, `register`, `file.py:Class` and `module:Class`."""
 
 import functools
 import hashlib
 import importlib.util
 import pkgutil
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -99,11 +100,21 @@ BUILT_IN = {
         "preference_accuracy": "metrics.preference:PreferenceAccuracy",
         "reward": "metrics.reward:MeanReward",
     },
-    "rewards": {},
+    "rewards": {
+        "math": "rewards.maths:Math",
+        "exact_match": "rewards.matching:ExactMatch",
+        "regex": "rewards.matching:Regex",
+        "json": "rewards.valid_json:Json",
+        "length": "rewards.length:Length",
+    },
     "samplers": {"local": "samplers.local:Local"},
 }
 
-ComponentClass = TypeVar("ComponentClass", bound=type[Component])
+# The kinds for which a plain function will do, each with what makes a class of one.
+FROM_FUNCTION = {"rewards": "rewards.functions:as_reward"}
+
+_IN_MODULE = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
+Registered = TypeVar("Registered", bound=Callable[..., object])
 
 
 @dataclass(frozen=True)
@@ -118,12 +129,12 @@ class Claim:
 _registered: dict[tuple[str, str, str], Claim] = {}
 
 
-def register(kind: str, name: str) -> Callable[[ComponentClass], ComponentClass]:
-    """Give a class a name. Registering the name again from the same package replaces the class."""
+def register(kind: str, name: str) -> Callable[[Registered], Registered]:
+    """Give a class, or a reward's function, a name. Registering the name again from the same package replaces it."""
     check_kind(kind)
 
-    def decorate(cls: ComponentClass) -> ComponentClass:
-        if not _is_of_kind(cls, kind):
+    def decorate(cls: Registered) -> Registered:
+        if not (_is_of_kind(cls, kind) or _is_function_for(cls, kind)):
             raise UserError(f"{cls!r} can't be registered as {name!r}: it doesn't subclass the base class of {kind}.")
         package = cls.__module__.partition(".")[0]
         _registered[kind, name, package] = Claim(name, package, lambda: cls)
@@ -158,13 +169,17 @@ def is_file(name: str) -> bool:
     return name.rpartition(":")[0].endswith(".py")
 
 
+def is_path(name: str) -> bool:
+    """Whether a name says itself what to import. Only the user may give one, never a model or a saved run."""
+    return is_file(name) or bool(_IN_MODULE.fullmatch(name))
+
+
 def resolve(kind: str, name: str, subject: str | None = None) -> type[Component]:
     """The class behind a name. `subject` opens any error message, and says where the name came from."""
     subject = subject or repr(name)
-    if is_file(name):
-        candidates = [Claim(name, name.rpartition(":")[0], functools.partial(_class_in_file, name))]
-    else:
-        candidates = [claim for claim in claims(kind) if claim.name == name]
+    candidates = [claim for claim in claims(kind) if claim.name == name]
+    if is_path(name) and not candidates:
+        candidates = [Claim(name, name.rpartition(":")[0], functools.partial(_at_path, name))]
     if not candidates:
         raise UserError(f"{subject} is not {NOUNS[kind]}. {suggest(name, names(kind))}")
     loaded = [_attempt(claim) for claim in candidates]
@@ -177,6 +192,8 @@ def resolve(kind: str, name: str, subject: str | None = None) -> type[Component]
     if isinstance(result, BaseException):
         failed = UserError(f"{subject} could not be loaded from {package}: {cause(result)}")
         raise libraries.explain(result, subject) or failed from result
+    if _is_function_for(result, kind):
+        result = pkgutil.resolve_name(f"tunerhub.{FROM_FUNCTION[kind]}")(result)
     if not _is_of_kind(result, kind):
         raise UserError(f"{subject} is {result!r} in {package}, which doesn't subclass the base class of {kind}.")
     return result
@@ -201,6 +218,10 @@ def _is_of_kind(cls: object, kind: str) -> TypeGuard[type[Component]]:
     return isinstance(cls, type) and issubclass(cls, Component) and getattr(cls, "kind", None) == kind
 
 
+def _is_function_for(function: object, kind: str) -> bool:
+    return kind in FROM_FUNCTION and callable(function) and not isinstance(function, type)
+
+
 def _attempt(claim: Claim) -> object:
     try:
         return claim.load()
@@ -219,7 +240,9 @@ def _entry_points(search_path: tuple[str, ...]) -> list[tuple[metadata.EntryPoin
     ]
 
 
-def _class_in_file(name: str) -> object:
+def _at_path(name: str) -> object:
+    if not is_file(name):
+        return pkgutil.resolve_name(name)
     file, _, class_name = name.rpartition(":")
     path = Path(file).expanduser().resolve()
     module = _import_file(path, path.read_bytes())

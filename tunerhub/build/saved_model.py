@@ -153,21 +153,22 @@ def inherited_preprocessor(name: str, given: Sequence[Layer], whole: bool, neede
 
 
 def may_inherit(kind: str, node: str, name: str | None, given: Sequence[Layer], needed: bool = True) -> bool:
-    """Whether a run's component is used again. Opening a model never runs a file that only the model names."""
+    """Whether a run's component is used again. Opening a model never imports code that only the model names."""
     if name is None or name in ("auto", *registry.names(kind)):
         return name is not None
     typed = {key: value for layer in given for key, value in flattened(dict(layer.items))}
     if node in typed or f"{node}.type" in typed:
         return os.path.realpath(str(typed.get(f"{node}.type", typed.get(node)))) == os.path.realpath(name)
-    if needed and not registry.is_file(name):
+    if needed and not registry.is_path(name):
         raise UserError(
             f"the run's {node} is {name!r}. It is not installed. Install its package, or name another with "
             f"--cfg {node}.type=NAME."
         )
     if needed:
         flag = console.command_line("--cfg", f"{node}.type={name}")
+        runs = "runs a file" if registry.is_file(name) else "imports a module"
         raise UserError(
-            f"the run's {node} is {name!r}. Opening a model never runs a file that it names. "
+            f"the run's {node} is {name!r}. Opening a model never {runs} that it names. "
             f"To use it here too, add {flag}; or name another in that way."
         )
     return False

@@ -44,7 +44,7 @@ def choose_trainer(asked: Asked, facts: Facts) -> TrainerLayers:
         wanted = _preprocessor_for(trainer, preprocessor, facts.head)
         if wanted != preprocessor:
             nodes["preprocessor.type"] = wanted
-    beneath = [from_python("the run", {"trainer": inherited}, Trust.LITERAL)] if inherited else []
+    beneath = [Layer("the run", (("trainer", inherited),), Trust.LITERAL, is_inherited=True)] if inherited else []
     return TrainerLayers(beneath, [from_python(reason, nodes, Trust.LITERAL)])
 
 

@@ -4,20 +4,25 @@ import json
 import math
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
 from contextlib import redirect_stdout
-from itertools import groupby, islice
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 from rich.text import Text
 
+from tunerhub import console
 from tunerhub.cli.output import stdout
 from tunerhub.cli.training import layers_from
 from tunerhub.commands import preview as command
 from tunerhub.console import printable
 from tunerhub.data.examples import IGNORE, Example
+from tunerhub.data.store import Examples
 from tunerhub.errors import brief
 from tunerhub.preprocessors import audit
+from tunerhub.preprocessors.unanswered import Asked
+from tunerhub.rewards.judging import Verdict
 
 OPEN, CLOSE = "⟦", "⟧"
 _LONGEST_RUN = 1500
@@ -31,16 +36,52 @@ def preview(arguments: Namespace) -> None:
     in_file_order = train.select(np.argsort(train.records["start"], kind="stable"))
     if arguments.json:
         audit.announce(audit.findings(result.data))
-        for example in islice(in_file_order, arguments.rows):
-            print(json.dumps(_as_json(example)))
+        for summary in result.reward_summary():
+            for warning in summary.warnings():
+                console.warn(warning)
+        for _, example, verdict in _judged(result, in_file_order, arguments.rows):
+            print(json.dumps(_as_json(example) | ({"rewards": verdict} if verdict else {})))
         return
-    marks = "in green" if _in_colour() else f"between {OPEN} and {CLOSE}"
-    stdout.print(f"Tokens with loss are {marks}.", style="dim")
-    for index, example in enumerate(islice(in_file_order, 3 if arguments.rows is None else arguments.rows)):
-        title = f"{in_file_order.place(index)}: {len(example):,} tokens, {example.targets:,} with loss"
-        stdout.print(f"\n── {printable(title)}", style="bold")
+    if not train.are_unanswered.all():
+        marks = "in green" if _in_colour() else f"between {OPEN} and {CLOSE}"
+        stdout.print(f"Tokens with loss are {marks}.", style="dim")
+    if train.are_unanswered.any():
+        stdout.print("The model answers each prompt itself, and learns from those samples.", style="dim")
+    for place, example, verdict in _judged(result, in_file_order, 3 if arguments.rows is None else arguments.rows):
+        size = f"{len(example):,} tokens"
+        title = f"{size}, {example.targets:,} with loss" if example.targets else f"a prompt of {size}"
+        stdout.print(f"\n── {printable(place)}: {title}", style="bold")
         _show_example(example, result.data.preprocessor.tokenizer)
+        if verdict:
+            _show_verdict(example, verdict)
+    _show_rewards(result)
     _show_audit(result)
+
+
+def _judged(result: command.Preview, rows: Examples, most: int | None) -> Iterator[tuple[str, Example, Verdict]]:
+    """The first rows, each with its place and what its own answer gets. Rewards are asked a batch at a time."""
+    indices = np.arange(len(rows))[:most]
+    for start in range(0, len(indices), command.JUDGED_ROWS):
+        batch = rows.select(indices[start : start + command.JUDGED_ROWS])
+        verdicts = result.rewards(batch)
+        for index, example in enumerate(batch):
+            yield str(batch.place(index)), example, verdicts.get(index, {})
+
+
+def _show_verdict(example: Example, verdict: Verdict) -> None:
+    given = (f"{key} does not apply" if value is None else f"{key} {value:.3g}" for key, value in verdict.items())
+    stdout.print(Text.assemble(("own answer: ", "cyan"), printable(brief(Asked.of(example).answer, 300))))
+    stdout.print(Text.assemble(("rewards: ", "cyan"), printable(", ".join(given))))
+
+
+def _show_rewards(result: command.Preview) -> None:
+    summaries = result.reward_summary()
+    if summaries:
+        stdout.print(f"\n── rewards of {len(summaries[0].values):,} rows' own answers", style="bold")
+    for summary in summaries:
+        stdout.print(Text(printable(str(summary))))
+        for warning in summary.warnings():
+            stdout.print(Text.assemble(("warning: ", "yellow"), printable(warning)))
 
 
 def _show_example(example: Example, tokenizer: Any) -> None:
@@ -54,7 +95,7 @@ def _show_example(example: Example, tokenizer: Any) -> None:
             stdout.print(_marked(side, tokenizer))
     else:
         stdout.print(_marked(example, tokenizer))
-    if example.extras:
+    if example.extras and example.targets:
         stdout.print(Text(f"extras: {printable(brief(_listed(example.extras), 200))}"))
 
 
@@ -65,7 +106,7 @@ def _as_json(example: Example) -> dict[str, Any]:
         shown = {"input_ids": first.encoder_ids, "decoder_input_ids": first.model_ids, "labels": first.labels[1:]}
     if others:
         shown |= {"rejected_input_ids": others[0].input_ids, "rejected_labels": others[0].labels}
-    if example.extras:
+    if example.extras and example.targets:
         shown["extras"] = _listed(example.extras)
     return _listed(shown)
 
@@ -112,8 +153,12 @@ def _show_audit(result: command.Preview) -> None:
     held_out = f", and {len(data.val):,} for validation" if data.val else ""
     stdout.print("\n── audit", style="bold")
     stdout.print(f"{data.stats.rows:,} rows gave {len(data.train):,} training examples{held_out}.")
-    stdout.print(f"{tokens:,} tokens, of which {targets:,} ({targets / tokens:.0%}) have loss.")
-    if not records["has_encoder_ids"].any():
+    prompts = int(data.train.are_unanswered.sum())
+    if targets:
+        stdout.print(f"{tokens:,} tokens, of which {targets:,} ({targets / tokens:.0%}) have loss.")
+    if prompts:
+        stdout.print(f"{prompts:,} of the examples are prompts for the model to answer.")
+    elif not records["has_encoder_ids"].any():
         share = result.computed_share()
         stdout.print(f"With shared prefixes computed once, {share:.0%} of the tokens go through the model.")
     stdout.print("\nlength in tokens", style="bold")

@@ -78,6 +78,8 @@ def evaluate(request: Request, given: Sequence[Layer] = ()) -> Comparison:
 
     examples = _examples(tuned)
     check_examples(tuned.settings, examples)
+    if with_loss:
+        trainer.check_rows(examples)
     usual = () if examples.are_unanswered.any() else USUAL_METRICS
     names = list(request.metrics or (*trainer.metrics, *usual))
     if with_loss:

@@ -245,6 +245,8 @@ class _Merger:
 def _component(node: str, slot: Slot, named: Given) -> type[Component]:
     name = slot.auto if named.value == "auto" and slot.auto else str(named.value)
     where = subject(f"{node}.type", named.value, named.layer)
+    if named.layer.is_inherited and registry.is_path(name):
+        raise UserError(f"{where} names code, and opening a model never imports any. To use it, name it with --cfg.")
     component = registry.resolve(slot.kind, name, where)
     if slot.kind == "preprocessors" and issubclass(component.Options, PreprocessorOptions) != (node == "preprocessor"):
         home = "under preprocessor.plugins" if node == "preprocessor" else "at preprocessor.type"

@@ -77,8 +77,10 @@ class _Store:
             input_ids, labels = rest[:length], rest[length:]
             labels[0] = IGNORE  # A plugin may have set it, but nothing comes before the first token.
             sequences.append(TokenSequence(input_ids, labels, encoder_ids))
-        extras = self.extras[record["extras_start"] :][: record["extras_size"]]
-        return Example.of(sequences, _extras_from(extras.tobytes()))
+        return Example.of(sequences, self.read_extras(record))
+
+    def read_extras(self, record: np.void) -> Extras:
+        return _extras_from(self.extras[record["extras_start"] :][: record["extras_size"]].tobytes())
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,11 @@ class Examples:
         for field in ("length", "positions"):
             records[field] += room
         return Examples(self.stores, records)
+
+    def extras(self, index: int) -> Extras:
+        """Without the cost of reading the example's tokens."""
+        record = self.records[index]
+        return self.stores[record["store"]].read_extras(record)
 
     def all_have(self, extra: str) -> bool:
         return all(extra in store.manifest.extra_names for store in self.stores)

@@ -42,6 +42,23 @@ def _literal(text: str) -> Any:
     return regex.compile(regex.escape(text))
 
 
+def opens_reasoning(preprocessor: Preprocessor, prompt_ids: Sequence[int]) -> str | None:
+    """If the prompt ends by opening the answer's reasoning, the mark that will close it."""
+    asked = preprocessor.tokenizer.decode(prompt_ids[-_PROMPT_TAIL:]).rstrip() if preprocessor.converses else ""
+    return next((closing for opening, closing in _REASONING.items() if asked.endswith(opening)), None)
+
+
+def without_reasoning(text: str, is_open: bool = False) -> str:
+    """What a whole answer says after its reasoning. That is nothing if the reasoning never ends."""
+    for closing in _REASONING.values():
+        if closing in text:
+            text, is_open = text.rpartition(closing)[2], False
+    text = text.strip()
+    for header in _HEADERS:
+        text = text.removeprefix(header)
+    return "" if is_open or text.startswith(tuple(_REASONING)) else text.strip()
+
+
 class ReplyReader:
     def __init__(self, preprocessor: Preprocessor, prompt_ids: Sequence[int], tools: Tools = ()) -> None:
         """Without tools, nothing is a call."""
@@ -65,10 +82,9 @@ class ReplyReader:
         """White space, which belongs to the text only if more of that follows."""
         self._follows_marker = False
         self._is_in_call = False
-        asked = preprocessor.tokenizer.decode(prompt_ids[-_PROMPT_TAIL:]).rstrip()
-        for opening, closing in _REASONING.items():
-            if asked.endswith(opening) and preprocessor.converses:
-                self._turn(closing)
+        closing = opens_reasoning(preprocessor, prompt_ids)
+        if closing:
+            self._turn(closing)
 
     def feed(self, text: str, is_last: bool) -> list[Part]:
         """What is now certain. From a call's opening on, that is nothing until the end shows whether it is one."""

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
-from tunerhub.data.examples import IGNORE, Example
+from tunerhub.data.examples import IGNORE, Example, Extras
 from tunerhub.data.rows import Row, parse_cell
 from tunerhub.errors import RowError, some
 from tunerhub.preprocessors import cells
@@ -26,7 +26,10 @@ class Asked(NamedTuple):
 
     @classmethod
     def of(cls, example: Example) -> "Asked":
-        extras = example.extras
+        return cls.in_extras(example.extras)
+
+    @classmethod
+    def in_extras(cls, extras: Extras) -> "Asked":
         row = {name: None if cells.is_null(value) else value for name, value in parse_cell(extras["row"]).items()}
         return cls(extras["messages"], extras["tools"], extras["opening"], extras["answer"], row)
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunerhub.component import Component
+from tunerhub.data.rows import column_key
+from tunerhub.generation.reading import without_reasoning
 
 
 @dataclass(frozen=True)
@@ -20,13 +22,29 @@ class Completion:
     prompt: list[dict[str, Any]]
     """The messages. A text to continue counts as one message of the user."""
     row: dict[str, Any]
-    """All the row's columns."""
+    """All the row's columns. One that only other rows have is None."""
     answer: str | None = None
     """The row's own answer, if it has one."""
     place: str = ""
     """Where the row is, such as `sums.jsonl, line 3`."""
     step: int = 0
     """The step that it was sampled for. 0 in an evaluation or a preview."""
+    total_steps: int = 1
+    steps_per_epoch: int = 1
+    starts_in_reasoning: bool = False
+    """Whether the prompt ends with a mark such as `<think>`."""
+
+    @property
+    def reply(self) -> str:
+        """The text without a thinking model's reasoning, and without white space at either end."""
+        return without_reasoning(self.text, self.starts_in_reasoning)
+
+    def column(self, name: str) -> Any:
+        """The row's value, whatever the case of its name. None if it has none."""
+        if self.row.get(name) is not None:
+            return self.row[name]
+        values = (value for other, value in self.row.items() if column_key(other) == column_key(name))
+        return next((value for value in values if value is not None), None)
 
 
 class Reward(Component):
@@ -41,3 +59,9 @@ class Reward(Component):
     def score(self, samples: Sequence[Completion]) -> Sequence[float | None]:
         """A number for each sample, or None where this reward doesn't apply. A prompt's samples are neighbours."""
         raise NotImplementedError
+
+    def check_columns(self, columns: Sequence[str]) -> None:
+        """Raise `UserError` if it can't work with these, the columns of all rows. Called before the model is loaded."""
+
+    def check(self, sample: Completion) -> None:
+        """Raise `RowError` if it can't judge this row. Called before the model is loaded, with an empty sample."""

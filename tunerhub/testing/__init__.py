@@ -11,6 +11,7 @@ from tunerhub.testing.models import check_model, check_tuner
 from tunerhub.testing.objectives import check_metric, check_trainer
 from tunerhub.testing.optim import check_optimizer, check_schedule
 from tunerhub.testing.preprocessors import check_preprocessor
+from tunerhub.testing.rewards import check_reward
 from tunerhub.testing.tiny import tiny_model, tiny_tokenizer
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "check_model",
     "check_optimizer",
     "check_preprocessor",
+    "check_reward",
     "check_schedule",
     "check_trainer",
     "check_tuner",

@@ -16,6 +16,7 @@ from tunerhub.forward.divergence import Teacher
 from tunerhub.forward.readout import LOG_PROBS, Readout, Scores
 from tunerhub.metrics.base import Answer
 from tunerhub.models.parts import HeadKind
+from tunerhub.preprocessors.base import Preprocessor
 from tunerhub.preprocessors.pipeline import Data
 from tunerhub.preprocessors.unanswered import Reads
 from tunerhub.samplers.policy import Policy
@@ -91,6 +92,13 @@ class Trainer(Component):
 
     def check(self, settings: Settings, data: Data) -> None:
         """Raise `UserError` for what would make it fail later. Called before the model is loaded."""
+
+    def check_rows(self, rows: Examples) -> None:
+        """What `eval` calls in place of `check`."""
+
+    def judge_answers(self, rows: Examples, preprocessor: Preprocessor) -> dict[int, dict[str, float | None]]:
+        """For `preview`: what each of its rewards gives a row's own answer, by the index of each row that has one."""
+        return {}
 
     def new_tokens(self, rows: Examples) -> ArrayLike:
         """The most tokens that it adds to each row, for the plan of memory."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from tunerhub import console
 from tunerhub.config.schema import Choice, Settings, Slots
 from tunerhub.data.examples import Example
+from tunerhub.data.sampler import Sampler
 from tunerhub.data.store import Examples
 from tunerhub.distributed import ranks
 from tunerhub.forward.divergence import Teacher
@@ -20,9 +21,11 @@ from tunerhub.forward.readout import Readout, Scores
 from tunerhub.generation.samples import Decoding, Sample
 from tunerhub.metrics.base import Answer
 from tunerhub.models.placement import sent
+from tunerhub.preprocessors.base import Preprocessor
 from tunerhub.preprocessors.pipeline import Data
 from tunerhub.preprocessors.unanswered import Asked
-from tunerhub.rewards.judging import Judge, completion
+from tunerhub.rewards.completions import completion, own_answers
+from tunerhub.rewards.judging import Judge, Verdict
 from tunerhub.samplers.policy import Policy
 from tunerhub.trainers import advantages, sampling
 from tunerhub.trainers.base import Prepared
@@ -113,9 +116,17 @@ class Grpo(SamplingTrainer):
         return {key: reward.options.weight >= 0 for key, reward in self.judge.rewards.items()}
 
     def check(self, settings: Settings, data: Data) -> None:
-        for rows in data.sets:
-            self.judge.check(rows, data.preprocessor)
+        steps = Sampler(settings.train, len(data.train), self.updates_per_batch)
+        self.judge.total_steps, self.judge.steps_per_epoch = steps.total_steps, steps.steps_per_epoch
+        self.check_rows(data.train + data.val if data.val else data.train)
         super().check(settings, data)
+
+    def check_rows(self, rows: Examples) -> None:
+        ranks.on_main(lambda: self.judge.check(rows))
+
+    def judge_answers(self, rows: Examples, preprocessor: Preprocessor) -> dict[int, Verdict]:
+        answers = own_answers(rows, preprocessor)
+        return dict(zip(answers, self.judge.verdicts(list(answers.values())), strict=True)) if answers else {}
 
     def new_tokens(self, rows: Examples) -> ArrayLike:
         return self.options.max_new_tokens

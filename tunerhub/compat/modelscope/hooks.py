@@ -124,7 +124,7 @@ def _followed(leaves: Leaves, node: str) -> Leaf | None:
     rule = leaves.take(f"{node}.rule")
     name = str(_metric(metric.value)) if metric else "loss"
     asked = leaves.read(rule, Literal["min", "max"])
-    if rule and asked and not registry.is_file(name):
+    if rule and asked and not registry.is_path(name):
         try:
             higher = getattr(registry.resolve("metrics", name), "higher_is_better", True)
         except UserError:
