@@ -24,9 +24,10 @@ CHECKS = {
     "optimizers": testing.check_optimizer,
     "lr_schedulers": testing.check_schedule,
     "metrics": testing.check_metric,
+    "rewards": testing.check_reward,
 }
 APART = ("deepspeed", "wandb")  # One names an engine, and the other draws a new id for each run.
-BUILT_IN = [(kind, name) for kind, names in registry.BUILT_IN.items() for name in names if name not in APART]
+BUILT_IN = [(kind, name) for kind in CHECKS for name in registry.BUILT_IN[kind] if name not in APART]
 ARGUMENTS = {
     "text": {"rows": [{"text": "The quick brown fox"}, {"text": "and the lazy dog."}]},
     "tokenized": {"rows": [{"input_ids": [5, 6, 7, 8]}, {"input_ids": [9, 5, 4], "labels": [-100, 5, 4]}]},
@@ -35,6 +36,9 @@ ARGUMENTS = {
     "checkpoint": {"options": {"best": "loss"}},
     "evaluation": {"options": {"interval": 3, "at_start": True}},
     "report": {"options": {"max_new_tokens": 4}},
+    "grpo": {"options": {"rewards": {"regex": {"pattern": "[a-m]"}}, "group_size": 4, "max_new_tokens": 3}},
+    "regex": {"options": {"pattern": "three"}},
+    "math": {"rows": [{"question": "One and two?", "answer": 3}, {"question": "Half of it?", "answer": "3/2"}]},
     "sgd": {"options": {"momentum": 0.9}},
 }
 
@@ -49,13 +53,18 @@ def t5(tmp_path_factory):
 
 
 def test_every_kind_has_a_check():
-    assert CHECKS.keys() == registry.NOUNS.keys()
+    """A sampler is checked with the trainer that names it."""
+    assert CHECKS.keys() == registry.NOUNS.keys() - {"samplers"}
 
 
 @pytest.mark.parametrize(("kind", "name"), BUILT_IN)
-def test_a_built_in_component_keeps_its_contract(kind, name, llama, t5):
+def test_a_built_in_component_keeps_its_contract(kind, name, llama, t5, tmp_path_factory):
     Path("tunerhub.yaml").write_text("this file: is not read")
-    check(kind, name, t5 if name == "seq2seq" else llama, **ARGUMENTS.get(name, {}))
+    arguments = ARGUMENTS.get(name, {})
+    if name == "distill":
+        teacher = tiny_model(tmp_path_factory.mktemp("teacher"), seed=1)
+        arguments = {"options": {"teacher": str(teacher), "on_policy": 0.5, "max_new_tokens": 3}}
+    check(kind, name, t5 if name == "seq2seq" else llama, **arguments)
     assert [path.name for path in Path().iterdir() if path.name != ".cache"] == ["tunerhub.yaml"]
 
 

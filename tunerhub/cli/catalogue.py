@@ -4,6 +4,7 @@ import inspect
 import json
 from argparse import Namespace
 
+from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 from rich.text import Text
 
@@ -11,7 +12,7 @@ from tunerhub import registry
 from tunerhub.cli.output import columns, stdout
 from tunerhub.component import Mark
 from tunerhub.config import values
-from tunerhub.config.schema import Settings, Slot
+from tunerhub.config.schema import Settings, Slot, Slots
 
 
 def list_names(arguments: Namespace) -> None:
@@ -30,15 +31,24 @@ def explain(arguments: Namespace) -> None:
     if arguments.kind == "hooks" and not hasattr(component, "phase"):
         stdout.print("It stands under train.hooks, but hears no events: it names the run's one engine.")
     for name, field in component.Options.model_fields.items():
-        default = values.default(field)
+        default, kind = _default_and_kind(field)
         shown = "required" if field.is_required() else f"= {json.dumps(to_jsonable_python(default, fallback=str))}"
         resumes = Mark.ON_RESUME in field.metadata or arguments.kind == "hooks"
-        facts = values.describe(field.annotation) + ("; may change on resume" if resumes else "")
+        facts = kind + ("; may change on resume" if resumes else "")
         stdout.print(Text.assemble("\n  ", (name, "bold cyan"), f" {shown}  ", (f"({facts})", "dim")))
         if field.description:
             stdout.print(f"      {' '.join(field.description.split())}")
     if not component.Options.model_fields:
         stdout.print("\n  It has no options.")
+
+
+def _default_and_kind(field: FieldInfo) -> tuple[object, str]:
+    for mark in field.metadata:
+        if isinstance(mark, Slot):
+            return mark.default, f"one of `tunerhub list {mark.kind}`"
+        if isinstance(mark, Slots):
+            return {key: {} for key in mark.defaults}, f"any of `tunerhub list {mark.kind}`, each under a key"
+    return values.default(field), values.describe(field.annotation)
 
 
 def _meaning(kind: str, name: str) -> str:

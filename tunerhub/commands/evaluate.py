@@ -140,7 +140,8 @@ def _may_inherit_trainer(trainer: dict[str, Any], given: Sequence[Layer], needed
     for key, reward in (trainer.get("rewards") or {}).items():
         node = f"trainer.rewards.{key}"
         is_typed = node in typed or f"{node}.type" in typed
-        if reward and not (is_typed or may_inherit("rewards", node, reward.get("type", key), given, needed)):
+        name = reward.get("type", key) if isinstance(reward, dict) else reward
+        if reward and not (is_typed or may_inherit("rewards", node, str(name), given, needed)):
             return False
     return True
 

@@ -68,7 +68,7 @@ def _parse(text: str, latex_only: bool = False) -> list[Any]:
 
 
 def _allow_only_arithmetic() -> None:
-    """sympy reads text with Python's eval. math-verify hands it only numbers and operators, and this holds it to that."""
+    """sympy reads text with Python's eval. math-verify hands it only arithmetic, and this holds it to that."""
     from sympy.parsing import sympy_parser
 
     translate = sympy_parser.stringify_expr

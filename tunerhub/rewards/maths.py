@@ -74,7 +74,9 @@ class Math(Comparing):
         try:
             score = worker.compare(right, given)
         except TimeoutError:
-            console.warn(f"math took over {SECONDS:g} seconds to compare {brief(given)} with {brief(right)}: it gets 0.")
+            console.warn(
+                f"math took over {SECONDS:g} seconds to compare {brief(given)} with {brief(right)}: it gets 0."
+            )
             return 0.0
         self._worker = worker
         return score

@@ -22,15 +22,17 @@ def check_trainer(
 ) -> None:
     """The loss is a sum that no cut changes, `count` adds up, the weights move, and a resume is exact.
 
-    A trainer with a preprocessor or extras of its own needs `rows` of the shape that it reads.
+    A trainer with a preprocessor or extras of its own needs `rows` of the shape that it reads. One that samples needs
+    `options` under which the model has something to learn, such as a reward that some samples earn, or another teacher.
     """
     contract = Contract("trainers", name, options)
     rows = rows or (PAIRS if contract.component.compares else None)
     with bench(contract, {"trainer": contract.node()}, model, rows, cfg) as runs:
         whole = runs.train()
-        trainer = contract.build()
-        together = trainer.count(whole.examples)
-        apart = sum(trainer.count([example]) for example in whole.examples)
+        trainer = whole.run.executor.trainer
+        examples = [rollout.example() for rollout in whole.run.rollouts] or whole.examples
+        together = trainer.count(examples)
+        apart = sum(trainer.count([example]) for example in examples)
         contract.require(together == apart, f"`count` is {together} for all examples, but sums to {apart} over them.")
         runs.require_learning(whole)
         runs.require_any_cut(whole, "`loss` must return a sum, never a mean, and the model must have no dropout.")
