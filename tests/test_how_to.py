@@ -7,6 +7,7 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 from pathlib import Path
 
 import openpyxl
@@ -110,6 +111,18 @@ def test_make_a_base_model_chat(page):
     assert answer.strip() == stock_answer(load("chat-model"), tokenizer, question, 8).strip()
     assert tokenizer.convert_tokens_to_ids("<|im_end|>") in GenerationConfig.from_pretrained("chat-model").eos_token_id
     assert "from_pretrained" in Path("chat-model/README.md").read_text()
+
+
+@pytest.mark.slow
+def test_distil_a_larger_model(page):
+    tiny_model(INSTRUCT)
+    teacher = tiny_model(page.quotes("HuggingFaceTB/SmolLM2-360M-Instruct"), seed=1)
+    assert "Why is the sky blue?" in page.run("preview", "--rows", 4)
+    page.run("train", *NO_REPORT, "trainer.max_new_tokens=8")
+    assert metrics("runs/distill")[0]["completion_length"] <= 8
+    assert re.search(r"^loss +\d\.\d+ +\d\.\d+", page.run("eval"), re.MULTILINE)
+    shutil.rmtree(teacher)
+    assert page.run("chat", *SHORT_ANSWERS).strip()
 
 
 @pytest.mark.slow

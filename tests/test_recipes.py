@@ -83,6 +83,21 @@ def test_dpo_goes_on_from_a_supervised_run(recipe, llama, chats):
     assert 0 < weight_gap(load("run/model"), load("sft/model")) < 2e-5
 
 
+def test_grpo(recipe, llama):
+    rows = [{"question": f"What is one and {number}?", "answer": f"So. #### {number + 1}"} for number in range(4)]
+    examples = recipe("grpo", llama, write_rows("sums.jsonl", rows), "trainer.max_new_tokens=4")
+    assert [example["rewards"] for example in examples] == [{"math": 1.0}] * 3
+    [step] = metrics()
+    assert step["lr"] == 5e-5 and step["math"] == step["reward"] and "eval_math" in summary()["metrics"]
+
+
+def test_distill(recipe, llama, chats):
+    teacher = f"trainer.teacher={tiny_model('teacher', seed=1)}"
+    recipe("distill", llama, write_rows("chats.jsonl", chats), teacher, "train.max_epochs=2", "train.hooks.report=null")
+    first, second = metrics()
+    assert first["lr"] == 2e-4 and 0 < second["loss"] < first["loss"]
+
+
 def test_chatglm_lora_int8(recipe):
     base = MINIATURES["chatglm-6b"]
     tokenizer = tunerhub.load_model(base)[1]

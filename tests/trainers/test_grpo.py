@@ -214,10 +214,13 @@ def test_eval_gives_each_reward_on_held_out_prompts_beside_the_baselines(model, 
     assert status == 2 and "--cfg trainer.type=sft" in err
 
 
-def test_a_trained_prompt_is_known_again_whatever_its_other_columns(model):
+def test_a_trained_prompt_is_known_again_whatever_its_other_columns(model, cli):
     held_out = [ROWS[0] | {"level": 2}, *prompts(2, seed=1)]
     train(model, ROWS, SMALL, grpo(), {"train.max_steps": 1}, val=held_out)
     assert summary()["audit"]["val_examples"] == 2
+    answered = write_rows("a.jsonl", [row | {"answer": "one"} for row in held_out])
+    _, out, err = cli("eval", "run", "--data", answered, "--json", "--cfg", "trainer.type=sft")
+    assert json.loads(out)["trained_examples"] == 1, err
 
 
 @pytest.mark.parametrize(

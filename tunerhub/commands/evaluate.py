@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from tunerhub import console
 from tunerhub.build.facts import Scoring
 from tunerhub.build.saved_model import SavedModel, inherited_preprocessor, may_inherit
@@ -182,7 +180,7 @@ def _count_trained(saved: SavedModel, examples: Examples) -> int | None:
         return None
     digests = saved.run.read_trained()
     if digests is not None:
-        return int(np.isin(examples.identities, digests).sum())
+        return int(examples.known_by(digests).sum())
     config = saved.run_config
     audited = saved.run.saved_summary().audit
     settings = saved.settings.model_copy(update={"dataset": DatasetOptions(**config.dataset), "hub": config.hub})

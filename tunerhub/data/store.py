@@ -142,8 +142,11 @@ class Examples:
         return Examples(self.stores, self.records[which])
 
     def among(self, other: "Examples") -> NDArray[np.bool_]:
-        """For each example, whether the other set has an equal one."""
-        return np.isin(self.identities, other.identities)
+        """For each example, whether the other set has an equal one, or its prompt alone."""
+        return self.known_by(other.identities)
+
+    def known_by(self, identities: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        return np.isin(self.records["digest"], identities) | np.isin(self.records["prompt"], identities)
 
     def place(self, index: int) -> Place:
         record = self.records[index]

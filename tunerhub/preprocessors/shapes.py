@@ -188,7 +188,9 @@ def _prompt_and_answer(row: cells.Columns, free: set[str], source: str | None, t
     if not (target or answers):
         lacking += ANSWERS
     row.refuse_null(lacking)
-    raise RowError(f"can't tell the prompt and the answer from the columns {', '.join(row) or '(none)'}. {_ASK}")
+    unanswered = ". Rows with no answer are for trainer.type=grpo or distill" if lacking == list(ANSWERS) else ""
+    columns = ", ".join(row) or "(none)"
+    raise RowError(f"can't tell the prompt and the answer from the columns {columns}. {_ASK}{unanswered}")
 
 
 def _pairs(name: str) -> str:
