@@ -15,6 +15,7 @@ CORE := \
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install quickstart test test-fast test-oldest test-oldest-libraries check-gpu lint docs bench bench-answers bench-data bench-memory bench-dpo
+.PHONY: bench-trl bench-grpo bench-grpo-learning bench-distill
 
 # Fills the target's folder, at the versions in the file $(1). Python's own pip takes twice as long. torch goes first
 # and alone, so that nothing else gets to choose its build. Python compiles the few modules that are used, once; pip
@@ -71,8 +72,17 @@ bench-answers: install
 bench-data: install
 	$(BIN)/python benchmarks/preparation.py $(SAMPLES)
 
-bench-dpo: install
-	$(BIN)/python benchmarks/dpo_against_trl.py
+bench-trl bench-dpo: install
+	$(BIN)/python benchmarks/against_trl.py $(OPTIONS)
+
+bench-grpo: install
+	$(BIN)/python benchmarks/grpo_speed.py $(SAMPLES) $(OPTIONS)
+
+bench-grpo-learning: install
+	$(BIN)/python benchmarks/grpo_learning.py $(OPTIONS)
+
+bench-distill: install
+	$(BIN)/python benchmarks/distill_gain.py $(SAMPLES) $(OPTIONS)
 
 bench-memory: install
 	$(BIN)/python benchmarks/partitioning.py
