@@ -8,7 +8,7 @@ import sysconfig
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import replace
 from decimal import Decimal
 from itertools import groupby
@@ -150,10 +150,9 @@ def _number(given: Any, sample: Completion) -> float | None:
         [value] = value
     if value is None:
         return None
-    if isinstance(value, Decimal):
-        value = float(value)
-    if isinstance(value, numbers.Real) and abs(value) <= _LARGEST:  # Which NaN is not.
-        return float(value)
+    with suppress(OverflowError, ValueError):  # A huge integer, or Decimal's signalling NaN.
+        if isinstance(value, numbers.Real | Decimal) and abs(float(value)) <= _LARGEST:  # Which NaN is not.
+            return float(value)
     raise _Fault(f"returned {brief(value)} for the sample {brief(sample.text)}, not a finite number or None", sample)
 
 

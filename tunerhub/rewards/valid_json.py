@@ -37,7 +37,7 @@ def _validator(given: Schema | str) -> Any:
     resource = Resource.from_contents(schema, referencing.jsonschema.DRAFT202012)
     _check_parts(resource, Registry().resolver_with_root(resource), list(draft.VALIDATORS))
     exact = jsonschema.validators.extend(draft, {"pattern": _pattern, "multipleOf": _multiple_of})
-    # jsonschema's own registry would fetch what it lacks. It also drops the keywords above at a part with a $schema.
+    # The default registry would fetch what it lacks. And with $schema, a reference to the root would undo `extend`.
     return exact({key: value for key, value in schema.items() if key != "$schema"}, registry=Registry())
 
 
