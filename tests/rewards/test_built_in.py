@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from jsonschema import Draft4Validator, Draft7Validator, Draft202012Validator
 from reward_support import judge, sample, scores
 from support import train, write_rows
 
@@ -111,6 +112,14 @@ def test_an_inline_schema_survives_the_merge_the_saved_config_and_a_resume(llama
     assert status == 2 and "can't change on resume" in said
     assert cli(*again)[0] == 0
     assert cli("eval", "run", "--data", data)[0] == 0
+
+
+@pytest.mark.parametrize("draft", [Draft4Validator, Draft7Validator, Draft202012Validator])
+def test_no_keyword_of_the_standard_is_taken_for_a_misspelling(draft):
+    notes = {"title": "", "description": "", "default": 1, "examples": [], "$comment": "", "definitions": {}}
+    others = {"then": {}, "else": {}, "readOnly": True, "deprecated": True, "contentSchema": {}, "$dynamicAnchor": "a"}
+    schema = {"$schema": draft.META_SCHEMA["$schema"], "type": "integer", **notes, **others}
+    assert scores({"type": "json", "schema": schema}, sample("1"), sample("[]")) == [1, 0]
 
 
 def test_a_remote_reference_is_refused_and_not_fetched():

@@ -19,7 +19,7 @@ _TIMED_OUT = 1  # The status that faulthandler exits with.
 class _Worker:
     """math-verify in a process of its own.
 
-    Its own timeouts need the main thread and fail on Windows, and no signal ends a power such as 9^9^9^9 at once.
+    Its own timeouts need the main thread, and fail on Windows. And 9^9^9^9 must not take the run's memory.
     """
 
     def __init__(self) -> None:
