@@ -100,7 +100,7 @@ BUILT_IN = {
         "reward": "metrics.reward:MeanReward",
     },
     "rewards": {},
-    "samplers": {"local": "samplers.local:Local"},
+    "samplers": {"local": "samplers.local:Local", "vllm": "samplers.vllm:Vllm"},
 }
 
 ComponentClass = TypeVar("ComponentClass", bound=type[Component])

@@ -90,12 +90,12 @@ class Preprocessor(Component):
         self.stop_ids: set[int] = set()
         """The tokens that the examples teach the model to stop with. The saved model stops on them."""
         self.system_prompts: set[str] = set()
-        self._added = added
+        self.added_ids = added
 
     @cached_property
     def control_tokens(self) -> ControlTokens:
         """Found on first use, since a subclass's `prepare` may yet choose the chat template."""
-        return ControlTokens(self.tokenizer, self._added, self.named_tokens)
+        return ControlTokens(self.tokenizer, self.added_ids, self.named_tokens)
 
     def encode(self, row: dict[str, Any]) -> list[Example]:
         """The row's examples. Raise `RowError` with the cause if the row is wrong."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Protocol
 
 from torch import Tensor
@@ -16,6 +17,18 @@ class Policy(Protocol):
 
     preprocessor: Preprocessor
     seed: int
+    work_dir: Path
+    """The run's folder."""
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a sample."""
+
+    def is_stopping(self) -> bool:
+        """Whether this rank has had a signal to stop. A `RunError` then ends the run as the signal would."""
+
+    def save_adapter(self, folder: Path) -> None:
+        """Write the tuner's weights as they are now into a new folder, which `owned.remove` can delete."""
 
     def generate(self, samples: Sequence[Sample]) -> None:
         """Take each sample to its end, which may be an error."""

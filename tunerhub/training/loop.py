@@ -17,11 +17,12 @@ from tunerhub.training.signals import Signals
 
 
 def train(run: Run, signals: Signals) -> None:
+    run.policy.begin(run.work_dir, run.writer.tuner, signals)
     with ranks.timed(), allocator.keeping_freed_memory(run.engine.device.type):
         while not (signals.agree() or run.is_over):
             run.metrics = {}
             run.checkpoint_wanted = False
-            run.update = _step(run)
+            run.update = _step(run, signals)
             _tell_hooks(run)
             _remember_metrics(run, run.update)
             if run.checkpoint_wanted:
@@ -31,11 +32,11 @@ def train(run: Run, signals: Signals) -> None:
         raise signals.exception()
 
 
-def _step(run: Run) -> Update:
+def _step(run: Run, signals: Signals) -> Update:
     started = time.perf_counter()
     step = run.step + 1
     selected = run.data.train.select(run.sampler.update(step))
-    prepared = _prepare(run, selected, step)
+    prepared = _prepare(run, selected, step, signals)
     outcome = run.executor.update(prepared.examples, step, run.schedule.factor(step))
     if not math.isfinite(outcome.grad_norm):
         raise _not_finite(step, outcome, selected)
@@ -56,11 +57,13 @@ def _step(run: Run) -> Update:
     return Update(step, epoch, outcome.loss, outcome.lr, outcome.grad_norm, tokens / seconds, measures)
 
 
-def _prepare(run: Run, rows: Examples, step: int) -> Prepared:
+def _prepare(run: Run, rows: Examples, step: int, signals: Signals) -> Prepared:
     try:
         return run.executor.trainer.examples_for(rows, step, run.policy)
     except RunError:  # Such as a reward's or a server's. The steps so far are sound, and need not be made again.
         saving.save_checkpoint(run)
+        if signals.agree():  # A sampler stops waiting for its server at a signal.
+            raise signals.exception() from None
         raise
 
 

@@ -3,29 +3,62 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 
 from torch import Tensor
 
-from tunerhub import console
+from tunerhub import console, owned
 from tunerhub.data.examples import Example
 from tunerhub.distributed import ranks
 from tunerhub.engines.snapshot import Snapshot
 from tunerhub.errors import RunError, UserError
+from tunerhub.generation import stopping
 from tunerhub.generation.limits import Limits
 from tunerhub.generation.sampler import Sampler
 from tunerhub.generation.samples import Decoding, Prompt, Sample
 from tunerhub.models.placement import autocast
 from tunerhub.preprocessors.base import Preprocessor
+from tunerhub.runs.folder import RunFolder
 from tunerhub.training.executor import Executor
+from tunerhub.training.gathering import save_from_parts
+from tunerhub.training.signals import Signals
+from tunerhub.tuners.base import Tuner
 
 
 class LivePolicy:
     """A `Policy`."""
 
+    work_dir: Path
+    _tuner: Tuner
+    _signals: Signals
+
     def __init__(self, executor: Executor, preprocessor: Preprocessor, start: Snapshot | None = None) -> None:
         self.executor, self.preprocessor, self.seed = executor, preprocessor, executor.options.seed
         self._start = start
         self._sampler: Sampler | None = None
+
+    def begin(self, work_dir: Path, tuner: Tuner, signals: Signals) -> None:
+        """Called at each start of a run, which only then has a folder."""
+        self.work_dir, self._tuner, self._signals = work_dir, tuner, signals
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return stopping.stop_ids(self.executor.model)
+
+    def is_stopping(self) -> bool:
+        return self._signals.received is not None
+
+    def save_adapter(self, folder: Path) -> None:
+        engine, model = self.executor.engine, self.executor.model
+
+        def save() -> None:
+            with owned.replacing(folder) as partial:
+                self._tuner.save(model, partial)
+
+        if engine.holds_masters:
+            save_from_parts(engine, self._tuner.saved(model), RunFolder(self.work_dir).gathered, save)
+        else:
+            ranks.on_main(save)
 
     @contextmanager
     def sampler(self) -> Iterator[Sampler]:

@@ -9,6 +9,7 @@ from tunerhub.distributed import ranks
 from tunerhub.errors import RunError
 from tunerhub.runs import shards
 from tunerhub.runs.checkpoint import Checkpoint, Damaged
+from tunerhub.training.gathering import save_from_parts
 from tunerhub.training.run import Run
 
 
@@ -53,7 +54,8 @@ def save_model(run: Run) -> int:
     if best:
         run.engine.load_weights(best.weights())
     if run.engine.holds_masters:
-        _save_from_parts(run)
+        tensors = run.writer.tuner.saved(run.model)
+        save_from_parts(run.engine, tensors, run.folder.gathered, lambda: run.writer.save(run.folder.model))
     else:
         for name, tensor in run.engine.weights():
             shards.check_finite(name, tensor)
@@ -74,26 +76,6 @@ def _earlier_best(run: Run) -> Checkpoint | None:
             f"the best checkpoint, {best}, is damaged ({reason}), so {run.folder.model} can't be written. Restore it "
             f"and resume, or take the last weights: {last} opens wherever a model does."
         ) from reason
-
-
-def _save_from_parts(run: Run) -> None:
-    """The whole tensors go to the disk one by one, and are mapped back in place of the model's own for the writer."""
-    tensors = run.writer.tuner.saved(run.model)
-    wholes = ((name, run.engine.whole(tensor)) for name, tensor in tensors.items())
-    if run.is_main:
-        parts = {name: tensor.data for name, tensor in tensors.items()}
-        with disk.scratch_folder(run.folder.gathered) as folder:
-            shards.write(folder, "weights", wholes)
-            try:
-                for name, handle in shards.Shards(folder, "weights").handles.items():
-                    tensors[name].data = handle.get_tensor(name)
-                run.writer.save(run.folder.model)
-            finally:
-                for name, tensor in tensors.items():
-                    tensor.data = parts[name]
-    else:
-        deque(wholes, maxlen=0)  # Each gives its part.
-    ranks.gather(None)
 
 
 def _hook_states(run: Run) -> dict[str, dict[str, object]]:
