@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -12,6 +12,7 @@ from tunerhub.generation.samples import Sample
 from tunerhub.preprocessors.base import Preprocessor
 
 
+@runtime_checkable
 class Policy(Protocol):
     """The model as it is now. Every rank must make the same calls, and gets all the results."""
 
