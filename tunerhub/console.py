@@ -41,6 +41,8 @@ stderr: Console = _PipeSafeConsole(stderr=True, markup=False, highlight=False, e
 errors: Console = _PipeSafeConsole(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 """Separate, because a rank that is otherwise silent may be the one to give the reason for a failure."""
 
+_in_bar: Callable[[str], None] | None = None
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -75,6 +77,12 @@ def error(message: str) -> None:
     _labelled("error", "bold red", message, errors)
 
 
+def show_counts_with(show: Callable[[str], None] | None) -> None:
+    """While a progress bar has the terminal's last line, `counting` gives it the text, and at the end an empty one."""
+    global _in_bar
+    _in_bar = show
+
+
 @contextmanager
 def counting(what: str) -> Iterator[Callable[[int], None]]:
     """Show a growing count: in place on a terminal, else as a line now and then. Quick work shows nothing."""
@@ -87,13 +95,18 @@ def counting(what: str) -> Iterator[Callable[[int], None]]:
         if time.monotonic() - shown_at > interval and not stderr.quiet:
             shown_at = time.monotonic()
             shown = True
-            stderr.print(f"{what}: {count:,}", end="" if stderr.is_terminal else "\n")
-            stderr.file.write("\r" if stderr.is_terminal else "")
+            if _in_bar:
+                _in_bar(f"{what}: {count:,}")
+            else:
+                stderr.print(f"{what}: {count:,}", end="" if stderr.is_terminal else "\n")
+                stderr.file.write("\r" if stderr.is_terminal else "")
 
     try:
         yield show
     finally:
-        if shown and stderr.is_terminal:
+        if shown and _in_bar:
+            _in_bar("")
+        elif shown and stderr.is_terminal:
             stderr.file.write("\x1b[2K")
 
 

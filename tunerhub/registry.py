@@ -63,6 +63,7 @@ BUILT_IN = {
         "early_stop": "hooks.early_stop:EarlyStop",
         "deepspeed": "engines.zero.options:DeepSpeed",
         "report": "hooks.report:Reporting",
+        "rollouts": "hooks.rollouts:Rollouts",
         "export": "hooks.export:Exporting",
         "tensorboard": "hooks.trackers:TensorBoard",
         "wandb": "hooks.trackers:WeightsAndBiases",

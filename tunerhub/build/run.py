@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from tunerhub import __version__, console
@@ -69,7 +70,7 @@ def plan_run(job: Job, resume: bool) -> RunPlan:
     if getattr(job.objects.model, "dtype", None) != torch.float16:  # Such an object computes in fp16 regardless.
         engine.compute_in(builder.precision_on(engine.device))
     _check_router(builder)
-    _check_hooks(hooks, job.settings, data)
+    _check_hooks(hooks, builder, data)
     builder.trainer.check(job.settings, data)
     teacher = open_teacher(builder)
 
@@ -155,8 +156,14 @@ def _check_router(builder: Builder) -> None:
         raise UserError("trainer.router_loss is set, but the model has no router.")
 
 
-def _check_hooks(hooks: dict[str, Hook], settings: Settings, data: Data) -> None:
+def _check_hooks(hooks: dict[str, Hook], builder: Builder, data: Data) -> None:
+    settings = builder.settings
     for key, hook in hooks.items():
+        if hook.needs_samples and not np.any(builder.trainer.new_tokens(data.train)):
+            raise UserError(
+                f"train.hooks.{key} needs samples, but trainer.type = {settings.trainer.name!r} draws none in this "
+                "run. Set the hook to null."
+            )
         hook.check(settings, data)
         if not hook.watches():
             continue

@@ -79,11 +79,12 @@ class SavedModel(Builder):
         self.encoder.preprocessor.finish(stats)
         return self.encoder.preprocessor
 
+    def place(self, placement: Placement) -> Placement:
+        """How `load` has the base loaded."""
+        return self.tuner.place(placement) if self.tuner.continues_adapters else placement
+
     def load(self, tokenizer: Any = None) -> Any:
         """The model in eval mode, with rows for all of this or another tokenizer's tokens."""
-
-        def place(placement: Placement) -> Placement:
-            return self.tuner.place(placement) if self.tuner.continues_adapters else placement
 
         def tune(model: Any) -> Any:
             is_offloaded = self.settings.model.device_map and any(weight.is_meta for weight in model.parameters())
@@ -100,7 +101,7 @@ class SavedModel(Builder):
             return self.tuner.tune(model, [], self.source, self.family) if self.has_adapter else model
 
         gc.collect()  # A model that was used before holds its memory until its cycles are found.
-        return self.load_model(self.engine, place, tune, sample=self._sample_ids)
+        return self.load_model(self.engine, self.place, tune, sample=self._sample_ids)
 
     def sampler(self, model: Any, models: int = 1) -> Sampler:
         """For what `load` gave. `models` samplers share the memory."""

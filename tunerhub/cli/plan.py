@@ -88,7 +88,10 @@ def _show(planned: Forecast, advice: dict[Nodes, Forecast]) -> None:
         where = f"each of {hardware.count} GPUs" if hardware.count > 1 else "the GPU"
     verdict = "fits" if planned.fits else "does not fit"
     stdout.print(f"{verdict}: about {_gb(planned.total)} of the {_gb(hardware.memory)} usable on {where}", style="bold")
-    notes = {"activations": f"with {_gb(planned.process)} for Python and the libraries" if planned.process else ""}
+    notes = {
+        "weights": f"with {_gb(planned.teacher)} for the teacher" if planned.teacher else "",
+        "activations": f"with {_gb(planned.process)} for Python and the libraries" if planned.process else "",
+    }
     parts = [(f"  {part}", _gb(size).rjust(9), notes.get(part, "")) for part, size in _bytes(planned).items()]
     columns(parts, ("cyan", "", "dim"))
     precision = str(planned.dtype).removeprefix("torch.")

@@ -10,7 +10,7 @@ from tunerhub.cli.output import columns, stdout
 from tunerhub.console import printable
 from tunerhub.errors import UserError
 from tunerhub.models.source import ADAPTER_CONFIG
-from tunerhub.runs.report import history
+from tunerhub.runs.report import history, samples
 from tunerhub.runs.report.history import History, Ranking
 from tunerhub.runs.saved import Result
 
@@ -62,6 +62,8 @@ def closing(result: Result) -> None:
         first = f"{change.first:.4f} at step {change.first_step}  ->" if change.verdict else ""
         rows.append((f"  {change.name}", first, f"{change.last:.4f} at step {change.step}", change.verdict))
     columns(rows, ("cyan", "", "bold", "dim"))
+    for trouble in samples.troubles(run):
+        console.warn(trouble[0].lower() + trouble[1:])
     stdout.print(printable(f"model: {result.model_dir}  (step {run.saved.model_step})"))
     if run.folder.report.is_file():
         stdout.print(printable(f"report: {run.folder.report}"))

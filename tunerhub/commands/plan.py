@@ -1,7 +1,7 @@
 """What a run would take of one device's memory, from its config and its data. The planner is that of training."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
@@ -14,12 +14,17 @@ from tunerhub.build.builder import Builder
 from tunerhub.build.job import configure
 from tunerhub.build.peek import Asked
 from tunerhub.build.run import engine_choice
+from tunerhub.build.teacher import open_teacher
+from tunerhub.commands.plan_samples import largest_update, sampling_peak
+from tunerhub.commands.plan_teacher import TeacherSketch
 from tunerhub.config.schema import Settings
 from tunerhub.data.examples import Example
 from tunerhub.data.packing import Batch
 from tunerhub.data.sampler import Sampler
+from tunerhub.data.store import Examples
 from tunerhub.engines.footprint import Footprint, Sharding, footprint, placed, trained_as
 from tunerhub.forward import needs
+from tunerhub.generation.limits import Limits
 from tunerhub.models import embeddings
 from tunerhub.models.placement import Placement
 from tunerhub.optim.optimizers import Optimizer
@@ -49,6 +54,8 @@ class Forecast:
     hardware: Hardware
     dtype: torch.dtype
     held: Footprint
+    teacher: int
+    """How much of the weights is a teacher's."""
     activations: int
     """All else at the peak."""
     process: int
@@ -57,6 +64,9 @@ class Forecast:
     passes: memory.Plan
     needs: needs.Needs
     longest: int
+    """Of the rows' own examples."""
+    new_tokens: int
+    """The most that the trainer samples after a prompt."""
 
     @property
     def total(self) -> int:
@@ -72,12 +82,12 @@ class Forecast:
 
 def forecast(asked: Asked, hardware: Hardware, resume: bool = False) -> Forecast:
     builder = Builder(configure(asked, resume=resume))
-    settings = builder.settings
-    options = settings.train
-    device = hardware.device
+    settings, trainer, device = builder.settings, builder.trainer, hardware.device
     data = builder.training_data()
     sampler = builder.sampler_of(data)
-    steps = sampler.total_steps
+    options, largest = builder.at_their_largest(trainer, data.sets)
+    saved_teacher = open_teacher(builder)
+    teacher = TeacherSketch(saved_teacher, device, options, largest) if saved_teacher else None
 
     # One process that spreads its layers has the room of all the devices, and each holds its share.
     spread = hardware.count if settings.model.device_map else 1
@@ -88,9 +98,12 @@ def forecast(asked: Asked, hardware: Hardware, resume: bool = False) -> Forecast
     optimizer: Optimizer = options.optimizer.build()
     model = _tuned_sketch(builder, data, Placement(device, dtype), optimizer, sharding)
     held = footprint(model, optimizer, sharding, dtype)
+    taught = teacher.weights if teacher else 0
+    start = _snapshot_bytes(model, sharding) if trainer.keeps_start and device.type == "cpu" else 0
+    held = replace(held, weights=held.weights + taught + start)
 
-    lengths = memory.Lengths.of(*data.sets)
-    longest = max(examples.longest for examples in data.sets)
+    lengths = memory.Lengths.of(*largest)
+    longest = max(examples.longest for examples in largest)
     path = sketch.likely_path(model, options.packing, longest, memory.largest_budget(options, device.type).most)
     path = replace(path, saves_memory=executor.may_save_memory(options, sharding))
     needed = needs.estimate(model, path, dtype, device, longest)
@@ -98,15 +111,46 @@ def forecast(asked: Asked, hardware: Hardware, resume: bool = False) -> Forecast
     free = hardware.memory * spread - process - held.total
     passes = memory.plan(options, needed, free, lengths, device.type, model.supports_gradient_checkpointing)
 
-    has_router_loss = bool(builder.trainer.options.router_loss)
-    planner = PassPlanner(path, passes.budget, passes.recompute_above, has_router_loss)
+    planner = PassPlanner(path, passes.budget, passes.recompute_above, bool(trainer.options.router_loss))
+    updates = [largest_update(builder, rows) for rows in _updates(data.train, largest[0], sampler)]
+    shares = [share for update in updates for share in planner.shares(update, ranks) if share]
+    if teacher:
+        needed = teacher.beside(needed, embeddings.size(model))
+    peak = _peak(_pass_plans(model, planner, shares, device, sharding), needed, held, device)
+    if teacher:
+        on_host = max(sum(example.targets for example in share) for share in shares) * teacher.state_bytes
+        peak = max(peak, teacher.peak(shares, free)) + (on_host if device.type == "cpu" else 0)
+    new_tokens = int(np.max(trainer.new_tokens(data.train)))
+    if new_tokens:  # The sampler lets go of its cache before the update.
+        peak = max(peak, sampling_peak(shares, model, needed, dtype, Limits.within(free, device), int(free / MARGIN)))
+    return Forecast(
+        settings=settings,
+        hardware=hardware,
+        dtype=dtype,
+        held=Footprint(*(part // spread for part in astuple(held))),
+        teacher=taught // spread,
+        activations=peak // spread + process,
+        process=process,
+        steps=sampler.total_steps,
+        passes=passes,
+        needs=needed,
+        longest=memory.Lengths.of(*data.sets).largest,
+        new_tokens=min(new_tokens, longest),
+    )
+
+
+def _snapshot_bytes(model: Any, sharding: Sharding) -> int:
+    """The host's copy of the weights that train, as the run began."""
+    whole = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+    return whole // sharding.ranks if sharding.stage == 3 else whole
+
+
+def _pass_plans(
+    model: Any, planner: PassPlanner, shares: list[list[Example]], device: torch.device, sharding: Sharding
+) -> list[PassPlan]:
     has_dropout = any(isinstance(module, torch.nn.Dropout) and module.p for module in model.modules())
-    threads = 1 if has_dropout else executor.usable_threads(model, path, device, sharding)
-    shares = [share for update in _updates(data, sampler, steps) for share in planner.shares(update, ranks) if share]
-    plans = [planner.simple(share) if sharding.stage else planner.cheapest(share, threads) for share in shares]
-    activations = _peak(plans, needed, held, device) // spread + process
-    share = Footprint(*(part // spread for part in (held.weights, held.gradients, held.optimizer, held.to_come)))
-    return Forecast(settings, hardware, dtype, share, activations, process, steps, passes, needed, lengths.largest)
+    threads = 1 if has_dropout else executor.usable_threads(model, planner.path, device, sharding)
+    return [planner.simple(share) if sharding.stage else planner.cheapest(share, threads) for share in shares]
 
 
 def _tuned_sketch(builder: Builder, data: Data, where: Placement, optimizer: Optimizer, sharding: Sharding) -> Any:
@@ -136,12 +180,13 @@ def _trains_token_rows(data: Data, model: Any) -> bool:
     return has_new_end or is_longer or any(plugin.named_tokens for plugin in data.plugins.values())
 
 
-def _updates(data: Data, sampler: Sampler, steps: int) -> Iterator[list[Example]]:
-    """Some from all over the run, and the longest example of those that it will meet."""
+def _updates(rows: Examples, largest: Examples, sampler: Sampler) -> Iterator[Examples]:
+    """Some from all over the run, and of the rows that it will meet, the one that gives the longest example."""
+    steps = sampler.total_steps
     for step in np.unique(np.linspace(1, steps, _UPDATES_TRIED).astype(int)).tolist():
-        yield list(data.train.select(sampler.update(step)))
-    used = data.train.select(sampler.used_in(range(1, steps + 1)))
-    yield [used[int(used.records["length"].argmax())]]
+        yield rows.select(sampler.update(step))
+    lengths = np.where(sampler.used_in(range(1, steps + 1)), largest.records["length"], 0)
+    yield rows.select(lengths.argmax(keepdims=True))
 
 
 def _peak(plans: list[PassPlan], needed: needs.Needs, held: Footprint, device: torch.device) -> int:

@@ -9,6 +9,7 @@ from tunerhub.errors import UserError
 Nodes = tuple[str, ...]
 """Words for `--cfg`, after the user's own."""
 _SHORTEST = 256
+_FEWEST_NEW_TOKENS = 64
 _ZERO = "train.hooks.deepspeed.stage"
 
 
@@ -30,18 +31,17 @@ def advise(planned: Forecast, with_nodes: Callable[[Nodes], Forecast]) -> dict[N
 
     automatic = tuple(_left_to_the_planner(planned))
     misses: list[tuple[Nodes, Forecast]] = [((), planned)]
-    for change in [(), *_changes(planned)]:
+    for change in _with_smaller_teacher(planned, [(), *_changes(planned)]):
         tried = attempt(change)
         if automatic:
             tried = attempt(change + automatic)
         if tried and not tried.fits:
             misses.append((change + automatic, tried))
-    # Cutting rows loses data, so it is offered only with the first settings that it would save.
-    for nodes, miss in misses:
-        length = _length_that_fits(miss)
-        cut = attempt((*nodes, f"preprocessor.sequence_length={length}")) if length else None
-        if cut and cut.fits:
-            break
+    # A cut loses data or answers, so each kind is offered only with the first settings that it would save.
+    for cuts in (_shorter_samples, _shorter_rows):
+        for tried in (attempt((*nodes, cut)) for nodes, miss in misses for cut in cuts(miss)):
+            if tried and tried.fits:
+                break
     return advice
 
 
@@ -80,11 +80,32 @@ def _changes(planned: Forecast) -> Iterator[Nodes]:
     yield from (plain, quantised, quantised + plain)
 
 
-def _length_that_fits(planned: Forecast) -> int | None:
-    """The largest power of two below the longest example."""
-    length = 1 << (planned.longest - 1).bit_length() >> 1
-    while length >= _SHORTEST:
-        if planned.has_room_for(planned.needs.of(length, recompute=True)):
-            return length
-        length //= 2
-    return None
+def _with_smaller_teacher(planned: Forecast, changes: list[Nodes]) -> Iterator[Nodes]:
+    """The teacher's precision changes what is learnt, so first come the changes alone."""
+    yield from changes
+    bits = getattr(planned.settings.trainer.options, "teacher_bits", 4) or 16
+    if planned.teacher and bits > 8:
+        yield ("trainer.teacher_bits=8",)
+    if planned.teacher and bits > 4:
+        yield from ((*change, "trainer.teacher_bits=4") for change in dict.fromkeys(changes))
+
+
+def _shorter_rows(planned: Forecast) -> list[str]:
+    lengths = _that_may_fit(planned, planned.longest, _SHORTEST, beside=planned.new_tokens)
+    return [f"preprocessor.sequence_length={length}" for length in lengths[:1]]
+
+
+def _shorter_samples(planned: Forecast) -> list[str]:
+    """Several, since the sampler's cache may rule out the first."""
+    lengths = _that_may_fit(planned, planned.new_tokens, _FEWEST_NEW_TOKENS, beside=planned.longest)
+    return [f"trainer.max_new_tokens={length}" for length in lengths]
+
+
+def _that_may_fit(planned: Forecast, below: int, least: int, beside: int) -> list[int]:
+    """Powers of two, the largest first, for which a pass has room with `beside` more tokens."""
+    lengths = (1 << power for power in reversed(range(max(0, below - 1).bit_length())))
+    return [
+        length
+        for length in lengths
+        if length >= least and planned.has_room_for(planned.needs.of(length + beside, recompute=True))
+    ]

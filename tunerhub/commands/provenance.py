@@ -30,7 +30,6 @@ def write_card(folder: Path, title: str, saved: SavedModel, whole: bool, result:
     else:
         base = saved.run_config.model.name or saved.source.base.name
     step = _step(saved)
-    rows = [row for row in run.read_metrics() if row["step"] == step] if run else []
     form = prompt_format(saved)
     plugin = saved.needed_plugin(as_adapter=not whole)
     remarks = [*_remarks(folder, saved, whole, plugin, form), *result.remarks]
@@ -46,9 +45,10 @@ def write_card(folder: Path, title: str, saved: SavedModel, whole: bool, result:
         check=result.check,
         remarks=remarks,
         config=run.read_config() if run else {},
+        rewards=saved.run_config.rewards,
         summary=run.read_summary() if run else {},
         step=step,
-        results={key: value for row in rows for key, value in row.items() if key == "loss" or key.startswith("eval_")},
+        results=_results(saved, step),
     )
     (folder / "README.md").write_text(card.text(), "utf-8", "backslashreplace")
 
@@ -75,6 +75,13 @@ def _step(saved: SavedModel) -> int | None:
     if checkpoint:
         return int(checkpoint[1])
     return saved.run.saved_summary().model_step if saved.run else None
+
+
+def _results(saved: SavedModel, step: int | None) -> dict[str, Any]:
+    rows = [row for row in saved.run.read_metrics() if row["step"] == step] if saved.run else []
+    headline, unsaid = ("reward", "eval_loss") if saved.run_config.rewards else ("loss", None)
+    measured = {key: value for row in rows for key, value in row.items() if key != unsaid}
+    return {key: value for key, value in measured.items() if key == headline or key.startswith("eval_")}
 
 
 def _sample(folder: Path, saved: SavedModel, whole: bool, plugin: str | None, form: str | None) -> Sample:

@@ -63,7 +63,7 @@ def placed(where: Placement, tuner: Tuner, optimizer: Optimizer) -> Placement:
 
 def footprint(model: Any, optimizer: Optimizer, sharding: Sharding, dtype: torch.dtype) -> Footprint:
     """For a model whose weights have the precision that they train in, whether or not they are partitioned yet."""
-    packed, whole = _stored(model)
+    packed, whole = stored_bytes(model)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     count = sum(whole_shape(weight).numel() for weight in trained)
     in_own_precision = sum(map(_size, trained))
@@ -94,7 +94,7 @@ def footprint(model: Any, optimizer: Optimizer, sharding: Sharding, dtype: torch
     return Footprint(int(weights + gathered), int(gradients), int(masters + state * on_device), int(to_come))
 
 
-def _stored(model: nn.Module) -> tuple[int, int]:
+def stored_bytes(model: nn.Module) -> tuple[int, int]:
     """The bytes of the quantised layers, and of all other weights."""
     layers = {module: bits for module in model.modules() if (bits := quantised.bits_of(module))}
     packed = sum(quantised.weights_in(layer) * quantised.bytes_a_weight(bits) for layer, bits in layers.items())

@@ -17,6 +17,10 @@ _SETTINGS = {
     "trainer": None,
     "train": ("optimizer", "lr_scheduler", "batch_size", "max_epochs", "max_steps", "warmup_ratio", "seed"),
 }
+# Their options may hold paths, addresses and keys.
+_PRIVATE = ("init_from", "sampler", "rewards")
+# Nodes that may name a local file.
+_NAMES = (".type", "trainer.teacher")
 
 
 @dataclass(frozen=True)
@@ -107,6 +111,7 @@ class Card:
     remarks: list[str]
     """What a user must do or know to get the trained behaviour."""
     config: dict[str, Any]
+    rewards: dict[str, Any]
     summary: dict[str, Any]
     step: int | None
     results: dict[str, Any]
@@ -138,7 +143,7 @@ class Card:
         facts = [(key, value) for key, value in self._facts() if value is not None]
         parts = [
             "## Training",
-            _table((key, _public(value) if key.endswith(".type") else value) for key, value in facts),
+            _table((key, _public(value) if key.endswith(_NAMES) else value) for key, value in facts),
         ]
         results = [(key, f"{value:.4g}") for key, value in self.results.items() if value is not None]
         if results:
@@ -156,8 +161,10 @@ class Card:
         yield from ((label, audit[key]) for key, label in _COUNTS.items() if audit.get(key))
         for node, chosen in _SETTINGS.items():
             options = self.config.get(node) or {}
-            keys = [key for key in chosen or options if key in options and key != "init_from"]
+            keys = [key for key in chosen or options if key in options and key not in _PRIVATE]
             yield from flattened({key: options[key] for key in keys}, node)
+        for key, reward in self.rewards.items():
+            yield from flattened({name: reward.get(name) for name in ("type", "weight")}, f"trainer.rewards.{key}")
 
 
 def code(value: object) -> str:

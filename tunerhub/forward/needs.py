@@ -64,6 +64,11 @@ class Needs:
         backward = working.of(tokens, keys) + self.in_one_call.of(min(tokens, self.longest), keys)
         return int(kept.of(tokens, keys) + max(backward, scoring))
 
+    def without_gradients(self, tokens: int) -> int:
+        """The peak of a pass that keeps nothing, up to the head. It is no more than one layer's when recomputing."""
+        keys = min(tokens, self.longest)
+        return int(self.working_recomputing.of(tokens, keys) + self.in_one_call.of(keys, keys))
+
 
 @dataclass(frozen=True)
 class _Widths:
@@ -129,6 +134,12 @@ def estimate(model: Any, path: ForwardPath, dtype: torch.dtype, device: torch.de
         chunk=head.chunk_logits(device) / embeddings.size(model) if path.head else float("inf"),
         longest=longest,
     )
+
+
+def cached_bytes(model: Any, dtype: torch.dtype) -> int:
+    """A token's keys and values in all the layers, when sampling."""
+    widths = _Widths.of(model.config)
+    return 2 * widths.layers * widths.keys * dtype.itemsize
 
 
 def _attention(model: Any, widths: _Widths, path: ForwardPath, size: int) -> Cost:

@@ -20,7 +20,10 @@ class Limits:
     @classmethod
     def of(cls, model: Any, device: torch.device, models: int = 1) -> Self:
         """`models` is how many samplers share the free memory."""
-        free = placement.free_bytes(model, device) // models
+        return cls.within(placement.free_bytes(model, device) // models, device)
+
+    @classmethod
+    def within(cls, free: int, device: torch.device) -> Self:
         if device.type == "cpu":  # A host that runs out kills without warning.
             return cls(sequences=64, pass_tokens=512, keys_a_call=4096, cache_bytes=free // 4)
         return cls(sequences=256, pass_tokens=4096, keys_a_call=2**18, cache_bytes=free // 2)

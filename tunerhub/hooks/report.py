@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from tunerhub import console, disk
 from tunerhub.distributed import ranks
 from tunerhub.errors import UserError, cause
-from tunerhub.runs.report import history
+from tunerhub.runs.report import history, samples
 from tunerhub.textfile import read_json_object
 from tunerhub.training import answering
 from tunerhub.training.hook import Hook
@@ -23,21 +24,46 @@ class Reporting(Hook):
 
     class Options(Hook.Options):
         samples: NonNegativeInt = 3
-        """How many prompts to answer: of the validation data, or with none of the training data."""
+        """How many prompts to answer: of the validation data, or with none of the training data. With rewards,
+        also how many of a step's best and worst samples to show."""
         max_new_tokens: PositiveInt = 48
         """The most tokens in such an answer."""
 
     options: Options
 
+    def __init__(self, options: Options | None = None) -> None:
+        super().__init__(options)
+        self._extremes: list[dict[str, Any]] = []
+        """The best and worst samples of the first step, and of the latest."""
+
     def before_train(self, run: Run) -> None:
+        if run.is_main and "samples" in _stored(run):  # They may be from after the checkpoint.
+            self._attempt(lambda: _store(run, "samples", self._extremes), "samples in its report")
         if run.step == 0:
             self._attempt(lambda: self._sample(run, "before"), "sample answers", shared=True)
+
+    def after_step(self, run: Run) -> None:
+        if run.is_main and run.rollouts and run.rollouts[0].step == run.step:
+            self._attempt(lambda: self._keep_extremes(run), "samples in its report")
 
     def after_train(self, run: Run) -> None:
         if run.status == "finished":
             self._attempt(lambda: self._sample(run, "after"), "sample answers", shared=True)
         if run.is_main:
             self._attempt(lambda: self._write(run), "report")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"extremes": self._extremes} if self._extremes else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._extremes = state.get("extremes", []) if self.options.samples else []
+
+    def _keep_extremes(self, run: Run) -> None:
+        """On the disk at once, for `tunerhub report` while the run goes on or after a kill."""
+        latest = samples.extremes(run.rollouts, self.options.samples, run.tokenizer.decode)
+        if latest:
+            self._extremes = [*self._extremes[:1], latest]
+            _store(run, "samples", self._extremes)
 
     def _write(self, run: Run) -> None:
         from tunerhub.runs.report import page  # matplotlib takes a while to import, and only this rank needs it.
@@ -52,15 +78,13 @@ class Reporting(Hook):
             answers = answering.answers(run.policy, examples, self.options.max_new_tokens)
         if not (run.is_main and answers):
             return
-        earlier = {}
-        with suppress(UserError):
-            earlier = {row["prompt"]: row for row in read_json_object(run.folder.answers)["answers"]}
+        earlier = {row["prompt"]: row for row in _stored(run).get("answers", [])}
         rows = []
         for answer in answers:
             text = answer.prediction if answer.finished else f"{answer.prediction}…"
             row = {"prompt": answer.prompt, "reference": answer.reference, when: text}
             rows.append(earlier.get(answer.prompt, {}) | row)
-        disk.write_text(run.folder.answers, json.dumps({"answers": rows}, indent=2, ensure_ascii=False) + "\n")
+        _store(run, "answers", rows)
 
     def _attempt(self, work: Callable[[], None], what: str, shared: bool = False) -> None:
         """A report is not worth a run. But in work that ranks share, one can't go on alone."""
@@ -70,3 +94,14 @@ class Reporting(Hook):
             if shared and ranks.size() > 1:
                 raise
             console.warn(f"the run has no {what} ({cause(error)}).")
+
+
+def _stored(run: Run) -> dict[str, Any]:
+    with suppress(UserError):
+        return read_json_object(run.folder.answers)
+    return {}
+
+
+def _store(run: Run, key: str, rows: list[dict[str, Any]]) -> None:
+    text = json.dumps(_stored(run) | {key: rows}, indent=2, ensure_ascii=False) + "\n"
+    disk.write_text(run.folder.answers, text.encode("utf-8", "backslashreplace").decode())  # A lone surrogate.

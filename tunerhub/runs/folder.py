@@ -36,6 +36,7 @@ class RunFolder:
         self.gathered = path / "gathered"
         self.report = path / "report.html"
         self.answers = path / "answers.json"
+        self.rollouts = path / "rollouts.jsonl"
         self.trained = path / "trained_examples.bin"
         self._lock = path / ".lock"
 

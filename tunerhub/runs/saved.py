@@ -36,6 +36,11 @@ class SavedConfig(_Record):
     trainer: Node = {}
     train: Node = {}
 
+    @property
+    def rewards(self) -> dict[str, Any]:
+        """The trainer's, by their keys. A run that has any is judged by them, and not by its loss."""
+        return {key: reward for key, reward in (self.trainer.get("rewards") or {}).items() if reward}
+
 
 class Start(_Record):
     """What the run began with."""

@@ -28,6 +28,8 @@ class Hook(Component):
 
     kind = "hooks"
     phase: ClassVar[Phase] = "record"
+    needs_samples: ClassVar[bool] = False
+    """Whether it is refused with a trainer that leaves `run.rollouts` empty."""
 
     def check(self, settings: Settings, data: Data) -> None:
         """Raise `UserError` for what would make this hook fail later. Called before the model is loaded."""

@@ -72,12 +72,17 @@ def plan_for(
     """For a loaded model. `reserved` is what training has yet to allocate, or None if the model only scores."""
     lengths = Lengths.of(*data)
     free = min(ranks.gather(free_bytes(model, device))) - (reserved or 0)
-    if reserved is None:  # With no backward pass, a layer's activations go as they do under gradient checkpointing.
-        options = options.model_copy(update={"gradient_checkpointing": True})
-        return replace(plan(options, needs, free, lengths, device.type, can_recompute=True), recompute_above=math.inf)
+    if reserved is None:
+        return plan_to_score(options, needs, free, lengths, device.type)
     chosen = plan(options, needs, free, lengths, device.type, model.supports_gradient_checkpointing)
     check_fits(chosen, needs, options, lengths.largest, reserved)
     return chosen
+
+
+def plan_to_score(options: TrainOptions, needs: Needs, free: int, lengths: Lengths, device_type: str) -> Plan:
+    """With no backward pass, a layer's activations go as they do under gradient checkpointing."""
+    options = options.model_copy(update={"gradient_checkpointing": True})
+    return replace(plan(options, needs, free, lengths, device_type, can_recompute=True), recompute_above=math.inf)
 
 
 def plan(

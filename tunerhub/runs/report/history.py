@@ -22,6 +22,8 @@ _TARGETS = "tuner.target_modules"
 # What a trainer's options, such as DPO's beta, rescale, and what to rank such runs by instead.
 _SCALED = ("eval_loss", "eval_reward_margin")
 _UNSCALED = ("eval_reward_accuracy", "eval_preference_accuracy", "eval_perplexity", "eval_token_accuracy")
+# The trainers' options that no evaluation depends on.
+_ONLY_IN_TRAINING = ("trainer.type", "trainer.on_policy", "trainer.sampler.")
 
 
 class Change(NamedTuple):
@@ -59,24 +61,43 @@ class History:
     """By dotted node."""
     rows: list[dict[str, Any]]
     answers: list[dict[str, str]]
+    samples: list[dict[str, Any]]
+    """The best and worst of the first step and of the latest."""
+    rewards: dict[str, Any]
+    """The options of each, by its key."""
 
     @classmethod
     def read(cls, path: Path, name: str | None = None) -> "History":
         folder = RunFolder.behind(str(path))
         if folder is None:
             raise UserError(f"{path} is not a run: it has no summary.json from tunerhub.")
-        answers = read_json_object(folder.answers).get("answers", []) if folder.answers.is_file() else []
-        settings = dict(flattened(folder.read_config()))
-        name = name or folder.path.resolve().name
+        quoted = read_json_object(folder.answers) if folder.answers.is_file() else {}
         return cls(
-            name, folder, folder.saved_summary(), folder.read_summary(), settings, folder.read_metrics(), answers
+            name=name or folder.path.resolve().name,
+            folder=folder,
+            saved=folder.saved_summary(),
+            summary=folder.read_summary(),
+            settings=dict(flattened(folder.read_config())),
+            rows=folder.read_metrics(),
+            answers=quoted.get("answers", []),
+            samples=quoted.get("samples", []),
+            rewards=folder.saved_config().rewards,
         )
+
+    @property
+    def headline(self) -> str:
+        """The column that shows its progress."""
+        return "reward" if self.rewards else "loss"
 
     def series(self, key: str) -> list[tuple[int, float]]:
         return [(row["step"], row[key]) for row in self.rows if isinstance(row.get(key), int | float)]
 
     def columns(self) -> list[str]:
         return list(dict.fromkeys(key for row in self.rows for key in row if key not in ("step", "epoch")))
+
+    def telling_columns(self) -> list[str]:
+        """Beside rewards, the validation loss is only minus their total."""
+        return [key for key in self.columns() if not (self.rewards and key == "eval_loss")]
 
     def origin(self, node: str) -> str:
         """The layer that set a node, or the mapping that it is in."""
@@ -104,9 +125,9 @@ class History:
         return Change(key, *points[0], *points[-1], higher_is_better, key.startswith("eval_") and not has_leak)
 
     def changes(self) -> list[Change]:
-        """Of the validation metrics, and then of the training loss."""
-        keys = [key for key in self.columns() if key.startswith("eval_")]
-        return list(filter(None, map(self.change, [*keys, "loss"])))
+        """Of the validation metrics, and then of the training loss or reward."""
+        keys = [key for key in self.telling_columns() if key.startswith("eval_")]
+        return list(filter(None, map(self.change, [*keys, self.headline])))
 
 
 @dataclass(frozen=True)
@@ -132,7 +153,8 @@ def read_all(paths: Sequence[Path]) -> list[History]:
 
 def rank(runs: list[History], metric: str | None = None) -> Ranking:
     known = list(dict.fromkeys(key for run in runs for key in run.columns() if key.startswith("eval_")))
-    key = f"eval_{(metric or 'loss').removeprefix('eval_')}" if known or metric else "loss"
+    usual = "reward" if all(run.rewards for run in runs) else "loss"
+    key = f"eval_{(metric or usual).removeprefix('eval_')}" if known or metric else usual
     if metric and key not in known:
         names = [name.removeprefix("eval_") for name in known]
         raise UserError(f"--metric {metric!r} was not measured in these runs. {suggest(metric, names)}")
@@ -162,8 +184,9 @@ def _why_not_comparable(runs: list[History], key: str) -> str | None:
     measured = [run for run in runs if run.change(key)]
     if len(measured) < 2:
         return None
-    if key == "loss":
-        return "No run has validation data, and training losses are of different batches, so they are not ranked."
+    if not key.startswith("eval_"):
+        numbers = "losses" if key == "loss" else "rewards"
+        return f"No run has validation data, and training {numbers} are of different batches, so they are not ranked."
     if _varies([run.saved.audit.val_fingerprint for run in measured]):
         return "The runs were validated on different examples, so they are not ranked."
     leaky = [run.name for run in measured if (change := run.change(key)) and not change.is_held_out]
@@ -172,10 +195,22 @@ def _why_not_comparable(runs: list[History], key: str) -> str | None:
     trainers = [str(run.settings.get("trainer.type")).replace("auto", "sft") for run in measured]
     if _varies(trainers) and key in (*_SCALED, "eval_reward_accuracy"):
         return f"The runs' {key} is of different trainers, so they are not ranked by it."
-    options = [node for node in _differing(measured) if node.startswith("trainer.") and node != "trainer.type"]
-    if options and key in _SCALED:
+    options = [node for node in _differing(measured) if _changes_meaning(node, key, measured)]
+    if options:
         return f"The runs differ in {options[0]}, which changes what {key} measures, so they are not ranked by it."
     return None
+
+
+def _changes_meaning(node: str, key: str, runs: list[History]) -> bool:
+    """Rewards are measured on greedy answers, so of a trainer's options only the rewards' own count."""
+    name = key.removeprefix("eval_")
+    if any(name in run.rewards for run in runs):
+        if node == f"trainer.rewards.{name}.weight":  # It doesn't scale that reward, but its sign says what is better.
+            return _varies([run.saved.higher_is_better.get(name) for run in runs])
+        return node.startswith(f"trainer.rewards.{name}.")
+    if name in ("reward", "loss") and any(run.rewards for run in runs):
+        return node.startswith("trainer.rewards.")
+    return key in _SCALED and node.startswith("trainer.") and not node.startswith(_ONLY_IN_TRAINING)
 
 
 def _varies(values: Sequence[object]) -> bool:

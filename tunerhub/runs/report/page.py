@@ -2,6 +2,8 @@
 
 import datetime
 import json
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +11,21 @@ import jinja2
 
 from tunerhub import owned
 from tunerhub.console import printable
-from tunerhub.runs.report import charts
+from tunerhub.runs.report import charts, samples
 from tunerhub.runs.report.history import History, Ranking
 
-_TITLES = {"loss": "Training loss", "lr": "Learning rate", "grad_norm": "Gradient norm"}
+_TITLES = {
+    "loss": "Training loss",
+    "lr": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "reward": "Training reward",
+    "reward_std": "Standard deviation of the reward",
+    "completion_length": "Completion length, in tokens",
+    "truncated": "Share of samples that hit the limit",
+    "tied_groups": "Share of groups that teach nothing",
+    "clipped": "Share of tokens clipped",
+    "kl": "KL from the model as it began",
+}
 _LAST = ("lr", "grad_norm", "tokens_per_second")
 
 
@@ -24,20 +37,26 @@ def write(path: Path, ranking: Ranking) -> None:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.filters |= {"title": title, "number": number, "setting": _setting, "duration": _duration}
+    rewards = list(dict.fromkeys(key for run in ranking.runs for key in run.rewards))
+    titled = partial(title, rewards=rewards)
+    environment.filters |= {"title": titled, "number": number, "setting": _setting, "duration": _duration}
     run = ranking.runs[0] if len(ranking.runs) == 1 else None
     lengths = run.summary.get("audit", {}).get("lengths") if run else None
     page = environment.get_template("page.html").render(
         ranking=ranking,
         run=run,
-        charts=_charts(ranking.runs),
+        charts=_charts(ranking.runs, rewards),
+        troubles=list(samples.troubles(run)) if run else [],
         lengths=lengths and charts.histogram(lengths),
         colour=charts.colour,
     )
     owned.write_text(path, page, "<!-- {} -->")
 
 
-def title(key: str) -> str:
+def title(key: str, rewards: Sequence[str] = ()) -> str:
+    name = key.removeprefix("eval_")
+    if name in rewards:
+        return f"{'Training' if name == key else 'Validation'} reward: {name}"
     return _TITLES.get(key) or key.replace("eval_", "validation_", 1).replace("_", " ").capitalize()
 
 
@@ -47,12 +66,14 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.4g}"
 
 
-def _charts(runs: list[History]) -> dict[str, str]:
+def _charts(runs: list[History], rewards: Sequence[str]) -> dict[str, str]:
     """The SVG of each column of metrics.jsonl that has numbers."""
-    keys = dict.fromkeys(key for run in runs for key in run.columns())
-    ordered = sorted(keys, key=lambda key: (key != "loss", not key.startswith("eval_"), key in _LAST))
+    keys = dict.fromkeys(key for run in runs for key in run.telling_columns())
+    leading = ["reward", *rewards] if rewards else ["loss"]
+    first = [key for name in leading for key in (name, f"eval_{name}") if key in keys]
+    others = sorted(keys, key=lambda key: (not key.startswith("eval_"), key in _LAST, key == "loss"))
     drawn = {}
-    for key in ordered:
+    for key in dict.fromkeys([*first, *others]):
         lines = [run.series(key) for run in runs]
         if any(lines):
             drawn[key] = charts.curves(lines, noisy=key != "lr" and not key.startswith("eval_"))
