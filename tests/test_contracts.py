@@ -25,7 +25,8 @@ CHECKS = {
     "lr_schedulers": testing.check_schedule,
     "metrics": testing.check_metric,
 }
-APART = ("deepspeed", "wandb")  # One names an engine, and the other draws a new id for each run.
+# One names an engine, one draws a new id for each run, and one needs samples, with which its own test checks it.
+APART = ("deepspeed", "wandb", "rollouts")
 BUILT_IN = [(kind, name) for kind, names in registry.BUILT_IN.items() for name in names if name not in APART]
 ARGUMENTS = {
     "text": {"rows": [{"text": "The quick brown fox"}, {"text": "and the lazy dog."}]},

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from sampled_support import grpo, prompts
 from support import metrics, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.tensorboard import SummaryWriter
@@ -89,6 +90,25 @@ def assert_each_step_once(rows):
     for tag, key in (("train/loss", "loss"), ("eval/loss", "eval_loss")):
         expected = [(row["step"], row[key]) for row in metrics(key=key)]
         assert [(row["step"], row[tag]) for row in rows if tag in row] == expected
+
+
+@pytest.mark.slow
+def test_both_get_the_rewards_and_go_on_after_one_that_is_not_a_number(llama, offline_records):
+    @tunerhub.register("rewards", "late")
+    class Late(tunerhub.Reward):
+        def score(self, samples):
+            return [None if sample.step < 2 else 0.5 for sample in samples]
+
+    hooks = {"train.hooks.tensorboard": {}, "train.hooks.wandb.mode": "offline", "train.batch_size": 2}
+    train(llama, prompts(4), grpo(max_new_tokens=3), {"trainer.rewards.late": {}}, hooks, val=prompts(3, seed=1))
+    assert [row["late"] for row in metrics()] == [None, 0.5]
+    events = EventAccumulator("run/tensorboard").Reload()
+    items = [item for record in offline_records() if record.HasField("history") for item in record.history.item]
+    columns = {f"train/{key}": key for key in ("reward", "ids", "late", "tied_groups", "completion_length")}
+    for tag, key in (columns | {"eval/reward": "eval_reward"}).items():
+        expected = pytest.approx([row[key] for row in metrics(key=key) if row[key] is not None])
+        assert [event.value for event in events.Scalars(tag)] == expected
+        assert [json.loads(item.value_json) for item in items if tag in (item.key, *item.nested_key)] == expected
 
 
 @pytest.mark.slow

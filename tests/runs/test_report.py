@@ -1,11 +1,11 @@
 import json
 import shlex
 import shutil
-from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
 import pytest
+from report_support import HOSTILE, Page
 from support import chat, load, metrics, stock_answer, train, write_rows
 from transformers import AutoTokenizer
 
@@ -13,24 +13,6 @@ import tunerhub
 from tunerhub.runs.report import charts, page
 
 REPORT = {"train.hooks.report.max_new_tokens": 5, "train.optimizer.lr": 0.01, "train.batch_size": 3}
-HOSTILE = '</pre><script>alert("x")</script><img src=x> {{ 7*7 }} $a^b$'
-
-
-class Page(HTMLParser):
-    def __init__(self, path="run/report.html"):
-        super().__init__()
-        self.tags, self.links, self.texts = [], [], []
-        self.feed(Path(path).read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.links += [value for name, value in attributes if name.endswith(("src", "href"))]
-
-    def handle_data(self, data):
-        self.texts += [data.strip()] * bool(data.strip())
-
-    def after(self, text, count=1):
-        return self.texts[self.texts.index(text) + 1 :][:count]
 
 
 class Crash(tunerhub.Hook):
