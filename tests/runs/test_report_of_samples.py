@@ -13,6 +13,7 @@ from support import SHORT_REPORT, metrics, train, write_rows
 import tunerhub
 from tunerhub import console
 from tunerhub.runs.report import history, samples
+from tunerhub.trainers.rollouts import Rollout
 
 ROWS, VAL = prompts(6), prompts(3, seed=1)
 SMALL = {"train.batch_size": 2}
@@ -69,7 +70,9 @@ def test_the_page_and_the_terminal_lead_with_the_reward(cli, model):
         for end, choose in (("best", max), ("worst", min)):
             sample, reward = shown[end][0], choose(line["reward"] for line in drawn)
             assert sample["each"] == {"ids": reward, "never": None} and "story about the fox" in sample["prompt"]
-            assert sample["text"].removesuffix("…") in [line["completion"] for line in drawn if line["reward"] == reward]
+            assert sample["text"].removesuffix("…") in [
+                line["completion"] for line in drawn if line["reward"] == reward
+            ]
             assert f"{end.capitalize()}: reward {reward:#.4g}" in page.texts
 
 
@@ -116,6 +119,16 @@ def test_the_bar_has_the_reward_and_takes_in_the_count_of_answers(model, monkeyp
         train(model, ROWS[:2], grpo(max_new_tokens=2), {"train.hooks.counting": {}})
     reward = f"reward {metrics()[0]['reward']:.4f}"
     assert shown == [f"{reward}  generating: 7"] and reward in Path("terminal").read_text()
+
+
+@pytest.mark.parametrize(
+    ("rewards", "best", "worst"),
+    [([0, 1, 0, 0, 0, None], [1], [0, 0]), ([3, 1, 6, 2, 5, 4], [6, 5], [1, 2]), ([1, 1, 0, 1], [1, 1], [0])],
+)
+def test_no_sample_is_among_the_best_with_the_worst_reward(rewards, best, worst):
+    drawn = [Rollout(1, "row", 0, [], [], str(number), True, {}, reward) for number, reward in enumerate(rewards)]
+    found = samples.extremes(drawn, 2, str)
+    assert [[sample["reward"] for sample in found[end]] for end in ("best", "worst")] == [best, worst]
 
 
 def recorded(name, trainer, rows):

@@ -186,7 +186,7 @@ def _updates(rows: Examples, largest: Examples, sampler: Sampler) -> Iterator[Ex
     for step in np.unique(np.linspace(1, steps, _UPDATES_TRIED).astype(int)).tolist():
         yield rows.select(sampler.update(step))
     lengths = np.where(sampler.used_in(range(1, steps + 1)), largest.records["length"], 0)
-    yield rows.select(lengths.argmax(keepdims=True))
+    yield rows.select(lengths.argmax(0, keepdims=True))
 
 
 def _peak(plans: list[PassPlan], needed: needs.Needs, held: Footprint, device: torch.device) -> int:

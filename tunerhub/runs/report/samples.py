@@ -24,7 +24,8 @@ _TROUBLES = {
 
 def extremes(rollouts: Sequence[Rollout], count: int, decode: Callable[[list[int]], Any]) -> dict[str, Any] | None:
     """Up to `count` different samples from either end of a step's rewards, as JSON values. None without rewards."""
-    different = {(rollout.row, rollout.completion): rollout for rollout in rollouts if rollout.reward is not None}
+    judged = (rollout for rollout in rollouts if rollout.reward is not None)
+    different = {(rollout.row, rollout.completion, rollout.reward): rollout for rollout in judged}
     ranked = sorted(different.values(), key=lambda rollout: (rollout.reward, rollout.advantage or 0))
     if not (ranked and count):
         return None
@@ -34,12 +35,16 @@ def extremes(rollouts: Sequence[Rollout], count: int, decode: Callable[[list[int
         prompt = decode(rollout.prompt_ids)
         return {"row": rollout.row, "prompt": prompt, "text": text, "reward": rollout.reward, "each": rollout.rewards}
 
-    middle = len(ranked) // 2
+    lowest, highest = ranked[0].reward, ranked[-1].reward
+    worst, best = ranked[: len(ranked) // 2], ranked[len(ranked) // 2 :]
+    if lowest != highest:  # Where few samples earn anything, the next best are no better than the worst.
+        best = [rollout for rollout in best if rollout.reward != lowest]
+        worst = [rollout for rollout in worst if rollout.reward != highest]
     return {
         "step": rollouts[0].step,
-        "are_tied": ranked[0].reward == ranked[-1].reward,
-        "best": [shown(rollout) for rollout in ranked[middle:][::-1][:count]],
-        "worst": [shown(rollout) for rollout in ranked[:middle][:count]],
+        "are_tied": lowest == highest,
+        "best": [shown(rollout) for rollout in best[::-1][:count]],
+        "worst": [shown(rollout) for rollout in worst[:count]],
     }
 
 
