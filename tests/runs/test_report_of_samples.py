@@ -1,6 +1,7 @@
 """The report, the ranking and the terminal, for the trainers that sample."""
 
 import json
+import shlex
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,8 @@ def test_the_page_and_the_terminal_lead_with_the_reward(cli, model):
     curves = {"Training reward: ids", "Validation reward: ids", "Share of groups that teach nothing"}
     assert curves < {*page.texts} and "Training reward: never" not in page.texts
     assert {"Before", "After"} < {*page.texts} and "Reference" not in page.texts
+    suggested = shlex.split(out.partition("next:\n")[2].splitlines()[0])[1:]
+    assert suggested[0] == "eval" and cli(*suggested)[0] == 0
     share = f"{sum(row['truncated'] for row in rows) / 3:.0%} of the samples hit the limit"
     assert share in err and any(share in text for text in page.texts)
     for shown, drawn in zip(stored()["samples"], Recording.steps[::2], strict=True):

@@ -5,7 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from tunerhub import console
+from tunerhub import console, registry
 from tunerhub.cli.output import columns, stdout
 from tunerhub.console import printable
 from tunerhub.errors import UserError
@@ -71,9 +71,12 @@ def closing(result: Result) -> None:
     name = f"./{name}" if name.startswith("-") else name
     data = [] if run.saved.audit.val_examples else ["--data", "HELD_OUT.jsonl"]
     merge = ["--merge"] if (result.model_dir / ADAPTER_CONFIG).exists() else []
+    # `eval` runs no file that only the run names.
+    types = {key: reward["type"] for key, reward in run.rewards.items()}
+    files = [f"trainer.rewards.{key}.type={file}" for key, file in types.items() if registry.is_file(file)]
     stdout.print("next:")
     for command in (
-        ["eval", name, *data, "--baseline"],
+        ["eval", name, *data, "--baseline", *(["--cfg", *files] if files else [])],
         ["chat", name],
         ["export", name, "--to", str(Path(name, "export")), *merge],
     ):

@@ -98,9 +98,9 @@ def forecast(asked: Asked, hardware: Hardware, resume: bool = False) -> Forecast
     optimizer: Optimizer = options.optimizer.build()
     model = _tuned_sketch(builder, data, Placement(device, dtype), optimizer, sharding)
     held = footprint(model, optimizer, sharding, dtype)
-    taught = teacher.weights if teacher else 0
+    teachers = teacher.weights if teacher else 0
     start = _snapshot_bytes(model, sharding) if trainer.keeps_start and device.type == "cpu" else 0
-    held = replace(held, weights=held.weights + taught + start)
+    held = replace(held, weights=held.weights + teachers + start)
 
     lengths = memory.Lengths.of(*largest)
     longest = max(examples.longest for examples in largest)
@@ -118,8 +118,7 @@ def forecast(asked: Asked, hardware: Hardware, resume: bool = False) -> Forecast
         needed = teacher.beside(needed, embeddings.size(model))
     peak = _peak(_pass_plans(model, planner, shares, device, sharding), needed, held, device)
     if teacher:
-        on_host = max(sum(example.targets for example in share) for share in shares) * teacher.state_bytes
-        peak = max(peak, teacher.peak(shares, free)) + (on_host if device.type == "cpu" else 0)
+        peak = teacher.peak(shares, free, students=peak)
     new_tokens = int(np.max(trainer.new_tokens(data.train)))
     if new_tokens:  # The sampler lets go of its cache before the update.
         peak = max(peak, sampling_peak(shares, model, needed, dtype, Limits.within(free, device), int(free / MARGIN)))
@@ -128,7 +127,7 @@ def forecast(asked: Asked, hardware: Hardware, resume: bool = False) -> Forecast
         hardware=hardware,
         dtype=dtype,
         held=Footprint(*(part // spread for part in astuple(held))),
-        teacher=taught // spread,
+        teacher=teachers // spread,
         activations=peak // spread + process,
         process=process,
         steps=sampler.total_steps,

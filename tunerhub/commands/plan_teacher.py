@@ -37,21 +37,23 @@ class TeacherSketch:
         self._path = replace(path, saves_memory=executor.may_save_memory(options, saved.engine.sharding))
         self._needs = needs.estimate(model, self._path, dtype, device, longest)
         width = model.get_output_embeddings().weight.shape[1] if path.head else embeddings.size(model)
-        self.state_bytes = width * dtype.itemsize
+        self._state_bytes = width * dtype.itemsize
         """What it hands over for each target. An update's are kept on the host."""
 
-    def peak(self, shares: Sequence[Sequence[Example]], free: int) -> int:
-        """Of its own passes, which end before the student's begin."""
+    def peak(self, shares: Sequence[Sequence[Example]], free: int, students: int) -> int:
+        """Of an update, given that of the student's passes. The teacher's own end before those begin."""
         passes = memory.plan_to_score(self._options, self._needs, free, self._lengths, self._device.type)
         planner = PassPlanner(self._path, passes.budget, math.inf, router_loss=False)
         tokens = max(batch.size for share in shares for batch in planner.simple(share).batches)
-        return self._needs.without_gradients(tokens) + tokens * self.state_bytes
+        peak = max(students, self._needs.without_gradients(tokens) + tokens * self._state_bytes)
+        targets = max(sum(example.targets for example in share) for share in shares)
+        return peak + targets * self._state_bytes if self._device.type == "cpu" else peak
 
     def beside(self, student: needs.Needs, vocabulary: int) -> needs.Needs:
         """What a pass of the student takes when it reads a divergence."""
         return replace(
             student,
-            scoring=student.scoring + needs.Cost(per_token=self.state_bytes),
+            scoring=student.scoring + needs.Cost(per_token=self._state_bytes),
             logits=needs.Cost(per_token=vocabulary * _BYTES_A_LOGIT),
             chunk=student.chunk * Divergence.chunk_share,
         )

@@ -103,4 +103,6 @@ def _headline(run: Run, update: Update) -> str:
 def _measure(name: str, value: float) -> str:
     if name in _SHARES:
         return f"{name} {value:.0%}"
+    if name in ("kl", "sampler_gap"):  # They are often far below 0.001.
+        return f"{name} {value:.3g}"
     return f"{name} {value:.1f}" if name == "completion_length" else f"{name} {value:.3f}"
