@@ -24,7 +24,7 @@ _SHARED = (
 
 def open_teacher(student: Builder) -> SavedModel | None:
     """Without its weights. The student's tokenizer must have its added tokens by now."""
-    named = student.trainer.teacher
+    named = student.trainer.teacher_name
     if named is None:
         return None
     nodes = {node: student.job.config.get(node) for node in _SHARED}

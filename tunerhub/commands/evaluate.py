@@ -69,7 +69,7 @@ def evaluate(request: Request, given: Sequence[Layer] = ()) -> Comparison:
     tuned, lacks_own_trainer = _open(request, given, asks_for_loss)
     trainer = tuned.trainer
     # The loss comes with any metrics, unless it alone would need a second model, or would not be the run's.
-    with_loss = asks_for_loss or not (trainer.needs_reference or trainer.teacher or lacks_own_trainer)
+    with_loss = asks_for_loss or not (trainer.needs_reference or trainer.teacher_name or lacks_own_trainer)
     needs_reference = trainer.needs_reference and with_loss
     wants_start = request.baseline or (needs_reference and (tuned.run or request.base or tuned.has_adapter))
     start = baseline.find(tuned, request.base, _without_trainer(given)) if wants_start else None

@@ -65,7 +65,7 @@ class Trainer(Component):
     """How many updates in a row get the same rows."""
     keeps_start = False
     """Whether it calls `Policy.as_it_began`."""
-    teacher: TeacherName | None = None
+    teacher_name: TeacherName | None = None
     """A second model, for `readout`."""
 
     class Options(Component.Options):

@@ -45,8 +45,9 @@ class Distill(SamplingTrainer):
 
     def __init__(self, options: Options | None = None) -> None:
         super().__init__(options)
-        self.teacher = TeacherName(self.options.teacher, self.options.teacher_revision, self.options.teacher_bits)
-        self._share = Fraction(0 if self.options.on_policy == "auto" else str(self.options.on_policy))
+        options = self.options
+        self.teacher_name = TeacherName(options.teacher, options.teacher_revision, options.teacher_bits)
+        self._share = Fraction(0 if options.on_policy == "auto" else str(options.on_policy))
 
     def check(self, settings: Settings, data: Data) -> None:
         rows, share = data.train, self.options.on_policy

@@ -1,13 +1,14 @@
 """Group relative policy optimisation."""
 
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, TypeAdapter, field_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 from torch import Tensor
 
 from tunerhub import console
@@ -44,9 +45,6 @@ class _Batch:
     rollouts: list[Rollout]
     log_probs: dict[str, list[list[float]]] = field(default_factory=dict)
     """Of each rollout's tokens, as far as the loss needs them: when `drawn`, by the `sampler`, by the `reference`."""
-
-
-_AS_JSON = TypeAdapter(_Batch)
 
 
 class _Terms(NamedTuple):
@@ -171,10 +169,11 @@ class Grpo(SamplingTrainer):
     def state_dict(self) -> dict[str, Tensor]:
         if self.updates_per_batch == 1:
             return {}
-        return {"batch": torch.frombuffer(bytearray(_AS_JSON.dump_json(self._batch)), dtype=torch.uint8)}
+        return {"batch": torch.frombuffer(bytearray(json.dumps(asdict(self._batch)), "ascii"), dtype=torch.uint8)}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self._batch = _AS_JSON.validate_json(state["batch"].numpy().tobytes())
+        saved = json.loads(state["batch"].numpy().tobytes())
+        self._batch = _Batch([Rollout(**fields) for fields in saved["rollouts"]], saved["log_probs"])
 
     def _new_batch(self, rows: Examples, step: int, policy: Policy) -> _Batch:
         samples = self.sample(rows, step, policy)
