@@ -26,7 +26,8 @@ CHECKS = {
     "metrics": testing.check_metric,
     "rewards": testing.check_reward,
 }
-APART = ("deepspeed", "wandb")  # One names an engine, and the other draws a new id for each run.
+# One names an engine, one draws a new id for each run, and one needs samples, with which its own test checks it.
+APART = ("deepspeed", "wandb", "rollouts")
 BUILT_IN = [(kind, name) for kind in CHECKS for name in registry.BUILT_IN[kind] if name not in APART]
 ARGUMENTS = {
     "text": {"rows": [{"text": "The quick brown fox"}, {"text": "and the lazy dog."}]},

@@ -64,6 +64,7 @@ BUILT_IN = {
         "early_stop": "hooks.early_stop:EarlyStop",
         "deepspeed": "engines.zero.options:DeepSpeed",
         "report": "hooks.report:Reporting",
+        "rollouts": "hooks.rollouts:Rollouts",
         "export": "hooks.export:Exporting",
         "tensorboard": "hooks.trackers:TensorBoard",
         "wandb": "hooks.trackers:WeightsAndBiases",
@@ -107,7 +108,7 @@ BUILT_IN = {
         "json": "rewards.valid_json:Json",
         "length": "rewards.length:Length",
     },
-    "samplers": {"local": "samplers.local:Local"},
+    "samplers": {"local": "samplers.local:Local", "vllm": "samplers.vllm:Vllm"},
 }
 
 # The kinds for which a plain function will do, each with what makes a class of one.

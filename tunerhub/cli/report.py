@@ -5,12 +5,12 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from tunerhub import console
+from tunerhub import console, registry
 from tunerhub.cli.output import columns, stdout
 from tunerhub.console import printable
 from tunerhub.errors import UserError
 from tunerhub.models.source import ADAPTER_CONFIG
-from tunerhub.runs.report import history
+from tunerhub.runs.report import history, samples
 from tunerhub.runs.report.history import History, Ranking
 from tunerhub.runs.saved import Result
 
@@ -62,6 +62,8 @@ def closing(result: Result) -> None:
         first = f"{change.first:.4f} at step {change.first_step}  ->" if change.verdict else ""
         rows.append((f"  {change.name}", first, f"{change.last:.4f} at step {change.step}", change.verdict))
     columns(rows, ("cyan", "", "bold", "dim"))
+    for trouble in samples.troubles(run):
+        console.warn(trouble[0].lower() + trouble[1:])
     stdout.print(printable(f"model: {result.model_dir}  (step {run.saved.model_step})"))
     if run.folder.report.is_file():
         stdout.print(printable(f"report: {run.folder.report}"))
@@ -69,9 +71,12 @@ def closing(result: Result) -> None:
     name = f"./{name}" if name.startswith("-") else name
     data = [] if run.saved.audit.val_examples else ["--data", "HELD_OUT.jsonl"]
     merge = ["--merge"] if (result.model_dir / ADAPTER_CONFIG).exists() else []
+    # `eval` runs no file that only the run names.
+    types = {key: reward["type"] for key, reward in run.rewards.items()}
+    files = [f"trainer.rewards.{key}.type={file}" for key, file in types.items() if registry.is_file(file)]
     stdout.print("next:")
     for command in (
-        ["eval", name, *data, "--baseline"],
+        ["eval", name, *data, "--baseline", *(["--cfg", *files] if files else [])],
         ["chat", name],
         ["export", name, "--to", str(Path(name, "export")), *merge],
     ):
