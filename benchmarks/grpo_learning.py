@@ -7,7 +7,6 @@ import re
 import statistics
 import tempfile
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,14 +32,6 @@ def is_right(text: str, row: dict[str, Any]) -> bool:
     return re.findall(r"\d+", text)[-1:] == [row["answer"]]
 
 
-@tunerhub.register("rewards", "last_number")
-class LastNumber(tunerhub.Reward):
-    """1 if the last number in the sample is the row's answer."""
-
-    def score(self, samples: Sequence[tunerhub.Completion]) -> list[float]:
-        return [float(is_right(sample.text, sample.row)) for sample in samples]
-
-
 def measure(name: str, model: str | Path, rows: list[Row], seed: int) -> None:
     for way, temperature in (("greedy", 0.0), ("sampled", 1.0)):
         answers = tunerhub.predict(model, rows, max_new_tokens=NEW_TOKENS, temperature=temperature, seed=seed)
@@ -63,7 +54,7 @@ def main() -> None:
     if not options.steps:
         return
     cfg = {
-        "trainer": {"type": "grpo", "rewards": {"last_number": {}}, "max_new_tokens": NEW_TOKENS},
+        "trainer": {"type": "grpo", "rewards": {"exact_match": {"extract": r"\d+"}}, "max_new_tokens": NEW_TOKENS},
         "train": {"max_steps": options.steps, "batch_size": options.prompts, "seed": options.seed},
     }
     with tempfile.TemporaryDirectory() as folder:

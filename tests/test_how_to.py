@@ -114,6 +114,17 @@ def test_make_a_base_model_chat(page):
 
 
 @pytest.mark.slow
+def test_learn_from_a_reward(page):
+    tiny_model(INSTRUCT)
+    runpy.run_path(page.take("python")[1])
+    assert "rewards: exact_match 1" in page.run("preview")
+    page.run("train", *NO_REPORT, "train.max_steps=2", "trainer.max_new_tokens=4")
+    assert [row["step"] for row in metrics("runs/sums", "eval_exact_match")] == [0, 2]
+    assert len(Path("runs/sums/rollouts.jsonl").read_text().splitlines()) == 32
+    assert re.search(r"^reward +\d\.\d+ +\d\.\d+", page.run("eval"), re.MULTILINE)
+
+
+@pytest.mark.slow
 def test_distil_a_larger_model(page):
     tiny_model(INSTRUCT)
     teacher = tiny_model(page.quotes("HuggingFaceTB/SmolLM2-360M-Instruct"), seed=1)

@@ -45,7 +45,7 @@ def install(tmp_path, monkeypatch):
 
 
 def test_every_built_in_loads_and_documents_itself(cli):
-    assert len(registry.BUILT_IN) == 8
+    assert len(registry.BUILT_IN) == 10
     for kind, names in registry.BUILT_IN.items():
         for name in names:
             component = registry.resolve(kind, name)

@@ -214,6 +214,23 @@ def test_eval_gives_each_reward_on_held_out_prompts_beside_the_baselines(model, 
     assert status == 2 and "--cfg trainer.type=sft" in err
 
 
+def test_a_reward_that_fails_in_an_evaluation_costs_no_step(model):
+    broken = [True]
+
+    @tunerhub.register("rewards", "fragile")
+    def fragile(samples):
+        return [1 / (sample.step > 0 or not broken) * len(sample.text) for sample in samples]
+
+    nodes = grpo(rewards={"fragile": {}}) | {"train.hooks.checkpoint": None}
+    with pytest.raises(tunerhub.RunError, match="val_dataset, row 1: the reward 'fragile' raised ZeroDivisionError"):
+        train(model, ROWS, SMALL, nodes, val=prompts(2, seed=1))
+    assert [row["step"] for row in metrics()] == [1, 2] and Path("run/checkpoints/step-000002").is_dir()
+    broken.clear()
+    resumed = train(model, ROWS, SMALL, nodes, val=prompts(2, seed=1), resume=True)
+    whole = train(model, ROWS, SMALL, nodes, val=prompts(2, seed=1), work_dir="whole")
+    assert (resumed.model_dir / WEIGHTS).read_bytes() == (whole.model_dir / WEIGHTS).read_bytes()
+
+
 def test_a_trained_prompt_is_known_again_whatever_its_other_columns(model, cli):
     held_out = [ROWS[0] | {"level": 2}, *prompts(2, seed=1)]
     train(model, ROWS, SMALL, grpo(), {"train.max_steps": 1}, val=held_out)

@@ -6,6 +6,7 @@ from pydantic import Field, PositiveInt
 
 from tunerhub.component import Mark
 from tunerhub.config.schema import Settings
+from tunerhub.errors import RunError
 from tunerhub.hooks.best_metric import MetricName
 from tunerhub.preprocessors.pipeline import Data
 from tunerhub.training.evaluation import check_metrics
@@ -47,5 +48,11 @@ class Evaluating(Hook):
         self._evaluate(run)  # If this step has been evaluated, nothing is computed again.
 
     def _evaluate(self, run: Run) -> None:
-        if run.data.val is not None:
+        if run.data.val is None or run.failure:
+            return
+        try:
             run.evaluate(self.options.metrics, self.options.max_new_tokens)
+        except RunError as error:  # Such as a reward's, which all ranks hear of. The steps so far are sound.
+            if run.step == 0:
+                raise
+            run.failure = error

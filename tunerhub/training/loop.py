@@ -22,11 +22,14 @@ def train(run: Run, signals: Signals) -> None:
         while not (signals.agree() or run.is_over):
             run.metrics = {}
             run.checkpoint_wanted = False
+            run.failure = None
             run.update = _step(run, signals)
             _tell_hooks(run)
             _remember_metrics(run, run.update)
-            if run.checkpoint_wanted:
+            if run.checkpoint_wanted or run.failure:
                 saving.save_checkpoint(run)
+            if run.failure:
+                raise run.failure
     if signals.agreed:
         saving.save_checkpoint(run)
         raise signals.exception()

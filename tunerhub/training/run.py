@@ -13,7 +13,7 @@ from tunerhub.config.tree import Section
 from tunerhub.data.sampler import Sampler
 from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
-from tunerhub.errors import UserError
+from tunerhub.errors import RunError, UserError
 from tunerhub.export.model_folder import ModelWriter
 from tunerhub.generation import replies
 from tunerhub.generation.samples import Decoding
@@ -57,6 +57,8 @@ class Run:
     keep_checkpoints: int | None = None
     """How many of the latest checkpoints stay, besides the best. None keeps all."""
     checkpoint_wanted: bool = False
+    failure: RunError | None = None
+    """Ends the run once all hooks have seen this step and it has been saved."""
     peak_memory: int = 0
     """The most that any rank has used."""
 
