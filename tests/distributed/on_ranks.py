@@ -121,6 +121,13 @@ class SavingByHand(tunerhub.Hook):
         run.model.save_pretrained("by-hand")
 
 
+class FailingAlone(registry.resolve("samplers", "local")):
+    def draw(self, samples, policy):
+        if samples[0].seed[1] == 2 and os.environ["RANK"] == "1":
+            raise tunerhub.RunError("it failed on purpose")
+        super().draw(samples, policy)
+
+
 class SlowToSave(tunerhub.Hook):
     def state_dict(self):
         time.sleep(7)

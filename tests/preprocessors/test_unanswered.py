@@ -4,9 +4,10 @@ import datetime
 from pathlib import Path
 
 import pytest
+import torch
 from sampled_support import grpo
-from support import chat, prepared, train
-from transformers import AutoTokenizer
+from support import NO_REPORT, chat, metrics, prepared, train
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import tunerhub
 from tunerhub.preprocessors import audit
@@ -22,22 +23,64 @@ def stock_prompt(model, messages):
 
 
 @pytest.mark.parametrize(
-    ("row", "answer"),
+    ("row", "answers"),
     [
-        ({"prompt": "one and two?"}, None),
-        ({"Question": "one and two?", "Answer": 3}, "3"),
-        ({"problem": "one and two?", "solution": "Add them.", "answer": "3", "label": 1}, "3"),
-        ({"prompt": QUESTION, "answer": ["3", "three"]}, '["3", "three"]'),
-        ({"prompt": QUESTION, "ground_truth": {"sum": 3}, "answer": None}, None),
-        ({"messages": QUESTION, "solution": "3"}, "3"),
-        (chat("one and two?", "three"), "three"),
-        ({"prompt": "one and two?", "chosen": "three", "rejected": "four"}, "three"),
+        ({"prompt": "one and two?"}, []),
+        ({"Question": "one and two?", "Answer": 3}, ["3"]),
+        ({"problem": "one and two?", "solution": "Add them.", "answer": "3", "label": 1}, ["3", "Add them."]),
+        ({"prompt": QUESTION, "answer": ["3", "three"]}, ["3", "three"]),
+        ({"prompt": QUESTION, "ground_truth": {"sum": 3}, "answer": None}, []),
+        ({"messages": QUESTION, "solution": "3"}, ["3"]),
+        (chat("one and two?", "three"), ["three"]),
+        (chat("one and two?", "four") | {"answer": "three"}, ["four", "three"]),
+        ({"prompt": "one and two?", "chosen": "three", "rejected": "four"}, ["three"]),
     ],
 )
-def test_a_row_of_any_shape_gives_its_prompt_and_keeps_all_its_columns(llama, row, answer):
+def test_a_row_of_any_shape_gives_its_prompt_and_keeps_all_its_columns(llama, row, answers):
     [example] = prepared(llama, [row], grpo()).train
     assert example.input_ids.tolist() == stock_prompt(llama, QUESTION) and not example.targets
-    assert Asked.of(example) == (QUESTION, [], "", answer, row)
+    assert Asked.of(example) == (QUESTION, [], "", answers, row)
+
+
+def test_of_two_answers_none_is_guessed_to_be_the_right_one(llama):
+    with pytest.raises(tunerhub.UserError, match=r"row 1: .* or several\. The reward's `column` can name one of"):
+        train(llama, [{"question": "2+2", "response": "5", "answer": "4"}], grpo(rewards={"exact_match": {}}))
+
+
+def test_a_prompt_that_begins_its_answer_is_refused(llama):
+    with pytest.raises(tunerhub.UserError, match="row 1: the prompt ends with a message of the assistant"):
+        prepared(llama, [{"prompt": [*QUESTION, {"role": "assistant", "content": "It is"}]}], grpo())
+
+
+@pytest.mark.parametrize(
+    ("row", "nodes", "message"),
+    [
+        ({"prompt": "one", "answer": "two"}, {"preprocessor.tgt_txt": "answr"}, "Did you mean 'answer'"),
+        ({"body": "one two"}, {"preprocessor.src_txt": "body"}, "Set preprocessor.type to text or to chat"),
+        ({"prompt": "one", "chosen_response": "two", "rejected_response": "three"}, {}, "can't tell the prompt and"),
+        ({"prompt": "one", "topic": "all about the numbers"}, {}, "add topic to preprocessor.ignore"),
+    ],
+)
+def test_distill_takes_no_row_for_a_prompt_that_may_be_something_else(llama, row, nodes, message):
+    with pytest.raises(tunerhub.UserError, match=message):
+        prepared(llama, [row], DISTILL | nodes)
+
+
+@pytest.mark.parametrize(("kind", "is_prompt"), [("text", False), ("chat", True)])
+def test_the_preprocessors_type_says_what_a_lone_column_is(llama, kind, is_prompt):
+    data = prepared(llama, [{"body": "one two"}], DISTILL | {"preprocessor": {"type": kind, "src_txt": "body"}})
+    assert data.train.are_unanswered.tolist() == [is_prompt]
+
+
+def test_samples_stop_at_the_templates_end_of_turn_although_the_model_has_another_end():
+    tokenizer = tiny_tokenizer(["<|im_start|>", "<|im_end|>"], "</s>")
+    base, end = tiny_model("base", tokenizer=tokenizer), tokenizer.convert_tokens_to_ids("<|im_end|>")
+    model = AutoModelForCausalLM.from_pretrained(base)
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, torch.tensor(end), 50))
+    nodes = grpo(rewards={"length": {}}) | NO_REPORT
+    result = tunerhub.train(model=model, tokenizer=tokenizer, data=[{"prompt": "one"}], work_dir="run", cfg=nodes)
+    assert (metrics()[0]["completion_length"], metrics()[0]["truncated"]) == (1, 0)
+    assert GenerationConfig.from_pretrained(result.model_dir).eos_token_id == [tokenizer.eos_token_id, end]
 
 
 def test_a_number_keeps_its_spelling_and_a_missing_value_is_none(llama):

@@ -124,6 +124,26 @@ def test_vocabularies_that_are_padded_differently_are_compared_on_their_tokens()
     assert_matches(result, *textbook(small, stock(large), width=len(tiny_tokenizer())))
 
 
+def test_a_sample_ends_at_padding_that_the_teacher_has_no_row_for(teacher):
+    train(tiny_model("wide", vocab_size=640), PROMPTS, PLAIN_SGD, distill(teacher))
+    assert all(row["completion_length"] < 4 and row["loss"] > 0 for row in metrics())
+
+
+def test_a_teacher_with_too_few_positions_for_the_samples_is_refused(student):
+    short = tiny_model("short", "gpt2", max_position_embeddings=64)
+    with pytest.raises(tunerhub.UserError, match=r"trainer\.teacher = 'short': .* has no more positions"):
+        train(student, [{"prompt": "one"}], distill(short, max_new_tokens=100))
+
+
+def test_eval_refuses_a_teacher_whose_weights_have_changed(student, cli):
+    train(student, ROWS, PLAIN_SGD, distill(tiny_model("teacher", seed=1)))
+    tiny_model("teacher", seed=2)
+    command = ["eval", "run", "--data", write_rows("val.jsonl", conversations(2, seed=1))]
+    status, _, err = cli(*command)
+    assert status == 2 and "has other weights than the teacher that the run had" in err
+    assert cli(*command, "--cfg", "trainer.teacher=teacher")[0] == 0
+
+
 def test_the_teacher_may_be_a_run_with_an_adapter(student, teacher):
     tuned = train(teacher, ROWS, PLAIN_SGD, work_dir="tuned")
     result = train(student, ROWS, PLAIN_SGD, distill("tuned"))

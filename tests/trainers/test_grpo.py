@@ -211,24 +211,36 @@ def test_eval_gives_each_reward_on_held_out_prompts_beside_the_baselines(model, 
     assert len(Path("out.jsonl").read_text().splitlines()) == 12
 
     status, _, err = cli("eval", "run", "--metrics", "perplexity", "--data", val, "--cfg", named)
-    assert status == 2 and "--cfg trainer.type=sft" in err
+    assert status == 2 and "--data and --cfg trainer.type=sft" in err
 
 
-def test_a_reward_that_fails_in_an_evaluation_costs_no_step(model):
-    broken = [True]
+def test_a_reward_that_fails_in_an_evaluation_costs_neither_a_step_nor_that_evaluation(model):
+    evaluations = [0.0, None, None, 1.0, 0.0, 1.0]  # Of the broken run, its two resumes, and the whole one.
 
     @tunerhub.register("rewards", "fragile")
     def fragile(samples):
-        return [1 / (sample.step > 0 or not broken) * len(sample.text) for sample in samples]
+        return [len(sample.text) for sample in samples] if samples[0].step else [1.0 * evaluations.pop(0)]
 
-    nodes = grpo(rewards={"fragile": {}}) | {"train.hooks.checkpoint": None}
-    with pytest.raises(tunerhub.RunError, match="val_dataset, row 1: the reward 'fragile' raised ZeroDivisionError"):
-        train(model, ROWS, SMALL, nodes, val=prompts(2, seed=1))
-    assert [row["step"] for row in metrics()] == [1, 2] and Path("run/checkpoints/step-000002").is_dir()
-    broken.clear()
-    resumed = train(model, ROWS, SMALL, nodes, val=prompts(2, seed=1), resume=True)
-    whole = train(model, ROWS, SMALL, nodes, val=prompts(2, seed=1), work_dir="whole")
+    hooks = {"train.hooks.evaluation.interval": 1, "train.hooks.checkpoint.best": "reward"}
+    run = partial(train, model, ROWS, SMALL, grpo(rewards={"fragile": {}}), hooks, val=prompts(1, seed=1))
+    for resume in (False, True):
+        with pytest.raises(tunerhub.RunError, match="val_dataset, row 1: the reward 'fragile' raised TypeError"):
+            run(resume=resume)
+        assert [row["step"] for row in metrics()] == [1, 2] and Path("run/checkpoints/step-000002").is_dir()
+    resumed, whole = run(resume=True), run(work_dir="whole")
     assert (resumed.model_dir / WEIGHTS).read_bytes() == (whole.model_dir / WEIGHTS).read_bytes()
+    assert metrics(key="eval_reward") == metrics("whole", "eval_reward") and resumed.metrics == whole.metrics
+    assert summary()["model_step"] == 2
+
+
+@pytest.mark.parametrize(("model_type", "config"), [("llama", {"attention_dropout": 0.2}), ("gpt2", {}), ("opt", {})])
+def test_dropout_is_off_so_that_nothing_is_clipped_before_a_weight_has_moved(model_type, config, capsys):
+    dropping = talkative_model("dropping", model_type=model_type, **config)
+    nodes = grpo(beta=0.1, updates_per_batch=2, epsilon=0.001) | {"tuner.dropout": 0.3, "train.max_steps": 3}
+    train(dropping, ROWS, SMALL, nodes)
+    first, _, third = metrics()
+    assert first["kl"] < 1e-9 and first["clipped"] == third["clipped"] == 0
+    assert "trains without dropout" in capsys.readouterr().err
 
 
 def test_a_trained_prompt_is_known_again_whatever_its_other_columns(model, cli):

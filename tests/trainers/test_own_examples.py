@@ -1,8 +1,13 @@
-"""A plugin's trainer makes its examples just before the update, by public names alone."""
+"""A plugin's trainer makes its examples just before the update, by public names alone; and others stay as they are."""
 
+import json
+import math
+from pathlib import Path
+
+import pytest
 import torch
 from sampled_support import log_probs, prompt_ids, prompts, stock, stock_sample, talkative_model
-from support import PLAIN_SGD, load, metrics, train, weight_gap
+from support import PLAIN_SGD, load, metrics, train, weight_gap, write_rows
 from transformers import AutoTokenizer
 
 import tunerhub
@@ -54,3 +59,31 @@ def test_a_plugin_learns_from_its_own_samples():
         optimizer.zero_grad()
     assert weight_gap(load(result.model_dir), model) < 1e-5
     assert all(row["best_mean"] < 0 for row in metrics())
+
+
+def test_a_plugins_own_options_named_rewards_and_sampler_stay_its_own(llama, chats, cli):
+    @tunerhub.register("trainers", "scaled")
+    class Scaled(tunerhub.Trainer):
+        class Options(tunerhub.Trainer.Options):
+            rewards: list[float]
+            sampler: str
+
+        def loss(self, scores):
+            return -scores.log_probs.sum() * self.options.rewards[0]
+
+    data = write_rows("chats.jsonl", chats)
+    nodes = ["trainer={type: scaled, rewards: [2.0], sampler: mine}", "train.hooks.report=null"]
+    assert cli("train", "--model", llama, "--data", data, "--work-dir", "run", "--cfg", *nodes)[0] == 0
+    shown = json.loads(cli("eval", "run", "--data", data, "--json")[1])["metrics"]
+    assert shown["loss"] == pytest.approx(2 * math.log(shown["perplexity"]))
+
+
+def test_the_baseline_imports_no_tuner_that_only_the_run_names(llama, chats, cli):
+    data = write_rows("chats.jsonl", chats)
+    first = train(llama, data, work_dir="first")
+    train(llama, data, {"tuner.init_from": str(first.model_dir)})
+    Path("marking.py").write_text("open('imported', 'w').close()")
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace("type: lora", "type: marking.py:Tuner"))
+    status, _, err = cli("eval", "run", "--data", data, "--baseline")
+    assert status == 2 and "never imports" in err and not Path("imported").exists()

@@ -22,6 +22,7 @@ from tunerhub.engines.footprint import placed
 from tunerhub.engines.replicated import Replicated
 from tunerhub.engines.snapshot import Snapshot
 from tunerhub.errors import UserError
+from tunerhub.models import dropout
 from tunerhub.optim.optimizers import Optimizer
 from tunerhub.optim.schedules import Schedule, Timeline
 from tunerhub.preprocessors import audit
@@ -97,6 +98,8 @@ def build_run(plan: RunPlan) -> Run:
     )
     if not any(weight.requires_grad for weight in builder.tuner.state(model).values()):
         raise UserError(f"tuner.type = {settings.tuner.name!r} left no weight to train.")
+    if not builder.trainer.uses_dropout and dropout.turn_off(model):
+        console.note(f"{settings.trainer.name} trains without dropout, since its samples are drawn without.")
     readout = load_readout(builder, plan.teacher, data.sets)
     executor = builder.build_executor(engine, model, builder.trainer, data.sets, optimizer, readout)
     run = Run(

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from tunerhub import console
 from tunerhub.build.builder import Builder
 from tunerhub.build.saved_model import SavedModel
@@ -11,10 +13,11 @@ from tunerhub.config.layers import Trust, from_python
 from tunerhub.data.store import Examples
 from tunerhub.errors import UserError
 from tunerhub.forward.readout import Readout
+from tunerhub.models.family import check_length
 from tunerhub.runs import signature
 from tunerhub.training.teacher import LoadedTeacher
 
-NODE = "trainer.teacher"
+TEACHER = "trainer.teacher"
 # What says where and how models run, and so holds for both.
 _SHARED = (
     *("hub", "model.attn_implementation", "model.device_map", "model.trust_remote_code", "model.use_kernels"),
@@ -34,14 +37,14 @@ def open_teacher(student: Builder) -> SavedModel | None:
     with _as_the_teachers(named.name):
         teacher = SavedModel(named.name, [from_python("the student", nodes, Trust.LITERAL)])
     if teacher.model_config.is_encoder_decoder:
-        raise UserError(f"{NODE} = {named.name!r} is an encoder-decoder, but a teacher must be a causal model.")
+        raise UserError(f"{TEACHER} = {named.name!r} is an encoder-decoder, but a teacher must be a causal model.")
     _check_vocabulary(teacher, student)
     return teacher
 
 
 def fingerprint(teacher: SavedModel | None) -> dict[str, str | None]:
     """For a run's signature."""
-    return {NODE: signature.weights(teacher.source, None)["model.name"]} if teacher else {}
+    return {TEACHER: signature.weights(teacher.source, None)["model.name"]} if teacher else {}
 
 
 def load_readout(student: Builder, teacher: SavedModel | None, data: Sequence[Examples]) -> Readout:
@@ -50,6 +53,9 @@ def load_readout(student: Builder, teacher: SavedModel | None, data: Sequence[Ex
         return student.trainer.readout(None)
     with _as_the_teachers(teacher.name):
         model = teacher.load().requires_grad_(False)
+        if any(np.any(student.trainer.new_tokens(rows)) for rows in data):  # Samples go on to the student's limit.
+            _, largest = student.at_their_largest(student.trainer, data)
+            check_length(model, teacher.length_limit, max(rows.longest for rows in largest))
         executor = teacher.build_executor(teacher.engine, model, student.trainer, data)
     bits = getattr(teacher.tuner.options, "bits", None)
     console.say(f"teacher: {teacher.name}{f', in {bits} bits' if bits else ''}; {executor.scorer.path}")
@@ -66,7 +72,7 @@ def _check_vocabulary(teacher: SavedModel, student: Builder) -> None:
     first = min(different)
     in_teacher, in_student = (repr(tokens[first]) if first in tokens else "missing" for tokens in (theirs, ours))
     raise UserError(
-        f"{NODE} = {teacher.name!r} has another tokenizer than {student.source.named.name or 'the student'}, so their "
+        f"{TEACHER} = {teacher.name!r} has another tokenizer than {student.source.named.name or 'the student'}, so their "
         f"probabilities don't compare. {len(different):,} ids differ: the first, {first}, is {in_teacher} for the "
         f"teacher and {in_student} for the student. Use a teacher of the student's family, and add no tokens. "
         "Or let this one write answers with `tunerhub predict`, and train on those."
@@ -82,5 +88,5 @@ def _as_the_teachers(name: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        message = str(error).replace("model.name", NODE).replace("model.revision", f"{NODE}_revision")
-        raise UserError(message if NODE in message else f"{NODE} = {name!r}: {message}") from error
+        message = str(error).replace("model.name", TEACHER).replace("model.revision", f"{TEACHER}_revision")
+        raise UserError(message if TEACHER in message else f"{TEACHER} = {name!r}: {message}") from error

@@ -22,6 +22,8 @@ def tune_for_training(builder: Builder, engine: Engine, data: Data, signature: S
     base_rows = embeddings.size(model)
     trained_rows = _add_token_rows(builder, data, model)
     new_ends = stopping.set_stop_tokens(model, builder.tokenizer, data.stats.stop_ids, builder.source)
+    if any(rows.are_unanswered.any() for rows in data.sets):
+        stopping.also_stop_on(model, data.preprocessor.answer_ends())
     if signature.learns_end_tokens:
         trained_rows.update(_end_token_rows(builder, engine, data, model, new_ends))
 

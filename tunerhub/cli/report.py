@@ -73,7 +73,7 @@ def closing(result: Result) -> None:
     merge = ["--merge"] if (result.model_dir / ADAPTER_CONFIG).exists() else []
     # `eval` runs no file that only the run names.
     types = {key: reward["type"] for key, reward in run.rewards.items()}
-    files = [f"trainer.rewards.{key}.type={file}" for key, file in types.items() if registry.is_file(file)]
+    files = [f"trainer.rewards.{key}.type={file}" for key, file in types.items() if registry.is_path(file)]
     stdout.print("next:")
     for command in (
         ["eval", name, *data, "--baseline", *(["--cfg", *files] if files else [])],

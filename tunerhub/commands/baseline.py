@@ -1,6 +1,7 @@
 """Finding the model that another was tuned from."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tunerhub import console
@@ -22,7 +23,8 @@ def find(saved: SavedModel, moved: str | None, given: Sequence[Layer]) -> SavedM
     name, nodes = _as_it_began(saved, start, moved)
     try:
         with console.silenced():  # What there is to say of it was said when the run began.
-            untuned = SavedModel(name, [from_python("the run", nodes, Trust.LITERAL), *given])
+            began = replace(from_python("the run", nodes, Trust.LITERAL), is_inherited=True)
+            untuned = SavedModel(name, [began, *given])
     except UserError as error:
         advice = "" if "--base" in str(error) else " If it has moved, name it with --base."
         raise UserError(f"what the model was tuned from can't be opened: {error}{advice}") from error

@@ -7,7 +7,7 @@ from typing import Any
 from tunerhub import console
 from tunerhub.build.facts import Scoring
 from tunerhub.build.saved_model import SavedModel, inherited_preprocessor, may_inherit
-from tunerhub.build.teacher import load_readout, open_teacher
+from tunerhub.build.teacher import TEACHER, fingerprint, load_readout, open_teacher
 from tunerhub.build.trainer_choice import check_examples
 from tunerhub.commands import baseline
 from tunerhub.config.layers import Layer, Trust, from_python
@@ -16,9 +16,10 @@ from tunerhub.config.tree import flattened
 from tunerhub.data.store import Examples
 from tunerhub.errors import UserError
 from tunerhub.forward.readout import LOG_PROBS, Readout
-from tunerhub.generation.stopping import stop_ids
+from tunerhub.generation.stopping import also_stop_on
 from tunerhub.metrics.base import Evaluation
 from tunerhub.models.quiet import quiet_libraries
+from tunerhub.models.source import are_other_weights
 from tunerhub.preprocessors import audit, pipeline
 from tunerhub.runs.folder import RunFolder
 from tunerhub.runs.saved import ROWS_IN_PYTHON, SavedConfig
@@ -85,7 +86,7 @@ def evaluate(request: Request, given: Sequence[Layer] = ()) -> Comparison:
     evaluation.check_metrics([*names, "exact_match"] if request.generates else names, examples, tuned.settings)
     if needs_reference:
         console.note(f"the rewards are relative to {start.name if start else 'the model itself'}.")
-    readout = load_readout(tuned, open_teacher(tuned), [examples]) if with_loss else LOG_PROBS
+    readout = load_readout(tuned, _teacher(tuned), [examples]) if with_loss else LOG_PROBS
 
     def load(saved: SavedModel) -> Executor:
         executor = _executor(saved, tuned, examples, readout)
@@ -111,8 +112,10 @@ def _open(request: Request, given: Sequence[Layer], needs_trainer: bool) -> tupl
     """The model with its run's data, preprocessor and trainer, and whether it had to do without that trainer."""
     run = RunFolder.behind(request.model)
     config = run.saved_config() if run else SavedConfig()
-    trainer = {key: value for key, value in config.trainer.items() if key != "sampler"}  # The model itself answers.
-    may_use = _may_inherit_trainer(trainer, given, needs_trainer)
+    trainer = dict(config.trainer)
+    if isinstance(trainer.get("sampler"), dict):  # The model itself answers.
+        del trainer["sampler"]
+    may_use = _may_inherit_trainer(config, given, needs_trainer)
     layers = []
     if run:
         nodes: dict[str, Any] = {"hub": config.hub, "dataset": config.dataset}
@@ -128,20 +131,33 @@ def _open(request: Request, given: Sequence[Layer], needs_trainer: bool) -> tupl
     return SavedModel(request.model, layers, scoring), bool(trainer) and not may_use
 
 
-def _may_inherit_trainer(trainer: dict[str, Any], given: Sequence[Layer], needed: bool) -> bool:
+def _may_inherit_trainer(config: SavedConfig, given: Sequence[Layer], needed: bool) -> bool:
     """Only with all its rewards. One that is typed takes the place of the run's, whose file then isn't run."""
     typed = {node: value for layer in given for node, value in flattened(dict(layer.items))}
-    if not may_inherit("trainers", "trainer", trainer.get("type"), given, needed):
+    name = config.trainer.get("type")
+    if not may_inherit("trainers", "trainer", name, given, needed):
         return False
-    if typed.get("trainer.type", trainer["type"]) != trainer["type"] and "rewards" in trainer:
+    if config.rewards and typed.get("trainer.type", name) != name:
         return False
-    for key, reward in (trainer.get("rewards") or {}).items():
+    for key, reward in config.rewards.items():
         node = f"trainer.rewards.{key}"
         is_typed = node in typed or f"{node}.type" in typed
-        name = reward.get("type", key) if isinstance(reward, dict) else reward
-        if reward and not (is_typed or may_inherit("rewards", node, str(name), given, needed)):
+        if not (is_typed or may_inherit("rewards", node, str(reward["type"]), given, needed)):
             return False
     return True
+
+
+def _teacher(tuned: SavedModel) -> SavedModel | None:
+    teacher = open_teacher(tuned)
+    entry = tuned.job.config.find(TEACHER)
+    if teacher and tuned.run and entry and entry.layer.is_inherited:
+        then, now = tuned.run.saved_summary().start.teacher, fingerprint(teacher)[TEACHER]
+        if are_other_weights(then or "", now or ""):
+            raise UserError(
+                f"{teacher.name} has other weights than the teacher that the run had. Name that one in "
+                f"--cfg {TEACHER}, or this one if that is meant."
+            )
+    return teacher
 
 
 def _without_trainer(given: Sequence[Layer]) -> list[Layer]:
@@ -169,7 +185,10 @@ def _examples(saved: SavedModel) -> Examples:
         raise UserError("the run's rows were passed in Python. Name a file of validation rows with --data.")
     val = pipeline.prepare(saved.settings, saved.encoder, validated_on=recorded).val
     if val is None or val.fingerprint() != recorded:
-        raise UserError("the run's data no longer gives the examples that it was validated on. Name some with --data.")
+        raise UserError(
+            f"with trainer.type = {saved.settings.trainer.name!r}, the run's data no longer gives the examples that it "
+            "was validated on. Name some with --data."
+        )
     console.say(f"data: the run's {len(val):,} validation examples")
     return val
 
@@ -198,8 +217,9 @@ def _count_trained(saved: SavedModel, examples: Examples) -> int | None:
 def _executor(saved: SavedModel, tuned: SavedModel, examples: Examples, readout: Readout) -> Executor:
     model = saved.load(tuned.tokenizer)
     if saved is not tuned:  # The baseline may end an answer as the data does, or as it always has.
-        stops = {*stop_ids(model), *tuned.encoder.preprocessor.stop_ids}
-        model.generation_config.eos_token_id = sorted(stops) or None
+        also_stop_on(model, tuned.encoder.preprocessor.stop_ids)
+    if examples.are_unanswered.any():
+        also_stop_on(model, tuned.encoder.preprocessor.answer_ends())
     return saved.build_executor(saved.engine, model, tuned.trainer, [examples], readout=readout)
 
 

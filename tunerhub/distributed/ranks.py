@@ -19,6 +19,7 @@ from tunerhub.distributed.watchdog import Failure, Watchdog
 from tunerhub.errors import RunError, Stopped, UserError, cause
 
 Value = TypeVar("Value")
+Error = TypeVar("Error", bound=Exception)
 
 # Outside a step a rank may wait as long as another takes to load or save. The watchdog notices a dead one.
 _UNTIMED = datetime.timedelta(days=7)
@@ -82,8 +83,18 @@ def on_main(work: Callable[[], Value]) -> Value:
             outcome[1] = error
     distributed.broadcast_object_list(outcome, 0, _world.control)
     if outcome[1]:
-        raise outcome[1]
+        raise on_all(outcome[1])
     return outcome[0]
+
+
+def on_all(error: Error) -> Error:
+    """Marks an error that every rank raises at the same point, so that they can still do something together."""
+    vars(error)["is_on_all_ranks"] = True
+    return error
+
+
+def is_on_all(error: Exception) -> bool:
+    return size() == 1 or "is_on_all_ranks" in vars(error)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ Kind = Literal["forward", "reverse", "jsd"]
 class Teacher(Protocol):
     tokens: int
     """How many the tokenizer has. Either model may have more rows, as padding."""
+    rows: int
 
     def states(self, examples: Sequence[Example]) -> dict[Example, Tensor]:
         """For each example, what the teacher's head reads before each target."""

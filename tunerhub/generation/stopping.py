@@ -59,6 +59,12 @@ def set_stop_tokens(
     return [index for index in new if index in trained]
 
 
+def also_stop_on(model: Any, ids: Collection[int]) -> None:
+    new = sorted(set(ids).difference(stop_ids(model)))
+    if new:
+        model.generation_config.eos_token_id = stop_ids(model) + new
+
+
 def _read(path: Path) -> GenerationConfig:
     try:
         return GenerationConfig.from_dict(read_json_object(path))

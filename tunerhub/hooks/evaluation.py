@@ -6,6 +6,7 @@ from pydantic import Field, PositiveInt
 
 from tunerhub.component import Mark
 from tunerhub.config.schema import Settings
+from tunerhub.distributed import ranks
 from tunerhub.errors import RunError
 from tunerhub.hooks.best_metric import MetricName
 from tunerhub.preprocessors.pipeline import Data
@@ -37,22 +38,26 @@ class Evaluating(Hook):
 
     def before_train(self, run: Run) -> None:
         self.clock = Clock(self.options.interval)
-        if self.options.at_start and run.step == 0:
+        if (self.options.at_start and run.step == 0) or run.state.owes_evaluation:
             self._evaluate(run)
 
     def after_step(self, run: Run) -> None:
         if self.clock.is_due(run):
-            self._evaluate(run)
+            self._evaluate_step(run)
 
     def after_last_step(self, run: Run) -> None:
-        self._evaluate(run)  # If this step has been evaluated, nothing is computed again.
+        self._evaluate_step(run)  # If this step has been evaluated, nothing is computed again.
 
     def _evaluate(self, run: Run) -> None:
-        if run.data.val is None or run.failure:
-            return
-        try:
+        if run.data.val is not None:
             run.evaluate(self.options.metrics, self.options.max_new_tokens)
-        except RunError as error:  # Such as a reward's, which all ranks hear of. The steps so far are sound.
-            if run.step == 0:
+
+    def _evaluate_step(self, run: Run) -> None:
+        try:
+            if not run.failure:
+                self._evaluate(run)
+        except RunError as error:  # Such as a reward's. The steps so far need not be made again.
+            if not ranks.is_on_all(error):
                 raise
             run.failure = error
+            run.state.owes_evaluation = True

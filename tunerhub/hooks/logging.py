@@ -31,7 +31,7 @@ class Logging(Hook):
         self.clock = Clock(self.options.interval)
         self.first_step = run.step
         self.started = time.monotonic()
-        if run.metrics:
+        if run.metrics and not run.state.owes_evaluation:  # That one is followed by after_eval.
             self.after_eval(run)
         if run.is_main and (console.stderr.is_terminal or console.stderr.is_jupyter):
             columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(24), TextColumn("{task.description}")

@@ -12,7 +12,7 @@ from tunerhub.preprocessors.chat import Chat
 from tunerhub.preprocessors.messages import Conversation, Message
 from tunerhub.preprocessors.text import Text, TextEncoder
 
-_CHAT, _TEXT, _TOKENS = "a prompt and an answer", "plain text", "token ids"
+CHAT, TEXT, TOKENS = "a prompt and an answer", "plain text", "token ids"
 _SHAPE_OF_TEXT = re.compile(r"([\d,]+ rows? read as )?text( \(.*\))?")  # A saved audit has the count too.
 
 
@@ -41,17 +41,17 @@ class Auto(Chat):
         columns = shapes.read_row(row, source, target)
         if source or target:
             unused = {*columns, *columns.nulls} - set(shapes.columns_in(source))
-            return _CHAT if target or unused & {*shapes.ANSWERS, "chosen"} else _TEXT
+            return CHAT if target or unused & {*shapes.ANSWERS, "chosen"} else TEXT
         if "input_ids" in columns:
-            return _TOKENS
-        return _TEXT if shapes.is_text(columns) else _CHAT
+            return TOKENS
+        return TEXT if shapes.is_text(columns) else CHAT
 
     def encode(self, row: dict[str, Any]) -> list[Example]:
         with keys.accounting(self.options.ignore):  # A provider's row may have keys to ignore.
             kind = self.kind_of(row)
-        if kind == _TEXT:
+        if kind == TEXT:
             return self.record(self._text_encoder.encode(row, self.length, self.reserved))
-        if kind == _TOKENS:
+        if kind == TOKENS:
             return self.record(self._token_encoder.encode(row))
         return super().encode(row)
 
@@ -63,18 +63,18 @@ class Auto(Chat):
     def prompt_of(self, row: dict[str, Any]) -> RowPrompt:
         with keys.accounting(self.options.ignore):
             kind = self._kind_without_answer(row)
-        if kind == _TEXT:
+        if kind == TEXT:
             return self._text_encoder.prompt_of(row)
-        if kind == _TOKENS:
+        if kind == TOKENS:
             return self._token_encoder.prompt_of(row)
         return super().prompt_of(row)
 
     def _kind_without_answer(self, row: dict[str, Any]) -> str:
         if self.options.src_txt and not self.options.tgt_txt:  # Only an answer's column would tell, so the run does.
-            return _TEXT if self._read_only_documents else _CHAT
+            return TEXT if self._read_only_documents else CHAT
         kind = self.kind_of(row)
         lacks_its_question = not cells.by_key(row).nulls.isdisjoint((*shapes.PROMPTS, *shapes.MESSAGES))
-        return _CHAT if kind == _TEXT and lacks_its_question else kind
+        return CHAT if kind == TEXT and lacks_its_question else kind
 
     def _write_prompt(self, conversation: Conversation) -> RowPrompt:
         if self.converses:

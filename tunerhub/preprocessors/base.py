@@ -45,8 +45,10 @@ class RowPrompt:
     """The row has no answer apart from its text, so the model continues all of it."""
     opening: str = ""
     """White space that ends the prompt's text, but that a tokenizer joins to the next word. The model writes it."""
-    answer: str | None = None
-    """The text of the row's own last answer, if it has one."""
+    answers: Sequence[str] = ()
+    """Each text that could be the row's own last answer."""
+    is_answered: bool = True
+    """False if it is certain that the row has no answer of any kind."""
     findings: Collection[tuple[Level, str]] = ()
     """What the audit should say of the row, if the prompt is trained on."""
 
@@ -128,6 +130,10 @@ class Preprocessor(Component):
         if self.tokenizer.decode(sequence.input_ids[end:].tolist(), skip_special_tokens=True).strip():
             raise RowError(f"the row goes on after its last answer. {advice}")
         return RowPrompt(sequence.input_ids[:start].tolist())
+
+    def answer_ends(self) -> set[int]:
+        """The tokens that its format ends an answer with. Samples stop there, although no row may show them."""
+        return set()
 
     def answer_text(self, ids: list[int]) -> str:
         """What the model generated."""

@@ -13,6 +13,7 @@ from tunerhub.preprocessors import adapting, questions, samples, shapes
 from tunerhub.preprocessors.base import Preprocessor, RowPrompt, Tools
 from tunerhub.preprocessors.calls import read_tools
 from tunerhub.preprocessors.conversations import NO_TEMPLATE, ChatEncoder, read_conversation
+from tunerhub.preprocessors.labelling import SOME_WORD
 from tunerhub.preprocessors.messages import Conversation, Message
 
 if TYPE_CHECKING:
@@ -61,7 +62,8 @@ class Chat(Preprocessor):
     def prompt_of(self, row: dict[str, Any]) -> RowPrompt:
         options = self.options
         asked = questions.read(row, options.src_txt, options.tgt_txt, options.ignore, options.train_on)
-        return replace(self._write_prompt(asked.conversation), unused=asked.unused, answer=asked.answer)
+        prompt = self._write_prompt(asked.conversation)
+        return replace(prompt, unused=asked.unused, answers=asked.answers, is_answered=asked.is_answered)
 
     def _write_prompt(self, conversation: Conversation) -> RowPrompt:
         return self.chat_encoder.prompt_of(conversation)
@@ -72,6 +74,10 @@ class Chat(Preprocessor):
 
     def prompt_ids(self, messages: list[Message], tools: Tools = ()) -> list[int]:
         return self.chat_encoder.prompt_ids(Conversation(messages, read_tools(tools)))
+
+    def answer_ends(self) -> set[int]:
+        turns = [{"role": role, "content": SOME_WORD} for role in ("user", "assistant") * 2]
+        return self.chat_encoder.encode(Conversation(turns), "assistant").stop_ids
 
     def answer_text(self, ids: list[int]) -> str:
         return self.chat_encoder.answer_text(ids)

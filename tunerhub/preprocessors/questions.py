@@ -22,7 +22,8 @@ class Question(NamedTuple):
     conversation: Conversation
     unused: list[str]
     """The columns that it leaves out."""
-    answer: str | None
+    answers: list[str]
+    is_answered: bool
 
 
 def read(
@@ -47,7 +48,10 @@ def read(
         conversation, _, used = shapes.recognise(asking, source, answer)
     used = {*used, *answers, *shapes.REASONING}
     unused = accounting.left_out(columns, used, "a conversation", are_named=bool(source or target))
-    return Question(before_last_answer(conversation), unused, _own_answer(conversation, columns, answers, target))
+    own = _own_answers(conversation, columns, answers, target)
+    lacks_target = bool(target) and set(shapes.columns_in(target)).isdisjoint(map(column_key, given))  # Misspelt?
+    is_answered = bool(own) or not answers.isdisjoint(columns) or lacks_target
+    return Question(before_last_answer(conversation), unused, own, is_answered)
 
 
 def before_last_answer(conversation: Conversation) -> Conversation:
@@ -61,19 +65,18 @@ def before_last_answer(conversation: Conversation) -> Conversation:
     return Conversation(messages, conversation.tools)
 
 
-def _own_answer(conversation: Conversation, row: Columns, answers: set[str], target: str | None) -> str | None:
+def _own_answers(conversation: Conversation, row: Columns, answers: set[str], target: str | None) -> list[str]:
     """An answer in messages is still in the conversation. One in a column was replaced by an empty one."""
     last = conversation.messages[-1]
-    if last["role"] == "assistant" and (last["content"].strip() or "tool_calls" in last):
-        return last["content"]
-    column = target or cells.first_of([name for name in shapes.ANSWERS if name in answers], row)
-    try:
-        value = cells.as_python(shapes.fill(column, row, "tgt_txt")) if column else None
-    except RowError:
-        return None
-    if not _says(value) or shapes.is_messages(value):
-        return None
-    return value if isinstance(value, str) else cells.as_json(value)
+    has_last = last["role"] == "assistant" and (last["content"].strip() or "tool_calls" in last)
+    texts = [last["content"]] if has_last else []
+    for column in [target] if target else [name for name in shapes.ANSWERS if name in answers and name in row]:
+        with suppress(RowError):
+            value = cells.as_python(shapes.fill(column, row, "tgt_txt"))
+            if _says(value) and not shapes.is_messages(value):
+                items = value if isinstance(value, list) else [value]
+                texts += [item if isinstance(item, str) else cells.as_json(item) for item in items]
+    return list(dict.fromkeys(texts))
 
 
 def _says(value: Any) -> bool:

@@ -112,7 +112,7 @@ class Seq2Seq(Preprocessor):
         if "input_ids" in columns and not (options.src_txt or options.tgt_txt):
             unused = accounting.left_out(columns, _TOKEN_COLUMNS, "token ids", are_named=True)
             return RowPrompt(self._source_ids(columns), unused=unused)
-        conversation, unused, _ = questions.read(row, options.src_txt, options.tgt_txt, options.ignore)
+        conversation, unused, *_ = questions.read(row, options.src_txt, options.tgt_txt, options.ignore)
         return RowPrompt(self.prompt_ids(self._checked(conversation)), conversation.messages, unused=unused)
 
     def _checked(self, conversation: Conversation) -> list[Message]:

@@ -1,12 +1,11 @@
 """Rows as prompts alone, for a trainer that samples their answers. Any preprocessor writes them, as for `predict`."""
 
-from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 from tunerhub.data.examples import IGNORE, Example, Extras
 from tunerhub.data.rows import Row, parse_cell
 from tunerhub.errors import RowError, some
-from tunerhub.preprocessors import cells
+from tunerhub.preprocessors import auto, cells
 from tunerhub.preprocessors.base import Encoded, RowPrompt
 from tunerhub.preprocessors.encoding import DataEncoder
 from tunerhub.preprocessors.prompts import prompt_of_edited
@@ -21,8 +20,14 @@ class Asked(NamedTuple):
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]]
     opening: str
-    answer: str | None
+    answers: list[str]
+    """Each text that could be the row's own answer."""
     row: dict[str, Any]
+
+    @property
+    def answer(self) -> str | None:
+        """None if there are several: a guess could reward a wrong one."""
+        return self.answers[0] if len(self.answers) == 1 else None
 
     @classmethod
     def of(cls, example: Example) -> "Asked":
@@ -31,7 +36,7 @@ class Asked(NamedTuple):
     @classmethod
     def in_extras(cls, extras: Extras) -> "Asked":
         row = {name: None if cells.is_null(value) else value for name, value in parse_cell(extras["row"]).items()}
-        return cls(extras["messages"], extras["tools"], extras["opening"], extras["answer"], row)
+        return cls(extras["messages"], extras["tools"], extras["opening"], extras["answers"], row)
 
 
 class PromptEncoder(DataEncoder):
@@ -44,11 +49,13 @@ class PromptEncoder(DataEncoder):
         return True
 
     def _as_examples(self, prompt: RowPrompt, row: Row) -> list[Example]:
+        if prompt.messages and prompt.messages[-1]["role"] == "assistant":
+            raise RowError("the prompt ends with a message of the assistant, but a sample is always a whole answer")
         extras = {
             "messages": prompt.messages,
             "tools": prompt.tools,
             "opening": prompt.opening,
-            "answer": prompt.answer,
+            "answers": prompt.answers,
             "row": cells.as_json(row.data),  # As text, in which numbers keep their spelling.
         }
         shape = "texts to continue" if prompt.is_document else "prompts"
@@ -66,13 +73,25 @@ class EitherEncoder(PromptEncoder):
     """A conversation that lacks its last answer is a prompt. All other rows are encoded as for sft."""
 
     def encode_row(self, row: Row) -> list[Example]:
-        with suppress(RowError):  # Encoding says what is wrong.
+        try:
             prompt = prompt_of_edited(self, row.data)
-            # A column that nothing reads may be the answer, misspelt.
-            if prompt.messages and prompt.answer is None and not prompt.unused:
-                return self._as_examples(prompt, row)
-        self.preprocessor.findings = set()
-        return DataEncoder.encode_row(self, row)
+        except RowError:  # Encoding says what is wrong.
+            prompt = None
+        if prompt is None or prompt.is_answered:
+            self.preprocessor.findings = set()
+            return DataEncoder.encode_row(self, row)
+        if self.preprocessor.kind_of(row.data) == auto.TEXT:
+            raise RowError(
+                "preprocessor.src_txt names a text with no answer. Is that a document to learn from, or a prompt to "
+                "answer? Set preprocessor.type to text or to chat"
+            )
+        if prompt.unused:
+            raise RowError(
+                f"the row has no answer, so it is a prompt, which has no use for the column {prompt.unused[0]!r}. If "
+                f"that is the answer, name it in preprocessor.tgt_txt. Else add {some(prompt.unused, 8)} to "
+                "preprocessor.ignore"
+            )
+        return self._as_examples(prompt, row)
 
     def is_usable(self, example: Example) -> bool:
         return bool(example.targets) or example.extras.keys() == set(Asked._fields)

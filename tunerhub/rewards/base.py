@@ -24,7 +24,7 @@ class Completion:
     row: dict[str, Any]
     """All the row's columns. One that only other rows have is None."""
     answer: str | None = None
-    """The row's own answer, if it has one."""
+    """The row's own answer, if it has just one."""
     place: str = ""
     """Where the row is, such as `sums.jsonl, line 3`."""
     step: int = 0

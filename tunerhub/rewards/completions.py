@@ -32,12 +32,12 @@ def completion(
 
 
 def own_answers(rows: Examples, preprocessor: Preprocessor) -> dict[int, Completion]:
-    """As if the model had written them, by the index of each row that has one."""
+    """As if the model had written them, by the index of each row that has one. Of several, the longest."""
     tokenizer = preprocessor.tokenizer
     stop_id = min(preprocessor.stop_ids) if preprocessor.stop_ids else end_id(tokenizer)
     samples = {}
     for index in range(len(rows)):
-        answer = unanswered(rows, index).answer
+        answer = max(Asked.in_extras(rows.extras(index)).answers, key=len, default=None)
         if answer is not None:
             ids = [*tokenizer.encode(answer, add_special_tokens=False), stop_id]
             sample = completion(rows, index, preprocessor, ids, finished=True, step=0)

@@ -111,7 +111,7 @@ class Comparing(Extracting):
         if column:
             raise RowError(f"it has no value in the column {column!r}")
         raise RowError(
-            f"it has no answer to compare with. The reward's `column` can name one of {', '.join(sample.row)}"
+            f"it has no answer to compare with, or several. The reward's `column` can name one of {', '.join(sample.row)}"
         )
 
 

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from tunerhub.rewards.base import Completion
 from tunerhub.rewards.matching import Comparing
 
 SECONDS = 5.0
+_ROWS_TRIED = 200
 _TIMED_OUT = 1  # The status that faulthandler exits with.
 
 
@@ -63,10 +65,22 @@ class Math(Comparing):
     """1 if the reply's final answer equals the right one by math-verify, and else 0. It needs tunerhub[math]."""
 
     _worker: _Worker | None = None
+    _tried = 0
+    _parsed = False
 
     def check(self, sample: Completion) -> None:
         self._worker = self._worker or _Worker()
         super().check(sample)
+        if not self._parsed and self._tried < _ROWS_TRIED:  # Parsing all of a large file would take minutes.
+            self._tried += 1
+            self._parsed = self.compare(self._right_answer(sample), "0") is not None
+
+    def check_columns(self, columns: Sequence[str]) -> None:
+        super().check_columns(columns)
+        if self._tried and not self._parsed:
+            raise UserError(
+                f"none of the first {self._tried} right answers is mathematics. For words, use exact_match."
+            )
 
     def compare(self, right: str, given: str) -> float | None:
         # A worker is kept only once it has answered, or after an interruption it would answer the question before.

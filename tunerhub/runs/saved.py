@@ -39,7 +39,9 @@ class SavedConfig(_Record):
     @property
     def rewards(self) -> dict[str, Any]:
         """The trainer's, by their keys. A run that has any is judged by them, and not by its loss."""
-        return {key: reward for key, reward in (self.trainer.get("rewards") or {}).items() if reward}
+        named = self.trainer.get("rewards")
+        items = named.items() if isinstance(named, dict) else ()  # A plugin's option of that name may be anything.
+        return {key: reward for key, reward in items if isinstance(reward, dict) and "type" in reward}
 
 
 class Start(_Record):
@@ -47,6 +49,7 @@ class Start(_Record):
 
     weights: str = ""
     is_adapter: bool = False
+    teacher: str | None = None
 
 
 class Audit(_Record):

@@ -32,6 +32,8 @@ class State:
     computed_tokens: int = 0
     train_seconds: float = 0.0
     stop_reason: str | None = None
+    owes_evaluation: bool = False
+    """Whether this step's evaluation failed, so that a resume begins with it."""
     best_step: int | None = None
     former_bests: list[int] = field(default_factory=list)
     """Steps that were the best by a metric that the run no longer follows."""

@@ -182,11 +182,12 @@ class Vllm(RolloutSampler):
             if gap <= most:
                 self._has_agreed = True
                 return
-        raise self._server().failure(
+        failure = self._server().failure(
             f"gives log-probabilities that differ from the model's by {gap:.3g} on average, more than "
             f"trainer.sampler.max_gap = {most:g}. It has another base model, or ignores the adapter or a part "
             "of it. If you know that it only rounds differently, raise that limit."
         )
+        raise ranks.on_all(failure)
 
 
 def _complete(server: Server, model: str, sample: Sample, policy: Policy) -> tuple[list[int], list[float]]:

@@ -66,6 +66,8 @@ class Trainer(Component):
     """How many updates in a row get the same rows."""
     keeps_start = False
     """Whether it calls `Policy.as_it_began`."""
+    uses_dropout: ClassVar[bool] = True
+    """False for a loss that compares the model with what `Policy` gives, which never has dropout."""
     teacher_name: TeacherName | None = None
     """A second model, for `readout`."""
 

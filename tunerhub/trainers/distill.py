@@ -70,6 +70,7 @@ class Distill(SamplingTrainer):
 
     def readout(self, teacher: Teacher | None) -> Readout:
         assert teacher is not None
+        self._teachers_rows = teacher.rows
         return Divergence(self.options.temperature, teacher=teacher, kind=self.options.divergence)
 
     def examples_for(self, rows: Examples, step: int, policy: Policy) -> Prepared:
@@ -98,6 +99,10 @@ class Distill(SamplingTrainer):
     def _with_samples(
         self, rows: Examples, sampled: NDArray[np.bool_], samples: list[Sample], step: int, policy: Policy
     ) -> Prepared:
+        for sample in samples:  # The teacher can't read a row of the student's padding, so a sample ends there.
+            unreadable = [place for place, token in enumerate(sample.ids) if token >= self._teachers_rows]
+            if unreadable:
+                sample.ids, sample.end = sample.ids[: unreadable[0]] + policy.stop_ids[:1], "stop"
         texts = [policy.preprocessor.answer_text(sample.answer_ids) for sample in samples]
         rollouts = sampling.rollouts_of(samples, texts, rows.select(sampled), step)
         examples = list(rows)

@@ -62,6 +62,7 @@ class Grpo(SamplingTrainer):
 
     reads = "prompts"
     metrics = ("reward",)
+    uses_dropout = False
 
     class Options(SamplingTrainer.Options):
         rewards: Annotated[dict[str, Choice], Slots("rewards", ())]
@@ -114,7 +115,8 @@ class Grpo(SamplingTrainer):
         return {key: reward.options.weight >= 0 for key, reward in self.judge.rewards.items()}
 
     def check(self, settings: Settings, data: Data) -> None:
-        steps = Sampler(settings.train, len(data.train), self.updates_per_batch)
+        with console.silenced():  # The run makes its own, and says what there is to say.
+            steps = Sampler(settings.train, len(data.train), self.updates_per_batch)
         self.judge.total_steps, self.judge.steps_per_epoch = steps.total_steps, steps.steps_per_epoch
         self.check_rows(data.train + data.val if data.val else data.train)
         super().check(settings, data)

@@ -92,7 +92,8 @@ def check_ended(samples: Sequence[Sample], rows: Examples) -> None:
     for number, sample in enumerate(samples):
         if sample.end not in ("stop", "length") or not sample.ids:
             place = rows.place(number * len(rows) // len(samples))
-            raise RunError(f"{place}: sampling failed: {sample.error or 'the sampler left it unfinished.'}")
+            reason = sample.error or "the sampler left it unfinished."
+            raise ranks.on_all(RunError(f"{place}: sampling failed: {reason}"))
 
 
 def rollouts_of(samples: Sequence[Sample], texts: Sequence[str], rows: Examples, step: int) -> list[Rollout]:

@@ -48,7 +48,7 @@ def check_metrics(names: Iterable[str], examples: Examples, settings: Settings) 
             place = examples.place(int(examples.are_unanswered.argmax()))
             raise UserError(
                 f"the metric {name!r} is of the rows' own answers, but trainer.type = {settings.trainer.name!r} "
-                f"reads {place} as a prompt alone. `tunerhub eval` gives it with --cfg trainer.type=sft."
+                f"reads {place} as a prompt alone. `tunerhub eval` gives it with --data and --cfg trainer.type=sft."
             )
 
 

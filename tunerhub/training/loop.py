@@ -19,13 +19,14 @@ from tunerhub.training.signals import Signals
 def train(run: Run, signals: Signals) -> None:
     run.policy.begin(run.work_dir, run.writer.tuner, signals)
     with ranks.timed(), allocator.keeping_freed_memory(run.engine.device.type):
+        if run.state.owes_evaluation:
+            _finish_evaluation(run)
         while not (signals.agree() or run.is_over):
             run.metrics = {}
             run.checkpoint_wanted = False
-            run.failure = None
             run.update = _step(run, signals)
             _tell_hooks(run)
-            _remember_metrics(run, run.update)
+            _remember_metrics(run, run.update.loss)
             if run.checkpoint_wanted or run.failure:
                 saving.save_checkpoint(run)
             if run.failure:
@@ -63,7 +64,9 @@ def _step(run: Run, signals: Signals) -> Update:
 def _prepare(run: Run, rows: Examples, step: int, signals: Signals) -> Prepared:
     try:
         return run.executor.trainer.examples_for(rows, step, run.policy)
-    except RunError:  # Such as a reward's or a server's. The steps so far are sound, and need not be made again.
+    except RunError as error:  # Such as a reward's or a server's. The steps so far need not be made again.
+        if not ranks.is_on_all(error):
+            raise
         saving.save_checkpoint(run)
         if signals.agree():  # A sampler stops waiting for its server at a signal.
             raise signals.exception() from None
@@ -85,9 +88,18 @@ def _tell_hooks(run: Run) -> None:
         run.agree()
 
 
-def _remember_metrics(run: Run, update: Update) -> None:
+def _finish_evaluation(run: Run) -> None:
+    """One that failed before the checkpoint has now been made, at the start. It may make this step the best."""
+    run.state.owes_evaluation = False
+    if run.metrics:
+        run.notify("after_eval")
+        run.agree()
+        _remember_metrics(run, run.state.metrics[run.step]["loss"])
+
+
+def _remember_metrics(run: Run, loss: float | None) -> None:
     best = {step: row for step, row in run.state.metrics.items() if step == run.state.best_step}
-    row = {"loss": update.loss} | {f"eval_{name}": value for name, value in run.metrics.items()}
+    row = {"loss": loss} | {f"eval_{name}": value for name, value in run.metrics.items()}
     run.state.metrics = best | {run.step: finite(row)}
 
 

@@ -34,7 +34,7 @@ def execute(run: Run, resume: bool) -> Result:
             console.note(f"{run.folder.path} has no checkpoint, so the run starts from the beginning.")
         run.status = "running"
         run.metrics = {}
-        run.error = None
+        run.error = run.failure = None
         run.state.train_seconds += seconds
         restarts.record(run.folder)
         with signals.held() as held, ranks.training(lambda: _failed(run)):

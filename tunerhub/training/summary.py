@@ -42,6 +42,7 @@ def write(run: Run, model_step: int | None = None, hooks_done: bool = False) -> 
         "start": {
             "weights": "".join(run.signature.contents[node] or "" for node in ("model.name", "tuner.init_from")),
             "is_adapter": run.writer.source.adapter is not None,
+            "teacher": run.signature.contents.get("trainer.teacher"),
         },
         "versions": versions(run.engine),
         "origins": _origins(run),

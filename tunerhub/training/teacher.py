@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from tunerhub.data.examples import Example
+from tunerhub.models import embeddings
 from tunerhub.models.placement import is_out_of_memory
 from tunerhub.training.executor import Executor
 
 
 class LoadedTeacher:
     def __init__(self, executor: Executor, tokens: int) -> None:
-        self.executor, self.tokens = executor, tokens
+        self.executor, self.tokens, self.rows = executor, tokens, embeddings.size(executor.model)
 
     def states(self, examples: Sequence[Example]) -> dict[Example, Tensor]:
         planner = self.executor.planner
