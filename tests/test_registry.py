@@ -90,6 +90,17 @@ def test_a_wrong_file_or_class_is_explained(name, message):
         registry.resolve("hooks", name)
 
 
+def test_a_file_may_import_its_neighbours_which_hide_no_library(monkeypatch):
+    monkeypatch.delitem(sys.modules, "colorsys", raising=False)
+    Path("my").mkdir()
+    Path("my/notes_beside.py").write_text(HOOK)
+    Path("my/colorsys.py").write_text("raise SystemExit")
+    Path("my/hook.py").write_text("import colorsys\nfrom notes_beside import Note")
+    search_path = list(sys.path)
+    assert registry.resolve("hooks", "my/hook.py:Note").__module__ == "notes_beside"
+    assert sys.path == search_path
+
+
 def test_two_claims_to_a_name_are_an_error_only_when_it_is_used(install, llama, chats):
     install("first-pkg", HOOK, hooks="note = Note")
     install("second-pkg", HOOK, hooks="note = Note")

@@ -260,5 +260,10 @@ def _import_file(path: Path, content: bytes) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    exec(compile(content, path, "exec", dont_inherit=True), vars(module))
+    # Its neighbours can be imported, but hide nothing. Later, a folder such as `wandb` would pass for a library.
+    sys.path.append(str(path.parent))
+    try:
+        exec(compile(content, path, "exec", dont_inherit=True), vars(module))
+    finally:
+        del sys.path[-1 - sys.path[::-1].index(str(path.parent))]
     return module

@@ -114,6 +114,14 @@ def test_a_dead_frozen_stuck_or_failing_rank_ends_the_others(python, what, reaso
             assert status == 1 and ("on purpose" if what == "raise" else reason) in err
 
 
+def test_a_sampler_that_fails_on_one_rank_ends_both(python):
+    sampler = f"{{type: '{ON_RANKS}:FailingAlone'}}"
+    trainer = f"trainer={{type: grpo, rewards: {{length: {{}}}}, group_size: 2, max_new_tokens: 2, sampler: {sampler}}}"
+    with ExitStack() as stack:
+        results = [outcome(rank, 120) for rank in by_hand(stack, python, "--cfg", trainer)]
+    assert [status for status, *_ in results] == [1, 1] and "it failed on purpose" in results[1][2], results
+
+
 def test_a_weight_of_the_wrong_shape_which_only_rank_0_reads_ends_both_ranks(python):
     weights = load_file(file := tiny_model("misshapen") / "model.safetensors")
     save_file(weights | {"model.norm.weight": weights["model.norm.weight"][:5]}, file, {"format": "pt"})

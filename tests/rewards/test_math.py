@@ -93,3 +93,10 @@ def test_without_the_extra_it_names_the_install_command_before_weights_load(llam
     data = write_rows("sums.jsonl", [{"question": "1 + 1?", "answer": 2}])
     status, _, said = cli("train", *flags(llama, data, "trainer.rewards.math={}"))
     assert status == 2 and 'pip install "tunerhub[math]"' in said and "not here" in said
+
+
+def test_answers_that_are_all_words_are_refused_before_weights_load(llama, cli, monkeypatch):
+    monkeypatch.setattr("tunerhub.build.builder.Builder.load_model", None)
+    data = write_rows("cities.jsonl", [{"question": "Where?", "answer": "nobody knows"}] * 2)
+    status, _, said = cli("train", *flags(llama, data, "trainer.rewards.math={}"))
+    assert status == 2 and "right answers is mathematics. For words, use exact_match" in said
