@@ -71,8 +71,9 @@ def _check_vocabulary(teacher: SavedModel, student: Builder) -> None:
         return
     first = min(different)
     in_teacher, in_student = (repr(tokens[first]) if first in tokens else "missing" for tokens in (theirs, ours))
+    student_name = student.source.named.name or "the student"
     raise UserError(
-        f"{TEACHER} = {teacher.name!r} has another tokenizer than {student.source.named.name or 'the student'}, so their "
+        f"{TEACHER} = {teacher.name!r} has another tokenizer than {student_name}, so their "
         f"probabilities don't compare. {len(different):,} ids differ: the first, {first}, is {in_teacher} for the "
         f"teacher and {in_student} for the student. Use a teacher of the student's family, and add no tokens. "
         "Or let this one write answers with `tunerhub predict`, and train on those."

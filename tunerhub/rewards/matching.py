@@ -110,9 +110,8 @@ class Comparing(Extracting):
             return text
         if column:
             raise RowError(f"it has no value in the column {column!r}")
-        raise RowError(
-            f"it has no answer to compare with, or several. The reward's `column` can name one of {', '.join(sample.row)}"
-        )
+        columns = ", ".join(sample.row)
+        raise RowError(f"it has no answer to compare with, or several. The reward's `column` can name one of {columns}")
 
 
 class ExactMatch(Comparing):
