@@ -14,7 +14,7 @@ CORE := \
 	tests/commands/test_export.py::test_a_merged_model_has_the_trained_logits_and_a_true_tie_flag
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install quickstart test test-fast test-oldest test-oldest-libraries check-gpu lint docs bench bench-answers bench-data bench-memory bench-dpo
+.PHONY: install quickstart test test-fast test-oldest test-oldest-libraries check-gpu lint docs bench bench-answers bench-data bench-memory
 .PHONY: bench-trl bench-grpo bench-grpo-learning bench-distill
 
 # Fills the target's folder, at the versions in the file $(1). Python's own pip takes twice as long. torch goes first
@@ -72,7 +72,7 @@ bench-answers: install
 bench-data: install
 	$(BIN)/python benchmarks/preparation.py $(SAMPLES)
 
-bench-trl bench-dpo: install
+bench-trl: install
 	$(BIN)/python benchmarks/against_trl.py $(OPTIONS)
 
 bench-grpo: install
