@@ -58,7 +58,7 @@ class Readout:
         return pick(logits if self.temperature == 1 else logits / self.temperature, targets, once)
 
     def scores(self, examples: Sequence[Example], rows: Tensor, router_loss: Tensor | None = None) -> Scores:
-        log_probs, *hits = rows.unbind(1)
+        log_probs, *hits = rows.T.contiguous()  # A strided column is summed in another order than a reference's.
         return Scores(examples, log_probs, router_loss, *hits)
 
 
