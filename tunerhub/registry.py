@@ -182,7 +182,8 @@ def resolve(kind: str, name: str, subject: str | None = None) -> type[Component]
     if is_path(name) and not candidates:
         candidates = [Claim(name, name.rpartition(":")[0], functools.partial(_at_path, name))]
     if not candidates:
-        raise UserError(f"{subject} is not {NOUNS[kind]}. {suggest(name, names(kind))}")
+        own = " Name your own as file.py:NAME or module:NAME." if "." in name else ""
+        raise UserError(f"{subject} is not {NOUNS[kind]}. {suggest(name, names(kind))}{own}")
     loaded = [_attempt(claim) for claim in candidates]
     # A package that has an entry point and also calls `register` claims the name twice for one class.
     if any(other is not loaded[0] for other in loaded):

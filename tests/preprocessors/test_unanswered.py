@@ -30,6 +30,7 @@ def stock_prompt(model, messages):
         ({"problem": "one and two?", "solution": "Add them.", "answer": "3", "label": 1}, ["3", "Add them."]),
         ({"prompt": QUESTION, "answer": ["3", "three"]}, ["3", "three"]),
         ({"prompt": QUESTION, "ground_truth": {"sum": 3}, "answer": None}, []),
+        ({"question": "one and two", "answer": "3", "prompt": QUESTION}, ["3"]),
         ({"messages": QUESTION, "solution": "3"}, ["3"]),
         (chat("one and two?", "three"), ["three"]),
         (chat("one and two?", "four") | {"answer": "three"}, ["four", "three"]),
@@ -45,6 +46,11 @@ def test_a_row_of_any_shape_gives_its_prompt_and_keeps_all_its_columns(llama, ro
 def test_of_two_answers_none_is_guessed_to_be_the_right_one(llama):
     with pytest.raises(tunerhub.UserError, match=r"row 1: .* or several\. The reward's `column` can name one of"):
         train(llama, [{"question": "2+2", "response": "5", "answer": "4"}], grpo(rewards={"exact_match": {}}))
+
+
+def test_of_two_prompts_none_is_guessed_and_only_the_rows_own_columns_are_named(llama):
+    with pytest.raises(tunerhub.UserError, match=r"can't tell the prompt from the columns question, prompt\. Set"):
+        prepared(llama, [{"question": "2+2", "answer": "4", "prompt": "Solve: 2+2"}], grpo())
 
 
 def test_a_prompt_that_begins_its_answer_is_refused(llama):

@@ -42,6 +42,15 @@ def test_the_page_has_prompts_answers_and_a_summary(llama, data, cli):
     assert "'rude' gives nothing" not in out and "3 of the examples are prompts" in out
 
 
+@pytest.mark.parametrize("form", [[], ["--json"]])
+def test_rewards_that_were_not_tried_are_not_passed_over_in_silence(llama, cli, form):
+    data = write_rows("rows.jsonl", [{"prompt": "One and two?", "ground_truth": "3"}])
+    reward = "trainer.rewards.exact_match.column=ground_truth"
+    assert "the rewards were not tried" in "".join(cli("preview", *form, *flags(llama, data, reward))[1:])
+    said = "".join(cli("preview", *form, *flags(llama, data, reward, "preprocessor.tgt_txt=ground_truth"))[1:])
+    assert "not tried" not in said and ('"exact_match": 1' if form else "exact_match 1") in said
+
+
 def test_distill_shows_answers_and_prompts_and_refuses_what_train_would(llama, data, cli):
     def preview(teacher, *nodes):
         return cli("preview", *flags(llama, data, "trainer.type=distill", f"trainer.teacher={teacher}", *nodes))

@@ -36,9 +36,8 @@ def preview(arguments: Namespace) -> None:
     in_file_order = train.select(np.argsort(train.records["start"], kind="stable"))
     if arguments.json:
         audit.announce(audit.findings(result.data))
-        for summary in result.reward_summary():
-            for warning in summary.warnings():
-                console.warn(warning)
+        for warning in result.reward_warnings(result.reward_summary()):
+            console.warn(warning)
         for _, example, verdict in _judged(result, in_file_order, arguments.rows):
             print(json.dumps(_as_json(example) | ({"rewards": verdict} if verdict else {})))
         return
@@ -82,8 +81,8 @@ def _show_rewards(result: command.Preview) -> None:
         stdout.print(f"\n── rewards of {len(summaries[0].values):,} rows' own answers", style="bold")
     for summary in summaries:
         stdout.print(Text(printable(str(summary))))
-        for warning in summary.warnings():
-            stdout.print(Text.assemble(("warning: ", "yellow"), printable(warning)))
+    for warning in result.reward_warnings(summaries):
+        stdout.print(Text.assemble(("warning: ", "yellow"), printable(warning)))
 
 
 def _show_example(example: Example, tokenizer: Any) -> None:

@@ -71,6 +71,15 @@ class Preview:
             summaries.append(RewardSummary(key, is_wanted, values))
         return summaries
 
+    def reward_warnings(self, summaries: list[RewardSummary]) -> Iterator[str]:
+        if "reward" in self.builder.trainer.metrics and not summaries:
+            yield (
+                "the rewards were not tried, since the rows have no answers of their own. If a column has them, name "
+                "it in preprocessor.tgt_txt."
+            )
+        for summary in summaries:
+            yield from summary.warnings()
+
     def computed_share(self) -> float:
         options = self.builder.settings.train
         sampler = self.builder.sampler_of(self.data)

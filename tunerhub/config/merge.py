@@ -23,6 +23,20 @@ _RIVALS = [
     ("train.warmup_ratio", "train.warmup_steps"),
     ("train.warmup_ratio", "train.warmup_curve"),
 ]
+_OTHER_NAMES = {
+    "train.optimizer.lr": ["lr", "learning_rate"],
+    "preprocessor.sequence_length": ["max_length", "max_prompt_length"],
+    "tuner.rank": ["r"],
+    "trainer.group_size": ["num_generations"],
+    "trainer.max_new_tokens": ["max_completion_length"],
+    "trainer.rewards": ["reward_funcs", "reward_weights"],
+    "trainer.loss": ["loss_type", "importance_sampling_level"],
+    "trainer.scale": ["scale_rewards"],
+    "trainer.updates_per_batch": ["num_iterations"],
+    "trainer.sampler": ["use_vllm"],
+    "trainer.teacher": ["teacher_model_name_or_path"],
+    "trainer.on_policy": ["lmbda"],
+}
 _NOT_USERS = (Trust.DEFAULTS, Trust.BUNDLE)
 
 
@@ -106,7 +120,8 @@ class _Merger:
         for value, layer in given:
             mapping = {} if values.is_null(value) else values.as_mapping(value)
             if mapping is None:
-                self.reject(node, Given(value, layer), f"is not valid: expected nodes under it, as in {node}.NAME.")
+                form = f"{node}.NAME.type=TYPE, or `NAME: {{type: TYPE}}` in a file" if removable else f"{node}.NAME"
+                self.reject(node, Given(value, layer), f"is not valid: expected nodes under it, as in {form}.")
             for key, item in dotted.split(mapping or {}):
                 if item is DELETED and not removable:
                     by_key[key] = []
@@ -295,5 +310,4 @@ def _homes() -> dict[str, str]:
         for key in getattr(info.annotation, "model_fields", ())
         if key not in ("type", "train")
     }
-    rate = "train.optimizer.lr"
-    return homes | {"lr": rate, "learning_rate": rate, "max_length": "preprocessor.sequence_length", "r": "tuner.rank"}
+    return homes | {name: node for node, names in _OTHER_NAMES.items() for name in names}

@@ -79,7 +79,7 @@ def prepare(
     options = settings.dataset
     preprocessor = encoder.preprocessor
     if options.val_size and (options.val or val_rows is not None):
-        raise UserError("dataset.val and dataset.val_size are both set. Give validation data, or hold some out.")
+        raise UserError("dataset.val and dataset.val_size are both set. To validate on the first, set the second to 0.")
     train_sources = _open(settings, "train", train_rows, encoder)
     val_sources = _open(settings, "val", val_rows, encoder)
     stats = DataStats()

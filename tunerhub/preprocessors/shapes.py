@@ -180,8 +180,13 @@ def _prompt_and_answer(row: cells.Columns, free: set[str], source: str | None, t
     answers = free.intersection(ANSWERS) or free & {"chosen"}
     if "instruction" in prompts and "output" in answers and "question" not in prompts:
         prompts, answers = {"instruction"}, {"output"}
+    if "prompt" in prompts and is_messages(row["prompt"]):  # TRL's, beside the column that it was made from.
+        prompts = {"prompt"}
     if (source or len(prompts) == 1) and (target or len(answers) == 1):
         return source or prompts.pop(), target or answers.pop()
+    if not source and len(prompts) > 1:
+        rivals = ", ".join(key for key in row if key in prompts)
+        raise RowError(f"can't tell the prompt from the columns {rivals}. {_ASK}")
     lacking: list[str] = []
     if not (source or prompts):
         lacking += PROMPTS + MESSAGES

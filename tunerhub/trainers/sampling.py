@@ -74,7 +74,7 @@ class SamplingTrainer(Trainer):
         if self._cut_short.rings(sample.end == "length" for sample in samples):
             console.warn(
                 f"step {step}: {self._cut_short} samples hit the limit on their length, so the model seldom learns "
-                f"from a whole answer. Raise trainer.max_new_tokens = {decoding.max_new_tokens}, or ask for less."
+                f"from a whole answer. Raise trainer.max_new_tokens above {decoding.max_new_tokens}, or ask for less."
             )
         return samples
 
