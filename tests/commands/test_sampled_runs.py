@@ -38,7 +38,7 @@ def test_every_command_opens_the_result_alone(cli, llama, chats, method, is_gone
     train(llama, rows, {"trainer": {"type": method, "max_new_tokens": 3} | options[method]})
     if is_gone:
         shutil.rmtree("private")
-    monkeypatch.setattr(registry, "_class_in_file", lambda name: pytest.fail(f"{name} was imported"))
+    monkeypatch.setattr(registry, "_at_path", lambda name: pytest.fail(f"{name} was imported"))
     monkeypatch.setattr(teacher, "SavedModel", lambda name, layers: pytest.fail(f"{name} was opened"))
 
     short = ("--max-new-tokens", 2)

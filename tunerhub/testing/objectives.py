@@ -69,7 +69,7 @@ def _evaluation(surprise: float) -> Evaluation:
     answers = [Answer(number, "What was ordered?", right, text, True) for number, text in enumerate(said)]
     hits = [values > -2 for values in log_probs]
     rejected = [torch.tensor([-2.0])] * len(examples)
-    measures = {"reward_margin": 1 - surprise, "reward_accuracy": 0.5}
+    measures = {"reward": 1 - surprise, "reward_margin": 1 - surprise, "reward_accuracy": 0.5}
     return Evaluation(-float(torch.cat(log_probs).mean()), examples, log_probs, hits, answers, rejected, measures)
 
 
