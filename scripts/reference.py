@@ -88,7 +88,7 @@ def table(fields: dict[str, FieldInfo]) -> str:
             slot = slot_of(field)
             marks = "R" * (Mark.ON_RESUME in field.metadata) + "B" * (Mark.IN_BUNDLE in field.metadata)
             kind = f"[{slot.kind}](#kind-{slot.kind})" if slot else values.describe(field.annotation)
-            value = {key: {} for key in slot.defaults} if isinstance(slot, Slots) else default_of(field)
+            value = slot.default if slot else default_of(field)
             default = "required" if field.is_required() and not slot else f"`{json.dumps(value)}`"
             if not is_section(field):
                 yield f"`{name}`", default, kind, marks, _one_line(field.description)

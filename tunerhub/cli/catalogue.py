@@ -47,7 +47,7 @@ def _default_and_kind(field: FieldInfo) -> tuple[object, str]:
         if isinstance(mark, Slot):
             return mark.default, f"one of `tunerhub list {mark.kind}`"
         if isinstance(mark, Slots):
-            return {key: {} for key in mark.defaults}, f"any of `tunerhub list {mark.kind}`, each under a key"
+            return mark.default, f"any of `tunerhub list {mark.kind}`, each under a key"
     return values.default(field), values.describe(field.annotation)
 
 

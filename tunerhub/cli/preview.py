@@ -69,9 +69,7 @@ def _judged(result: command.Preview, rows: Examples, most: int | None) -> Iterat
 
 def _show_verdict(example: Example, verdict: Verdict) -> None:
     given = (f"{key} does not apply" if value is None else f"{key} {value:.3g}" for key, value in verdict.items())
-    stdout.print(
-        Text.assemble(("own answer: ", "cyan"), printable(brief(max(Asked.of(example).answers, key=len), 300)))
-    )
+    stdout.print(Text.assemble(("own answer: ", "cyan"), printable(brief(Asked.of(example).longest_answer, 300))))
     stdout.print(Text.assemble(("rewards: ", "cyan"), printable(", ".join(given))))
 
 

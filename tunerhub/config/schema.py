@@ -41,6 +41,11 @@ class Slots:
     kind: str
     defaults: tuple[str, ...]
 
+    @property
+    def default(self) -> dict[str, dict[str, object]]:
+        """As a file would write it."""
+        return {key: {} for key in self.defaults}
+
 
 def _switch(value: object) -> object:
     return {"true": "on", "yes": "on", "false": "off", "no": "off"}.get(str(value).lower(), value)

@@ -29,6 +29,11 @@ class Asked(NamedTuple):
         """None if there are several: a guess could reward a wrong one."""
         return self.answers[0] if len(self.answers) == 1 else None
 
+    @property
+    def longest_answer(self) -> str | None:
+        """The one that `preview` shows, and tries the rewards on."""
+        return max(self.answers, key=len, default=None)
+
     @classmethod
     def of(cls, example: Example) -> "Asked":
         return cls.in_extras(example.extras)

@@ -37,7 +37,7 @@ def own_answers(rows: Examples, preprocessor: Preprocessor) -> dict[int, Complet
     stop_id = min(preprocessor.stop_ids) if preprocessor.stop_ids else end_id(tokenizer)
     samples = {}
     for index in range(len(rows)):
-        answer = max(Asked.in_extras(rows.extras(index)).answers, key=len, default=None)
+        answer = Asked.in_extras(rows.extras(index)).longest_answer
         if answer is not None:
             ids = [*tokenizer.encode(answer, add_special_tokens=False), stop_id]
             sample = completion(rows, index, preprocessor, ids, finished=True, step=0)
