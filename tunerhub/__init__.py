@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from tunerhub.metrics.base import Evaluation as Evaluation
     from tunerhub.metrics.base import Metric as Metric
     from tunerhub.models.family import ModelFamily as ModelFamily
+    from tunerhub.models.labels import Labels as Labels
     from tunerhub.models.layout import Layout as Layout
     from tunerhub.models.pieces import SentencePieces as SentencePieces
     from tunerhub.models.placement import Placement as Placement
@@ -83,6 +84,7 @@ _NAMES_BY_MODULE = {
     "hub": ["Location"],
     "metrics.base": ["Answer", "Evaluation", "Metric"],
     "models.family": ["ModelFamily"],
+    "models.labels": ["Labels"],
     "models.layout": ["Layout"],
     "models.pieces": ["SentencePieces"],
     "models.placement": ["Placement"],

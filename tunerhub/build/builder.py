@@ -1,13 +1,14 @@
 """Opening what a job names. train, preview, plan, eval, chat and export all get their parts here."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from tunerhub.build.job import Job
-from tunerhub.build.trainer_choice import check_examples
+from tunerhub.build.trainer_choice import check_examples, trainer_class
 from tunerhub.config.schema import TrainOptions
 from tunerhub.data.sampler import Sampler
 from tunerhub.data.store import Examples
@@ -18,8 +19,9 @@ from tunerhub.errors import UserError
 from tunerhub.export.model_folder import ModelWriter
 from tunerhub.forward.readout import LOG_PROBS, Readout
 from tunerhub.generation import stopping
-from tunerhub.models import overflow, quantised
+from tunerhub.models import classifier, overflow, parts, quantised
 from tunerhub.models.family import check_length, length_limit, needed_plugin
+from tunerhub.models.labels import Labels
 from tunerhub.models.placement import Placement, choose_dtype
 from tunerhub.optim.optimizers import Optimizer
 from tunerhub.preprocessors import pipeline
@@ -45,6 +47,9 @@ class Builder:
         self.model_config: Any = self.family.load_config(self.source) if model is None else model.config
         self.tokenizer: Any = self.family.load_tokenizer(self.source) if tokenizer is None else tokenizer
         self.length_limit = length_limit(self.model_config, self.tokenizer)
+        self.classifies = trainer_class(self.settings).reads == "texts"
+        """Whether the model has, or is to get, a head that scores whole texts."""
+        self.labels = self.stored_labels = self.source.labels()
 
     @cached_property
     def tuner(self) -> Tuner:
@@ -59,21 +64,29 @@ class Builder:
 
     def build_encoder(self, base_stop_ids: Sequence[int]) -> DataEncoder:
         """The preprocessor and its plugins, which may change the tokenizer."""
-        return pipeline.build_encoder(
+        padding = self.tokenizer.pad_token_id
+        encoder = pipeline.build_encoder(
             self.settings, self.tokenizer, self.model_config, self.length_limit, base_stop_ids, self.trainer.reads
         )
+        if self.classifies and not parts.is_encoder(self.model_config):
+            classifier.settle_padding(self.model_config, self.tokenizer, self.tokenizer.pad_token_id != padding)
+        return encoder
 
     def training_data(self, validated_on: str | None = None) -> pipeline.Data:
         """`validated_on` is the fingerprint of the validation examples, in a run that has begun."""
         objects = self.job.objects
         if objects.train_rows is None and not self.settings.dataset.train:
             raise UserError("there is a model but no training data. Name it with --data, or as dataset.train.")
-        known_ends = stopping.base_stop_ids(self.source, self.tokenizer, objects.model)
+        if self.classifies:
+            classifier.check_has_class(self.model_config, self.source.base.name)
+        known_ends = [] if self.classifies else stopping.base_stop_ids(self.source, self.tokenizer, objects.model)
         is_adapter = getattr(self.settings.tuner.component, "continues_adapters", False)
         encoder = self.build_encoder(known_ends if is_adapter else ())
         data = pipeline.prepare(self.settings, encoder, objects.train_rows, objects.val_rows, validated_on)
         for examples in data.sets:
             check_examples(self.settings, examples)
+        if self.classifies:
+            return replace(data, labels=self._choose_labels(data))
         if len(data.stats.stop_ids) == 1 and data.stats.stop_ids.isdisjoint(known_ends):
             data.preprocessor.adopt_end_token(*data.stats.stop_ids)
         return data
@@ -132,6 +145,23 @@ class Builder:
     def build_writer(self, model: Any, preprocessor: Preprocessor, tuner: Tuner) -> ModelWriter:
         plugin = self.needed_plugin(as_adapter=tuner.continues_adapters)
         return ModelWriter(model, preprocessor, tuner, self.settings, self.job.description, self.source, plugin)
+
+    def _choose_labels(self, data: pipeline.Data) -> Labels:
+        stored = self.stored_labels
+        self.labels = labels = self.trainer.choose_labels(data, stored)
+        if self.job.objects.model is not None and not (stored and len(stored.names) == len(labels.names)):
+            raise UserError(
+                "a model that is passed as an object keeps its head, so it must be an AutoModelForSequenceClassification "
+                f"with num_labels={len(labels.names)}. Or pass its name."
+            )
+        if self.source.adapter and stored and not labels.can_use_head_of(stored):
+            raise UserError(
+                f"{self.source.adapter.name} is an adapter whose head is for other labels than the data's. To give it "
+                "a new head, merge it first, with `tunerhub export --merge`."
+            )
+        classifier.configure(self.model_config, labels)
+        self.trainer.use_labels(labels)
+        return labels
 
     def _base_model(self, engine: Engine, place: Callable[[Placement], Placement]) -> Any:
         model = self.job.objects.model

@@ -20,8 +20,17 @@ from tunerhub.distributed import ranks
 from tunerhub.errors import RowError, UserError
 from tunerhub.models import family, parts
 from tunerhub.models.family import ModelFamily
-from tunerhub.models.source import ADAPTER_CONFIG, BUNDLE, ModelSource, are_other_weights, open_model
-from tunerhub.preprocessors import cells, pairs, shapes
+from tunerhub.models.labels import Labels
+from tunerhub.models.source import (
+    ADAPTER_CONFIG,
+    BUNDLE,
+    COLUMN_OPTIONS,
+    COLUMNS,
+    ModelSource,
+    are_other_weights,
+    open_model,
+)
+from tunerhub.preprocessors import cells, labelled_rows, pairs, shapes
 from tunerhub.preprocessors.encoding import is_blank
 from tunerhub.runs.signature import Signature
 from tunerhub.textfile import read_json_object
@@ -29,7 +38,7 @@ from tunerhub.tuners import adapter_files, lora
 
 MAX_BUNDLE_BYTES = 1 << 20
 _ROWS_LOOKED_AT = 20
-_COLUMNS = shapes.KNOWN.union(pairs.CHOSEN, pairs.REJECTED)
+_COLUMNS = shapes.KNOWN.union(pairs.CHOSEN, pairs.REJECTED, labelled_rows.LABELS)
 
 
 @dataclass
@@ -62,6 +71,8 @@ class Scoring:
 class Facts:
     source: ModelSource | None
     head: parts.HeadKind
+    labels: Labels | None
+    """Those of the model's head, if it is a classifier or a reward model already."""
     family: type[ModelFamily]
     model_layers: Sequence[Layer]
     """The family's defaults, the bundled configuration and an adapter's shape. They lie beneath the user's."""
@@ -96,15 +107,17 @@ def inspect(asked: Asked, objects: Objects, resume: bool, must_find: bool, scori
     family_class, family_name = _family(asked, source)
     bundle = _read_bundle(source) if source and options.use_config else {}
     description: dict[str, Any] = {key: bundle.pop(key) for key in ("framework", "task", "pipeline") if key in bundle}
-    head = parts.head_kind(source.config if source else {})
+    head = parts.head_kind(source.config | dict(options.config_overrides or {}) if source else {})
     return Facts(
         source=source,
         head=head,
+        labels=source.labels() if source else None,
         family=family_class,
         model_layers=[
             from_python(f"the {family_name} family", family_class.defaults, Trust.DEFAULTS),
             Layer(BUNDLE, tuple(bundle.items()), Trust.BUNDLE),
             *_adapter_layers(source),
+            *(_column_layers(source) if source and scoring else ()),
         ],
         description=description,
         revision=(revision, source.named.commit if source else None),
@@ -186,6 +199,13 @@ def _adapter_layers(source: ModelSource | None) -> list[Layer]:
     if overrides:
         nodes["model.config_overrides"] = overrides
     return [from_python("the adapter", nodes, Trust.LITERAL)]
+
+
+def _column_layers(source: ModelSource) -> list[Layer]:
+    """A classifier reads new rows as it read those of training, even where its run is not at hand."""
+    recorded = dict(source.record().get(COLUMNS) or {})
+    nodes = {f"preprocessor.{key}": recorded[key] for key in COLUMN_OPTIONS if key in recorded}
+    return [from_python("the model's record", nodes, Trust.LITERAL)] if nodes else []
 
 
 def _first_rows(asked: Asked, objects: Objects, may_download: bool, scoring: Scoring | None) -> list[cells.Columns]:

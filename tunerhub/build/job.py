@@ -71,7 +71,7 @@ def resolve(translated: Translated, asked: Asked, facts: Facts) -> tuple[Setting
     settings: Settings = config.build()
     if facts.source:
         _check_tuner(settings, facts.source)
-        check_head(settings, facts.head)
+        check_head(settings, facts)
     return settings, config
 
 

@@ -99,7 +99,8 @@ def build_run(plan: RunPlan) -> Run:
     if not any(weight.requires_grad for weight in builder.tuner.state(model).values()):
         raise UserError(f"tuner.type = {settings.tuner.name!r} left no weight to train.")
     if not builder.trainer.uses_dropout and dropout.turn_off(model):
-        console.note(f"{settings.trainer.name} trains without dropout, since its samples are drawn without.")
+        console.note(f"{settings.trainer.name} trains without dropout, since it compares with passes that have none.")
+    builder.trainer.load_helpers()
     readout = load_readout(builder, plan.teacher, data.sets)
     executor = builder.build_executor(engine, model, builder.trainer, data.sets, optimizer, readout)
     run = Run(
@@ -155,8 +156,12 @@ def _run_folder(work_dir: str | None, resume: bool) -> RunFolder:
 
 def _check_router(builder: Builder) -> None:
     has_router = hasattr(builder.model_config.get_text_config(), "output_router_logits")
-    if getattr(builder.settings.trainer.options, "router_loss", 0) and not has_router:
+    if not getattr(builder.settings.trainer.options, "router_loss", 0):
+        return
+    if not has_router:
         raise UserError("trainer.router_loss is set, but the model has no router.")
+    if builder.classifies:
+        raise UserError("trainer.router_loss is set, but transformers' classifiers don't compute that loss.")
 
 
 def _check_hooks(hooks: dict[str, Hook], builder: Builder, data: Data) -> None:
@@ -172,7 +177,7 @@ def _check_hooks(hooks: dict[str, Hook], builder: Builder, data: Data) -> None:
             continue
         if data.val is None:
             raise UserError(f"train.hooks.{key} follows a validation metric. Set --val-data or dataset.val_size.")
-        evaluation.check_metrics(hook.watches(), data.val, settings)
+        evaluation.check_metrics(hook.watches(), data.val, settings, data.labels)
         if not any(other.phase == "measure" for other in hooks.values()):
             raise UserError(f"train.hooks.{key} follows a validation metric, but train.hooks.evaluation is removed.")
 

@@ -17,12 +17,12 @@ from tunerhub.config.tree import flattened
 from tunerhub.data.examples import Example
 from tunerhub.data.stats import DataStats
 from tunerhub.engines.replicated import Replicated
-from tunerhub.errors import UserError
+from tunerhub.errors import UserError, some
 from tunerhub.forward import probe
 from tunerhub.generation import stopping
 from tunerhub.generation.limits import Limits
 from tunerhub.generation.sampler import Sampler
-from tunerhub.models import embeddings, overflow
+from tunerhub.models import classifier, embeddings, overflow
 from tunerhub.models.placement import Placement
 from tunerhub.models.quiet import quiet_libraries
 from tunerhub.preprocessors.base import Preprocessor
@@ -34,6 +34,10 @@ from tunerhub.runs.saved import SavedConfig
 from tunerhub.training.executor import may_save_memory
 
 _NO_NEW_TOKENS = from_python("using a model", {"preprocessor.plugins.special_tokens": None}, Trust.DEFAULTS)
+
+
+class NoHead(UserError):
+    """A model is asked to score texts, but was never trained to."""
 
 
 class SavedModel(Builder):
@@ -52,6 +56,28 @@ class SavedModel(Builder):
         self.has_adapter = bool(self.source.adapter or getattr(self.tuner.options, "init_from", None))
         self.has_grown = False
         """Whether `load` had to add rows to the base."""
+        if self.classifies:
+            self._open_head()
+
+    def _open_head(self) -> None:
+        if self.labels is None:
+            raise NoHead(
+                f"{self.name} has no head that scores texts. Give it one first, with `tunerhub train` and "
+                f"trainer.type={self.settings.trainer.name}."
+            )
+        if self.source.adapter:
+            classifier.configure(self.model_config, self.labels)
+        self.trainer.use_labels(self.labels)
+        self.encoder  # noqa: B018 (it settles the padding, which the config must have before the model loads)
+
+    def require_generation(self, wanted_by: str) -> None:
+        if not self.classifies:
+            return
+        command = console.command_line("tunerhub", "predict", self.name, "--data", "FILE", "--to", "scores.csv")
+        raise UserError(
+            f"{self.name} scores texts and writes none, so it is of no use to {wanted_by}. For a file of rows, use "
+            f"`{command}`; in a program, tunerhub.predict or transformers' text-classification pipeline."
+        )
 
     @property
     def placement(self) -> Placement:
@@ -97,7 +123,11 @@ class SavedModel(Builder):
                 size = len(tokenizer or self.tokenizer)
                 self.has_grown = size > embeddings.size(model)
                 embeddings.grow(model, size)
-            stopping.set_stop_tokens(model, self.tokenizer, (), self.source)
+            if not self.classifies:
+                stopping.set_stop_tokens(model, self.tokenizer, (), self.source)
+            elif classifier.unloaded_layers(model) and not self.has_adapter:
+                lacking = some(sorted(classifier.unloaded_layers(model)))
+                raise UserError(f"{self.name} has no weights of the right shape for {lacking}, which would be random.")
             return self.tuner.tune(model, [], self.source, self.family) if self.has_adapter else model
 
         gc.collect()  # A model that was used before holds its memory until its cycles are found.

@@ -1,6 +1,7 @@
 """A model with shapes and no weights, built from its config alone, and the path that it would probably take."""
 
 import copy
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tunerhub import console
 from tunerhub.config.schema import ModelOptions
-from tunerhub.forward import probe
+from tunerhub.forward import classifier_probe, probe
 from tunerhub.forward.attention import Unsupported
 from tunerhub.forward.head import Head
 from tunerhub.forward.scorer import ForwardPath
@@ -30,8 +31,9 @@ def model_of(config: Any, options: ModelOptions, placement: Placement) -> Any:
     stored = getattr(config, "quantization_config", None)
     bits = _bits(dict(stored or placement.quantization or {}))
     if bits:
-        for module in model.modules():
-            if isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings():
+        head = {part for module in parts.head_modules(model).values() for part in module.modules()}
+        for module in set(model.modules()) - head - {model.get_output_embeddings()}:
+            if isinstance(module, nn.Linear | Conv1D):
                 quantised.sketch(module, bits)
     elif stored:
         console.note("the model is stored quantised, but its weights are counted as if it were not.")
@@ -41,6 +43,11 @@ def model_of(config: Any, options: ModelOptions, placement: Placement) -> Any:
 def likely_path(model: Any, packing: str, longest: int, budget: int) -> ForwardPath:
     """What the probe would find, as far as the config and the model's class tell."""
     if packing == "off":
+        return ForwardPath()
+    if parts.classifies(model.config):
+        with suppress(Unsupported):
+            if model.is_backend_compatible():
+                return classifier_probe.packed_path(model, longest, budget)
         return ForwardPath()
     head = Head(model.get_output_embeddings(), embeddings.size(model))
     try:

@@ -36,8 +36,9 @@ def open_teacher(student: Builder) -> SavedModel | None:
         nodes["tuner"] = {"type": "qlora", "bits": named.bits}
     with _as_the_teachers(named.name):
         teacher = SavedModel(named.name, [from_python("the student", nodes, Trust.LITERAL)])
-    if teacher.model_config.is_encoder_decoder:
-        raise UserError(f"{TEACHER} = {named.name!r} is an encoder-decoder, but a teacher must be a causal model.")
+    if teacher.model_config.is_encoder_decoder or teacher.classifies:
+        kind = "a classifier" if teacher.classifies else "an encoder-decoder"
+        raise UserError(f"{TEACHER} = {named.name!r} is {kind}, but a teacher must be a causal model.")
     _check_vocabulary(teacher, student)
     return teacher
 

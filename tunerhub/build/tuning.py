@@ -10,7 +10,7 @@ from tunerhub.build.builder import Builder
 from tunerhub.engines.base import Engine
 from tunerhub.errors import UserError, some
 from tunerhub.generation import stopping
-from tunerhub.models import embeddings, end_tokens, padding
+from tunerhub.models import classifier, embeddings, end_tokens, padding, parts
 from tunerhub.preprocessors.pipeline import Data
 from tunerhub.runs.signature import Signature
 from tunerhub.tuners.full import Full
@@ -21,13 +21,14 @@ def tune_for_training(builder: Builder, engine: Engine, data: Data, signature: S
         raise UserError("model.device_map left some weights offloaded, and those can't take part in training.")
     base_rows = embeddings.size(model)
     trained_rows = _add_token_rows(builder, data, model)
-    new_ends = stopping.set_stop_tokens(model, builder.tokenizer, data.stats.stop_ids, builder.source)
-    if any(rows.are_unanswered.any() for rows in data.sets):
-        stopping.also_stop_on(model, data.preprocessor.answer_ends())
-    if signature.learns_end_tokens:
-        trained_rows.update(_end_token_rows(builder, engine, data, model, new_ends))
+    if data.labels:
+        stored = builder.stored_labels
+        has_other_labels = stored is not None and not data.labels.can_use_head_of(stored)
+        classifier.start_head(model, builder.settings.train.seed, has_other_labels)
+    else:
+        trained_rows.update(_learn_to_stop(builder, engine, data, signature, model))
 
-    pads = signature.pads_vocabulary and embeddings.size(model) > base_rows
+    pads = signature.pads_vocabulary and embeddings.size(model) > base_rows and not data.labels
     if pads and isinstance(builder.tuner, Full):
         padding.add_rows(model)
     torch.manual_seed(builder.settings.train.seed)  # The adapter starts the same whatever was loaded or added.
@@ -35,7 +36,19 @@ def tune_for_training(builder: Builder, engine: Engine, data: Data, signature: S
         tuned = builder.tuner.tune(model, sorted(trained_rows), builder.source, builder.family)
         if pads and builder.tuner.continues_adapters:
             padding.add_hidden_rows(model)
+    if not all(
+        any(weight.requires_grad for weight in part.parameters()) for part in parts.head_modules(model).values()
+    ):
+        raise UserError(f"tuner.type = {builder.settings.tuner.name!r} leaves the classifier's head frozen.")
     return tuned
+
+
+def _learn_to_stop(builder: Builder, engine: Engine, data: Data, signature: Signature, model: Any) -> list[int]:
+    """Returns the ids whose rows must train for that."""
+    new_ends = stopping.set_stop_tokens(model, builder.tokenizer, data.stats.stop_ids, builder.source)
+    if any(rows.are_unanswered.any() for rows in data.sets):
+        stopping.also_stop_on(model, data.preprocessor.answer_ends())
+    return _end_token_rows(builder, engine, data, model, new_ends) if signature.learns_end_tokens else []
 
 
 def _add_token_rows(builder: Builder, data: Data, model: Any) -> set[int]:

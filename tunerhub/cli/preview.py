@@ -20,28 +20,33 @@ from tunerhub.console import printable
 from tunerhub.data.examples import IGNORE, Example
 from tunerhub.data.store import Examples
 from tunerhub.errors import brief
+from tunerhub.models.labels import Labels
+from tunerhub.models.parts import is_encoder
 from tunerhub.preprocessors import audit
+from tunerhub.preprocessors.label_counts import LabelCounts
 from tunerhub.preprocessors.unanswered import Asked
 from tunerhub.rewards.judging import Verdict
 
 OPEN, CLOSE = "⟦", "⟧"
 _LONGEST_RUN = 1500
+_MOST_LABELS = 200
 _STYLES = {"shape": "", "note": "cyan", "removed": "cyan", "warning": "yellow", "incomplete": "red", "dropped": "red"}
 
 
 def preview(arguments: Namespace) -> None:
     with redirect_stdout(sys.stderr):  # A plugin may print.
         result = command.preview(layers_from(arguments), arguments.resume)
-    train = result.data.train
+    train, labels = result.data.train, result.data.labels
     in_file_order = train.select(np.argsort(train.records["start"], kind="stable"))
     if arguments.json:
         audit.announce(audit.findings(result.data))
         for warning in result.reward_warnings(result.reward_summary()):
             console.warn(warning)
         for _, example, verdict in _judged(result, in_file_order, arguments.rows):
-            print(json.dumps(_as_json(example) | ({"rewards": verdict} if verdict else {})))
+            shown = _scored_as_json(example, labels) if labels else _as_json(example)
+            print(json.dumps(shown | ({"rewards": verdict} if verdict else {})))
         return
-    if not train.are_unanswered.all():
+    if not (labels or train.are_unanswered.all()):
         marks = "in green" if _in_colour() else f"between {OPEN} and {CLOSE}"
         stdout.print(f"Tokens with loss are {marks}.", style="dim")
     if train.are_unanswered.any():
@@ -49,8 +54,8 @@ def preview(arguments: Namespace) -> None:
     for place, example, verdict in _judged(result, in_file_order, 3 if arguments.rows is None else arguments.rows):
         size = f"{len(example):,} tokens"
         title = f"{size}, {example.targets:,} with loss" if example.targets else f"a prompt of {size}"
-        stdout.print(f"\n── {printable(place)}: {title}", style="bold")
-        _show_example(example, result.data.preprocessor.tokenizer)
+        stdout.print(f"\n── {printable(place)}: {size if labels else title}", style="bold")
+        (_show_scored if labels else _show_example)(example, result.data.preprocessor.tokenizer)
         if verdict:
             _show_verdict(example, verdict)
     _show_rewards(result)
@@ -98,6 +103,24 @@ def _show_example(example: Example, tokenizer: Any) -> None:
         stdout.print(Text(f"extras: {printable(brief(_listed(example.extras), 200))}"))
 
 
+def _show_scored(example: Example, tokenizer: Any) -> None:
+    """For a classifier, which reads every token, and has loss on none."""
+    names = ("chosen:", "rejected:") if len(example.sequences) == 2 else ("text:",)
+    for name, side in zip(names, example.sequences, strict=True):
+        text = _shortened(tokenizer.decode(side.input_ids), len(side))
+        stdout.print(Text.assemble((f"{name} ", "cyan"), printable(text)))
+    if "label" in example.extras:
+        stdout.print(Text.assemble(("label: ", "cyan"), printable(brief(example.extras["label"], 300))))
+
+
+def _scored_as_json(example: Example, labels: Labels) -> dict[str, Any]:
+    names = ("input_ids", "rejected_input_ids")
+    shown = {name: side.input_ids for name, side in zip(names, example.sequences, strict=False)} | example.extras
+    if "label" in shown:
+        shown["label"] = labels.target(shown["label"])
+    return _listed(shown)
+
+
 def _as_json(example: Example) -> dict[str, Any]:
     first, *others = example.sequences
     shown: dict[str, Any] = {"input_ids": first.input_ids, "labels": first.labels}
@@ -126,15 +149,19 @@ def _marked(example: Example, tokenizer: Any) -> Text:
     for kind, run in groupby(kinds):
         start = end
         end += len(list(run))
-        piece = _decode(example.input_ids, start, end, tokenizer)
-        if len(piece) > _LONGEST_RUN:
-            piece = f"{piece[: _LONGEST_RUN // 2]} [… {end - start:,} tokens in all …] {piece[-_LONGEST_RUN // 2 :]}"
+        piece = _shortened(_decode(example.input_ids, start, end, tokenizer), end - start)
         if kind != "context":
             trained = piece if kind == "same" else tokenizer.decode(example.labels[start:end])
             text.append(printable(trained if _in_colour() else OPEN + trained + CLOSE), "green")
         if kind != "same":
             text.append(printable(piece), "dim")
     return text
+
+
+def _shortened(text: str, tokens: int) -> str:
+    if len(text) <= _LONGEST_RUN:
+        return text
+    return f"{text[: _LONGEST_RUN // 2]} [… {tokens:,} tokens in all …] {text[-_LONGEST_RUN // 2 :]}"
 
 
 def _decode(ids: Any, start: int, end: int, tokenizer: Any) -> str:
@@ -153,19 +180,19 @@ def _show_audit(result: command.Preview) -> None:
     stdout.print("\n── audit", style="bold")
     stdout.print(f"{data.stats.rows:,} rows gave {len(data.train):,} training examples{held_out}.")
     prompts = int(data.train.are_unanswered.sum())
-    if targets:
+    if targets and not data.labels:
         stdout.print(f"{tokens:,} tokens, of which {targets:,} ({targets / tokens:.0%}) have loss.")
     if prompts:
         stdout.print(f"{prompts:,} of the examples are prompts for the model to answer.")
-    elif not records["has_encoder_ids"].any():
+    elif not (records["has_encoder_ids"].any() or is_encoder(data.preprocessor.model_config)):
         share = result.computed_share()
         stdout.print(f"With shared prefixes computed once, {share:.0%} of the tokens go through the model.")
-    stdout.print("\nlength in tokens", style="bold")
     buckets = audit.histogram(data.train)
-    fullest = max(bucket.examples for bucket in buckets)
-    for bucket in buckets:
-        bar = "█" * math.ceil(30 * bucket.examples / fullest)
-        stdout.print(Text.assemble(f"{bucket.low:>7,} to {bucket.high:<7,}", (bar, "cyan"), f" {bucket.examples:,}"))
+    _show_bars("length in tokens", [(f"{bucket.low:>7,} to {bucket.high:<7,}", bucket.examples) for bucket in buckets])
+    if data.labels and data.labels.problem != "regression":
+        counts = LabelCounts(data.train).counts.most_common(_MOST_LABELS)
+        width = max(len(brief(name, 50)) for name, _ in counts)
+        _show_bars("labels", [(printable(f"{brief(name, 50):>{width}} "), count) for name, count in counts])
     stdout.print()
     findings = audit.findings(data)
     for finding in findings:
@@ -173,3 +200,10 @@ def _show_audit(result: command.Preview) -> None:
         stdout.print(Text.assemble((label, _STYLES[finding.level]), printable(audit.describe(finding))))
     if not any(finding.level in ("warning", "incomplete", "dropped") for finding in findings):
         stdout.print("No row is incomplete or dropped, and none is also in the validation data.")
+
+
+def _show_bars(title: str, counts: list[tuple[str, int]]) -> None:
+    stdout.print(f"\n{title}", style="bold")
+    fullest = max(count for _, count in counts)
+    for name, count in counts:
+        stdout.print(Text.assemble(name, ("█" * math.ceil(30 * count / fullest), "cyan"), f" {count:,}"))

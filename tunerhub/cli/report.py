@@ -74,10 +74,9 @@ def closing(result: Result) -> None:
     # `eval` runs no file that only the run names.
     types = {key: reward["type"] for key, reward in run.rewards.items()}
     files = [f"trainer.rewards.{key}.type={file}" for key, file in types.items() if registry.is_path(file)]
+    commands = [["eval", name, *data, "--baseline", *(["--cfg", *files] if files else [])], ["chat", name]]
+    if run.scores_texts:
+        commands = [["eval", name, *data], ["predict", name, "--data", "NEW_ROWS.csv", "--to", "predictions.csv"]]
     stdout.print("next:")
-    for command in (
-        ["eval", name, *data, "--baseline", *(["--cfg", *files] if files else [])],
-        ["chat", name],
-        ["export", name, "--to", str(Path(name, "export")), *merge],
-    ):
+    for command in [*commands, ["export", name, "--to", str(Path(name, "export")), *merge]]:
         stdout.print(printable(f"  tunerhub {console.command_line(*command)}"))

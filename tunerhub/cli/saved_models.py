@@ -18,6 +18,7 @@ from tunerhub.commands.chat import ChatSession, read_tools_file
 from tunerhub.console import printable
 from tunerhub.errors import UserError
 from tunerhub.generation.samples import Decoding
+from tunerhub.metrics.base import Evaluation
 from tunerhub.runs.folder import finite
 from tunerhub.runs.report.history import verdict
 
@@ -40,12 +41,34 @@ def evaluate(arguments: Namespace) -> None:
     if file:
         disk.write_new(file, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in _predictions(result)))
         console.say(f"the answers are in {file}")
+    by_label = _by_label(result.model.evaluation)
     if arguments.json:
         baseline = result.baseline and {"model": result.baseline.name, "metrics": finite(result.baseline.metrics)}
         shown = {"model": result.model.name, "examples": len(result.examples), "metrics": finite(result.model.metrics)}
+        shown |= {"labels": by_label} if by_label else {}
         print(json.dumps(shown | {"trained_examples": result.trained, "baseline": baseline}, indent=2))
     else:
         _show_metrics(result)
+        _show_labels(by_label)
+
+
+def _by_label(evaluation: Evaluation) -> dict[str, dict[str, float]]:
+    if not evaluation.labels or evaluation.labels.problem == "regression":
+        return {}
+    from tunerhub.metrics.classification import Predictions  # scikit-learn takes a while to import.
+
+    return {name: scores._asdict() for name, scores in Predictions.of(evaluation).by_label().items()}
+
+
+def _show_labels(by_label: dict[str, dict[str, float]]) -> None:
+    if not by_label:
+        return
+    rows = [("label", "precision", "recall", "f1", "examples")]
+    for name, scores in by_label.items():
+        precision, recall, f1, support = scores.values()
+        rows.append((name, f"{precision:.4f}", f"{recall:.4f}", f"{f1:.4f}", f"{support:,}"))
+    stdout.print()
+    columns(rows, ("cyan", "", "", "bold", "dim"))
 
 
 def _show_metrics(result: evaluating.Comparison) -> None:
@@ -68,13 +91,21 @@ def _show_metrics(result: evaluating.Comparison) -> None:
 
 
 def _predictions(result: evaluating.Comparison) -> Iterator[dict[str, Any]]:
-    baseline_answers = result.baseline.evaluation.answers if result.baseline else ()
-    untuned = {answer.example: answer.prediction for answer in baseline_answers}
-    for answer in result.model.evaluation.answers:
-        row = {"row": printable(str(result.examples.place(answer.example)))} | answer._asdict()
+    baseline_answers = _answers(result.baseline.evaluation, result.tokenizer) if result.baseline else ()
+    untuned = {answer["example"]: answer["prediction"] for answer in baseline_answers}
+    for answer in _answers(result.model.evaluation, result.tokenizer):
+        row = {"row": printable(str(result.examples.place(answer["example"])))} | answer
         if result.baseline:
-            row["baseline"] = untuned.get(answer.example)
+            row["baseline"] = untuned.get(answer["example"])
         yield row
+
+
+def _answers(evaluation: Evaluation, tokenizer: Any) -> Iterator[dict[str, Any]]:
+    if evaluation.labels is None:
+        return (answer._asdict() for answer in evaluation.answers)
+    from tunerhub.metrics.mistakes import beside_labels
+
+    return beside_labels(evaluation, tokenizer)
 
 
 def chat(arguments: Namespace) -> None:

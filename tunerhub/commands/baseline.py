@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tunerhub import console
-from tunerhub.build.saved_model import SavedModel
+from tunerhub.build.saved_model import NoHead, SavedModel
 from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.errors import UserError
 from tunerhub.models.source import ADAPTER_CONFIG, are_other_weights, find_model
@@ -21,13 +21,21 @@ def find(saved: SavedModel, moved: str | None, given: Sequence[Layer]) -> SavedM
     """Loaded as the tuned model is. `moved` is where its base is now, or the adapter that it continued."""
     start = saved.run.saved_summary().start if saved.run else Start()
     name, nodes = _as_it_began(saved, start, moved)
+    no_baseline = UserError(
+        f"--baseline needs a model with the same labels, but {saved.name} began with a new head, whose scores are "
+        "random. Leave the flag out."
+    )
     try:
         with console.silenced():  # What there is to say of it was said when the run began.
             began = replace(from_python("the run", nodes, Trust.LITERAL), is_inherited=True)
             untuned = SavedModel(name, [began, *given])
+    except NoHead:
+        raise no_baseline from None
     except UserError as error:
         advice = "" if "--base" in str(error) else " If it has moved, name it with --base."
         raise UserError(f"what the model was tuned from can't be opened: {error}{advice}") from error
+    if untuned.labels != saved.labels:
+        raise no_baseline
     init_from = nodes["tuner"].get("init_from")
     untuned.name = init_from or untuned.name
     weights = "".join(filter(None, signature.weights(untuned.source, init_from).values()))

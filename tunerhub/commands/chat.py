@@ -40,6 +40,7 @@ class ChatSession:
     ) -> None:
         with quiet_libraries():
             self.saved = SavedModel(name, [*inherited_preprocessor(name, given, whole=False), *given])
+            self.saved.require_generation("chat")
             self.preprocessor = self.saved.prompter()
             if tools:
                 self.preprocessor.prompt_ids([QUESTION], tools)  # One that takes none says so before the weights load.

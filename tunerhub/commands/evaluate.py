@@ -27,9 +27,9 @@ from tunerhub.training import evaluation
 from tunerhub.training.executor import Executor
 from tunerhub.training.policy import LivePolicy
 
-USUAL_METRICS = ("loss", "perplexity", "token_accuracy")
+_OF_TOKENS = ("perplexity", "token_accuracy")
 # The options that say where a file has its rows' parts, or name the run's plugins again.
-_READING = ("src_txt", "tgt_txt", "rejected_txt", "ignore", "type", "plugins")
+_READING = ("src_txt", "tgt_txt", "rejected_txt", "pair_txt", "label_separator", "ignore", "type", "plugins")
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ class Comparison:
     higher_is_better: dict[str, bool]
     trained: int | None
     """How many of the examples the model's run trained on. None without a run, or if that can't be told."""
+    tokenizer: Any
 
 
 @quiet_libraries()
@@ -69,6 +70,7 @@ def evaluate(request: Request, given: Sequence[Layer] = ()) -> Comparison:
     asks_for_loss = not metrics or any(metric.reads_trainer for metric in metrics)
     tuned, lacks_own_trainer = _open(request, given, asks_for_loss)
     trainer = tuned.trainer
+    generates &= not tuned.classifies  # A classifier's predictions come with any evaluation.
     # The loss comes with any metrics, unless it alone would need a second model, or would not be the run's.
     with_loss = asks_for_loss or not (trainer.needs_reference or trainer.teacher_name or lacks_own_trainer)
     needs_reference = trainer.needs_reference and with_loss
@@ -79,25 +81,25 @@ def evaluate(request: Request, given: Sequence[Layer] = ()) -> Comparison:
     check_examples(tuned.settings, examples)
     if with_loss:
         trainer.check_rows(examples)
-    usual = () if examples.are_unanswered.any() else USUAL_METRICS
+    usual = () if tuned.classifies or examples.are_unanswered.any() else _OF_TOKENS
     names = list(request.metrics or (*trainer.metrics, *usual))
     if with_loss:
         names.insert(0, "loss")
-    evaluation.check_metrics([*names, "exact_match"] if request.generates else names, examples, tuned.settings)
+    checked = [*names, "exact_match"] if request.generates and generates else names
+    evaluation.check_metrics(checked, examples, tuned.settings, tuned.labels)
     if needs_reference:
         console.note(f"the rewards are relative to {start.name if start else 'the model itself'}.")
     readout = load_readout(tuned, _teacher(tuned), [examples]) if with_loss else LOG_PROBS
 
-    def load(saved: SavedModel) -> Executor:
-        executor = _executor(saved, tuned, examples, readout)
+    def load(saved: SavedModel) -> LivePolicy:
+        policy = LivePolicy(_executor(saved, tuned, examples, readout), tuned.encoder.preprocessor)
         if needs_reference and saved is (start or tuned):
-            trainer.prepare(list(examples), executor.log_probs)
-        return executor
+            trainer.prepare_to_evaluate(examples, policy)
+        return policy
 
     def measure(saved: SavedModel) -> Measured:
-        policy = LivePolicy(load(saved), tuned.encoder.preprocessor)
-        result = evaluation.evaluate(policy, examples, generates, request.max_new_tokens, with_loss)
-        _say_what_is_missing(saved.name, result, len(examples) if generates else 0)
+        result = evaluation.evaluate(load(saved), examples, generates, request.max_new_tokens, with_loss)
+        _say_what_is_missing(saved.name, result, sum(map(trainer.is_wanted, examples)) if generates else 0)
         return Measured(saved.name, result, evaluation.compute(result, dict.fromkeys(names), trainer))
 
     if start and not request.baseline:
@@ -105,7 +107,7 @@ def evaluate(request: Request, given: Sequence[Layer] = ()) -> Comparison:
     before = measure(start) if start and request.baseline else None
     after = measure(tuned)
     directions = evaluation.directions(after.metrics, trainer)
-    return Comparison(examples, after, before, directions, _count_trained(tuned, examples))
+    return Comparison(examples, after, before, directions, _count_trained(tuned, examples), tuned.tokenizer)
 
 
 def _open(request: Request, given: Sequence[Layer], needs_trainer: bool) -> tuple[SavedModel, bool]:
@@ -216,7 +218,9 @@ def _count_trained(saved: SavedModel, examples: Examples) -> int | None:
 
 def _executor(saved: SavedModel, tuned: SavedModel, examples: Examples, readout: Readout) -> Executor:
     model = saved.load(tuned.tokenizer)
-    if saved is not tuned:  # The baseline may end an answer as the data does, or as it always has.
+    if (
+        saved is not tuned and not saved.classifies
+    ):  # The baseline may end an answer as the data does, or as it always has.
         also_stop_on(model, tuned.encoder.preprocessor.stop_ids)
     if examples.are_unanswered.any():
         also_stop_on(model, tuned.encoder.preprocessor.answer_ends())

@@ -21,6 +21,7 @@ from tunerhub.export.gguf.architectures import Network
 from tunerhub.export.gguf.modelfile import Modelfile
 from tunerhub.export.gguf.prompts import FileTokenizer
 from tunerhub.export.gguf.vocabulary import Vocabulary
+from tunerhub.models.parts import classifies
 from tunerhub.preprocessors import samples
 from tunerhub.preprocessors.chat import Chat
 from tunerhub.preprocessors.messages import Conversation
@@ -50,10 +51,13 @@ class Gguf(Format):
 
     @classmethod
     def check_model(cls, config: Any) -> None:
+        if classifies(config):
+            raise UserError("--format gguf is for models that write, but this one scores texts. Leave out --format.")
         Network(config)
 
     def __init__(self, request: Request, saved: SavedModel, given: Sequence[Layer]) -> None:
         super().__init__(request, saved, given)
+        self.check_model(saved.model_config)
         self.network = Network(saved.model_config)
         if getattr(saved.model_config, "quantization_config", None) and not saved.has_adapter:
             raise UserError(f"--format gguf can't write {request.model}, whose weights are stored quantised.")

@@ -77,7 +77,8 @@ def _write_checked(
         gap = check.compare(trained, probe.of_files(folder, reopened), tolerance)
     kind = "merged" if saved.has_adapter else "whole"
     what = f"a {kind} model in {_NAMES[dtype]}" if dtype else "an adapter"
-    said = f"Reopened with {how}, it has the trained model's prompt and stop tokens, and its logits differ by"
+    same = "labels and tokens" if saved.classifies else "prompt and stop tokens"
+    said = f"Reopened with {how}, it has the trained model's {same}, and its logits differ by"
     return Exported(what, f"{said} {gap:.2g} of their spread (at most {tolerance:g} passes).", gap)
 
 
@@ -107,6 +108,8 @@ def _unloaded_tensors(saved: SavedModel, model: Any) -> dict[str, torch.Tensor]:
     """Those that transformers never loads, from the model's folder, that which full tuning made it from, and so on."""
     if type(saved.family).load_model is not ModelFamily.load_model:
         return {}  # Such a family gives the tensors other names, and accounts for them all.
+    if saved.classifies:
+        return {}  # They would be the base's own head.
     kept: dict[str, torch.Tensor] = {}
     folder: Path | None = saved.source.base.folder
     seen = set()
@@ -180,7 +183,7 @@ def made_ready(saved: SavedModel, dtype: torch.dtype | None, context: int | None
     """`context` is the most tokens that the written model takes, if that is not the trained one's limit."""
     # On a CPU all is computed in fp32, so that the check sees the weights' rounding and no other.
     saved.engine.dtype = torch.float32 if saved.engine.device.type == "cpu" else dtype or saved.engine.dtype
-    probe = check.Probe(saved.prompter(), context or saved.length_limit, saved.placement)
+    probe = check.probe_for(saved.prompter(), context or saved.length_limit, saved.placement)
     model = saved.load()
     lost = None
     if dtype and any(weight.is_meta for weight in model.parameters()):
@@ -188,7 +191,7 @@ def made_ready(saved: SavedModel, dtype: torch.dtype | None, context: int | None
     trained = probe.of_trained(model)
     if dtype and saved.has_adapter:
         model, lost = _merged(saved, model, probe, trained.logits, dtype)
-        if saved.has_grown:
+        if saved.has_grown and not saved.classifies:
             padding.add_rows(model)
     if dtype and not getattr(model, "is_quantized", False):
         merge.cast(model, dtype)

@@ -100,7 +100,7 @@ def forecast(asked: Asked, hardware: Hardware, resume: bool = False) -> Forecast
     held = footprint(model, optimizer, sharding, dtype)
     teachers = teacher.weights if teacher else 0
     start = _snapshot_bytes(model, sharding) if trainer.keeps_start and device.type == "cpu" else 0
-    held = replace(held, weights=held.weights + teachers + start)
+    held = replace(held, weights=held.weights + teachers + start + trainer.helper_bytes(device))
 
     lengths = memory.Lengths.of(*largest)
     longest = max(examples.longest for examples in largest)

@@ -10,10 +10,11 @@ from tunerhub import console
 from tunerhub.build.saved_model import SavedModel
 from tunerhub.commands.export_format import Exported
 from tunerhub.export import prompting
-from tunerhub.export.card import Card, Sample, code
+from tunerhub.export.card import Card, Sample, ScoringSample, code
 from tunerhub.export.model_folder import RECORD_FORMAT, as_format
-from tunerhub.models import parts
-from tunerhub.models.source import ADAPTER_CONFIG, ADAPTER_RECORD
+from tunerhub.models import classifier, parts
+from tunerhub.models.labels import REWARD
+from tunerhub.models.source import ADAPTER_CONFIG, ADAPTER_RECORD, COLUMNS
 from tunerhub.preprocessors import cells, shapes
 from tunerhub.textfile import read_json_object
 
@@ -61,6 +62,8 @@ def write_record(folder: Path, saved: SavedModel, gap: float) -> None:
     form = prompt_format(saved)
     if form:
         record["prompt_format"] = form
+    if COLUMNS in saved.source.record():
+        record[COLUMNS] = saved.source.record()[COLUMNS]
     files = sorted({ADAPTER_RECORD, *(file.name for file in folder.iterdir())})
     path.write_text(json.dumps(record | {"logit_gap": gap, "files": files}, indent=2) + "\n", "utf-8")
 
@@ -84,17 +87,28 @@ def _results(saved: SavedModel, step: int | None) -> dict[str, Any]:
     return {key: value for key, value in measured.items() if key == headline or key.startswith("eval_")}
 
 
-def _sample(folder: Path, saved: SavedModel, whole: bool, plugin: str | None, form: str | None) -> Sample:
+def _sample(
+    folder: Path, saved: SavedModel, whole: bool, plugin: str | None, form: str | None
+) -> Sample | ScoringSample:
     preprocessor = saved.encoder.preprocessor
     loading = saved.settings.model
+    is_stock = not (plugin or loading.trust_remote_code or (loading.config_overrides and not whole))
+    quantization = None if whole else saved.tuner.place(saved.placement).quantization
+    if saved.classifies:
+        quantization = classifier.unquantised_head(quantization, saved.model_config)
+        return ScoringSample(
+            is_stock=is_stock and (whole or not saved.has_grown),
+            is_adapter=not whole,
+            uses_template=prompting.uses_template(preprocessor) and _scored_chats(saved),
+            adds_special_tokens=parts.is_encoder(saved.model_config),
+            quantization=quantization and _arguments(quantization),
+        )
     prompt = _GREETING
     if form:
         prompt = shapes.fill(form, cells.by_key(dict.fromkeys(shapes.columns_in(form), _GREETING)), "src_txt")
     if _affixes(saved):
         ids = preprocessor.prompt_ids([{"role": "user", "content": prompt}])
         prompt = saved.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-    is_stock = not (plugin or loading.trust_remote_code or (loading.config_overrides and not whole))
-    quantization = None if whole else saved.tuner.place(saved.placement).quantization
     return Sample(
         model_class=_model_class(folder, saved, whole) if is_stock else None,
         prompt=prompt,
@@ -104,6 +118,13 @@ def _sample(folder: Path, saved: SavedModel, whole: bool, plugin: str | None, fo
         quantization=quantization and _arguments(quantization),
         needs_own_code=loading.trust_remote_code,
     )
+
+
+def _scored_chats(saved: SavedModel) -> bool:
+    """Whether a classifier was trained on chats, by its run's audit."""
+    findings = saved.run.saved_summary().audit.findings if saved.run else []
+    shapes_read = " ".join(message for level, message in findings if level == "shape")
+    return "read as a chat" in shapes_read or (saved.labels == REWARD and "(plain texts)" not in shapes_read)
 
 
 def _model_class(folder: Path, saved: SavedModel, whole: bool) -> str:
@@ -135,13 +156,18 @@ def _base_on_hub(saved: SavedModel) -> dict[str, Any] | None:
 def _arguments(quantization: Any) -> dict[str, Any]:
     chosen = quantization.to_dict()
     four = ("load_in_4bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "bnb_4bit_compute_dtype")
-    return {key: chosen[key] for key in (four if chosen["load_in_4bit"] else ["load_in_8bit"])}
+    keys = [*(four if chosen["load_in_4bit"] else ["load_in_8bit"]), "llm_int8_skip_modules"]
+    return {key: chosen[key] for key in keys if chosen[key] is not None}
 
 
 def _adapter_remarks(folder: Path, saved: SavedModel) -> Iterator[str]:
     overrides = saved.settings.model.config_overrides
     if overrides:
         yield f"The base must be loaded with these changes to its config: {code(json.dumps(overrides))}."
+    if saved.classifies:
+        if saved.has_grown:
+            yield f"transformers' pipeline can't add an adapter's tokens. For that, use {code('tunerhub export --merge')}."
+        return
     adapter = read_json_object(folder / ADAPTER_CONFIG)
     # What vLLM's loader of adapters and llama.cpp's converter refuse, or would give the wrong scale.
     beyond_plain_lora = {

@@ -10,6 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 IGNORE = -100
+POOLED = -200
+"""In place of a label: the token is in a text that a classifier's head scores as a whole."""
+TOKEN_TYPES = "token_type_ids"
+"""The one extra that reaches the model: for an encoder, which text of a pair each token is in."""
 
 Ids = NDArray[np.int32]
 Extras = Mapping[str, Any]
@@ -30,7 +34,14 @@ class TokenSequence:
         return len(self.encoder_ids) + len(self.input_ids)
 
     @property
+    def is_pooled(self) -> bool:
+        """Whether a classifier reads it. It then has one target, which is at its last token."""
+        return len(self.labels) > 0 and bool(self.labels[-1] == POOLED)
+
+    @property
     def targets(self) -> int:
+        if self.is_pooled:
+            return 1
         return int(np.count_nonzero(self.labels[1:] != IGNORE))  # The first token is never predicted.
 
     @property
@@ -140,6 +151,13 @@ class Example:
             labels += np.int32(IGNORE).tobytes() * len(sequence.encoder_ids) + sequence.labels.tobytes()
         boundaries = b"/".join(b"|" * len(sequence) for sequence in self.sequences[:-1])
         return ids + labels + bytes(len(self.encoder_ids)) + boundaries
+
+
+def pooled(input_ids: ArrayLike, start: int = 0) -> TokenSequence:
+    """For a classifier. The tokens before `start` are a prompt, which other rows may have too."""
+    ids = np.array(input_ids, np.int32)
+    labels = np.where(np.arange(len(ids)) < min(start, len(ids) - 1), IGNORE, POOLED).astype(np.int32)
+    return TokenSequence(ids, labels, np.zeros(0, np.int32))
 
 
 def sequences_of(examples: Iterable[Example]) -> list[TokenSequence]:

@@ -33,7 +33,7 @@ class Batch:
     input_ids: Index
     """One row when packed; else a row a sequence, padded on the right."""
     predictors: Index
-    """For each target, example by example, the flat position of the token before it."""
+    """For each target, example by example, the flat position of the token before it. Or a pooled sequence's last."""
     targets: Index
     positions: Index | None = None
     """Packed only: each token's position in its own sequence."""
@@ -172,10 +172,14 @@ def _stacked(rows: Sequence[Ids]) -> Index:
 
 
 def _predictors(sequence: TokenSequence) -> Index:
+    if sequence.is_pooled:
+        return np.array([len(sequence.input_ids) - 1])
     return np.flatnonzero(sequence.labels[1:] != IGNORE)
 
 
 def _targets(sequences: Sequence[TokenSequence]) -> Index:
+    if sequences[0].is_pooled:
+        return np.zeros(0, np.int64)
     return np.concatenate([sequence.labels[_predictors(sequence) + 1] for sequence in sequences]).astype(np.int64)
 
 

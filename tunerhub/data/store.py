@@ -19,7 +19,7 @@ from pydantic import TypeAdapter
 from tunerhub import disk
 from tunerhub.config.schema import DatasetOptions
 from tunerhub.data.cache import MANIFEST, Cache, mark_in_use
-from tunerhub.data.examples import IGNORE, Example, Extras, Ids, TokenSequence
+from tunerhub.data.examples import IGNORE, POOLED, Example, Extras, Ids, TokenSequence
 from tunerhub.data.rows import Place
 from tunerhub.data.stats import DataStats
 from tunerhub.errors import UserError
@@ -75,7 +75,8 @@ class _Store:
             stored = np.array(self.ids[start : start + encoder_length + 2 * length])
             encoder_ids, rest = stored[:encoder_length], stored[encoder_length:]
             input_ids, labels = rest[:length], rest[length:]
-            labels[0] = IGNORE  # A plugin may have set it, but nothing comes before the first token.
+            if labels[0] != POOLED:
+                labels[0] = IGNORE  # A plugin may have set it, but nothing comes before the first token.
             sequences.append(TokenSequence(input_ids, labels, encoder_ids))
         return Example.of(sequences, self.read_extras(record))
 
@@ -144,6 +145,11 @@ class Examples:
 
     def all_have(self, extra: str) -> bool:
         return all(extra in store.manifest.extra_names for store in self.stores)
+
+    def were_split_from(self, other: "Examples") -> NDArray[np.bool_]:
+        """For each example, whether it was encoded together with the other set's, and then held out."""
+        is_shared = [any(store is theirs for theirs in other.stores) for store in self.stores]
+        return np.array(is_shared)[self.records["store"]]
 
     def select(self, which: NDArray[np.integer] | NDArray[np.bool_]) -> "Examples":
         return Examples(self.stores, self.records[which])
@@ -229,6 +235,17 @@ def load(key: str | None, options: DatasetOptions, fill: Fill) -> tuple[Examples
             found = _write(folder, fill) if cache.remove(key) else _write_unkept(fill)
     cache.trim(options.cache_gb * 1e9)
     return found
+
+
+def unkept(examples: Sequence[Example]) -> Examples:
+    """For examples that come from no file."""
+
+    def fill(writer: Writer) -> DataStats:
+        for number, example in enumerate(examples):
+            writer.add(example, Place("", number), source=0, unit=number)
+        return DataStats()
+
+    return _write_unkept(fill)[0]
 
 
 def _write_unkept(fill: Fill) -> tuple[Examples, DataStats]:

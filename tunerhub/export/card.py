@@ -10,6 +10,7 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from tunerhub.config.tree import flattened
+from tunerhub.models.source import CLASSIFIER_CONFIG
 
 _COUNTS = {"examples": "examples", "val_examples": "validation examples", "tokens": "tokens"}
 _SETTINGS = {
@@ -63,8 +64,7 @@ class Sample:
             return
         yield "tokenizer = AutoTokenizer.from_pretrained(name)"
         if self.quantization:
-            options = ", ".join(f"{key}={value!r}" for key, value in self.quantization.items())
-            yield f"bits = BitsAndBytesConfig({options})"
+            yield _bits(self.quantization)
         arguments = "name, quantization_config=bits" if self.quantization else "name"
         yield f"model = {self.model_class}.from_pretrained({arguments})"
 
@@ -88,6 +88,44 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class ScoringSample:
+    """Code that opens a classifier or a reward model, and scores a text as in training."""
+
+    is_stock: bool
+    """Otherwise only tunerhub can open it."""
+    is_adapter: bool
+    uses_template: bool
+    adds_special_tokens: bool
+    """Around a chat's text, as for an encoder."""
+    quantization: dict[str, Any] | None = None
+
+    def text(self, name: str) -> str:
+        named = f"name = {json.dumps(name, ensure_ascii=False)}"
+        if not self.is_stock:
+            row = {"prompt": "Hello!", "completion": "Hi."} if self.uses_template else {"text": "Hello!"}
+            return _block(f"import tunerhub\n\n{named}\nprint(tunerhub.predict(name, [{json.dumps(row)}]))", "python")
+        lines = [f"from transformers import {'BitsAndBytesConfig, ' if self.quantization else ''}pipeline"]
+        arguments = '"text-classification", name'
+        if self.is_adapter:
+            lines.append("from transformers.utils import cached_file")
+            arguments += f', config=cached_file(name, "{CLASSIFIER_CONFIG}")'
+        lines += ["", named]
+        if self.quantization:
+            lines.append(_bits(self.quantization))
+            arguments += ', model_kwargs={"quantization_config": bits}'
+        return _block("\n".join([*lines, f"score = pipeline({arguments})", *self._asking()]), "python")
+
+    def _asking(self) -> list[str]:
+        if not self.uses_template:
+            return ['print(score("Hello!", truncation=True))']
+        return [
+            'chat = [{"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "Hi."}]',
+            "text = score.tokenizer.apply_chat_template(chat, tokenize=False)",
+            f"print(score(text, add_special_tokens={self.adds_special_tokens}, truncation=True))",
+        ]
+
+
+@dataclass(frozen=True)
 class Commands:
     """What runs an export that is not for transformers, from its folder."""
 
@@ -106,7 +144,7 @@ class Card:
     base_is_on_hub: bool
     is_adapter: bool
     library: str
-    sample: Sample | Commands
+    sample: Sample | ScoringSample | Commands
     check: str
     remarks: list[str]
     """What a user must do or know to get the trained behaviour."""
@@ -121,7 +159,7 @@ class Card:
         about = ModelCardData(
             base_model=self.base if self.base_is_on_hub else None,
             library_name=self.library,
-            pipeline_tag="text-generation",
+            pipeline_tag="text-classification" if isinstance(self.sample, ScoringSample) else "text-generation",
             tags=["tunerhub", "lora"] if self.is_adapter else ["tunerhub"],
         )
         parts = [
@@ -172,6 +210,11 @@ def code(value: object) -> str:
     text = " ".join(str(value).split())
     fence = _fence(text, 1)
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def _bits(quantization: dict[str, Any]) -> str:
+    options = ", ".join(f"{key}={value!r}" for key, value in quantization.items())
+    return f"bits = BitsAndBytesConfig({options})"
 
 
 def _block(text: str, language: str) -> str:

@@ -1,5 +1,7 @@
 """Whether written files behave as the trained model did, when stock transformers and peft open them."""
 
+import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +14,10 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from tunerhub.errors import RunError, cause
 from tunerhub.export import prompting
 from tunerhub.generation.stopping import stop_ids
-from tunerhub.models import embeddings, parts
+from tunerhub.models import classifier, embeddings, parts
+from tunerhub.models.labels import Labels
 from tunerhub.models.placement import Placement, autocast
+from tunerhub.models.source import CLASSIFIER_CONFIG
 from tunerhub.preprocessors.base import Preprocessor
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.08}
@@ -22,6 +26,13 @@ INT8_TOLERANCE = 0.15
 _ADDED_TOKENS = 64
 _MEDIA_TOKENS = tuple(f"{medium}_token_{key}" for medium in ("image", "video", "audio") for key in ("id", "index"))
 _AUTO = {"CAUSAL_LM": peft.AutoPeftModelForCausalLM, "SEQ_2_SEQ_LM": peft.AutoPeftModelForSeq2SeqLM}
+_TEXTS = (
+    "Hello",
+    "What is 17 × 23? Réponds en français, 谢谢。",
+    "The parcel came late and the box was torn, but the lamp inside works well.",
+    "Why?",
+    "I would like to change the address on my account before the next order is sent.",
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,7 @@ class Behaviour:
     logits: Tensor
     prompts: list[list[int] | None]
     stop_ids: set[int]
+    labels: Labels | None = None
 
 
 class Probe:
@@ -66,6 +78,43 @@ class Probe:
         return logits[:, : len(self.preprocessor.tokenizer)]
 
 
+class ClassifierProbe(Probe):
+    """A few texts. Those that the files are asked about are in one batch, which their own tokenizer pads."""
+
+    def __init__(self, preprocessor: Preprocessor, limit: int | None, placement: Placement) -> None:
+        self.preprocessor, self.placement, self.limit = preprocessor, placement, limit
+        self.batches = [self._encoded(preprocessor.tokenizer, [text]) for text in _TEXTS]
+
+    def of_trained(self, model: Any) -> Behaviour:
+        return self._behaviour(model, self.preprocessor.tokenizer, self.batches)
+
+    def of_files(self, folder: Path, model: Any) -> Behaviour:
+        tokenizer = prompting.saved_tokenizer(folder, self.preprocessor)
+        return self._behaviour(model.eval(), tokenizer, [self._encoded(tokenizer, _TEXTS)])
+
+    def logits(self, model: Any) -> Tensor:
+        return self._logits(model, self.batches)
+
+    def _behaviour(self, model: Any, tokenizer: Any, batches: list[Any]) -> Behaviour:
+        prompts = [prompting.stock_ids(tokenizer, messages, self.preprocessor) for messages in prompting.PROBES]
+        return Behaviour(self._logits(model, batches), prompts, set(), Labels.in_config(model.config.to_dict()))
+
+    def _encoded(self, tokenizer: Any, texts: Sequence[str]) -> Any:
+        cutting = {"truncation": True, "max_length": self.limit} if self.limit else {}
+        return copy.deepcopy(tokenizer)(list(texts), padding=True, return_tensors="pt", **cutting)
+
+    @torch.no_grad()
+    def _logits(self, model: Any, batches: list[Any]) -> Tensor:
+        with autocast(self.placement.device, self.placement.dtype):
+            logits = torch.cat([model(**batch.to(model.device)).logits.float().cpu().flatten() for batch in batches])
+        # `gap` takes each row from its mean, but here a shift of all outputs is a difference too.
+        return torch.cat([logits, -logits])[None]
+
+
+def probe_for(preprocessor: Preprocessor, limit: int | None, placement: Placement) -> Probe:
+    return (ClassifierProbe if parts.classifies(preprocessor.model_config) else Probe)(preprocessor, limit, placement)
+
+
 def gap(trained: Tensor, other: Tensor) -> float:
     """The root mean square of the difference between two sets of logits, as a share of the first's own spread."""
     if trained.shape != other.shape:
@@ -87,7 +136,10 @@ def reopen(folder: Path, placement: Placement, device_map: Any = None, base_conf
     }
     try:
         if not (folder / "config.json").exists():
-            options |= {"quantization_config": placement.quantization} if placement.quantization else {}
+            if (folder / CLASSIFIER_CONFIG).exists():
+                base_config = AutoConfig.from_pretrained(folder / CLASSIFIER_CONFIG)
+            bits = classifier.unquantised_head(placement.quantization, base_config)
+            options |= {"quantization_config": bits} if bits else {}
             config = peft.PeftConfig.from_pretrained(folder)
             if base_config is not None:
                 return _on_changed_base(folder, config, base_config, options)
@@ -124,6 +176,8 @@ def compare(trained: Behaviour, files: Behaviour, tolerance: float, flag: str = 
         )
     if trained.prompts != files.prompts:
         problems.append("its tokenizer or template writes another prompt")
+    if trained.labels != files.labels:
+        problems.append("it has other labels")
     if trained.stop_ids != files.stop_ids:
         problems.append(f"it stops on {sorted(files.stop_ids)}, not {sorted(trained.stop_ids)}")
     if problems:

@@ -1,5 +1,6 @@
 """Writing a trained model with all that it needs to behave elsewhere as it did here."""
 
+import copy
 import json
 import re
 from dataclasses import dataclass
@@ -12,7 +13,16 @@ from tunerhub.config.schema import Settings
 from tunerhub.export import prompting
 from tunerhub.generation import stopping
 from tunerhub.hub import PROCESSOR_FILES
-from tunerhub.models.source import ADAPTER_CONFIG, ADAPTER_RECORD, BUNDLE, ModelSource
+from tunerhub.models import parts
+from tunerhub.models.source import (
+    ADAPTER_CONFIG,
+    ADAPTER_RECORD,
+    BUNDLE,
+    CLASSIFIER_CONFIG,
+    COLUMN_OPTIONS,
+    COLUMNS,
+    ModelSource,
+)
 from tunerhub.preprocessors.base import Preprocessor
 from tunerhub.runs.folder import is_bystander
 from tunerhub.tuners.base import Tuner
@@ -54,24 +64,42 @@ class ModelWriter:
 
     def _companions(self, folder: Path) -> None:
         self.preprocessor.tokenizer.save_pretrained(folder)
-        self.model.generation_config.to_json_file(folder / stopping.GENERATION)
+        is_adapter = (folder / ADAPTER_CONFIG).exists()
+        classifies = parts.classifies(self.model.config)
+        if not classifies:
+            self.model.generation_config.to_json_file(folder / stopping.GENERATION)
+        elif is_adapter:
+            self._config_for_base().to_json_file(folder / CLASSIFIER_CONFIG)
         for name, content in self._processor_files.items():
             (folder / name).write_bytes(content)
         options = self.settings.preprocessor.options
         safe = {key for key, info in type(options).model_fields.items() if Mark.IN_BUNDLE in info.metadata}
         preprocessing = options.model_dump(mode="json", include=safe - {"concatenate"}, exclude_defaults=True)
-        task = "text2text-generation" if self.model.config.is_encoder_decoder else "text-generation"
-        defaults = {"framework": "pytorch", "task": task, "pipeline": {"type": task}}
-        _write_json(folder / BUNDLE, defaults | self.description | {"preprocessor": preprocessing})
-        record = self._record(is_adapter=(folder / ADAPTER_CONFIG).exists())
+        task = parts.task(self.model.config)
+        description = {"framework": "pytorch", "task": task, "pipeline": {"type": task}}
+        description |= {} if classifies else self.description  # The base's may be a language model's.
+        _write_json(folder / BUNDLE, description | {"preprocessor": preprocessing})
+        record = self._record(is_adapter)
         if record:
             _write_json(folder / ADAPTER_RECORD, {"format": RECORD_FORMAT} | record)
+
+    def _config_for_base(self) -> Any:
+        """The model's, less what only says how it was loaded here."""
+        config = copy.deepcopy(self.model.config)
+        if "quantization_config" not in self.source.config:
+            vars(config).pop("quantization_config", None)
+        stored_text = self.source.config.get("text_config") or self.source.config
+        text = config.get_text_config()
+        text.vocab_size = stored_text.get("vocab_size", text.vocab_size)  # Added tokens' rows are the adapter's.
+        config.dtype = self.source.config.get("dtype") or self.source.config.get("torch_dtype")
+        return config
 
     def _record(self, is_adapter: bool) -> dict[str, Any]:
         source_text = getattr(self.settings.preprocessor.options, "src_txt", None)
         noted = {
             "plugin": self.plugin,
             "prompt_format": as_format(source_text),
+            COLUMNS: self._columns() if parts.classifies(self.model.config) else None,
             stopping.RECORDED: list(self.preprocessor.base_stop_ids),
         }
         record: dict[str, Any] = {key: value for key, value in noted.items() if value}
@@ -81,6 +109,11 @@ class ModelWriter:
             record["bits"] = getattr(self.tuner.options, "bits", None)
             record["config_overrides"] = self.settings.model.config_overrides
         return record
+
+    def _columns(self) -> dict[str, Any]:
+        """What a classifier reads of a row depends on these, so they go wherever it does."""
+        options = self.settings.preprocessor.options
+        return {key: getattr(options, key) for key in COLUMN_OPTIONS if getattr(options, key, None)}
 
 
 def as_format(source_text: object) -> str | None:

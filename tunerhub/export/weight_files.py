@@ -11,13 +11,12 @@ import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save
 from torch import Tensor
-from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from tunerhub.models import deferred
-from tunerhub.tuners.base import Tuner
+from tunerhub.tuners.base import Tuner, blank_generation_config
 
 SHARD_BYTES = 5 * 10**9
 
@@ -78,15 +77,12 @@ def _has_reverse(rule: Any) -> bool:
 
 
 def _save_all_but_weights(model: Any, folder: Path) -> None:
-    # transformers refuses some generation configs that it loads, and a quantiser would put the weights back.
-    generation_config = model.generation_config
     quantizer = getattr(model, "hf_quantizer", None)
-    model.generation_config = GenerationConfig()
-    model.hf_quantizer = None
+    model.hf_quantizer = None  # It would put the weights back.
     try:
-        model.save_pretrained(folder, state_dict={})
+        with blank_generation_config(model):
+            model.save_pretrained(folder, state_dict={})
     finally:
-        model.generation_config = generation_config
         model.hf_quantizer = quantizer
 
 

@@ -102,7 +102,8 @@ class _Widths:
 
 
 def estimate(model: Any, path: ForwardPath, dtype: torch.dtype, device: torch.device, longest: int) -> Needs:
-    model = model.get_base_model() if hasattr(model, "peft_config") else model
+    model = parts.without_adapter(model)
+    outputs = model.config.num_labels if parts.classifies(model.config) else embeddings.size(model)
     widths = _Widths.of(model.config)
     size = dtype.itemsize
     text = parts.language_model(model)
@@ -130,8 +131,8 @@ def estimate(model: Any, path: ForwardPath, dtype: torch.dtype, device: torch.de
         in_one_call=scores if path.packed else Cost(),
         scoring=_scoring(model, widths, size),
         # The head's output, its copy in fp32, and the log-probabilities; or all that and their gradients.
-        logits=Cost(per_token=embeddings.size(model) * (size % _FP32 + (2 if path.head else 4) * _FP32)),
-        chunk=head.chunk_logits(device) / embeddings.size(model) if path.head else float("inf"),
+        logits=Cost(per_token=outputs * (size % _FP32 + (2 if path.head else 4) * _FP32)),
+        chunk=head.chunk_logits(device) / outputs if path.head else float("inf"),
         longest=longest,
     )
 

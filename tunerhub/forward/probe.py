@@ -1,8 +1,9 @@
 """The start-up self-check: the fast path is used only as far as the loaded model proves it right."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -32,7 +33,7 @@ def choose_path(
     model: Any, data: Iterable[Example], mode: str, dtype: torch.dtype, longest: int, budget: int
 ) -> ForwardPath:
     """`mode` is train.packing. It runs inside `Engine.call`, and all ranks come to the same verdict."""
-    probe = _Probe(model, data, dtype, longest)
+    probe = Probe(model, data, dtype, longest)
     config = model.config.get_text_config()
     path = ForwardPath()
     if mode != "off":
@@ -49,9 +50,14 @@ def choose_path(
             probe.check_agreement(packed, packing.tree(probe.examples))
             probe.check_isolation(packed)
             return packed
+    return padded_if(partial(probe.check_agreement, path, packing.rectangle(probe.examples)), path, config, longest)
+
+
+def padded_if(check_padding: Callable[[], None], path: ForwardPath, config: Any, longest: int) -> ForwardPath:
+    """The plain path, with a pass for each example unless the check finds that padding changes nothing."""
     try:
         _check_rope(config, longest)
-        probe.check_agreement(path, packing.rectangle(probe.examples))
+        check_padding()
     except Unsupported as reason:
         console.note(f"each example gets a pass of its own, because the model can't be padded: {reason}.")
         return replace(path, unpadded=True)
@@ -120,7 +126,9 @@ def gaps(expected: Tensor, actual: Tensor) -> Tensor:
     return (difference - difference.mean(-1, keepdim=True)).norm(dim=-1) / spread
 
 
-class _Probe:
+class Probe:
+    """A few short examples, on which a path must give what the stock model does."""
+
     def __init__(self, model: Any, data: Iterable[Example], dtype: torch.dtype, longest: int) -> None:
         self.model = model
         self.tolerance = tolerance(model, dtype)
@@ -146,7 +154,9 @@ class _Probe:
         """Each token's logits must be those that the stock model gives for its example alone."""
         expected = torch.cat([self._alone(example) for example in batch.examples])
         by_example = gaps(expected, self._logits(path, batch)).split([example.targets for example in batch.examples])
-        largest = float(torch.stack([part.mean() for part in by_example]).max())
+        self.check_gap(float(torch.stack([part.mean() for part in by_example]).max()), expected)
+
+    def check_gap(self, largest: float, expected: Tensor) -> None:
         # A model that gives NaN by itself is no fault of the path, and the first step reports it.
         for gap in ranks.gather(largest if expected.isfinite().all() else 0.0):
             if not gap <= self.tolerance:
@@ -166,10 +176,13 @@ class _Probe:
 
         scorer = Scorer(self.model, path)
         with scorer.mode(training=False), self.model.get_input_embeddings().register_forward_hook(watch):
-            [gradient] = torch.autograd.grad(scorer(batch).by_example()[-1].sum(), embedded[0])
+            [gradient] = torch.autograd.grad(self._loss_of_last(scorer, batch), embedded[0])
         others = np.setdiff1d(np.arange(batch.input_ids.size), batch.predictors[-self.examples[-1].targets :])
         if any(ranks.gather(bool(gradient.flatten(0, 1)[others].nan_to_num(0.0).any()))):
             raise Unsupported("one example's tokens reach another's")
+
+    def _loss_of_last(self, scorer: Scorer, batch: packing.Batch) -> Tensor:
+        return scorer(batch).by_example()[-1].sum()
 
     def _alone(self, example: Example) -> Tensor:
         if id(example) not in self._stock:

@@ -22,6 +22,8 @@ class Scores:
     """In an evaluation, 1 for each target that is the likeliest token, and else 0."""
     divergences: Tensor | None = None
     """With a teacher, the divergence from it at each target. `log_probs` then have no gradient."""
+    logits: Tensor | None = None
+    """For a classifier, its head's outputs in fp32, a row a sequence. `log_probs` are then empty."""
 
     def by_example(self) -> Sequence[Tensor]:
         return self.log_probs.split([example.targets for example in self.examples])
@@ -62,7 +64,16 @@ class Readout:
         return Scores(examples, log_probs, router_loss, *hits)
 
 
+@dataclass(frozen=True)
+class _Pooled(Readout):
+    """A classifier's rows are its head's outputs, as they are."""
+
+    def scores(self, examples: Sequence[Example], rows: Tensor, router_loss: Tensor | None = None) -> Scores:
+        return Scores(examples, rows.new_empty(0), logits=rows)
+
+
 LOG_PROBS = Readout()
+POOLED_LOGITS = _Pooled()
 
 
 def pick(logits: Tensor, targets: Tensor, once: bool = False) -> Tensor:

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tunerhub.data import packing
-from tunerhub.data.examples import sequences_of
+from tunerhub.data.examples import TOKEN_TYPES, sequences_of
 from tunerhub.data.packing import Batch, Index
 from tunerhub.errors import UserError, cause
 from tunerhub.forward import activations, adapters, attention, recomputing, sdpa
 from tunerhub.forward.head import Head, intercepted
 from tunerhub.forward.readout import LOG_PROBS, Readout, Scores
+from tunerhub.models import parts
 from tunerhub.models.placement import sent
 
 # Most of an adapted model's modules are of these types, which nothing here changes.
@@ -29,7 +30,7 @@ class ForwardPath:
 
     packed: bool = False
     head: Head | None = None
-    """With None, the model computes its own logits, for every position."""
+    """With None, the model computes its own logits: for every position, or as a classifier for each sequence."""
     unpadded: bool = False
     """Each example gets a pass of its own, because even padding changes the model's output."""
     saves_memory: bool = False
@@ -47,6 +48,8 @@ class Scorer:
 
     def __init__(self, model: Any, path: ForwardPath, router_loss: bool = False) -> None:
         self.model, self.path, self.router_loss = model, path, router_loss
+        self._classifies = parts.classifies(model.config)
+        self._has_cache = not self._classifies or hasattr(model.config.get_text_config(), "use_cache")
         self._attention = attention.Switch(model)
         self._recomputing = False
         self._remakes_activations = False
@@ -84,12 +87,17 @@ class Scorer:
 
     def read(self, batch: Batch, readout: Readout) -> tuple[Tensor, Tensor | None]:
         """The readout's row for each target, and the router's loss."""
-        parts = [batch]
+        pieces = [batch]
         if self.path.unpadded and len(batch.input_ids) > 1:  # Even a pair's sides may not be padded to match.
-            parts = [packing.rectangle([side]) for example in batch.examples for side in example.sides]
-        rows, outputs = zip(*(self._read_part(part, readout) for part in parts), strict=True)
+            pieces = [packing.rectangle([side]) for example in batch.examples for side in example.sides]
+        if self._classifies:
+            return torch.cat([self._classify(piece).float() for piece in pieces]), None
+        rows, outputs = zip(*(self._read_part(piece, readout) for piece in pieces), strict=True)
         router_loss = torch.stack([output.aux_loss for output in outputs]).mean() if self.router_loss else None
         return torch.cat(rows), router_loss
+
+    def _classify(self, batch: Batch) -> Tensor:
+        return self.path.head.layer(self.states_before_targets(batch)) if self.path.head else self.call(batch).logits
 
     def _read_part(self, batch: Batch, readout: Readout) -> tuple[Tensor, Any]:
         # Examples that share a prefix also share the targets inside it.
@@ -111,6 +119,9 @@ class Scorer:
             output = self.call(batch)
             # A tuner may put virtual tokens in front.
             return output.logits[:, -batch.input_ids.shape[1] :].flatten(0, 1), output
+        if self._classifies:  # Its own pooling would look for one sequence in a row.
+            output = self.call(batch, parts.without_adapter(self.model).base_model)
+            return output.last_hidden_state.flatten(0, 1), output
         with intercepted(self.path.head.layer) as seen:
             output = self.call(batch)
         if len(seen) != 1 or seen[0].shape[:-1] != batch.input_ids.shape:
@@ -121,10 +132,14 @@ class Scorer:
         states, _ = self.states(batch)
         return states.index_select(0, sent(batch.predictors, states.device))
 
-    def call(self, batch: Batch) -> Any:
+    def call(self, batch: Batch, part: nn.Module | None = None) -> Any:
+        """The output of the model, or of a part of it that takes the same inputs."""
         device = next(self.model.get_input_embeddings().parameters()).device
-        inputs = {name: sent(array, device) for name, array in _inputs(batch).items()}
-        options = {"use_cache": False}
+        arrays = _inputs(batch)
+        if self._classifies and not batch.segments:
+            arrays |= _classifier_inputs(batch, arrays["attention_mask"], self.model.config)
+        inputs = {name: sent(array, device) for name, array in arrays.items()}
+        options = {"use_cache": False} if self._has_cache else {}
         if self.router_loss:
             options["output_router_logits"] = True
         with (
@@ -132,7 +147,7 @@ class Scorer:
             activations.remade_when_cheap() if self._remakes_activations and not self._recomputing else nullcontext(),
             recomputing.without_cached_casts(device) if self._recomputing else nullcontext(),
         ):
-            return self.model(**inputs, **options)
+            return (self.model if part is None else part)(**inputs, **options)
 
 
 def compile_blocks(model: nn.Module, device: torch.device) -> None:
@@ -181,6 +196,15 @@ def _inputs(batch: Batch) -> dict[str, Index]:
         "decoder_input_ids": batch.input_ids,
         "decoder_attention_mask": mask,
     }
+
+
+def _classifier_inputs(batch: Batch, mask: Index, config: Any) -> dict[str, Index]:
+    """A decoder finds a row's end by the padding id, and an encoder may be told which of a pair a token is in."""
+    inputs = {"input_ids": np.where(mask, batch.input_ids, config.get_text_config().pad_token_id or 0)}
+    types = [example.extras.get(TOKEN_TYPES, ()) for example in batch.examples for _ in example.sequences]
+    if any(map(len, types)):
+        inputs[TOKEN_TYPES] = np.stack([np.pad(row, (0, mask.shape[1] - len(row))) for row in types]).astype(np.int64)
+    return inputs
 
 
 def _mask(lengths: list[int]) -> Index:

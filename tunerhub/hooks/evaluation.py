@@ -34,7 +34,7 @@ class Evaluating(Hook):
 
     def check(self, settings: Settings, data: Data) -> None:
         if data.val is not None:
-            check_metrics(self.options.metrics, data.val, settings)
+            check_metrics(self.options.metrics, data.val, settings, data.labels)
 
     def before_train(self, run: Run) -> None:
         self.clock = Clock(self.options.interval)

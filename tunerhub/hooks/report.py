@@ -14,7 +14,7 @@ from tunerhub.distributed import ranks
 from tunerhub.errors import UserError, cause
 from tunerhub.runs.report import history, samples
 from tunerhub.textfile import read_json_object
-from tunerhub.training import answering
+from tunerhub.training import answering, evaluation
 from tunerhub.training.hook import Hook
 from tunerhub.training.run import Run
 
@@ -28,6 +28,8 @@ class Reporting(Hook):
         also how many of a step's best and worst samples to show."""
         max_new_tokens: PositiveInt = 48
         """The most tokens in such an answer."""
+        mistakes: NonNegativeInt = 20
+        """For a classifier, how many of its most confident mistakes on the validation data to list."""
 
     options: Options
 
@@ -39,7 +41,9 @@ class Reporting(Hook):
     def before_train(self, run: Run) -> None:
         if run.is_main and "samples" in _stored(run):  # They may be from after the checkpoint.
             self._attempt(lambda: _store(run, "samples", self._extremes), "samples in its report")
-        if run.step == 0:
+        if run.is_main and "classifier" in _stored(run):  # It is of the model that the run had ended with.
+            self._attempt(lambda: _store(run, "classifier", {}), "labels in its report")
+        if run.step == 0 and not run.data.labels:
             self._attempt(lambda: self._sample(run, "before"), "sample answers", shared=True)
 
     def after_step(self, run: Run) -> None:
@@ -47,7 +51,9 @@ class Reporting(Hook):
             self._attempt(lambda: self._keep_extremes(run), "samples in its report")
 
     def after_train(self, run: Run) -> None:
-        if run.status == "finished":
+        if run.status == "finished" and run.data.labels:
+            self._attempt(lambda: self._describe_classifier(run), "labels in its report", shared=True)
+        elif run.status == "finished":
             self._attempt(lambda: self._sample(run, "after"), "sample answers", shared=True)
         if run.is_main:
             self._attempt(lambda: self._write(run), "report")
@@ -69,6 +75,16 @@ class Reporting(Hook):
         from tunerhub.runs.report import page  # matplotlib takes a while to import, and only this rank needs it.
 
         page.write(run.folder.report, history.rank([history.History.read(run.work_dir)]))
+
+    def _describe_classifier(self, run: Run) -> None:
+        rows = run.data.val
+        if not (rows and rows.all_have("label")):
+            return
+        from tunerhub.runs.report import classifier  # scikit-learn takes a while to import.
+
+        result = evaluation.evaluate(run.policy, rows, generates=False, asks_trainer=False)
+        if run.is_main:
+            _store(run, "classifier", classifier.described(result, rows, run.tokenizer, self.options.mistakes))
 
     def _sample(self, run: Run, when: str) -> None:
         data = run.data.val or run.data.train
@@ -102,6 +118,6 @@ def _stored(run: Run) -> dict[str, Any]:
     return {}
 
 
-def _store(run: Run, key: str, rows: list[dict[str, Any]]) -> None:
+def _store(run: Run, key: str, rows: object) -> None:
     text = json.dumps(_stored(run) | {key: rows}, indent=2, ensure_ascii=False) + "\n"
     disk.write_text(run.folder.answers, text.encode("utf-8", "backslashreplace").decode())  # A lone surrogate.

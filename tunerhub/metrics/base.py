@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tunerhub.component import Component
 from tunerhub.data.examples import Example
+from tunerhub.models.labels import Labels, Problem
 
 
 class Answer(NamedTuple):
@@ -40,6 +41,10 @@ class Evaluation:
     rejected_log_probs: Sequence[Tensor] = ()
     measures: Mapping[str, float] = field(default_factory=dict)
     """What else the trainer measures, as means over the whole set."""
+    logits: Sequence[Tensor] = ()
+    """For a classifier, each example's outputs. It has no `log_probs`."""
+    labels: Labels | None = None
+    """What those stand for. An example's own label is in its `extras`."""
 
 
 class Metric(Component):
@@ -51,6 +56,8 @@ class Metric(Component):
     """Whether it needs preference pairs."""
     reads_trainer: ClassVar[bool] = True
     """Whether it reads `Evaluation.loss` or `measures`. If no metric does, `eval` loads no reference for DPO."""
+    problems: ClassVar[tuple[Problem, ...]] = ()
+    """For a metric of classifiers, which reads `Evaluation.logits`: those that it can measure."""
 
     def compute(self, evaluation: Evaluation) -> float:
         raise NotImplementedError

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tunerhub.distributed.sharded import whole_shape
+from tunerhub.models import parts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -96,6 +97,8 @@ def extend(tensor: Tensor, old: int, rows: int) -> None:
 
 def lift_ban(model: "PreTrainedModel", tokens: int) -> None:
     """The rows that pad a saved model are banned in its generation config. Those below `tokens` are tokens now."""
+    if parts.classifies(model.config):
+        return
     config = model.generation_config
     banned = config.suppress_tokens or ()
     start = size(model)

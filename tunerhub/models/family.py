@@ -21,7 +21,7 @@ from tunerhub.errors import RunError, UserError, cause, some, suggest
 from tunerhub.hub import Location
 from tunerhub.hub.failures import explained
 from tunerhub.libraries.transformers import keep_soft_caps
-from tunerhub.models import embeddings, parts
+from tunerhub.models import classifier, embeddings, parts
 from tunerhub.models.layout import Layout
 from tunerhub.models.placement import Placement, is_out_of_memory
 from tunerhub.models.source import ModelSource
@@ -96,7 +96,8 @@ class ModelFamily(Component):
         self, cls: Any, files: Mapping[str, Any], source: ModelSource, config: PreTrainedConfig, placement: Placement
     ) -> PreTrainedModel:
         attention = self.options.attn_implementation
-        quantization = {"quantization_config": placement.quantization} if placement.quantization else {}
+        bits = classifier.unquantised_head(placement.quantization, config)
+        quantization = {"quantization_config": bits} if bits else {}
         with loading("weights", source.base.name):
             model, report = cls.from_pretrained(
                 config=config,
@@ -112,6 +113,8 @@ class ModelFamily(Component):
         if attention == "auto":
             keep_soft_caps(model)
         lacking = sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
+        if parts.classifies(config):
+            lacking = classifier.note_unloaded(model, lacking)
         if lacking:
             raise UserError(
                 f"{source.base.name} has no weights of the right shape for {some(lacking)}, "
@@ -175,7 +178,10 @@ def length_limit(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -
     text = config.get_text_config()
     limits = [getattr(text, key, None) for key in ("max_position_embeddings", "max_seq_len", "seq_length")]
     limits.append(tokenizer.model_max_length)
-    return next((limit for limit in limits if isinstance(limit, int) and 1 < limit < 2**30), None)
+    stated = [limit for limit in limits if isinstance(limit, int) and 1 < limit < 2**30]
+    if stated and parts.is_encoder(config):
+        return min(stated)  # RoBERTa counts two positions that no token can have.
+    return next(iter(stated), None)
 
 
 def check_length(model: PreTrainedModel, limit: int | None, longest: int) -> None:

@@ -9,31 +9,83 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForMultimodalLM,
     AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
     PreTrainedConfig,
     PreTrainedModel,
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
 from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES as MULTIMODAL
 
-HeadKind = Literal["causal", "seq2seq"]
+HeadKind = Literal["causal", "seq2seq", "encoder"]
+_CLASSIFIER = "ForSequenceClassification"
 
 
 def head_kind(stored: Mapping[str, Any]) -> HeadKind:
     """From config.json, which leaves out what the architecture has by default."""
     kind = str(stored.get("model_type"))
     usual = kind in CONFIG_MAPPING and getattr(CONFIG_MAPPING[kind], "is_encoder_decoder", False)
-    return "seq2seq" if stored.get("is_encoder_decoder", usual) else "causal"
+    if stored.get("is_encoder_decoder", usual):
+        return "seq2seq"
+    is_decoder = stored.get("is_decoder") or stored.get("causal") or _is_stored_as(stored, CAUSAL.get(kind))
+    return "encoder" if kind in MASKED and not is_decoder else "causal"
+
+
+def is_encoder(config: PreTrainedConfig) -> bool:
+    return head_kind(config.to_dict()) == "encoder"
+
+
+def is_classifier_name(architecture: str) -> bool:
+    return architecture.endswith(_CLASSIFIER)
+
+
+def classifies(config: PreTrainedConfig) -> bool:
+    """Whether its head scores whole sequences, as a classifier's and a reward model's do."""
+    return any(map(is_classifier_name, getattr(config, "architectures", None) or ()))
+
+
+def head_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """By name, all that a classifier has after its last layer. BERT keeps a part of that inside, as its pooler."""
+    if not classifies(model.config):
+        return {}
+    backbone = model.base_model
+    head = {module for module in model.children() if module is not backbone} | {getattr(backbone, "pooler", None)}
+    return {name: module for name, module in model.named_modules() if module in head and list(module.parameters())}
+
+
+def head_weights(model: PreTrainedModel) -> set[nn.Parameter]:
+    return {weight for module in head_modules(model).values() for weight in module.parameters()}
+
+
+def without_adapter(model: Any) -> PreTrainedModel:
+    """The transformers model inside a peft model. Its layers are still adapted."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _is_stored_as(stored: Mapping[str, Any], architecture: str | None) -> bool:
+    return architecture in (stored.get("architectures") or ())
 
 
 def auto_class(config: PreTrainedConfig) -> Any:
     """For a multimodal checkpoint, AutoModelForCausalLM may drop the towers and rename the rest."""
+    if classifies(config):
+        return AutoModelForSequenceClassification
     if config.is_encoder_decoder:
         return AutoModelForSeq2SeqLM
     return AutoModelForMultimodalLM if config.model_type in MULTIMODAL else AutoModelForCausalLM
 
 
+def task(config: PreTrainedConfig) -> str:
+    """As the hubs and transformers' pipelines name it."""
+    if classifies(config):
+        return "text-classification"
+    return "text2text-generation" if config.is_encoder_decoder else "text-generation"
+
+
 def peft_task(model: PreTrainedModel) -> str | None:
     """None where the auto class of peft's task would load another architecture, and the adapter would do nothing."""
+    if classifies(model.config):
+        return "SEQ_CLS"
     if model.config.is_encoder_decoder:
         return "SEQ_2_SEQ_LM"
     kind, loaded = model.config.model_type, type(model).__name__
@@ -47,6 +99,7 @@ def language_model(model: PreTrainedModel) -> set[nn.Module]:
     towers = [model.get_encoder(modality) for modality in ("image", "video", "audio")]
     towers = [tower for tower in towers if tower not in (model, model.base_model)]
     text = [model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()]
+    text += head_modules(model).values()
     if model.config.is_encoder_decoder:
         text.append(model.get_encoder())
     in_text = {part for module in text if module is not None for part in module.modules()}

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
@@ -14,7 +15,7 @@ from transformers import (
 
 from tunerhub.errors import UserError, some
 from tunerhub.hub import Location
-from tunerhub.models import streaming
+from tunerhub.models import parts, streaming
 from tunerhub.models.family import ModelFamily, loading
 from tunerhub.models.placement import Placement
 from tunerhub.models.source import ModelSource
@@ -87,10 +88,12 @@ class PortedFamily(ModelFamily):
             state = self.convert_weights(_read_checkpoint(source.base), config, placement)
             files = {"pretrained_model_name_or_path": None, "state_dict": state}
             path = source.base.folder / "generation_config.json"
-            if path.is_file():
+            if path.is_file() and not parts.classifies(config):
                 files["generation_config"] = GenerationConfig.from_dict(read_json_object(path))
-        model = self._from_pretrained(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], files, source, config, placement)
-        unused = sorted(state.keys() - model.state_dict().keys())
+        classes = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING if parts.classifies(config) else MODEL_FOR_CAUSAL_LM_MAPPING
+        model = self._from_pretrained(classes[type(config)], files, source, config, placement)
+        replaced = {"lm_head.weight"} if parts.classifies(config) else set()
+        unused = sorted(state.keys() - model.state_dict().keys() - replaced)
         if unused:
             raise UserError(f"{source.base.name} has weights that a {self.name} model has no use for: {some(unused)}.")
         model.name_or_path = model.config.name_or_path = source.base.name

@@ -9,12 +9,19 @@ from tunerhub.config.schema import ModelOptions
 from tunerhub.errors import UserError
 from tunerhub.hub import Location, locate
 from tunerhub.hub.names import HUGGING_FACE, MODELSCOPE
+from tunerhub.models import parts
+from tunerhub.models.labels import Labels
 from tunerhub.textfile import read_json_object
 
 ADAPTER_CONFIG = "adapter_config.json"
+CLASSIFIER_CONFIG = "classifier_config.json"
+"""Beside a classifier's adapter: its base's config, with the labels. As config.json it would pass for a whole model."""
 BUNDLE = "configuration.json"
 ADAPTER_RECORD = "tunerhub.json"
 """Beside a result: what stock files have no place for, such as how an adapter's base was loaded."""
+COLUMNS = "columns"
+COLUMN_OPTIONS = ("src_txt", "pair_txt", "tgt_txt", "rejected_txt", "label_separator", "ignore")
+"""In a classifier's record, the preprocessor's options that say where a row has its text and its label."""
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -48,6 +55,18 @@ class ModelSource:
         """What tunerhub noted beside the adapter, or else beside the whole model."""
         return read_record((self.adapter or self.base).folder)
 
+    def labels(self) -> Labels | None:
+        """Those of its head, if it is a classifier or a reward model."""
+        if self.adapter and (self.adapter.folder / CLASSIFIER_CONFIG).is_file():
+            return Labels.in_config(read_json_object(self.adapter.folder / CLASSIFIER_CONFIG))
+        if self.adapter and read_json_object(self.adapter.folder / ADAPTER_CONFIG).get("task_type") == "SEQ_CLS":
+            raise UserError(
+                f"{self.adapter.name} is a classifier's adapter, but has no {CLASSIFIER_CONFIG} to say what its "
+                "labels are. Merge it into its base with peft, and name that model."
+            )
+        is_classifier = any(map(parts.is_classifier_name, self.config.get("architectures") or ()))
+        return Labels.in_config(self.config) if is_classifier else None
+
     def base_on_hub(self) -> dict[str, str | None] | None:
         """For an adapter's record: the hub model that the name in peft's config stands for."""
         if self.base.hub is None:
@@ -78,7 +97,7 @@ def open_model(
         is_gguf = any(base.folder.glob("*.gguf"))
         advice = " GGUF is for llama.cpp and Ollama; name the run or the model behind it." if is_gguf else ""
         raise UserError(f"{base.name} is not a model: it has no config.json.{advice}")
-    config = read_json_object(base.folder / "config.json") if loaded is None else loaded.config.to_dict()
+    config = read_json_object(base.folder / "config.json") if loaded is None else _config_of(loaded)
     if options.tokenizer:
         tokenizer = find_model(options.tokenizer, None, "model.tokenizer", hub)
     else:
@@ -87,6 +106,14 @@ def open_model(
         if options.trust_remote_code and location.hub == MODELSCOPE:  # From its own hub, transformers fetches the code.
             location.download("*.py")
     return ModelSource(base, config, adapter, tokenizer, named)
+
+
+def _config_of(loaded: Any) -> dict[str, Any]:
+    """An object's config names the class that its checkpoint had, which may have had another head."""
+    classes = [cls.__name__ for cls in type(loaded).__mro__ if parts.is_classifier_name(cls.__name__)]
+    if bool(classes) != parts.classifies(loaded.config):
+        loaded.config.architectures = classes[:1] or [type(loaded).__name__]
+    return loaded.config.to_dict()
 
 
 def _origin(loaded: Any) -> Location:

@@ -11,7 +11,7 @@ from tunerhub.errors import RowError, brief, nearest, some
 from tunerhub.preprocessors import cells, keys, shapes
 from tunerhub.preprocessors.cells import Columns
 
-Kind = Literal["a document", "a conversation", "a pair", "token ids"]
+Kind = Literal["a document", "a conversation", "a pair", "token ids", "a text to score"]
 
 METADATA = "metadata"
 COPY = "a copy"
@@ -181,17 +181,24 @@ def _question(columns: list[str], row: Columns, kind: Kind) -> str:
     value = row[column]
     subject = f"the column {column!r} = {brief(value, 40)}"
     way_out = f"add {', '.join(columns)} to preprocessor.ignore"
-    if kind == "a conversation" and column == "label" and _as_number(value) in (0, 1):
+    if kind == "a conversation" and column in ("label", "kto_tag") and _as_number(value) in (0, 1):
         return (
-            f"{subject} marks the answer as good or bad, as for KTO, which tunerhub can't train yet. "
-            f"Keep only the rows with good answers, and {way_out}"
+            f"{subject} may mark the answer as good or bad. To learn from both kinds, set trainer.type=kto, and to "
+            f"predict that column, trainer.type=classify. For sft, keep only the rows with good answers, and {way_out}"
         )
     known = None if column in shapes.KNOWN else nearest(column, (shapes.KNOWN | _ANSWERS) - {*row, "labels"})
     if others:
         subject += f", nor for {some(others, 8)}"
     misspelt = f" Did you mean {known!r}?" if known else ""
+    problem = f"the row is read as {kind}, which has no use for {subject}.{misspelt}"
+    if kind == "a text to score":
+        return (
+            f"{problem} If that is a part of the text, name its columns in preprocessor.src_txt, as in "
+            f"'{{title}}: {{body}}'. If it is the label, name it in preprocessor.tgt_txt. To train without it, {way_out}"
+        )
+    as_label = " If it is a label to predict, set trainer.type=classify." if kind == "a document" else ""
     return (
-        f"the row is read as {kind}, which has no use for {subject}.{misspelt} If that is a part of the prompt or "
-        "the answer, name their columns in preprocessor.src_txt and preprocessor.tgt_txt, as in '{title}: {body}'. "
-        f"If it says which rows are good, keep only those. To train without it, {way_out}"
+        f"{problem}{as_label} If that is a part of the prompt or the answer, name their columns in "
+        "preprocessor.src_txt and preprocessor.tgt_txt, as in '{title}: {body}'. If it says which rows are good, "
+        f"keep only those. To train without it, {way_out}"
     )

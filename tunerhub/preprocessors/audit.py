@@ -1,18 +1,20 @@
 """What the encoded data looks like as a whole, and what in it deserves a warning."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from tunerhub import console
 from tunerhub.data import packing
+from tunerhub.data.examples import IGNORE
 from tunerhub.data.sampler import Sampler
 from tunerhub.data.stats import Finding
 from tunerhub.data.store import Examples
 from tunerhub.preprocessors.pipeline import Data
 
 _SAMPLED_UPDATES = 64
+_SAMPLED_ANSWERS, _FEWEST_ROWS, _LABEL_TOKENS = 1000, 8, 24
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,27 @@ def findings(data: Data) -> list[Finding]:
     train = data.train.select(once)
     _, firsts = np.unique(train.records["digest"], return_index=True)
     repeats = np.setdiff1d(np.arange(len(train)), firsts)
-    if not len(repeats):
-        return list(data.stats.findings)
-    message = "duplicate of an earlier training example; preprocessor.plugins.dedupe={} removes equal rows"
-    return [*data.stats.findings, Finding("warning", message, len(repeats), str(train.place(repeats[0])))]
+    found = [*data.stats.findings, *_few_answers(train.select(np.sort(firsts)))]
+    if len(repeats):
+        message = "duplicate of an earlier training example; preprocessor.plugins.dedupe={} removes equal rows"
+        found.append(Finding("warning", message, len(repeats), str(train.place(repeats[0]))))
+    return found
+
+
+def _few_answers(train: Examples) -> Iterator[Finding]:
+    """Whether different prompts have the same few short answers, by a sample of them."""
+    records = train.records
+    are_short = (records["targets"] <= _LABEL_TOKENS) & (records["targets"] < records["length"] - 1)
+    if len(train) < _FEWEST_ROWS or not are_short.all() or records["extras_size"].any() or train.are_pairs:
+        return
+    sample = train.select(np.unique(np.linspace(0, len(train) - 1, _SAMPLED_ANSWERS).astype(int)))
+    answers = {example.labels[example.labels != IGNORE].tobytes() for example in sample}
+    if 1 < len(answers) <= len(sample) / 4:
+        message = (
+            "the answers are a few repeated values. If they are labels, trainer.type=classify gives each a score, "
+            "and never another answer; name their column in preprocessor.tgt_txt."
+        )
+        yield Finding("note", message, 0, "")
 
 
 def describe(finding: Finding) -> str:

@@ -120,22 +120,31 @@ class ChatEncoder:
     def encode(self, conversation: Conversation, train_on: TrainOn | None = None) -> Encoded:
         """One example, or several if the template moves earlier text. `train_on` overrides the option."""
         train_on = train_on or self.options.train_on
-        if not conversation.messages:
-            raise RowError("the conversation is empty")
-        refuse_long(conversation.messages)
-        self._refuse_control_tokens(conversation)
+        encoded = self.inspect(conversation)
         passages = self._passages(conversation, only_last=train_on == "last")
-
-        first = conversation.messages[0]
-        system = first["content"] if first["role"] == "system" else ""
-        encoded = Encoded([], set(conversation.findings), system_prompt=system if passages else None)
-        encoded.findings.update(("incomplete", gap) for gap in _gaps(conversation.messages))
-        encoded.findings.update(("note", note) for note in self._notes(conversation, len(passages)))
+        if not passages:
+            encoded.system_prompt = None
+        encoded.findings.update(("note", note) for note in self._notes(len(passages)))
         for passage in reversed(passages):
             is_whole = passage is passages[0]
             example, stop_ids = self._labeller.label(passage, train_on == "all" and is_whole)
             encoded.examples.append(example)
             encoded.stop_ids |= stop_ids
+        return encoded
+
+    def text(self, conversation: Conversation) -> str:
+        """The whole conversation, as `apply_chat_template` writes it."""
+        return self.renderer.render(self._messages(conversation), conversation.tools)
+
+    def inspect(self, conversation: Conversation) -> Encoded:
+        """Refuses and finds what `encode` would, but makes no example."""
+        if not conversation.messages:
+            raise RowError("the conversation is empty")
+        refuse_long(conversation.messages)
+        self._refuse_control_tokens(conversation)
+        encoded = Encoded([], set(conversation.findings), system_prompt=_system_prompt(conversation))
+        encoded.findings.update(("incomplete", gap) for gap in _gaps(conversation.messages))
+        encoded.findings.update(("note", note) for note in self._template_notes(conversation))
         return encoded
 
     def answer_text(self, ids: list[int]) -> str:
@@ -214,12 +223,16 @@ class ChatEncoder:
         if self.has_fallback:
             yield NO_TEMPLATE
 
-    def _notes(self, conversation: Conversation, examples: int) -> Iterator[str]:
-        yield from self._template_notes(conversation)
+    def _notes(self, examples: int) -> Iterator[str]:
         if examples > 1:
             yield "the template would drop or move earlier text, so the row became several examples"
         if not self.renderer.habits.terminator:
             yield f"the template does not end answers, so {self.tokenizer.eos_token} is trained there"
+
+
+def _system_prompt(conversation: Conversation) -> str:
+    first = conversation.messages[0]
+    return first["content"] if first["role"] == "system" else ""
 
 
 def _gaps(messages: list[Message]) -> Iterator[str]:

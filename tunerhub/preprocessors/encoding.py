@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from itertools import chain, groupby, islice
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from tunerhub import console
 from tunerhub.data.examples import Example, sequences_of
 from tunerhub.data.rows import Place, Row, check_limits
 from tunerhub.data.sources import Opened
-from tunerhub.data.stats import LOSSES, DataStats
+from tunerhub.data.stats import LOSSES, DataStats, Level
 from tunerhub.data.store import Writer
 from tunerhub.errors import RowError, UserError
 from tunerhub.preprocessors import cells
@@ -36,6 +36,9 @@ class _EncodedRow(NamedTuple):
 
 
 class DataEncoder:
+    unknown_text: ClassVar[Level] = "incomplete"
+    """How grave it is that the tokenizer can't spell a text."""
+
     def __init__(self, preprocessor: Preprocessor, plugins: dict[str, PreprocessorPlugin], skip_bad: bool) -> None:
         self.preprocessor = preprocessor
         self.plugins = plugins
@@ -62,9 +65,13 @@ class DataEncoder:
         except (TypeError, UnicodeError):
             refuse_half_characters(row.data)
             raise
+        return list(map(self.finished, examples))
+
+    def finished(self, example: Example) -> Example:
+        """What the preprocessor made, once the plugins have edited it."""
         for plugin in self.plugins.values():
-            examples = [self._edited(example, plugin) for example in examples]
-        return examples
+            example = self._edited(example, plugin)
+        return example
 
     def is_usable(self, example: Example) -> bool:
         return example.targets > 0
@@ -133,7 +140,9 @@ class DataEncoder:
     def _report_losses(self, examples: list[Example], kept: list[Example]) -> None:
         report = self.preprocessor.report
         if self.unknown is not None and any(map(self._has_unknown_token, kept)):
-            report("incomplete", "the tokenizer can't spell some of the text, which special_tokens.words could add")
+            report(
+                self.unknown_text, "the tokenizer can't spell some of the text, which special_tokens.words could add"
+            )
         if len(kept) < len(examples) or not kept:
             sides = [side for example in examples for side in example.sides]
             limit = next(filter(None, map(self.preprocessor.limit_passed, sides)), None)

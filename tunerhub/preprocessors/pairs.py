@@ -4,13 +4,17 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from tunerhub.data.stats import Level
 from tunerhub.errors import RowError
-from tunerhub.preprocessors import cells, shapes
+from tunerhub.preprocessors import cells, keys, shapes
 from tunerhub.preprocessors.messages import Conversation, Message, read_messages
 
 CHOSEN = ("chosen", "chosen_response")
 REJECTED = ("rejected", "rejected_response", "rejected_messages")
 _ASK = "Name the two answers in preprocessor.tgt_txt and preprocessor.rejected_txt, or set trainer.type=sft"
+
+Named = tuple[str | None, str | None, str | None]
+"""src_txt, tgt_txt and rejected_txt."""
 
 
 class Pair(NamedTuple):
@@ -26,6 +30,21 @@ def is_plain(row: cells.Columns) -> bool:
     answers = row.keys() & {*CHOSEN, *shapes.ANSWERS}
     has_one_answer = len(answers) == 1 if answers else not row.keys().isdisjoint(shapes.MESSAGES)
     return has_one_answer and not row.keys().isdisjoint(REJECTED)
+
+
+def read(
+    row: dict[str, Any],
+    named: Named,
+    ignore: Collection[str],
+    findings: set[tuple[Level, str]],
+    trains_all: bool = False,
+) -> tuple[cells.Columns, Pair]:
+    """What there is to say of its messages' keys is added to `findings`."""
+    with keys.accounting(ignore, trains_all) as account:
+        columns = shapes.read_row(row, *named)
+        pair = recognise(columns, *named)
+    findings.update(account.findings())
+    return columns, pair
 
 
 def recognise(row: cells.Columns, source: str | None, chosen_spec: str | None, rejected_spec: str | None) -> Pair:

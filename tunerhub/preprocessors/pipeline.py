@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from tunerhub import libraries
 from tunerhub.config.schema import DatasetOptions, Settings
@@ -15,14 +15,26 @@ from tunerhub.data.sources import Opened, from_memory, open_source
 from tunerhub.data.stats import LOSSES, DataStats
 from tunerhub.data.store import Examples
 from tunerhub.errors import UserError
+from tunerhub.models.labels import Labels
 from tunerhub.preprocessors.base import Preprocessor, PreprocessorPlugin
 from tunerhub.preprocessors.encoding import DataEncoder
-from tunerhub.preprocessors.unanswered import ENCODERS, Reads
+from tunerhub.preprocessors.pooling import PooledEncoder
+from tunerhub.preprocessors.unanswered import EitherEncoder, PromptEncoder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+Reads = Literal["answers", "prompts", "either", "texts"]
+"""What a trainer takes of a row: its answers, its prompt alone, the prompt where it has no answer, or the whole text,
+for a head to score."""
+
 UNLIMITED = 2**30
+_ENCODERS: dict[Reads, type[DataEncoder]] = {
+    "answers": DataEncoder,
+    "prompts": PromptEncoder,
+    "either": EitherEncoder,
+    "texts": PooledEncoder,
+}
 _PACKAGE = Path(__file__).parent.parent
 
 
@@ -33,6 +45,8 @@ class Data:
     train: Examples
     val: Examples | None
     stats: DataStats
+    labels: Labels | None = None
+    """For a classifier or a reward model, what its head's outputs stand for."""
 
     @property
     def sets(self) -> list[Examples]:
@@ -65,7 +79,7 @@ def build_encoder(
     if length == "auto":
         length = model_limit or UNLIMITED
     preprocessor.prepare(tokenizer, length, range(size_before, len(tokenizer)))
-    return ENCODERS[reads](preprocessor, plugins, skip_bad=settings.dataset.bad_rows == "skip")
+    return _ENCODERS[reads](preprocessor, plugins, skip_bad=settings.dataset.bad_rows == "skip")
 
 
 def prepare(

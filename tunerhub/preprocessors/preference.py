@@ -35,11 +35,9 @@ class Preference(Chat):
 
     def encode(self, row: dict[str, Any]) -> list[Example]:
         named = (self.options.src_txt, self.options.tgt_txt, self.options.rejected_txt)
-        with keys.accounting(self.options.ignore, trains_all=self.options.train_on == "all") as account:
-            columns = shapes.read_row(row, *named)
-            chosen, rejected, name, used = pairs.recognise(columns, *named)
+        trains_all = self.options.train_on == "all"
+        columns, (chosen, rejected, name, used) = pairs.read(row, named, self.options.ignore, self.findings, trains_all)
         self.report("shape", accounting.shape(name, columns, used, "a pair", any(named)))
-        self.findings.update(account.findings())
         if isinstance(chosen, Conversation) and isinstance(rejected, Conversation):
             return [Example.pair(self._side(chosen), self._side(rejected))]
         return [self._pair_of_texts(str(chosen), str(rejected))]

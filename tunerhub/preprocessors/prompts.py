@@ -15,19 +15,24 @@ from tunerhub.preprocessors.renderer import MARK
 
 def prompt_of(encoder: DataEncoder, row: dict[str, Any]) -> RowPrompt:
     """Raises `RowError`. The row stays as it is, and what there is to say of it is in the preprocessor's `findings`."""
+    return prompt_of_edited(encoder, edited_row(encoder, row))
+
+
+def edited_row(encoder: DataEncoder, row: dict[str, Any]) -> dict[str, Any]:
+    """A copy, as the preprocessor would get it in training."""
     preprocessor = encoder.preprocessor
     preprocessor.findings = set()
     row = copy.deepcopy(row)  # A plugin may edit it in place.
     for name, plugin in encoder.plugins.items():
         if _overrides(plugin, "edit_rows") and not plugin.only_removes_rows:
             row = _edited_row(name, plugin, row, preprocessor)
-    return prompt_of_edited(encoder, cells.without(row, preprocessor.options.ignore))
+    return cells.without(row, preprocessor.options.ignore)
 
 
 def prompt_of_edited(encoder: DataEncoder, row: dict[str, Any]) -> RowPrompt:
     """Of a row that has been through the plugins' `edit_rows`."""
     preprocessor = encoder.preprocessor
-    ask = type(preprocessor).prompt_of if _knows_its_prompts(type(preprocessor)) else Preprocessor.prompt_of
+    ask = type(preprocessor).prompt_of if knows_its_prompts(type(preprocessor)) else Preprocessor.prompt_of
     try:
         prompt = ask(preprocessor, row)
     except (TypeError, UnicodeError):
@@ -45,7 +50,7 @@ def _overrides(plugin: PreprocessorPlugin, method: str) -> bool:
     return getattr(type(plugin), method) is not getattr(PreprocessorPlugin, method)
 
 
-def _knows_its_prompts(cls: type[Preprocessor]) -> bool:
+def knows_its_prompts(cls: type[Preprocessor]) -> bool:
     """A subclass that reads rows in its own way would get other prompts from the `prompt_of` that it inherits."""
     nearest = next(base for base in cls.__mro__ if vars(base).keys() & {"prompt_of", "encode", "read"})
     return "prompt_of" in vars(nearest)

@@ -1,6 +1,6 @@
 """Rows as prompts alone, for a trainer that samples their answers. Any preprocessor writes them, as for `predict`."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from tunerhub.data.examples import IGNORE, Example, Extras
 from tunerhub.data.rows import Row, parse_cell
@@ -9,9 +9,6 @@ from tunerhub.preprocessors import auto, cells
 from tunerhub.preprocessors.base import Encoded, RowPrompt
 from tunerhub.preprocessors.encoding import DataEncoder
 from tunerhub.preprocessors.prompts import prompt_of_edited
-
-Reads = Literal["answers", "prompts", "either"]
-"""What a trainer takes of a row: its answers, its prompt alone, or the prompt where it has no answer."""
 
 
 class Asked(NamedTuple):
@@ -100,6 +97,3 @@ class EitherEncoder(PromptEncoder):
 
     def is_usable(self, example: Example) -> bool:
         return bool(example.targets) or example.extras.keys() == set(Asked._fields)
-
-
-ENCODERS: dict[Reads, type[DataEncoder]] = {"answers": DataEncoder, "prompts": PromptEncoder, "either": EitherEncoder}

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from tunerhub.component import Component
 from tunerhub.data.rows import column_key
 from tunerhub.generation.reading import without_reasoning
@@ -33,6 +35,8 @@ class Completion:
     steps_per_epoch: int = 1
     starts_in_reasoning: bool = False
     """Whether the prompt ends with a mark such as `<think>`."""
+    tools: Sequence[dict[str, Any]] = ()
+    """Those that the prompt offers."""
 
     @property
     def reply(self) -> str:
@@ -65,3 +69,10 @@ class Reward(Component):
 
     def check(self, sample: Completion) -> None:
         """Raise `RowError` if it can't judge this row. Called before the model is loaded, with an empty sample."""
+
+    def load(self) -> None:
+        """Load any weights that `score` needs. A run calls it before it plans its memory; `preview` doesn't."""
+
+    def weight_bytes(self, device: torch.device) -> int:
+        """For `tunerhub plan`: what those take of this device."""
+        return 0

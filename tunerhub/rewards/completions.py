@@ -28,7 +28,7 @@ def completion(
     if not messages:
         messages = [{"role": "user", "content": preprocessor.control_tokens.decode(prompt_ids) + asked.opening}]
     sample = Completion(text, list(ids), finished, messages, asked.row, asked.answer, str(rows.place(index)), step)
-    return replace(sample, starts_in_reasoning=bool(opens_reasoning(preprocessor, prompt_ids)))
+    return replace(sample, starts_in_reasoning=bool(opens_reasoning(preprocessor, prompt_ids)), tools=asked.tools)
 
 
 def own_answers(rows: Examples, preprocessor: Preprocessor) -> dict[int, Completion]:

@@ -77,6 +77,13 @@ class Judge:
         for key, count in refused.items():
             console.warn(f"{firsts[key]}. It does not apply to {count:,} of the {len(rows):,} rows.")
 
+    def load(self) -> None:
+        for key, reward in self.rewards.items():
+            _before_run(key, reward.load)
+
+    def weight_bytes(self, device: torch.device) -> int:
+        return sum(_before_run(key, reward.weight_bytes, device) for key, reward in self.rewards.items())
+
     def verdicts(self, samples: Sequence[Completion]) -> list[Verdict]:
         """Raises `RunError`, with the reward's key and the row."""
         samples = [self._in_run(sample) for sample in samples]

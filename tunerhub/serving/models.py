@@ -39,7 +39,9 @@ def open_models(typed: Sequence[str], given: Sequence[Layer]) -> list[Served]:
     names = names_of(typed)
     group: list[SharingModel] = []
     for model in typed:
-        SharingModel(model, [*inherited_preprocessor(model, given, whole=False), *given], group)
+        SharingModel(model, [*inherited_preprocessor(model, given, whole=False), *given], group).require_generation(
+            "serve"
+        )
     preprocessors = [saved.prompter() for saved in group]
     for name, saved, preprocessor in zip(names, group, preprocessors, strict=True):
         asking.warn_of_unread_calls(preprocessor, name)

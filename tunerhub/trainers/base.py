@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
+import torch
 from numpy.typing import ArrayLike
 from pydantic import NonNegativeFloat
 from torch import Tensor
@@ -13,12 +14,12 @@ from tunerhub.config.schema import Settings
 from tunerhub.data.examples import Example
 from tunerhub.data.store import Examples
 from tunerhub.forward.divergence import Teacher
-from tunerhub.forward.readout import LOG_PROBS, Readout, Scores
+from tunerhub.forward.readout import LOG_PROBS, POOLED_LOGITS, Readout, Scores
 from tunerhub.metrics.base import Answer
+from tunerhub.models.labels import Labels
 from tunerhub.models.parts import HeadKind
 from tunerhub.preprocessors.base import Preprocessor
-from tunerhub.preprocessors.pipeline import Data
-from tunerhub.preprocessors.unanswered import Reads
+from tunerhub.preprocessors.pipeline import Data, Reads
 from tunerhub.samplers.policy import Policy
 from tunerhub.trainers.rollouts import Rollout
 from tunerhub.tuners.base import Tuner
@@ -57,10 +58,13 @@ class Trainer(Component):
     """What `preprocessor.type: auto` comes to. By default that is `preference` for pairs, and else stays `auto`."""
     heads: ClassVar[tuple[HeadKind, ...]] = ("causal", "seq2seq")
     """The kinds of model that it can train."""
-    metrics: ClassVar[tuple[str, ...]] = ()
+    metrics: tuple[str, ...] = ()
     """Registered metrics that every evaluation computes."""
     reads: ClassVar[Reads] = "answers"
-    """With `prompts` a row is its prompt alone, with no targets. With `either`, only a row that has no answer is."""
+    """With `prompts` a row is its prompt alone, with no targets. With `either`, only a row that has no answer is.
+
+    With `texts` the model gets a head that scores each sequence as a whole, and the loss is built on `Scores.logits`.
+    """
     examples_per_row = 1
     updates_per_batch = 1
     """How many updates in a row get the same rows."""
@@ -92,11 +96,29 @@ class Trainer(Component):
         """Measures that every evaluation gives under their own names, each with whether higher is better."""
         return {}
 
+    def choose_labels(self, data: Data, stored: Labels | None) -> Labels:
+        """For a trainer of `texts`, what the head's outputs are to stand for. `stored` are the model's own, if any."""
+        raise NotImplementedError
+
+    def use_labels(self, labels: Labels) -> None:
+        """Called with those that it chose, or with a saved model's."""
+
     def check(self, settings: Settings, data: Data) -> None:
         """Raise `UserError` for what would make it fail later. Called before the model is loaded."""
 
     def check_rows(self, rows: Examples) -> None:
         """What `eval` calls in place of `check`."""
+
+    def load_helpers(self) -> None:
+        """Load any other models that it asks. Called before memory is planned."""
+
+    def helper_bytes(self, device: torch.device) -> int:
+        """For `tunerhub plan`: what their weights take of this device."""
+        return 0
+
+    def is_wanted(self, example: Example) -> bool:
+        """Whether the example's answer is one to give. Metrics compare the model only with those."""
+        return True
 
     def judge_answers(self, rows: Examples, preprocessor: Preprocessor) -> dict[int, dict[str, float | None]]:
         """For `preview`: what each of its rewards gives a row's own answer, by the index of each row that has one."""
@@ -116,13 +138,13 @@ class Trainer(Component):
 
     def readout(self, teacher: Teacher | None) -> Readout:
         """What `loss` is given of the logits."""
-        return LOG_PROBS
+        return POOLED_LOGITS if self.reads == "texts" else LOG_PROBS
 
     def has_gradient(self, example: Example) -> bool:
         """An example whose loss is certain to be zero is counted, but not computed."""
         return True
 
-    def count(self, examples: Sequence[Example]) -> int:
+    def count(self, examples: Sequence[Example]) -> float:
         """How many terms the loss of these examples has: by default their target tokens."""
         return sum(example.targets for example in examples)
 
@@ -139,6 +161,10 @@ class Trainer(Component):
 
         `examples` are all that the run has still to see. Every rank must make the same calls of `score`.
         """
+
+    def prepare_to_evaluate(self, rows: Examples, policy: Policy) -> None:
+        """What `eval` calls in place of `prepare`, with the model that the run began with."""
+        self.prepare(list(rows), policy.score)
 
     def state_dict(self) -> dict[str, Tensor]:
         """What a checkpoint keeps."""

@@ -124,6 +124,12 @@ class Grpo(SamplingTrainer):
     def check_rows(self, rows: Examples) -> None:
         ranks.on_main(lambda: self.judge.check(rows))
 
+    def load_helpers(self) -> None:
+        ranks.on_main(self.judge.load)
+
+    def helper_bytes(self, device: torch.device) -> int:
+        return self.judge.weight_bytes(device)
+
     def judge_answers(self, rows: Examples, preprocessor: Preprocessor) -> dict[int, Verdict]:
         answers = own_answers(rows, preprocessor)
         return dict(zip(answers, self.judge.verdicts(list(answers.values())), strict=True)) if answers else {}

@@ -13,7 +13,9 @@ from torch.nn.functional import logsigmoid, relu
 from tunerhub import console
 from tunerhub.data.examples import Example
 from tunerhub.forward.readout import Scores
+from tunerhub.models.labels import REWARD, Labels
 from tunerhub.models.placement import sent
+from tunerhub.preprocessors.pipeline import Data
 from tunerhub.trainers.base import Score, Trainer
 from tunerhub.tuners.base import Tuner
 
@@ -25,7 +27,7 @@ class Preferring(Trainer):
 
     compares = True
     heads = ("causal",)
-    metrics = ("reward_margin", "reward_accuracy", "preference_accuracy")
+    metrics: tuple[str, ...] = ("reward_margin", "reward_accuracy", "preference_accuracy")
     rate_share: ClassVar[float] = 1 / 20
     """Of the tuner's rate for sft. At that rate a policy leaves its start behind within a few steps."""
 
@@ -153,3 +155,23 @@ class Simpo(Preferring):
 
     def loss(self, scores: Scores) -> Tensor:
         return -logsigmoid(self.margins(scores) - self.options.gamma).sum()
+
+
+class RewardModel(Preferring):
+    """A head that gives a conversation one number, which is to be higher for the chosen side (Bradley and Terry)."""
+
+    reads = "texts"
+    preprocessor = "reward_pairs"
+    metrics = ("reward_margin", "reward_accuracy")
+    rate_share = 1 / 2
+
+    def choose_labels(self, data: Data, stored: Labels | None) -> Labels:
+        return REWARD
+
+    def margins(self, scores: Scores) -> Tensor:
+        assert scores.logits is not None
+        chosen, rejected = scores.logits.view(-1, 2).T
+        return chosen - rejected
+
+    def loss(self, scores: Scores) -> Tensor:
+        return -logsigmoid(self.margins(scores)).sum()

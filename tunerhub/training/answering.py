@@ -46,7 +46,7 @@ def answers(policy: LivePolicy, examples: Sequence[Example], most: int | None = 
     questions = {}
     for index, example in enumerate(examples):
         asked = question(example.sides[0])
-        if asked and not (limit and len(asked.prompt.continued) > limit):
+        if asked and policy.executor.trainer.is_wanted(example) and not (limit and len(asked.prompt.continued) > limit):
             questions[index] = asked
     if not questions:
         return []

@@ -13,10 +13,12 @@ from tunerhub.config.schema import Settings
 from tunerhub.data.examples import Example
 from tunerhub.data.store import Examples
 from tunerhub.errors import UserError
-from tunerhub.forward.readout import LOG_PROBS, Readout
+from tunerhub.forward.readout import LOG_PROBS, POOLED_LOGITS, Readout
 from tunerhub.metrics.base import Evaluation, Metric
 from tunerhub.metrics.preference import TrainerMeasure
 from tunerhub.metrics.reward import MeanReward
+from tunerhub.models import parts
+from tunerhub.models.labels import Labels
 from tunerhub.trainers.base import Prepared, Trainer
 from tunerhub.training import answering
 from tunerhub.training.executor import Executor
@@ -29,12 +31,13 @@ def metric(name: str, subject: str | None = None) -> type[Metric]:
     return component
 
 
-def check_metrics(names: Iterable[str], examples: Examples, settings: Settings) -> None:
+def check_metrics(names: Iterable[str], examples: Examples, settings: Settings, labels: Labels | None) -> None:
     """Refuse a metric that these examples or this trainer can't give, before any weights load."""
     trainer = settings.trainer.component
     assert issubclass(trainer, Trainer)
     for name in names:
         component = metric(name)
+        _check_suits_head(name, component, examples, labels)
         if component.generates:
             answering.check_askable(examples, f"the metric {name!r}")
         if component.compares and not examples.are_pairs:
@@ -52,6 +55,15 @@ def check_metrics(names: Iterable[str], examples: Examples, settings: Settings) 
             )
 
 
+def _check_suits_head(name: str, component: type[Metric], examples: Examples, labels: Labels | None) -> None:
+    if component.problems and not (labels and examples.all_have("label")):
+        raise UserError(f"the metric {name!r} is for classifiers, which trainer.type=classify trains.")
+    if labels and component.problems and labels.problem not in component.problems:
+        raise UserError(f"the metric {name!r} is for {' and '.join(component.problems)}, not for {labels.problem}.")
+    if labels and not component.problems and (component.generates or not component.reads_trainer):
+        raise UserError(f"the metric {name!r} is of a language model's tokens, but this model scores whole texts.")
+
+
 @torch.no_grad()
 def evaluate(
     policy: LivePolicy, rows: Examples, generates: bool, max_new_tokens: int | None = None, asks_trainer: bool = True
@@ -60,18 +72,24 @@ def evaluate(
     if asks_trainer:
         readout, prepared = executor.readout, executor.trainer.examples_to_evaluate(rows, policy, max_new_tokens)
     else:
-        readout, prepared = LOG_PROBS, Prepared(list(rows.select(~rows.are_unanswered)), {"loss": math.nan})
+        readout = POOLED_LOGITS if parts.classifies(executor.model.config) else LOG_PROBS
+        prepared = Prepared(list(rows.select(~rows.are_unanswered)), {"loss": math.nan})
     examples, measures = prepared.examples, dict(prepared.measures)
     scored = executor.score(examples, readout)
     if "loss" not in measures:
         measures |= _trainers_means(executor, readout, examples, scored)
     chosen = [example.sides[0] for example in examples]
+    if parts.classifies(executor.model.config):
+        labels = Labels.in_config(executor.model.config.to_dict())
+        logits = [read[0] for read in scored]
+        return Evaluation(measures.pop("loss"), chosen, (), measures=measures, logits=logits, labels=labels)
     log_probs, hits, rejected_log_probs = [], [], []
     for example, read in zip(chosen, scored, strict=True):
         scores = readout.scores([example], read)
         assert scores.hits is not None
-        log_probs.append(scores.log_probs[: example.targets])
-        hits.append(scores.hits[: example.targets].bool())
+        wanted = example.targets if executor.trainer.is_wanted(example) else 0
+        log_probs.append(scores.log_probs[:wanted])
+        hits.append(scores.hits[:wanted].bool())
         if len(read) > example.targets:  # A pair's rejected tokens follow its chosen ones.
             rejected_log_probs.append(scores.log_probs[example.targets :])
     answers = prepared.answers

@@ -23,11 +23,11 @@ from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
 from tunerhub.engines.footprint import Sharding
 from tunerhub.errors import RunError
-from tunerhub.forward import needs, probe
+from tunerhub.forward import classifier_probe, needs, probe
 from tunerhub.forward.readout import LOG_PROBS, Readout
 from tunerhub.forward.scorer import ForwardPath, Scorer, compile_blocks
 from tunerhub.forward.shared_prefix import SharedPrefix
-from tunerhub.models import placement
+from tunerhub.models import parts, placement
 from tunerhub.trainers.base import Trainer
 from tunerhub.training import memory
 from tunerhub.training.passes import Pass, PassPlan, PassPlanner
@@ -93,7 +93,7 @@ class Executor:
             if not (overflowed and self.engine.lower_loss_scale()):
                 return Outcome(loss, measures, lr, grad_norm, plan.tokens)
 
-    def _try_gradients(self, count: int, plan: PassPlan, step: int) -> list[dict[str, Tensor]] | None:
+    def _try_gradients(self, count: float, plan: PassPlan, step: int) -> list[dict[str, Tensor]] | None:
         """Each pass's share of the loss and of the trainer's measures. None if the device ran out of memory."""
         seed = partial(_seed_dropout, self.engine.device, self.options.seed, step, ranks.rank())
 
@@ -156,8 +156,8 @@ class Executor:
         def forward(this: Pass, backward: Backward) -> dict[Example, Tensor]:
             examples = this.batch.examples
             rows = self.engine.call(partial(compute, this.batch)).cpu()
-            parts = rows.split([example.targets for example in examples])
-            return {} if this.is_filler else dict(zip(examples, parts, strict=True))
+            pieces = rows.split([example.targets for example in examples])
+            return {} if this.is_filler else dict(zip(examples, pieces, strict=True))
 
         found = self._for_each_pass(plan, forward, training=False)
         return {example: rows for part in found for example, rows in part.items()}
@@ -166,7 +166,8 @@ class Executor:
         engine, options = self.engine, self.options
         budget = memory.largest_budget(options, engine.device.type).most
         largest_pass = max(budget, *(examples.largest for examples in data))
-        choose = partial(probe.choose_path, self.model, data[0], options.packing, engine.dtype, longest, largest_pass)
+        choose_path = classifier_probe.choose_path if parts.classifies(self.model.config) else probe.choose_path
+        choose = partial(choose_path, self.model, data[0], options.packing, engine.dtype, longest, largest_pass)
         return replace(engine.call(choose), saves_memory=may_save_memory(options, engine.sharding))
 
     def _plan_passes(self, examples: Sequence[Example]) -> PassPlan:

@@ -123,6 +123,8 @@ class Run:
 
     def answer(self, prompt: str, max_new_tokens: int = 64) -> str:
         """The model's greedy answer to a user's message."""
+        if self.data.labels:
+            raise UserError("a hook asked for an answer, but this model scores texts, and writes none.")
         messages = [{"role": "user", "content": prompt}]
         with self.policy.sampler() as sampler:
             return replies.reply(sampler, self.data.preprocessor, messages, Decoding(max_new_tokens)).text

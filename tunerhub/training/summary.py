@@ -38,6 +38,7 @@ def write(run: Run, model_step: int | None = None, hooks_done: bool = False) -> 
         "model_step": model_step,
         "metrics": run.state.metrics.get(model_step or 0, {}),
         "higher_is_better": run.state.higher_is_better,
+        **({"labels": run.data.labels.names} if run.data.labels else {}),
         "run_digest": run.signature.digest(),
         "start": {
             "weights": "".join(run.signature.contents[node] or "" for node in ("model.name", "tuner.init_from")),

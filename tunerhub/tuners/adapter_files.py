@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tunerhub.errors import UserError, cause, some
-from tunerhub.models import embeddings, streaming
+from tunerhub.models import embeddings, parts, streaming
 from tunerhub.models.layout import Layout
 from tunerhub.models.source import ADAPTER_CONFIG
 from tunerhub.textfile import read_json_object
@@ -71,6 +71,16 @@ def translate_config(config: LoraConfig, layout: Layout, tensors: dict[str, Tens
             setattr(config, option, {new: value for name, value in by_name.items() for new in layout.names(name)})
 
 
+def swap_head(tensors: dict[str, Tensor], config: LoraConfig, model: PreTrainedModel) -> None:
+    """For a language model's adapter on a classifier: what it had trained of its own head goes, and the new trains."""
+    for key in [key for key in tensors if key.startswith(f"{_PREFIX}lm_head.")]:
+        del tensors[key]
+    head = parts.head_modules(model)
+    config.modules_to_save = sorted({*(config.modules_to_save or ()), *head})
+    for name, module in head.items():
+        tensors |= {f"{_PREFIX}{name}.{key}": weight.detach() for key, weight in module.named_parameters()}
+
+
 def fit_embeddings(tensors: dict[str, Tensor], config: LoraConfig, model: PreTrainedModel, folder: Path) -> None:
     """Bring the whole embeddings that peft saves after a resize to this model's size, which holds every token."""
     whole = tuple(config.modules_to_save or ())
@@ -116,7 +126,7 @@ def take_rows(
         for key in (f"{stem}.weight", f"{stem}.base_layer.weight"):
             if key in tensors and not name.endswith(whole):
                 rows[name] = _changed_rows(tensors.pop(key), layer.weight, key) | rows.get(name, {})
-    if embeddings.is_tied(model) and not whole:
+    if model.get_output_embeddings() is not None and embeddings.is_tied(model) and not whole:
         head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
         tensors.pop(f"{_PREFIX}{head}.weight", None)
     return rows

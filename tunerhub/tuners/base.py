@@ -1,6 +1,7 @@
 """The base class of tuners."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -36,7 +37,10 @@ class Tuner(Component):
         return tuned
 
     def apply(self, model: PreTrainedModel, token_ids: Sequence[int], source: ModelSource) -> nn.Module:
-        """Return the model with `requires_grad` on just what trains, which includes the rows of `token_ids`."""
+        """Return the model with `requires_grad` on just what trains, which includes the rows of `token_ids`.
+
+        A classifier's head must train too.
+        """
         raise NotImplementedError
 
     def rate_multiple(self, name: str) -> float:
@@ -57,10 +61,16 @@ class Tuner(Component):
 
     def save(self, model: Any, folder: Path) -> None:
         """Write the finished model in a standard format."""
-        # transformers refuses to save some generation configs that it loads. Ours is written separately.
-        generation_config = model.generation_config
-        model.generation_config = GenerationConfig()
-        try:
+        with blank_generation_config(model):
             model.save_pretrained(folder)
-        finally:
-            model.generation_config = generation_config
+
+
+@contextmanager
+def blank_generation_config(model: Any) -> Iterator[None]:
+    """transformers refuses to save some generation configs that it loads. Ours is written separately."""
+    own = getattr(model, "generation_config", None)
+    model.generation_config = GenerationConfig()
+    try:
+        yield
+    finally:
+        model.generation_config = own

@@ -15,6 +15,7 @@ from tunerhub import console
 from tunerhub.distributed.sharded import whole_shape
 from tunerhub.errors import UserError, suggest
 from tunerhub.models import embeddings
+from tunerhub.models.parts import classifies, head_weights
 from tunerhub.models.placement import Placement
 from tunerhub.models.source import ModelSource
 from tunerhub.tuners.full import Full
@@ -44,7 +45,7 @@ class Freeze(Full):
         chosen = _last_layers(model, count) | self._matching(model, "train") if count or options.train else everything
         frozen = self._matching(model, "frozen")
         tables = set(embeddings.matrices(model))
-        if set(token_ids) - {model.generation_config.pad_token_id}:
+        if set(token_ids) - {_padding_id(model)}:
             if tables & frozen:
                 raise UserError(
                     "tuner.frozen holds the embeddings, but the data has tokens that are new to the model, or ends "
@@ -54,7 +55,7 @@ class Freeze(Full):
             if tables - chosen:
                 console.note("the embeddings train too, for the sake of the added tokens.")
             chosen |= tables
-        trained = (chosen & everything) - frozen
+        trained = (chosen & everything) - frozen | head_weights(model)
         for parameter in model.parameters():
             parameter.requires_grad = parameter in trained
         return model
@@ -77,6 +78,10 @@ class Freeze(Full):
                 raise UserError(f"tuner.{option}: {pattern!r} matches no weight. {suggest(pattern, parts)}")
             chosen |= matches
         return chosen
+
+
+def _padding_id(model: PreTrainedModel) -> int | None:
+    return (model.config.get_text_config() if classifies(model.config) else model.generation_config).pad_token_id
 
 
 def _last_layers(model: PreTrainedModel, count: int) -> set[nn.Parameter]:

@@ -63,10 +63,13 @@ class Lora(Tuner):
         start = Path(given).expanduser() if given else None
         stored = adapter_files.read_config(start) if start and not start.is_file() else None
         whole = targets.whole_modules(model, self.options.modules_to_save, self.layout)
+        gains_head = bool(stored and parts.classifies(model.config) and stored.task_type != "SEQ_CLS")
         config = self._continued(stored, model, whole) if stored else self._new(model, whole)
         tensors, rows = {}, {}
         if start:
             tensors = self.layout.convert(adapter_files.read_weights(start))
+            if gains_head:
+                adapter_files.swap_head(tensors, config, model)
             if stored:
                 adapter_files.translate_config(config, self.layout, tensors)
                 adapter_files.fit_embeddings(tensors, config, model, start)

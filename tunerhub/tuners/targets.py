@@ -56,9 +56,12 @@ def resolve(
 
 
 def whole_modules(model: PreTrainedModel, wanted: Sequence[str], layout: Layout) -> list[str]:
-    """peft's `modules_to_save`, as whole names, since to peft `norm` would also mean `input_layernorm`."""
+    """peft's `modules_to_save`, as whole names, since to peft `norm` would also mean `input_layernorm`.
+
+    A classifier's head is always among them.
+    """
     modules = {name: module for name, module in model.named_modules() if name and list(module.parameters())}
-    chosen: set[str] = set()
+    chosen = set(parts.head_modules(model))
     for target in layout.names(*wanted):
         matches = matching(list(modules), target)
         if not matches:

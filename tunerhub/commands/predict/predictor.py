@@ -1,25 +1,32 @@
 """A saved model that turns rows into prompts, and prompts into predictions."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
+from torch import Tensor
+
 from tunerhub import registry
+from tunerhub.build.classifier import LoadedClassifier
 from tunerhub.build.facts import Scoring
 from tunerhub.build.saved_model import SavedModel, inherited_preprocessor, may_inherit
+from tunerhub.build.trainer_choice import reads_preferences
 from tunerhub.commands import provenance
 from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.config.schema import Source
 from tunerhub.data import sources
 from tunerhub.data.rows import column_key
 from tunerhub.errors import RowError, UserError
-from tunerhub.generation.sampler import Sampler
 from tunerhub.generation.samples import Decoding, Prompt, Sample
-from tunerhub.preprocessors import prompts
+from tunerhub.preprocessors import prompts, shapes
 from tunerhub.preprocessors.base import RowPrompt
+from tunerhub.preprocessors.pooling import PooledEncoder
 from tunerhub.runs.folder import RunFolder
 
-PREDICTION, TRUNCATED, ERROR = "prediction", "truncated", "error"
+PREDICTION, TRUNCATED, ERROR, SCORES = "prediction", "truncated", "error", "scores"
+_TEXTS_AT_ONCE = 512
 Outcome = dict[str, Any]
 """What a row gains, by column."""
 
@@ -41,13 +48,17 @@ class Sampling:
             raise UserError("top-p is for sampling. Set a temperature too.")
 
 
-class Predictor:
+class Predictor(ABC):
     """Making one reads no weights."""
 
-    def __init__(self, name: str, given: Sequence[Layer] = ()) -> None:
-        self.saved = _open(name, given)
-        self.preprocessor = self.saved.prompter()
-        entries = self.saved.run_config.dataset.get("train") or ()
+    added_columns: tuple[str, ...] = (PREDICTION, TRUNCATED, ERROR)
+    what_is_truncated: str
+    """Follows their number, in a warning."""
+
+    def __init__(self, saved: SavedModel, sampling: Sampling) -> None:
+        self.saved, self.sampling = saved, sampling
+        self.preprocessor = saved.prompter()
+        entries = saved.run_config.dataset.get("train") or ()
         self._renaming = [Source(**entry) for entry in entries if isinstance(entry, dict) and entry.get("columns")]
 
     def columns(self) -> frozenset[str]:
@@ -56,37 +67,22 @@ class Predictor:
         return self.preprocessor.columns().union(renamed)
 
     def prompt(self, row: dict[str, Any]) -> RowPrompt:
-        """Raises `RowError`. A prompt that is longer than those of training stays whole, if the model can take it."""
-        prompt = prompts.prompt_of(self.saved.encoder, self._as_in_training(row))
-        limit = self.saved.length_limit
-        if limit and len(prompt.ids) > max(limit, self.preprocessor.length if self.preprocessor.decoder_start else 0):
-            raise RowError(f"the prompt has {len(prompt.ids):,} tokens, but the model was made for {limit:,}")
-        return prompt
+        """Raises `RowError`."""
+        return self._prompt(self._as_in_training(row))
 
-    def load(self) -> Sampler:
-        return self.saved.sampler(self.saved.load())
+    @abstractmethod
+    def _prompt(self, row: dict[str, Any]) -> RowPrompt: ...
 
-    def answers(
-        self, sampler: Sampler, numbered: Iterable[tuple[int, RowPrompt]], sampling: Sampling
-    ) -> Iterator[tuple[int, Outcome]]:
-        """Each row's outcome under its number, in the order in which they end. Prompts are taken as there is room."""
-        waiting: dict[Sample, tuple[int, RowPrompt]] = {}
+    @abstractmethod
+    def outcomes(self, numbered: Iterable[tuple[int, RowPrompt]]) -> Iterator[tuple[int, Outcome]]:
+        """Loads the model, and gives each row's outcome under its number, in any order. Rows are taken as needed."""
 
-        def samples() -> Iterator[Sample]:
-            for number, prompt in numbered:
-                asked = Prompt(prompt.ids, self.preprocessor.decoder_start)
-                sample = Sample(asked, sampling.decoding, (sampling.seed, number))
-                waiting[sample] = number, prompt
-                yield sample
-
-        for sample in sampler.as_completed(samples()):
-            number, prompt = waiting.pop(sample)
-            if sample.error:
-                yield number, {ERROR: sample.error}
-            else:
-                truncated = {TRUNCATED: True} if sample.end == "length" else {}
-                text = self.preprocessor.answer_text(sample.answer_ids).removeprefix(prompt.opening)
-                yield number, {PREDICTION: text, **truncated}
+    def column_of_texts(self) -> str:
+        """Where a bare text goes, so that it is asked as the prompts of training were."""
+        named = set(shapes.columns_in(getattr(self.preprocessor.options, "src_txt", None)))
+        if len(named) == 1:
+            return named.pop()
+        return "prompt" if self.preprocessor.converses and not self.saved.classifies else "text"
 
     def _as_in_training(self, row: dict[str, Any]) -> dict[str, Any]:
         """A row with the columns of a file that the run renamed gets those names too."""
@@ -97,14 +93,91 @@ class Predictor:
         return row
 
 
+class Answering(Predictor):
+    what_is_truncated = "answers had not ended at the limit on new tokens, or at the model's own"
+
+    def _prompt(self, row: dict[str, Any]) -> RowPrompt:
+        """One that is longer than those of training stays whole, if the model can take it."""
+        prompt = prompts.prompt_of(self.saved.encoder, row)
+        limit = self.saved.length_limit
+        if limit and len(prompt.ids) > max(limit, self.preprocessor.length if self.preprocessor.decoder_start else 0):
+            raise RowError(f"the prompt has {len(prompt.ids):,} tokens, but the model was made for {limit:,}")
+        return prompt
+
+    def outcomes(self, numbered: Iterable[tuple[int, RowPrompt]]) -> Iterator[tuple[int, Outcome]]:
+        sampler = self.saved.sampler(self.saved.load())
+        waiting: dict[Sample, tuple[int, RowPrompt]] = {}
+
+        def samples() -> Iterator[Sample]:
+            for number, prompt in numbered:
+                asked = Prompt(prompt.ids, self.preprocessor.decoder_start)
+                sample = Sample(asked, self.sampling.decoding, (self.sampling.seed, number))
+                waiting[sample] = number, prompt
+                yield sample
+
+        return (self._outcome(sample, *waiting.pop(sample)) for sample in sampler.as_completed(samples()))
+
+    def _outcome(self, sample: Sample, number: int, prompt: RowPrompt) -> tuple[int, Outcome]:
+        if sample.error:
+            return number, {ERROR: sample.error}
+        truncated = {TRUNCATED: True} if sample.end == "length" else {}
+        text = self.preprocessor.answer_text(sample.answer_ids).removeprefix(prompt.opening)
+        return number, {PREDICTION: text, **truncated}
+
+
+class Classifying(Predictor):
+    what_is_truncated = "texts are longer than the model reads, so their ends were not scored"
+
+    def __init__(self, saved: SavedModel, sampling: Sampling) -> None:
+        if sampling.decoding.temperature:
+            raise UserError(f"a temperature is for sampling, but {saved.name} scores texts, and writes none.")
+        super().__init__(saved, sampling)
+        assert saved.labels
+        self.labels = saved.labels
+        self._longest = 0
+        if self.labels.problem != "regression":
+            self.added_columns += (SCORES,)
+
+    def _prompt(self, row: dict[str, Any]) -> RowPrompt:
+        assert isinstance(self.saved.encoder, PooledEncoder)
+        subject = self.saved.encoder.subject(row)
+        self._longest = max(self._longest, *map(len, subject.example.sequences))
+        if len(subject.example.sequences) == 2 and SCORES not in self.added_columns:
+            self.added_columns += (SCORES,)
+        return subject
+
+    def outcomes(self, numbered: Iterable[tuple[int, RowPrompt]]) -> Iterator[tuple[int, Outcome]]:
+        return self._scored(LoadedClassifier(self.saved, self._longest), iter(numbered))
+
+    def _scored(self, model: LoadedClassifier, waiting: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Outcome]]:
+        while batch := list(islice(waiting, _TEXTS_AT_ONCE)):
+            logits = model.logits([subject.example for _, subject in batch])
+            for (number, subject), rows in zip(batch, logits, strict=True):
+                yield number, self._outcome(rows) | ({TRUNCATED: True} if subject.is_cut else {})
+
+    def _outcome(self, logits: Tensor) -> Outcome:
+        if not logits.isfinite().all():
+            return {ERROR: "the model's output is not finite"}
+        outcome: Outcome = {PREDICTION: self.labels.prediction(logits[0])}
+        if len(logits) == 2:
+            outcome[SCORES] = dict(zip(("chosen", "rejected"), map(self.labels.prediction, logits), strict=True))
+        elif self.labels.problem != "regression":
+            outcome[SCORES] = self.labels.scores_by_name(logits[0])
+        return outcome
+
+
+def open_predictor(name: str, given: Sequence[Layer], sampling: Sampling) -> Predictor:
+    saved = _open(name, given)
+    return (Classifying if saved.classifies else Answering)(saved, sampling)
+
+
 def _open(name: str, given: Sequence[Layer]) -> SavedModel:
     run = RunFolder.behind(name)
     trainer = run.saved_config().trainer if run else {}
-    # Only a trainer of pairs leaves a job its preprocessor of pairs.
+    # Only a trainer of pairs, or of feedback, leaves a job that preprocessor.
     kind = trainer.get("type")
     is_known = kind != "auto" and may_inherit("trainers", "trainer", kind, given, needed=False)
-    compares = is_known and getattr(registry.resolve("trainers", str(kind)), "compares", False)
-    scoring = Scoring((), trainer if compares else {})
+    scoring = Scoring((), trainer if is_known and reads_preferences(registry.resolve("trainers", str(kind))) else {})
     saved = SavedModel(name, [*inherited_preprocessor(name, given, whole=True), *given], scoring)
     form = None if run else provenance.prompt_format(saved)
     if form:  # An export has no run, but has recorded this much of it.

@@ -77,7 +77,7 @@ class Survey:
         taken = set(map(column_key, self.columns))
         names = {}
         least = 1
-        for usual in (PREDICTION, TRUNCATED, ERROR):
+        for usual in self._predictor.added_columns:
             number = next(number for number in itertools.count(least) if _numbered(usual, number) not in taken)
             names[usual] = _numbered(usual, number)
             least = number if usual == PREDICTION else least
@@ -127,11 +127,11 @@ class Tally:
             self.failed += 1
             self.last_error = outcome[ERROR]
 
-    def announce(self, names: dict[str, str]) -> None:
+    def announce(self, names: dict[str, str], what_is_truncated: str) -> None:
         if self.truncated:
             console.warn(
-                f"{self.truncated:,} of {self.rows - self.failed:,} answers had not ended at the limit on new tokens, "
-                f"or at the model's own. They are marked in `{names[TRUNCATED]}`."
+                f"{self.truncated:,} of {self.rows - self.failed:,} {what_is_truncated}. "
+                f"They are marked in `{names[TRUNCATED]}`."
             )
         if self.failed:
             console.warn(f"{self.failed:,} of {self.rows:,} rows have no prediction. `{names[ERROR]}` says why.")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tunerhub import console, disk, libraries, owned
-from tunerhub.commands.predict.predictor import ERROR, PREDICTION, TRUNCATED, Outcome, Predictor, Sampling
+from tunerhub.commands.predict.predictor import ERROR, PREDICTION, Outcome, Predictor, Sampling, open_predictor
 from tunerhub.commands.predict.progress import Progress
 from tunerhub.commands.predict.survey import Asked, Survey, Tally, with_outcome
 from tunerhub.config.layers import Layer, Trust, from_python
@@ -22,6 +22,7 @@ from tunerhub.data.readers.workbook import Shown
 from tunerhub.errors import RunError, UserError
 from tunerhub.generation import stopping
 from tunerhub.models.quiet import quiet_libraries
+from tunerhub.models.source import CLASSIFIER_CONFIG
 
 _DATE = "preprocessor.date"
 _DIGITS_THAT_EXCEL_DROPS = re.compile(r"0\d+|\d{16,}")
@@ -89,7 +90,7 @@ class _Rows:
 
 
 def _answer_and_write(request: Request, given: Sequence[Layer], progress: Progress, rows: _Rows) -> None:
-    predictor = Predictor(request.model, [*_same_day(progress), *given])
+    predictor = open_predictor(request.model, [*_same_day(progress), *given], request.sampling)
     survey = _survey(request, predictor, rows)
     settings = _settings(request, predictor, survey, rows)
     progress.check(settings)
@@ -100,14 +101,13 @@ def _answer_and_write(request: Request, given: Sequence[Layer], progress: Progre
     if progress.done < askable:
         waiting = ((asked.number, asked.prompt) for asked in rows if asked.prompt and not progress.has(asked.number))
         try:
-            answers = predictor.answers(predictor.load(), waiting, request.sampling)
-            progress.record(settings, survey.counted(answers, progress.done))
+            progress.record(settings, survey.counted(predictor.outcomes(waiting), progress.done))
         except BaseException:
             if progress.done:
                 console.say(f"{progress.done:,} answers are kept in {progress.path}. Add --resume to go on.")
             raise
     tally = _write(request.to, survey, rows, progress)
-    tally.announce(survey.names())
+    tally.announce(survey.names(), predictor.what_is_truncated)
     console.say(f"wrote {survey.rows:,} rows to {request.to}")
 
 
@@ -122,6 +122,10 @@ def _survey(request: Request, predictor: Predictor, rows: _Rows) -> Survey:
     columns = predictor.columns()
     opened = [sources.open_source(name, "val", columns, settings.hub, settings.dataset.limit) for name in request.data]
     survey = Survey(predictor)
+    labels = predictor.saved.labels
+    longest_scores = dict.fromkeys(labels.names, 1.2345678e-10) if labels else {}
+    if _is_workbook(request.to) and not writers.fits_a_cell(writers.as_text(longest_scores)):
+        raise UserError(f"the scores of {len(longest_scores):,} labels don't fit a cell. Write .jsonl or .csv instead.")
     is_csv = request.to.suffix.lower() == ".csv"
     at_risk = None
     for asked in survey.read(opened):
@@ -140,7 +144,7 @@ def _check_fits_a_sheet(asked: Asked, columns: int) -> None:
     long = [name for name, value in asked.row.items() if not writers.fits_a_cell(writers.as_text(value))]
     if long:
         limit = f"a cell holds {writers.CELL_CHARACTERS:,} characters, and {long[0]!r} has more"
-    elif asked.number + 2 > writers.SHEET_ROWS or columns + 3 > writers.SHEET_COLUMNS:
+    elif asked.number + 2 > writers.SHEET_ROWS or columns + 4 > writers.SHEET_COLUMNS:
         limit = f"a sheet holds {writers.SHEET_ROWS:,} rows of {writers.SHEET_COLUMNS:,} columns, and there are more"
     else:
         return
@@ -150,7 +154,7 @@ def _check_fits_a_sheet(asked: Asked, columns: int) -> None:
 def _settings(request: Request, predictor: Predictor, survey: Survey, rows: _Rows) -> dict[str, Any]:
     """All that decides the result, as plain JSON values. Where the model and the data lie may change."""
     saved, source = predictor.saved, predictor.saved.source
-    files = [source.file(name) for name in ("config.json", stopping.GENERATION)]
+    files = [source.file(name) for name in ("config.json", stopping.GENERATION, CLASSIFIER_CONFIG)]
     model = [location.identity() for location in (source.base, source.adapter) if location]
     model += [str(owned.checksum(file)) for file in files if file]
     flags = asdict(request.sampling.decoding) | {"seed": request.sampling.seed}
@@ -178,8 +182,8 @@ def _write(file: Path, survey: Survey, rows: _Rows, progress: Progress) -> Tally
     cells = 1
     for _, outcome in outcomes():
         tally.add(outcome)
-        if _is_workbook(file):
-            cells = max(cells, len(writers.in_cells(outcome.get(PREDICTION, ""))))
+        if _is_workbook(file) and isinstance(outcome.get(PREDICTION), str):
+            cells = max(cells, len(writers.in_cells(outcome[PREDICTION])))
     if tally.failed == survey.rows:
         progress.delete()
         raise RunError(f"no row could be answered. The last error was: {tally.last_error}")
@@ -196,7 +200,7 @@ def _write(file: Path, survey: Survey, rows: _Rows, progress: Progress) -> Tally
             show(asked.number + 1)
 
     with console.counting("writing rows") as show:
-        _publish(file, [*survey.columns, *parts, names[TRUNCATED], names[ERROR]], written(show), progress)
+        _publish(file, [*survey.columns, *parts, *list(names.values())[1:]], written(show), progress)
     return tally
 
 

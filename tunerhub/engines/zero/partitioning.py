@@ -13,6 +13,7 @@ from tunerhub.distributed.sharded import is_sharded
 from tunerhub.engines.zero.library import deepspeed
 from tunerhub.errors import UserError
 from tunerhub.models import embeddings
+from tunerhub.models.parts import head_modules
 
 
 def known_to_transformers(config: dict[str, Any]) -> Callable[[], AbstractContextManager[None]]:
@@ -48,8 +49,11 @@ def keep_key_names(model: Any) -> None:
 
 
 def make_embeddings_whole(model: Any) -> None:
-    """Until the engine starts, plugins and peft can then read, grow and edit their rows as in one process."""
-    layers = [*embeddings.layers(model), model.get_output_embeddings()]
+    """Until the engine starts, plugins and peft can then read, grow and edit their rows as in one process.
+
+    So it is with a classifier's head, which may be new.
+    """
+    layers = [*embeddings.layers(model), model.get_output_embeddings(), *head_modules(model).values()]
     parts = dict.fromkeys(weight for layer in layers if layer is not None for weight in layer.parameters())
     wholes = {part: nn.Parameter(gathered(part), part.requires_grad) for part in parts if is_sharded(part)}
     for module in model.modules():

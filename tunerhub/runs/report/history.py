@@ -21,9 +21,9 @@ _INCIDENTAL = ("train.work_dir", "preprocessor.date", "dataset.cache_dir")
 _TARGETS = "tuner.target_modules"
 # What a trainer's options, such as DPO's beta, rescale, and what to rank such runs by instead.
 _SCALED = ("eval_loss", "eval_reward_margin")
-_UNSCALED = ("eval_reward_accuracy", "eval_preference_accuracy", "eval_perplexity", "eval_token_accuracy")
+_UNSCALED = ("eval_f1", "eval_reward_accuracy", "eval_preference_accuracy", "eval_perplexity", "eval_token_accuracy")
 # The trainers' options that no evaluation depends on.
-_ONLY_IN_TRAINING = ("trainer.type", "trainer.on_policy", "trainer.sampler.")
+_ONLY_IN_TRAINING = ("trainer.type", "trainer.on_policy", "trainer.class_weights", "trainer.sampler.")
 
 
 class Change(NamedTuple):
@@ -63,6 +63,8 @@ class History:
     answers: list[dict[str, str]]
     samples: list[dict[str, Any]]
     """The best and worst of the first step and of the latest."""
+    classifier: dict[str, Any]
+    """A classifier's scores by label, its confusions and its mistakes."""
     rewards: dict[str, Any]
     """The options of each, by its key."""
 
@@ -81,8 +83,14 @@ class History:
             rows=folder.read_metrics(),
             answers=quoted.get("answers", []),
             samples=quoted.get("samples", []),
+            classifier=quoted.get("classifier", {}),
             rewards=folder.saved_config().rewards,
         )
+
+    @property
+    def scores_texts(self) -> bool:
+        """Whether its model is a classifier or a reward model."""
+        return bool(self.summary.get("labels"))
 
     @property
     def headline(self) -> str:

@@ -24,6 +24,11 @@ _TITLES = {
     "truncated": "Share of samples that hit the limit",
     "tied_groups": "Share of groups that teach nothing",
     "clipped": "Share of tokens clipped",
+    "eval_f1": "Validation macro F1",
+    "eval_precision": "Validation macro precision",
+    "eval_recall": "Validation macro recall",
+    "eval_rmse": "Validation RMSE",
+    "eval_mae": "Validation MAE",
     "kl": "KL from the model as it began",
 }
 _LAST = ("lr", "grad_norm", "tokens_per_second")

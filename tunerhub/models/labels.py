@@ -1,0 +1,100 @@
+"""What a classifier's outputs stand for, and how a config says so."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Problem = Literal["single_label", "multi_label", "regression"]
+
+_IN_CONFIG: dict[Problem, str] = {
+    "single_label": "single_label_classification",
+    "multi_label": "multi_label_classification",
+    "regression": "regression",
+}
+
+
+@dataclass(frozen=True)
+class Labels:
+    names: tuple[str, ...]
+    """In the order of the head's outputs."""
+    problem: Problem
+
+    @classmethod
+    def in_config(cls, stored: Mapping[str, Any]) -> Self:
+        """By transformers' rules. Where it has only made up LABEL_0 and so on, the names are the numbers."""
+        given = {int(number): str(name) for number, name in (stored.get("id2label") or {}).items()}
+        count = len(given) or stored.get("num_labels") or 2
+        named = (given.get(number, f"LABEL_{number}") for number in range(count))
+        names = tuple(str(number) if name == f"LABEL_{number}" else name for number, name in enumerate(named))
+        usual: Problem = "regression" if count == 1 else "single_label"
+        problems = {spelling: problem for problem, spelling in _IN_CONFIG.items()}
+        return cls(names, problems.get(str(stored.get("problem_type")), usual))
+
+    def as_config(self) -> dict[str, Any]:
+        return {
+            "id2label": dict(enumerate(self.names)),
+            "label2id": self.numbers,
+            "problem_type": _IN_CONFIG[self.problem],
+        }
+
+    @cached_property
+    def numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.names)}
+
+    @property
+    def are_unnamed(self) -> bool:
+        return self.names == tuple(map(str, range(len(self.names))))
+
+    def can_use_head_of(self, other: "Labels") -> bool:
+        """Whether weights that were trained for the other's outputs are a sound start for these."""
+        return self.names == other.names or len(self.names) == len(other.names) == 1
+
+    def target(self, label: str | list[str]) -> Any:
+        """A row's label as the head has it: an output's number, a list of those, or the value to predict."""
+        if self.problem == "multi_label":
+            return sorted(self.numbers[name] for name in listed(label))
+        return float(str(label)) if self.problem == "regression" else self.numbers[str(label)]
+
+    def targets(self, labels: Sequence[str | list[str]]) -> NDArray[Any]:
+        """As torch's losses and scikit-learn take them: for multi_label, a row of zeros and ones each."""
+        if self.problem != "multi_label":
+            return np.array(list(map(self.target, labels)), np.float32 if self.problem == "regression" else np.int64)
+        rows = np.zeros((len(labels), len(self.names)), np.float32)
+        for row, label in zip(rows, labels, strict=True):
+            row[self.target(label)] = 1
+        return rows
+
+    def scores(self, logits: Tensor) -> Tensor:
+        """What transformers' pipeline makes of the head's outputs."""
+        if self.problem == "regression":
+            return logits
+        return logits.softmax(-1) if self.problem == "single_label" else torch.sigmoid(logits)
+
+    def prediction(self, logits: Tensor) -> str | list[str] | float:
+        """For one example: the likeliest label, each that is likelier than not, or the number."""
+        if self.problem == "multi_label":
+            return [name for name, logit in zip(self.names, logits.tolist(), strict=True) if logit > 0]
+        return rounded(float(logits[0])) if self.problem == "regression" else self.names[int(logits.argmax())]
+
+    def scores_by_name(self, logits: Tensor) -> dict[str, float]:
+        return dict(zip(self.names, map(rounded, self.scores(logits).tolist()), strict=True))
+
+
+# As regression, because transformers' pipeline would put any other lone output through a sigmoid.
+REWARD = Labels(("reward",), "regression")
+VALUE = Labels(("value",), "regression")
+
+
+def listed(label: str | list[str]) -> list[str]:
+    return label if isinstance(label, list) else [label]
+
+
+def rounded(value: float) -> float:
+    """To the digits that fp32 has."""
+    return float(f"{value:.8g}")
