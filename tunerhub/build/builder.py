@@ -151,8 +151,8 @@ class Builder:
         self.labels = labels = self.trainer.choose_labels(data, stored)
         if self.job.objects.model is not None and not (stored and len(stored.names) == len(labels.names)):
             raise UserError(
-                "a model that is passed as an object keeps its head, so it must be an AutoModelForSequenceClassification "
-                f"with num_labels={len(labels.names)}. Or pass its name."
+                "a model that is passed as an object keeps its head, so it must be an "
+                f"AutoModelForSequenceClassification with num_labels={len(labels.names)}. Or pass its name."
             )
         if self.source.adapter and stored and not labels.can_use_head_of(stored):
             raise UserError(

@@ -117,7 +117,7 @@ def _scored_as_json(example: Example, labels: Labels) -> dict[str, Any]:
     names = ("input_ids", "rejected_input_ids")
     shown = {name: side.input_ids for name, side in zip(names, example.sequences, strict=False)} | example.extras
     if "label" in shown:
-        shown["label"] = labels.target(shown["label"])
+        shown["label"] = labels.target(example.extras["label"])
     return _listed(shown)
 
 

@@ -166,7 +166,7 @@ def _adapter_remarks(folder: Path, saved: SavedModel) -> Iterator[str]:
         yield f"The base must be loaded with these changes to its config: {code(json.dumps(overrides))}."
     if saved.classifies:
         if saved.has_grown:
-            yield f"transformers' pipeline can't add an adapter's tokens. For that, use {code('tunerhub export --merge')}."
+            yield "transformers' pipeline can't add an adapter's tokens. For that, export it with `--merge`."
         return
     adapter = read_json_object(folder / ADAPTER_CONFIG)
     # What vLLM's loader of adapters and llama.cpp's converter refuse, or would give the wrong scale.

@@ -14,6 +14,8 @@ Index = NDArray[np.int64]
 
 # What one more pass costs apart from its tokens, in tokens: every weight is read again.
 PASS_TOKENS = 32
+# The padding that one more pass must save, as a share of the budget, which is large where passes are dear.
+_SMALLEST_SAVING = 1 / 8
 
 
 class Segment(NamedTuple):
@@ -106,10 +108,8 @@ def _cuts(added: Index, common: Index, limit: int) -> tuple[int, list[int]]:
         cost = costs[first:end] + sizes + PASS_TOKENS + (sizes / limit) ** 2
         cost[:-1][sizes[:-1] > limit] = np.inf
         starts[end], costs[end] = first + cost.argmin(), cost.min()
-    cuts = [len(added)]
-    while cuts[-1]:
-        cuts.append(int(starts[cuts[-1]]))
-    return int(before[-1] + common[cuts[1:]].sum()), cuts[::-1]
+    cuts = _traced_back(starts)
+    return int(before[-1] + common[cuts[:-1]].sum()), cuts
 
 
 def tree(examples: Sequence[Example], prefix: int = 0) -> Batch:
@@ -138,6 +138,8 @@ def tree(examples: Sequence[Example], prefix: int = 0) -> Batch:
 
 def padded(examples: Sequence[Example], budget: int) -> list[Batch]:
     """Rectangles of at most `budget` tokens, padding included, of examples with similar lengths."""
+    if examples and examples[0].sequences[0].is_pooled:
+        return _little_padded(examples, budget)
     groups: list[list[Example]] = []
     widths = np.zeros(2, np.int64)
     for example in sorted(examples, key=len, reverse=True):
@@ -149,6 +151,27 @@ def padded(examples: Sequence[Example], budget: int) -> list[Batch]:
             widths = own
         groups[-1].append(example)
     return [rectangle(group) for group in groups]
+
+
+def _little_padded(examples: Sequence[Example], budget: int) -> list[Batch]:
+    """A classifier's texts are often so short that one pass holds an update, and would be half padding."""
+    ordered = sorted(examples, key=lambda example: max(map(len, example.sequences)), reverse=True)
+    widths = np.array([max(map(len, example.sequences)) * len(example.sequences) for example in ordered])
+    costs, starts = np.zeros(len(ordered) + 1), np.zeros(len(ordered) + 1, np.int64)
+    for end in range(1, len(costs)):
+        sizes = widths[:end] * np.arange(end, 0, -1)
+        cost = costs[:end] + sizes + budget * _SMALLEST_SAVING
+        cost[:-1][sizes[:-1] > budget] = np.inf
+        starts[end], costs[end] = cost.argmin(), cost.min()
+    return [rectangle(ordered[start:end]) for start, end in pairwise(_traced_back(starts))]
+
+
+def _traced_back(starts: Index) -> list[int]:
+    """All the cuts, from where the best last pass up to each example starts."""
+    cuts = [len(starts) - 1]
+    while cuts[-1]:
+        cuts.append(int(starts[cuts[-1]]))
+    return cuts[::-1]
 
 
 def rectangle(examples: Sequence[Example]) -> Batch:

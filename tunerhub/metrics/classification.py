@@ -50,8 +50,9 @@ class Predictions:
         if not numbers:
             return {}
         columns = metrics.precision_recall_fscore_support(self.true, self.predicted, labels=numbers, zero_division=0)
-        rows = zip(numbers, *(column.tolist() for column in columns), strict=True)
-        return {self.labels.names[number]: LabelScores(*scores, int(support)) for number, *scores, support in rows}
+        *shares, support = columns
+        rows = zip(*(column.tolist() for column in (*shares, support.astype(int))), strict=True)
+        return {self.labels.names[number]: LabelScores(*row) for number, row in zip(numbers, rows, strict=True)}
 
     def confusions(self, numbers: list[int]) -> NDArray[np.int64]:
         """For single labels: how often each of these, a row each, is taken for each of them."""

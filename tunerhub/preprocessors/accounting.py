@@ -194,7 +194,8 @@ def _question(columns: list[str], row: Columns, kind: Kind) -> str:
     if kind == "a text to score":
         return (
             f"{problem} If that is a part of the text, name its columns in preprocessor.src_txt, as in "
-            f"'{{title}}: {{body}}'. If it is the label, name it in preprocessor.tgt_txt. To train without it, {way_out}"
+            f"'{{title}}: {{body}}'. If it is the label, name it in preprocessor.tgt_txt. "
+            f"To train without it, {way_out}"
         )
     as_label = " If it is a label to predict, set trainer.type=classify." if kind == "a document" else ""
     return (

@@ -127,8 +127,10 @@ class Labelled(WholeTexts):
 class RewardPairs(WholeTexts):
     """Pairs of answers, for a reward model. Each side is its whole conversation."""
 
-    Options = Preference.Options
-    options: Preference.Options
+    class Options(Preference.Options):
+        pass
+
+    options: Options
 
     def columns(self) -> frozenset[str]:
         return super().columns().union(pairs.CHOSEN, pairs.REJECTED, shapes.columns_in(self.options.rejected_txt))

@@ -170,7 +170,7 @@ class Grpo(SamplingTrainer):
     def has_gradient(self, example: Example) -> bool:
         return bool(example.extras["advantage"] or self.options.beta)
 
-    def count(self, examples: Sequence[Example]) -> int:
+    def count(self, examples: Sequence[Example]) -> float:
         if self.options.loss == "dapo":
             return super().count(examples)
         return len(examples) * (self.options.max_new_tokens if self.options.loss == "dr_grpo" else 1)
