@@ -87,3 +87,12 @@ def textbook_on_pairs(folder, rows, trainer, lora=False, epochs=2, lr=0.1):
             )
         )
     return model, history
+
+
+def feedback_rows(count, seed=0):
+    """Two of three are good. Some neighbours have the same prompt."""
+    rows = []
+    for number, pair in enumerate(preference_rows(count, seed)):
+        prompt = rows[-1]["prompt"] if number % 5 == 1 else pair["prompt"]
+        rows.append({"prompt": prompt, "completion": pair["rejected"], "label": number % 3 != 1})
+    return rows

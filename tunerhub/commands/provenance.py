@@ -97,7 +97,7 @@ def _sample(
     if saved.classifies:
         quantization = classifier.unquantised_head(quantization, saved.model_config)
         return ScoringSample(
-            is_stock=is_stock and (whole or not saved.has_grown),
+            is_stock=is_stock,
             is_adapter=not whole,
             uses_template=prompting.uses_template(preprocessor) and _scored_chats(saved),
             adds_special_tokens=parts.is_encoder(saved.model_config),
@@ -165,8 +165,10 @@ def _adapter_remarks(folder: Path, saved: SavedModel) -> Iterator[str]:
     if overrides:
         yield f"The base must be loaded with these changes to its config: {code(json.dumps(overrides))}."
     if saved.classifies:
-        if saved.has_grown:
-            yield "transformers' pipeline can't add an adapter's tokens. For that, export it with `--merge`."
+        yield (
+            "peft builds the head by the base's config, so the labels must be passed when this adapter is opened. "
+            f"After {code('tunerhub export --merge')}, transformers' pipeline opens the model by its name alone."
+        )
         return
     adapter = read_json_object(folder / ADAPTER_CONFIG)
     # What vLLM's loader of adapters and llama.cpp's converter refuse, or would give the wrong scale.

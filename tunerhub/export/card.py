@@ -10,7 +10,6 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from tunerhub.config.tree import flattened
-from tunerhub.models.source import CLASSIFIER_CONFIG
 
 _COUNTS = {"examples": "examples", "val_examples": "validation examples", "tokens": "tokens"}
 _SETTINGS = {
@@ -104,16 +103,22 @@ class ScoringSample:
         if not self.is_stock:
             row = {"prompt": "Hello!", "completion": "Hi."} if self.uses_template else {"text": "Hello!"}
             return _block(f"import tunerhub\n\n{named}\nprint(tunerhub.predict(name, [{json.dumps(row)}]))", "python")
-        lines = [f"from transformers import {'BitsAndBytesConfig, ' if self.quantization else ''}pipeline"]
-        arguments = '"text-classification", name'
-        if self.is_adapter:
-            lines.append("from transformers.utils import cached_file")
-            arguments += f', config=cached_file(name, "{CLASSIFIER_CONFIG}")'
-        lines += ["", named]
-        if self.quantization:
-            lines.append(_bits(self.quantization))
-            arguments += ', model_kwargs={"quantization_config": bits}'
-        return _block("\n".join([*lines, f"score = pipeline({arguments})", *self._asking()]), "python")
+        if not self.is_adapter:
+            opening = ["from transformers import pipeline", "", named, 'score = pipeline("text-classification", name)']
+            return _block("\n".join([*opening, *self._asking()]), "python")
+        bits = ", quantization_config=bits" if self.quantization else ""
+        opening = [
+            "from peft import AutoPeftModelForSequenceClassification",
+            f"from transformers import AutoConfig, {'BitsAndBytesConfig, ' if bits else ''}pipeline",
+            "",
+            named,
+            *([_bits(self.quantization)] if self.quantization else []),
+            "config = AutoConfig.from_pretrained(name)",
+            'head = {key: getattr(config, key) for key in ("id2label", "problem_type", "pad_token_id")}',
+            f"model = AutoPeftModelForSequenceClassification.from_pretrained(name, **head{bits})",
+            'score = pipeline("text-classification", model, tokenizer=name)',
+        ]
+        return _block("\n".join([*opening, *self._asking()]), "python")
 
     def _asking(self) -> list[str]:
         if not self.uses_template:

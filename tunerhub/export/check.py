@@ -17,7 +17,7 @@ from tunerhub.generation.stopping import stop_ids
 from tunerhub.models import classifier, embeddings, parts
 from tunerhub.models.labels import Labels
 from tunerhub.models.placement import Placement, autocast
-from tunerhub.models.source import CLASSIFIER_CONFIG
+from tunerhub.models.source import ADAPTER_CONFIG
 from tunerhub.preprocessors.base import Preprocessor
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.08}
@@ -135,9 +135,9 @@ def reopen(folder: Path, placement: Placement, device_map: Any = None, base_conf
         "use_kernels": False,
     }
     try:
-        if not (folder / "config.json").exists():
-            if (folder / CLASSIFIER_CONFIG).exists():
-                base_config = AutoConfig.from_pretrained(folder / CLASSIFIER_CONFIG)
+        if (folder / ADAPTER_CONFIG).exists():
+            if (folder / "config.json").exists():  # A classifier's.
+                base_config = AutoConfig.from_pretrained(folder)
             bits = classifier.unquantised_head(placement.quantization, base_config)
             options |= {"quantization_config": bits} if bits else {}
             config = peft.PeftConfig.from_pretrained(folder)

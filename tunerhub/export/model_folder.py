@@ -18,7 +18,6 @@ from tunerhub.models.source import (
     ADAPTER_CONFIG,
     ADAPTER_RECORD,
     BUNDLE,
-    CLASSIFIER_CONFIG,
     COLUMN_OPTIONS,
     COLUMNS,
     ModelSource,
@@ -69,7 +68,7 @@ class ModelWriter:
         if not classifies:
             self.model.generation_config.to_json_file(folder / stopping.GENERATION)
         elif is_adapter:
-            self._config_for_base().to_json_file(folder / CLASSIFIER_CONFIG)
+            self._config_for_base().to_json_file(folder / "config.json")
         for name, content in self._processor_files.items():
             (folder / name).write_bytes(content)
         options = self.settings.preprocessor.options
@@ -84,7 +83,7 @@ class ModelWriter:
             _write_json(folder / ADAPTER_RECORD, {"format": RECORD_FORMAT} | record)
 
     def _config_for_base(self) -> Any:
-        """The model's, less what only says how it was loaded here."""
+        """peft has no place for a classifier's labels or its padding, so an adapter gets a config beside it."""
         config = copy.deepcopy(self.model.config)
         if "quantization_config" not in self.source.config:
             vars(config).pop("quantization_config", None)

@@ -21,7 +21,7 @@ PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json", "video_p
 # Enough to tell what a repository is and how to configure it. An adapter is small, so it comes whole.
 DESCRIBING_FILES = [
     *("config.json", "configuration.json", "generation_config.json", "tokenizer_config.json"),
-    *("adapter_config.json", "classifier_config.json", "tunerhub.json", "chat_template.json"),
+    *("adapter_config.json", "tunerhub.json", "chat_template.json"),
     *PROCESSOR_FILES,
 ]
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -14,8 +14,6 @@ from tunerhub.models.labels import Labels
 from tunerhub.textfile import read_json_object
 
 ADAPTER_CONFIG = "adapter_config.json"
-CLASSIFIER_CONFIG = "classifier_config.json"
-"""Beside a classifier's adapter: its base's config, with the labels. As config.json it would pass for a whole model."""
 BUNDLE = "configuration.json"
 ADAPTER_RECORD = "tunerhub.json"
 """Beside a result: what stock files have no place for, such as how an adapter's base was loaded."""
@@ -57,13 +55,13 @@ class ModelSource:
 
     def labels(self) -> Labels | None:
         """Those of its head, if it is a classifier or a reward model."""
-        if self.adapter and (self.adapter.folder / CLASSIFIER_CONFIG).is_file():
-            return Labels.in_config(read_json_object(self.adapter.folder / CLASSIFIER_CONFIG))
         if self.adapter and read_json_object(self.adapter.folder / ADAPTER_CONFIG).get("task_type") == "SEQ_CLS":
-            raise UserError(
-                f"{self.adapter.name} is a classifier's adapter, but has no {CLASSIFIER_CONFIG} to say what its "
-                "labels are. Merge it into its base with peft, and name that model."
-            )
+            if not (self.record() and (self.adapter.folder / "config.json").is_file()):
+                raise UserError(
+                    f"{self.adapter.name} is a classifier's adapter that tunerhub did not save, so nothing says what "
+                    "its labels are. Merge it into its base with peft, and name that model."
+                )
+            return Labels.in_config(read_json_object(self.adapter.folder / "config.json"))
         is_classifier = any(map(parts.is_classifier_name, self.config.get("architectures") or ()))
         return Labels.in_config(self.config) if is_classifier else None
 

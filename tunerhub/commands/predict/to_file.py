@@ -22,7 +22,6 @@ from tunerhub.data.readers.workbook import Shown
 from tunerhub.errors import RunError, UserError
 from tunerhub.generation import stopping
 from tunerhub.models.quiet import quiet_libraries
-from tunerhub.models.source import CLASSIFIER_CONFIG
 
 _DATE = "preprocessor.date"
 _DIGITS_THAT_EXCEL_DROPS = re.compile(r"0\d+|\d{16,}")
@@ -154,7 +153,7 @@ def _check_fits_a_sheet(asked: Asked, columns: int) -> None:
 def _settings(request: Request, predictor: Predictor, survey: Survey, rows: _Rows) -> dict[str, Any]:
     """All that decides the result, as plain JSON values. Where the model and the data lie may change."""
     saved, source = predictor.saved, predictor.saved.source
-    files = [source.file(name) for name in ("config.json", stopping.GENERATION, CLASSIFIER_CONFIG)]
+    files = [source.file(name) for name in ("config.json", stopping.GENERATION)]
     model = [location.identity() for location in (source.base, source.adapter) if location]
     model += [str(owned.checksum(file)) for file in files if file]
     flags = asdict(request.sampling.decoding) | {"seed": request.sampling.seed}
