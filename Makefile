@@ -15,7 +15,7 @@ CORE := \
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install quickstart test test-fast test-oldest test-oldest-libraries check-gpu lint docs bench bench-answers bench-data bench-memory
-.PHONY: bench-trl bench-grpo bench-grpo-learning bench-distill
+.PHONY: bench-trl bench-grpo bench-grpo-learning bench-distill bench-classify
 
 # Fills the target's folder, at the versions in the file $(1). Python's own pip takes twice as long. torch goes first
 # and alone, so that nothing else gets to choose its build. Python compiles the few modules that are used, once; pip
@@ -83,6 +83,9 @@ bench-grpo-learning: install
 
 bench-distill: install
 	$(BIN)/python benchmarks/distill_gain.py $(SAMPLES) $(OPTIONS)
+
+bench-classify: install
+	$(BIN)/python benchmarks/classification.py $(SAMPLES)
 
 bench-memory: install
 	$(BIN)/python benchmarks/partitioning.py

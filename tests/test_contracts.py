@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from head_support import with_head
 from transformers import AutoModelForCausalLM
 
 import tunerhub
 from tunerhub import Example, RowError, registry, testing
 from tunerhub.models.family import ModelFamily
 from tunerhub.testing import ContractError, tiny_model
+from tunerhub.testing.bench import PAIRS, ROWS_FOR
 from tunerhub.tuners.full import Full
 
 pytestmark = pytest.mark.slow
@@ -33,6 +35,9 @@ ARGUMENTS = {
     "text": {"rows": [{"text": "The quick brown fox"}, {"text": "and the lazy dog."}]},
     "tokenized": {"rows": [{"input_ids": [5, 6, 7, 8]}, {"input_ids": [9, 5, 4], "labels": [-100, 5, 4]}]},
     "preference": {"rows": [{"prompt": "Hi", "chosen": "Hello", "rejected": "No"}]},
+    "feedback": {"rows": ROWS_FOR["feedback"], "cfg": {"trainer.type": "kto"}},
+    "labelled": {"rows": ROWS_FOR["labelled"], "cfg": {"trainer.type": "classify"}},
+    "reward_pairs": {"rows": PAIRS, "cfg": {"trainer.type": "reward"}},
     "special_tokens": {"options": {"add": ["<|new|>"]}, "rows": [{"prompt": "Hi <|new|>", "completion": "<|new|>"}]},
     "checkpoint": {"options": {"best": "loss"}},
     "evaluation": {"options": {"interval": 3, "at_start": True}},
@@ -65,6 +70,8 @@ def test_a_built_in_component_keeps_its_contract(kind, name, llama, t5, tmp_path
     if name == "distill":
         teacher = tiny_model(tmp_path_factory.mktemp("teacher"), seed=1)
         arguments = {"options": {"teacher": str(teacher), "on_policy": 0.5, "max_new_tokens": 3}}
+    if name == "model":
+        arguments = {"options": {"name": str(with_head(tmp_path_factory.mktemp("judge"), "llama", "number"))}}
     check(kind, name, t5 if name == "seq2seq" else llama, **arguments)
     assert [path.name for path in Path().iterdir() if path.name != ".cache"] == ["tunerhub.yaml"]
 

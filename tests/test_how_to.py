@@ -1,5 +1,6 @@
 """Every command of docs/how-to/ is run on the files that its page shows, and does what the page says."""
 
+import csv
 import itertools
 import json
 import math
@@ -12,10 +13,11 @@ from pathlib import Path
 
 import openpyxl
 import pytest
+from head_support import encoder
 from launching import TUNERHUB, completed
 from pages import DOCS, ROOT, blocks, commands, write_files
 from safetensors.torch import load_file
-from support import load, metrics, stock_answer, summary, weight_gap
+from support import chat, load, metrics, stock_answer, summary, weight_gap
 from transformers import AutoTokenizer, GenerationConfig
 
 from tunerhub.cli.arguments import parse
@@ -133,6 +135,49 @@ def test_distil_a_larger_model(page):
     assert metrics("runs/distill")[0]["completion_length"] <= 8
     assert re.search(r"^loss +\d\.\d+ +\d\.\d+", page.run("eval"), re.MULTILINE)
     shutil.rmtree(teacher)
+    assert page.run("chat", *SHORT_ANSWERS).strip()
+
+
+@pytest.mark.slow
+def test_classify_texts(page):
+    encoder(page.quotes("sentence-transformers/all-MiniLM-L6-v2"))
+    assert page.quotes("differ only in case or spacing") in " ".join(page.run("preview").split())
+    Path("tickets.csv").write_text(Path("tickets.csv").read_text().replace("Billing", "billing"))
+    page.run("train")
+    assert "Confusion matrix" in Path("runs/tickets/report.html").read_text()
+    assert re.search(r"^accuracy .*^label +precision +recall +f1", page.run("eval"), re.MULTILINE | re.DOTALL)
+    page.run("predict")
+    rows = list(csv.DictReader(Path("predictions.csv").read_text("utf-8-sig").splitlines()))
+    names = {}
+    exec(blocks("classifiers.md", "python")[0].replace("my-classifier", "runs/tickets/model"), names)
+    assert [row["prediction"] for row in rows] == [names["score"](row["text"])[0]["label"] for row in rows]
+    assert json.loads(rows[0]["scores"]).keys() == {"billing", "delivery"}
+
+
+@pytest.mark.slow
+def test_train_a_reward_model(page):
+    tiny_model(INSTRUCT)
+    page.run("train", *NO_REPORT)
+    assert page.quotes("reward_accuracy") in page.run("eval")
+    page.run("predict")
+    row = json.loads(Path("scored.jsonl").read_text().splitlines()[0])
+    names = {}
+    exec(blocks("classifiers.md", "python")[1].replace("runs/mine", "runs/judge"), names)
+    text = names["score"].tokenizer.apply_chat_template(
+        chat(row["prompt"], row["completion"])["messages"], tokenize=False
+    )
+    assert names["score"](text, add_special_tokens=False)[0]["score"] == pytest.approx(row["prediction"], abs=1e-5)
+    page.run("train", *NO_REPORT, "trainer.max_new_tokens=4")
+    assert metrics("runs/policy")[0]["model"] == metrics("runs/policy")[0]["reward"] != 0
+
+
+@pytest.mark.slow
+def test_learn_from_thumbs_up_and_down(page):
+    tiny_model(INSTRUCT)
+    preview = " ".join(page.run("preview").split())
+    assert page.quotes("4 good answers and 2 bad ones") in preview and page.quotes("undesirable_weight=2") in preview
+    page.run("train", *NO_REPORT)
+    assert summary("runs/kto")["audit"]["val_examples"] == 2 and "desirable_reward" in page.run("eval")
     assert page.run("chat", *SHORT_ANSWERS).strip()
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 from datasets import Dataset
-from pair_support import preference_rows
+from head_support import NAMES, encoder, labelled, stock_pipeline
+from pair_support import feedback_rows, preference_rows
 from peft import AutoPeftModelForSeq2SeqLM
 from safetensors.torch import load_file
 from support import LINEAR, chat, load, metrics, summary, textbook_loss, train, weight_gap, write_rows
@@ -81,6 +82,28 @@ def test_dpo_goes_on_from_a_supervised_run(recipe, llama, chats):
     assert (step["loss"], step["lr"]) == pytest.approx((math.log(2), 1e-5))
     assert "eval_reward_accuracy" in summary()["metrics"]
     assert 0 < weight_gap(load("run/model"), load("sft/model")) < 2e-5
+
+
+def test_classify(recipe):
+    examples = recipe("classify", encoder("base"), write_rows("rows.jsonl", labelled(20)), "train.hooks.report=null")
+    assert {example["label"] for example in examples} == {0, 1, 2} and "eval_f1" in summary()["metrics"]
+    assert (
+        stock_pipeline("run/model")("the fox")[0]["label"] in NAMES
+        and not Path("run/model/adapter_config.json").exists()
+    )
+
+
+def test_reward(recipe, llama):
+    examples = recipe("reward", llama, write_rows("pairs.jsonl", preference_rows(9)))
+    assert all(example.keys() == {"input_ids", "rejected_input_ids"} for example in examples)
+    assert metrics()[0]["lr"] == 1e-4 and "eval_reward_accuracy" in summary()["metrics"]
+
+
+def test_kto(recipe, llama):
+    examples = recipe("kto", llama, write_rows("feedback.jsonl", feedback_rows(9)))
+    assert {example["extras"]["desirable"] for example in examples} == {True, False}
+    [step] = metrics()
+    assert (step["loss"], step["lr"]) == pytest.approx((0.5, 1e-5), rel=1e-5)
 
 
 def test_grpo(recipe, llama):

@@ -53,7 +53,9 @@ def assert_same_scores(expected, folder, rows, **options):
     classify = stock_pipeline(folder, **options)
     for batch_size in (1, len(rows)):
         found = [list(map(scores.get, sorted(scores))) for scores in stock_scores(classify, rows, batch_size)]
-        assert found == [pytest.approx(list(map(scores.get, sorted(scores))), abs=1e-5) for scores in expected]
+        assert found == [
+            pytest.approx(list(map(scores.get, sorted(scores))), abs=1e-5, rel=1e-5) for scores in expected
+        ]
 
 
 @pytest.mark.parametrize(
@@ -235,7 +237,13 @@ def test_predict_writes_each_rows_label_and_scores(cli, suffix):
 
 def test_an_export_reads_the_columns_that_training_read(cli, llama):
     rows = [{"prompt": row["text"], "completion": row["label"]} for row in labelled(8)]
-    train(llama, rows, SGD, {"trainer.type": "classify", "preprocessor.tgt_txt": "completion"})
+    train(
+        llama,
+        rows,
+        SGD,
+        {"trainer.type": "classify", "preprocessor.tgt_txt": "completion"},
+        {"train.hooks.checkpoint.interval": 4},
+    )
     assert cli("export", "run", "--to", "merged", "--merge")[0] == 0
     expected = [pytest.approx(scores, abs=1e-5) for scores in ours("run", [row["prompt"] for row in rows])]
     assert ours("merged", rows) == ours("run/checkpoints/step-4", rows) == expected

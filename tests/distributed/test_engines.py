@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from head_support import encoder, labelled, with_head
 from launching import ON_RANKS, TORCHRUN, completed
-from pair_support import preference_rows
+from pair_support import feedback_rows, preference_rows
 from safetensors.torch import load_file, save_file
 from sampled_support import grpo, prompts, talkative_model
 from support import (
@@ -79,6 +80,11 @@ def sampled(trainer):
 
 REUSED = sampled(grpo(beta=0.2, updates_per_batch=2, epsilon=0.05, max_new_tokens=4))
 TAUGHT = sampled({"trainer": {"type": "distill", "teacher": "tied", "on_policy": 0.5, "max_new_tokens": 4}})
+HEADS = {"train.hooks.evaluation": {"interval": 2}, "train.optimizer.lr": 0.02}
+CLASSIFY = HEADS | {"trainer.type": "classify", "trainer.class_weights": "balanced"}
+REWARD = HEADS | {"trainer.type": "reward"}
+KTO = {"trainer.type": "kto", "trainer.undesirable_weight": 2, "train.optimizer.lr": 0.02}
+JUDGED = sampled(grpo(rewards={"model": {"name": "judge"}}, max_new_tokens=4))
 # By name: the model, what both runs share, and what only the ranks get.
 SAME = {
     **{f"stage{stage}-{one['tuner.type']}": ("llama", one, zero(stage)) for stage in range(4) for one in (LORA, FULL)},
@@ -99,6 +105,18 @@ SAME = {
         )
         for stage, tuner in engines
     },
+    **{
+        f"{name}-{model}-{stage}": (model, nodes | tuner, zero(stage))
+        for name, nodes, model, engines in (
+            ("classify", CLASSIFY, "llama", ((0, LORA), (2, FULL), (3, FEW))),
+            ("classify", CLASSIFY | SHORT_REPORT, "bert", ((0, FULL), (1, LORA), (3, FULL))),
+            ("classify", CLASSIFY, "modernbert", ((3, LORA),)),
+            ("reward", REWARD, "llama", ((0, FULL), (1, FEW), (2, FEW), (3, FULL))),
+            ("kto", KTO, "llama", ((0, LORA), (1, FULL), (2, FEW), (3, FULL))),
+        )
+        for stage, tuner in engines
+    },
+    "grpo-judged-3": ("talkative", JUDGED | FEW, zero(3)),
     "grpo-persistent": ("talkative", REUSED | FEW, {"train.hooks.deepspeed": {"stage": 3}}),
     "grpo-offload": ("talkative", REUSED | FEW, zero(3, offload_optimizer=True, offload_param=True)),
     **{f"variants-{stage}": ("llama", VARIANTS, zero(stage)) for stage in (0, 2, 3)},
@@ -159,6 +177,8 @@ RESUMED = {
     "ddp-to-1": (FULL, 0, 1),
     "3-to-2": (FEW, 3, 2),
     "grpo-3-to-ddp": (FEW | sampled(grpo(beta=0.2, updates_per_batch=3, max_new_tokens=4)), 3, 0),
+    "classify-3-to-ddp": (FEW | CLASSIFY, 3, 0),
+    "kto-2-to-3": (FEW | KTO, 2, 3),
     "dpo-3-to-2": (VARIANTS | FEW | {"trainer.type": "dpo"}, 3, 2),
 }
 DROPOUT = FEW | ADAMW | {"tuner.dropout": 0.2} | zero(3)
@@ -199,12 +219,17 @@ def case(name, model, *settings, **others):
     data, val = ("pairs.jsonl", "val-pairs.jsonl") if "trainer.type" in cfg else ("rows.jsonl", "val.jsonl")
     if "rewards" in cfg.get("trainer", {}):
         data, val = "prompts.jsonl", "val-prompts.jsonl"
+    if cfg.get("trainer.type") in ("classify", "kto"):
+        data, val = (f"{side}{cfg['trainer.type']}.jsonl" for side in ("", "val-"))
     return {"model": model, "data": data, "val_data": val, "work_dir": name, "cfg": cfg} | others
 
 
 def make_models():
     tiny_model("llama")
     talkative_model("talkative")
+    with_head("judge", "llama", "number")
+    for kind in ("bert", "modernbert"):
+        encoder(kind, kind)
     tiny_model("other-end", tokenizer=tiny_tokenizer(["<|im_start|>", "<|im_end|>"], "</s>"))
     tiny_model("odd", hidden_size=33, num_attention_heads=3, num_key_value_heads=3)
     tiny_model("wide", hidden_size=128, intermediate_size=2048)
@@ -268,6 +293,9 @@ def launched(tmp_path_factory):
         write_rows("val.jsonl", conversations(3, seed=1))
         write_rows("pairs.jsonl", preference_rows(9))
         write_rows("val-pairs.jsonl", preference_rows(3, seed=1))
+        for name, rows in (("classify", labelled), ("kto", feedback_rows)):
+            write_rows(f"{name}.jsonl", rows(9))
+            write_rows(f"val-{name}.jsonl", rows(3, seed=1))
         write_rows("prompts.jsonl", prompts(5))  # The second batch has one prompt, whose group the ranks share.
         write_rows("val-prompts.jsonl", prompts(3, seed=1))
         write_rows("same.jsonl", [{"input_ids": [5, 6, 7]}] * 400)
@@ -338,7 +366,7 @@ def test_the_weights_and_the_numbers_are_those_of_one_process(name):
     for key in ("step", "lr", "loss", "grad_norm", "eval_loss", "eval_perplexity"):
         expected = pytest.approx(column(one, key), rel=1e-4 if "perp" in key else 2e-5, abs=rounding(name))
         assert column(name, key) == expected, key
-    for key in ("reward_margin", "eval_reward_margin", "eval_reward_accuracy", "reward", "kl", "clipped"):
+    for key in ("reward_margin", "eval_reward_margin", "eval_reward_accuracy", "reward", "kl", "clipped", "eval_f1"):
         assert column(name, key) == pytest.approx(column(one, key), abs=2e-5), key
     for key in ("examples", "tokens", "target_tokens", "path", "model_step"):
         assert summary(name)[key] == summary(one)[key]

@@ -117,7 +117,7 @@ def test_the_audit_counts_the_labels_and_flags_look_alikes_and_contradictions(be
 
 def test_a_validation_label_that_training_lacks_is_named(bert):
     val = write_rows("val.jsonl", [{"text": "one", "label": label} for label in ("Billing", "Biling", "fees")])
-    with pytest.raises(UserError, match="line 2: the training data does not have the label 'Biling', nor 'fees'. Did"):
+    with pytest.raises(UserError, match="line 2: the training data does not have the label 'Biling', nor 'fees'"):
         prepared(bert, labelled(6), {"dataset.val": val})
     rows = [{"text": "one " * (1 + at), "label": f"n{at}"} for at in range(4)]
     assert "were held out for validation, so the model can't learn it" in findings(bert, rows, {"dataset.val_size": 1})

@@ -1,7 +1,8 @@
-"""grpo and distill on each device. A GPU draws other samples than a CPU, so the textbook is given the run's own."""
+"""Trainers on each device. A GPU draws other samples than a CPU, so the textbook is given the run's own."""
 
 import pytest
 import torch
+from head_support import labelled, opened, stock_logits, stock_targets, with_head
 from sampled_support import (
     Recording,
     all_log_probs,
@@ -63,3 +64,13 @@ def test_distills_gradient_is_the_textbooks(device, dtype, tolerance):
     )
     loss = textbook_divergence(ours, theirs.detach(), "forward") / len(ours)
     assert norm == pytest.approx(norm_of_gradient(model, loss), rel=tolerance)
+
+
+@pytest.mark.parametrize(("device", "dtype", "tolerance"), CASES)
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+def test_a_classifiers_gradient_is_the_textbooks(kind, device, dtype, tolerance):
+    folder, rows = with_head("model", kind), labelled(4, form="pair")
+    train(folder, rows, PLAIN_SGD, {"train.device": device, "model.dtype": dtype, "tuner": "full"})
+    model, tokenizer = opened(folder)
+    loss = torch.nn.functional.cross_entropy(stock_logits(model.cpu(), tokenizer, rows), stock_targets(rows, "single"))
+    assert metrics()[0]["grad_norm"] == pytest.approx(norm_of_gradient(model, loss), rel=tolerance)

@@ -148,8 +148,9 @@ def test_metrics_that_need_no_reference_are_measured_without_it(cli, llama):
     assert [found["metrics"], found["baseline"]["metrics"]] == expected
 
     shutil.rmtree(base)
-    free = [name for name in registry.names("metrics") if not evaluation.metric(name).reads_trainer]
-    assert set(registry.names("metrics")) - set(free) == {"loss", "reward", "reward_margin", "reward_accuracy"}
+    of_language_models = [name for name in registry.names("metrics") if not evaluation.metric(name).problems]
+    free = [name for name in of_language_models if not evaluation.metric(name).reads_trainer]
+    assert set(of_language_models) - set(free) == {"loss", "reward", "reward_margin", "reward_accuracy"}
     found = json.loads(cli("eval", "run", "--json", "--max-new-tokens", 2, "--metrics", *free)[1])["metrics"]
     assert list(found) == free and None not in found.values() and {"perplexity": found["perplexity"]} == expected[0]
     assert "tuned from can't be opened" in cli("eval", "run", "--metrics", "perplexity", "reward_margin")[2]

@@ -29,7 +29,8 @@ class Reporting(Hook):
         max_new_tokens: PositiveInt = 48
         """The most tokens in such an answer."""
         mistakes: NonNegativeInt = 20
-        """For a classifier, how many of its most confident mistakes on the validation data to list."""
+        """For a classifier, how many of its most confident mistakes on the validation data to list, unless `samples`
+        is 0."""
 
     options: Options
 
@@ -84,7 +85,8 @@ class Reporting(Hook):
 
         result = evaluation.evaluate(run.policy, rows, generates=False, asks_trainer=False)
         if run.is_main:
-            _store(run, "classifier", classifier.described(result, rows, run.tokenizer, self.options.mistakes))
+            count = self.options.mistakes if self.options.samples else 0
+            _store(run, "classifier", classifier.described(result, rows, run.tokenizer, count))
 
     def _sample(self, run: Run, when: str) -> None:
         data = run.data.val or run.data.train

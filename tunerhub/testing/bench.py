@@ -39,6 +39,11 @@ PAIRS = [
     {"prompt": row["prompt"], "chosen": row["completion"], "rejected": other["completion"]}
     for row, other in zip(ROWS, reversed(ROWS), strict=True)
 ]
+ROWS_FOR = {
+    "labelled": [{"text": row["prompt"], "label": "question" if "?" in row["prompt"] else "other"} for row in ROWS],
+    "feedback": [row | {"label": number % 2 == 0} for number, row in enumerate(ROWS)],
+}
+"""By the preprocessor that a trainer declares."""
 WATCHER = f"{Path(__file__).with_name('watcher.py')}:Watcher"
 # Adam and clipping would both hide a gradient of the wrong scale.
 _NODES = {

@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from tunerhub.data.examples import Example
+from tunerhub.data.examples import Example, pooled
 from tunerhub.metrics.base import Answer, Evaluation
-from tunerhub.testing.bench import PAIRS, Rows, bench
+from tunerhub.models.labels import VALUE, Labels, Problem
+from tunerhub.testing.bench import PAIRS, ROWS_FOR, Rows, bench
 from tunerhub.testing.contract import Contract, Nodes
 
 
@@ -26,7 +28,7 @@ def check_trainer(
     `options` under which the model has something to learn, such as a reward that some samples earn, or another teacher.
     """
     contract = Contract("trainers", name, options)
-    rows = rows or (PAIRS if contract.component.compares else None)
+    rows = rows or (PAIRS if contract.component.compares else ROWS_FOR.get(contract.component.preprocessor))
     with bench(contract, {"trainer": contract.node()}, model, rows, cfg) as runs:
         whole = runs.train()
         trainer = whole.run.executor.trainer
@@ -44,15 +46,16 @@ def check_metric(name: str) -> None:
     contract = Contract("metrics", name)
     with contract.attempting("`compute`"):
         metric = contract.build()
-        given = _evaluation(3.0)
+        evaluation = partial(_classified, metric.problems[0]) if metric.problems else _evaluation
+        given = evaluation(3.0)
         poor = float(metric.compute(given))
         contract.require(math.isfinite(poor), f"`compute` gave {poor}.")
-        untouched = all(map(torch.equal, given.log_probs, _evaluation(3.0).log_probs))
+        untouched = all(map(torch.equal, given.log_probs, evaluation(3.0).log_probs))
         contract.require(untouched, "`compute` changes the evaluation, which other metrics read too.")
         contract.require(float(metric.compute(given)) == poor, "`compute` gives another value when called again.")
         turned = float(metric.compute(_reversed(given)))
         contract.require(math.isclose(poor, turned, rel_tol=1e-5), "its value depends on the order of the examples.")
-        good = float(metric.compute(_evaluation(0.05)))
+        good = float(metric.compute(evaluation(0.05)))
     contract.require(
         math.isclose(good, poor, rel_tol=1e-5) or (good > poor) == metric.higher_is_better,
         f"higher_is_better is {metric.higher_is_better}, but a model that finds every target likelier "
@@ -73,8 +76,22 @@ def _evaluation(surprise: float) -> Evaluation:
     return Evaluation(-float(torch.cat(log_probs).mean()), examples, log_probs, hits, answers, rejected, measures)
 
 
+def _classified(problem: Problem, surprise: float) -> Evaluation:
+    """Each output is what it should be, plus noise."""
+    labels = VALUE if problem == "regression" else Labels(("blue", "green", "red"), problem)
+    words = [str(number) if problem == "regression" else labels.names[number % 3] for number in range(12)]
+    given = [[word] if problem == "multi_label" else word for word in words]
+    examples = [Example.of([pooled(range(2 + at))], {"label": label}) for at, label in enumerate(given)]
+    right = torch.tensor([[float(word)] if problem == "regression" else _signs(word, labels) for word in words])
+    logits = right + surprise * torch.randn(right.shape, generator=torch.Generator().manual_seed(0))
+    return Evaluation(surprise, examples, (), logits=list(logits), labels=labels)
+
+
+def _signs(word: str, labels: Labels) -> list[float]:
+    return [1.0 if name == word else -1.0 for name in labels.names]
+
+
 def _reversed(given: Evaluation) -> Evaluation:
     answers = [answer._replace(example=len(given.examples) - 1 - answer.example) for answer in given.answers[::-1]]
-    return replace(
-        given, examples=given.examples[::-1], log_probs=given.log_probs[::-1], hits=given.hits[::-1], answers=answers
-    )
+    turned = {name: getattr(given, name)[::-1] for name in ("examples", "log_probs", "hits", "logits")}
+    return replace(given, answers=answers, **turned)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from transformers import AutoConfig, AutoTokenizer
 
-from tunerhub.data.examples import IGNORE, Example
+from tunerhub.data.examples import IGNORE, POOLED, Example
 from tunerhub.errors import UserError, brief, some
 from tunerhub.models.quiet import quiet_libraries
 from tunerhub.preprocessors.base import PreprocessorPlugin
@@ -83,7 +83,7 @@ def _prepared(runs: Bench) -> Any:
 
 def _check_example(contract: Contract, example: Example, vocabulary: int, place: str) -> None:
     ids, labels = example.input_ids, example.labels
-    trained = labels != IGNORE
+    trained = ~np.isin(labels, (IGNORE, POOLED))
     strange = [str(index) for index in (*example.encoder_ids, *ids, *labels[trained]) if not 0 <= index < vocabulary]
     contract.require(not strange, f"{place} has ids that the tokenizer lacks: {some(strange)}.")
     aligned = np.array_equal(labels[trained], ids[trained])
