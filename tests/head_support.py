@@ -129,7 +129,7 @@ def stock_pipeline(folder, **options):
     if not Path(folder, "adapter_config.json").exists():
         return pipeline("text-classification", str(folder))
     config = AutoConfig.from_pretrained(folder)
-    head = {key: getattr(config, key) for key in ("id2label", "problem_type", "pad_token_id")}
+    head = {key: getattr(config, key) for key in ("id2label", "problem_type", "pad_token_id", "dtype")}
     model = AutoPeftModelForSequenceClassification.from_pretrained(str(folder), **head, **options)
     return pipeline("text-classification", model, tokenizer=str(folder))
 

@@ -11,8 +11,9 @@ import numpy as np
 import openpyxl
 import pytest
 from head_support import NAMES, base, encoder, labelled, sides, stock_pipeline, stock_scores, with_head
+from pages import ROOT
 from pair_support import preference_rows
-from support import PLAIN_SGD, train, write_rows
+from support import PLAIN_SGD, load, train, write_rows
 from transformers import BitsAndBytesConfig
 
 import tunerhub
@@ -33,6 +34,7 @@ BASES = {
     "the config pads otherwise": lambda: tiny_model(
         "base", pad_token_id=1, tokenizer=tiny_tokenizer(chat_template=ENDS_WITH_EOS)
     ),
+    "stored in bf16": lambda: in_bf16(tiny_model("base")),
     "gpt2, padding left": lambda: padding_left(base("base", "gpt2")),
     **{kind: lambda kind=kind: encoder("base", kind) for kind in ("bert", "modernbert", "roberta", "distilbert")},
 }
@@ -41,6 +43,11 @@ BASES = {
 def padding_left(folder):
     path = folder / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"padding_side": "left"}))
+    return folder
+
+
+def in_bf16(folder):
+    load(folder).bfloat16().save_pretrained(folder)
     return folder
 
 
@@ -67,6 +74,7 @@ def assert_same_scores(expected, folder, rows, **options):
         ("no padding token", "number", "chat", {}),
         ("no padding token", "single", "text", {"preprocessor.sequence_length": 9}),
         ("the config pads otherwise", "single", "chat", {}),
+        ("stored in bf16", "single", "text", {}),
         ("gpt2, padding left", "single", "text", {}),
         ("bert", "single", "pair", {}),
         ("bert", "number", "pair", FULL | {"preprocessor.sequence_length": 9}),
@@ -125,6 +133,17 @@ def test_a_head_on_a_quantised_base_is_not_quantised(cli, kind):
     exec(re.search("^bits = .*", Path("adapter/README.md").read_text(), re.MULTILINE)[0], scope)
     assert_same_scores(ours("run", rows), "adapter", rows, quantization_config=scope["bits"])
     assert_same_scores(ours("run", rows), "merged", rows)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["baichuan-7b", "baichuan2-7b", "chatglm3-6b"])
+def test_a_plugins_family_can_be_a_classifier(cli, name):
+    [folder] = ROOT.glob(f"plugins/*/tests/data/{name}")
+    rows = labelled(8)
+    train(folder, rows, SGD)
+    status, _, err = cli("export", "run", "--to", "merged", "--merge")
+    assert status == 0, err
+    assert ours("merged", rows) == [pytest.approx(scores, abs=1e-5) for scores in ours("run", rows)]
 
 
 def test_added_tokens_are_trained_and_merged(cli, llama):

@@ -114,7 +114,7 @@ class ScoringSample:
             named,
             *([_bits(self.quantization)] if self.quantization else []),
             "config = AutoConfig.from_pretrained(name)",
-            'head = {key: getattr(config, key) for key in ("id2label", "problem_type", "pad_token_id")}',
+            'head = {key: getattr(config, key) for key in ("id2label", "problem_type", "pad_token_id", "dtype")}',
             f"model = AutoPeftModelForSequenceClassification.from_pretrained(name, **head{bits})",
             'score = pipeline("text-classification", model, tokenizer=name)',
         ]

@@ -90,7 +90,6 @@ class ModelWriter:
         stored_text = self.source.config.get("text_config") or self.source.config
         text = config.get_text_config()
         text.vocab_size = stored_text.get("vocab_size", text.vocab_size)  # Added tokens' rows are the adapter's.
-        config.dtype = self.source.config.get("dtype") or self.source.config.get("torch_dtype")
         return config
 
     def _record(self, is_adapter: bool) -> dict[str, Any]:

@@ -83,7 +83,8 @@ class Baichuan2(Baichuan):
         return state
 
     def after_tuner(self, model: Any) -> None:
-        head.normalise_what_trains(model.get_output_embeddings())
+        if model.get_output_embeddings() is not None:  # A classifier has none.
+            head.normalise_what_trains(model.get_output_embeddings())
 
     def _template(self, location: Location, pieces: list[str]) -> str | None:
         path = location.folder / "generation_config.json"

@@ -126,7 +126,7 @@ class ChatGLM3(_Later):
 
     def load_model(self, source: ModelSource, config: PreTrainedConfig, placement: Placement) -> PreTrainedModel:
         model = super().load_model(source, config, placement)
-        end = model.generation_config.eos_token_id
+        end = model.generation_config.eos_token_id if model.can_generate() else None
         if isinstance(end, int):
             # An answer also ends where the next role starts. The publisher's code knows that, but not its files.
             known = self.load_tokenizer(source).get_added_vocab()
