@@ -221,6 +221,17 @@ def test_eval_names_a_label_that_the_model_lacks(cli):
     assert status == 2 and "line 4: the model does not have the label 'billing'. Did you mean 'Billing'?" in err
 
 
+def test_a_head_without_names_takes_rows_with_numbers_and_a_users_label_0_stays_that(cli):
+    names, rows = [f"LABEL_{number}" for number in range(3)], labelled(9)
+    folder, found = with_head("base", "bert", names=names), []
+    for spelling in (range(3), names):
+        data = write_rows("rows.jsonl", [row | {"label": spelling[NAMES.index(row["label"])]} for row in rows])
+        found.append(json.loads(cli("eval", folder, "--data", data, "--json")[1]))
+    assert found[0] == found[1] and list(found[0]["labels"]) == names
+    train(encoder("bert"), data, SGD, {"dataset.val_size": 2})
+    assert list(ours("run", rows)[0]) == names
+
+
 def test_a_baseline_needs_a_head_for_the_same_labels(cli):
     data, val = write_rows("rows.jsonl", labelled(8)), write_rows("val.jsonl", labelled(6, seed=5))
     train(encoder("base"), data, SGD, FULL, work_dir="first", val=val)

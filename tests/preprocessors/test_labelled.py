@@ -80,6 +80,7 @@ def test_a_tables_labels_are_the_users_words(bert, cells, cfg, labels):
         ({"text": "", "label": "y"}, {}, "line 2: text is empty"),
         ({"text": "one"}, {}, "line 2: can't tell the label from the columns text"),
         ({"prompt": "one", "completion": "y"}, {}, "line 2: can't tell the label"),
+        ({"prompt": "one", "target": "y"}, {}, "line 2: can't tell the label"),
         ({"text": "one", "title": "two", "label": "y"}, {}, "has no use for the column 'title'"),
         ({"premise": "one", "label": "y"}, {}, "only one of the columns premise and hypothesis"),
         ({"text": "one", "label": [0, 1, 0]}, {}, "repeats an item"),

@@ -60,7 +60,7 @@ def _by_model_and_rows(asked: Asked, facts: Facts) -> tuple[str, str]:
         return "classify", "auto, for an encoder"
     if facts.labels:
         rows = _without_ignored(asked, facts)
-        is_reward = any(map(pairs.is_plain, rows)) if rows else facts.labels.names in (REWARD.names, ("0",))
+        is_reward = any(map(pairs.is_plain, rows)) if rows else facts.labels.names in (REWARD.names, ("LABEL_0",))
         return "reward" if is_reward else "classify", "auto, for the model's head"
     if _has_pairs(asked, facts):
         return "dpo", "auto, for pairs"

@@ -27,11 +27,10 @@ class Labels:
 
     @classmethod
     def in_config(cls, stored: Mapping[str, Any]) -> Self:
-        """By transformers' rules. Where it has only made up LABEL_0 and so on, the names are the numbers."""
+        """By transformers' rules."""
         given = {int(number): str(name) for number, name in (stored.get("id2label") or {}).items()}
         count = len(given) or stored.get("num_labels") or 2
-        named = (given.get(number, f"LABEL_{number}") for number in range(count))
-        names = tuple(str(number) if name == f"LABEL_{number}" else name for number, name in enumerate(named))
+        names = tuple(given.get(number, f"LABEL_{number}") for number in range(count))
         usual: Problem = "regression" if count == 1 else "single_label"
         problems = {spelling: problem for problem, spelling in _IN_CONFIG.items()}
         return cls(names, problems.get(str(stored.get("problem_type")), usual))
@@ -39,21 +38,25 @@ class Labels:
     def as_config(self) -> dict[str, Any]:
         return {
             "id2label": dict(enumerate(self.names)),
-            "label2id": self.numbers,
+            "label2id": {name: number for number, name in enumerate(self.names)},
             "problem_type": _IN_CONFIG[self.problem],
         }
 
     @cached_property
     def numbers(self) -> dict[str, int]:
-        return {name: number for number, name in enumerate(self.names)}
+        """Each label's output. A row may also give an unnamed one by its number."""
+        plain = {str(number): number for number in range(len(self.names))} if self.are_unnamed else {}
+        return plain | {name: number for number, name in enumerate(self.names)}
 
     @property
     def are_unnamed(self) -> bool:
-        return self.names == tuple(map(str, range(len(self.names))))
+        """Whether they are only the names that transformers makes up."""
+        return all(name == f"LABEL_{number}" for number, name in enumerate(self.names))
 
     def can_use_head_of(self, other: "Labels") -> bool:
         """Whether weights that were trained for the other's outputs are a sound start for these."""
-        return self.names == other.names or len(self.names) == len(other.names) == 1
+        is_any_name = other.are_unnamed or len(other.names) == 1
+        return self.names == other.names or (is_any_name and len(self.names) == len(other.names))
 
     def target(self, label: str | list[str]) -> Any:
         """A row's label as the head has it: an output's number, a list of those, or the value to predict."""

@@ -117,7 +117,8 @@ def _is_exchange(row: Columns) -> bool:
 
 def _label_column(names: list[str]) -> str | None:
     plain = cells.first_of(LABELS, names)
-    likely = [name for name in names if name in _LIKELY_LABELS]
+    answers = shapes.ANSWERS if cells.first_of((*shapes.PROMPTS, "input"), names) else ()
+    likely = [name for name in names if name in _LIKELY_LABELS and name not in answers]
     return plain or (likely[0] if len(likely) == 1 else None)
 
 

@@ -65,7 +65,7 @@ class Classify(Trainer):
         counts = LabelCounts(rows)
         _check_form(counts, self.labels.problem)
         if self.labels.problem != "regression":
-            _refuse_unknown(counts, self.labels.names, "the model")
+            _refuse_unknown(counts, list(self.labels.numbers), "the model")
 
     def examples_for(self, rows: Examples, step: int, policy: Policy) -> Prepared:
         """Only these have weights, so the validation loss compares between runs."""
