@@ -10,7 +10,7 @@ trainer:
 tuner:
   type: full                   # the model is small, and the result then opens anywhere as it is
 train:
-  max_epochs: 8
+  max_epochs: 4
   batch_size: 32               # texts in a step, over all GPUs
   optimizer: {type: adamw, lr: 2.0e-4}
   lr_scheduler: {type: linear}
