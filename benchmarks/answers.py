@@ -12,13 +12,13 @@ from typing import Any
 import answers_once
 from answers_once import Ids
 
-from tunerhub.commands.predict.predictor import PREDICTION, Predictor, Sampling
+from tunerhub.commands.predict.predictor import PREDICTION, Answering, Sampling, open_predictor
 from tunerhub.generation.samples import Decoding
 from tunerhub.generation.stopping import stop_ids
 from tunerhub.models.quiet import quiet_libraries
 
 
-def compare(predictor: Predictor, model: Any, file: Path, options: argparse.Namespace) -> None:
+def compare(predictor: Answering, model: Any, file: Path, options: argparse.Namespace) -> None:
     rows = [json.loads(line) for line in file.read_text("utf-8").splitlines()]
     prompts = [list(predictor.prompt(row).ids) for row in rows]
     limits = [options.max_new_tokens] * len(rows)
@@ -26,8 +26,7 @@ def compare(predictor: Predictor, model: Any, file: Path, options: argparse.Name
 
     def ours() -> list[str]:
         """With its probe of the model and its writing of prompts, which the others are spared."""
-        sampler, sampling = predictor.saved.sampler(model), Sampling(Decoding(options.max_new_tokens))
-        outcomes = dict(predictor.answers(sampler, enumerate(map(predictor.prompt, rows)), sampling))
+        outcomes = dict(predictor.answers(predictor.saved.sampler(model), enumerate(map(predictor.prompt, rows))))
         return [outcomes[number][PREDICTION] for number in range(len(rows))]
 
     def theirs(answer: Callable[[], list[Ids]]) -> list[str]:
@@ -68,7 +67,8 @@ def main() -> None:
     parser.add_argument("--continuous", action="store_true", help="also time transformers' continuous batching")
     parser.add_argument("--rounds", type=int, default=3, help="after the first, only the fastest of the others runs")
     options = parser.parse_args()
-    predictor = Predictor(options.model)
+    predictor = open_predictor(options.model, (), Sampling(Decoding(options.max_new_tokens)))
+    assert isinstance(predictor, Answering)
     model = predictor.saved.load()
     for file in options.files:
         compare(predictor, model, file, options)

@@ -60,9 +60,7 @@ def assert_same_scores(expected, folder, rows, **options):
     classify = stock_pipeline(folder, **options)
     for batch_size in (1, len(rows)):
         found = [list(map(scores.get, sorted(scores))) for scores in stock_scores(classify, rows, batch_size)]
-        assert found == [
-            pytest.approx(list(map(scores.get, sorted(scores))), abs=1e-5, rel=1e-5) for scores in expected
-        ]
+        assert found == [pytest.approx(list(map(scores.get, sorted(scores))), abs=1e-5) for scores in expected]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +69,7 @@ def assert_same_scores(expected, folder, rows, **options):
         ("llama", "single", "text", {}),
         ("llama", "multi", "pair", FULL),
         ("pads with eos", "single", "chat", {}),
-        ("no padding token", "number", "chat", {}),
+        ("no padding token", "number", "chat", {"train.optimizer.lr": 0.005}),
         ("no padding token", "single", "text", {"preprocessor.sequence_length": 9}),
         ("the config pads otherwise", "single", "chat", {}),
         ("stored in bf16", "single", "text", {}),
@@ -166,10 +164,10 @@ def test_the_cards_code_runs_without_tunerhub(cli, llama):
             card = Path(folder, "README.md").read_text()
             assert "pipeline_tag: text-classification" in card
             code += re.findall("```python\n(.*?)```", card, re.DOTALL)
-            expected.append(max(found["scores"].values()) if run == "labels" else found["prediction"])
+            expected += sorted(found["scores"].values(), reverse=True) if run == "labels" else [found["prediction"]]
     finished = subprocess.run([sys.executable, "-c", "\n".join(code)], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
-    assert list(map(float, re.findall(r"'score': (\S+)}", finished.stdout))) == pytest.approx(expected, abs=1e-5)
+    assert list(map(float, re.findall(r"'score': ([^}]+)}", finished.stdout))) == pytest.approx(expected, abs=1e-5)
 
 
 def shares(true, predicted):
@@ -265,6 +263,22 @@ def test_predict_writes_each_rows_label_and_scores(cli, suffix):
     assert again[1]["text"] == "=one two" and again[1]["scores_2"] == pytest.approx(expected[1], abs=1e-5)
 
 
+def test_new_rows_are_read_by_the_columns_of_training_or_the_difference_is_named(cli, capsys):
+    train(encoder("base"), [{"review": row["text"], "team": row["label"]} for row in labelled(8)], SGD)
+    train("base", labelled(8, form="pair"), SGD, work_dir="pairs")
+    assert cli("export", "run", "--to", "merged", "--merge")[0] == 0
+    [expected] = ours("run", [{"review": "the fox"}])
+    capsys.readouterr()
+    assert ours("merged", [{"text": "one", "review": "the fox", "team": "x"}]) == [pytest.approx(expected, abs=1e-5)]
+    assert "which are only copied: text." in " ".join(capsys.readouterr().err.split())
+    ours("merged", [{"customer": "one two"}])
+    assert "trained on a text (review), and is now given a text (customer)" in " ".join(capsys.readouterr().err.split())
+    with pytest.raises(tunerhub.UserError, match=r"read as a text \(text\), but the model was trained on a pair"):
+        ours("pairs", ["the fox"])
+    with pytest.raises(tunerhub.UserError, match="read as a pair of texts"):
+        ours("run", [{"premise": "one", "hypothesis": "two"}])
+
+
 def test_an_export_reads_the_columns_that_training_read(cli, llama):
     rows = [{"prompt": row["text"], "completion": row["label"]} for row in labelled(8)]
     train(
@@ -276,7 +290,7 @@ def test_an_export_reads_the_columns_that_training_read(cli, llama):
     )
     assert cli("export", "run", "--to", "merged", "--merge")[0] == 0
     expected = [pytest.approx(scores, abs=1e-5) for scores in ours("run", [row["prompt"] for row in rows])]
-    assert ours("merged", rows) == ours("run/checkpoints/step-4", rows) == expected
+    assert ours("merged", rows) == expected and ours(next(Path("run/checkpoints").iterdir()), rows) == expected
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 import tunerhub
 from tunerhub import disk
 from tunerhub.build.saved_model import SavedModel
-from tunerhub.commands.predict.predictor import Predictor
+from tunerhub.commands.predict.predictor import Answering, Sampling, open_predictor
 from tunerhub.commands.predict.progress import Progress
 from tunerhub.data import writers
 from tunerhub.testing import tiny_model, tiny_tokenizer
@@ -53,7 +53,7 @@ def no_weights(monkeypatch):
 @pytest.fixture
 def answered(monkeypatch):
     """The numbers of the rows that were answered. The first command is interrupted after four."""
-    numbers, real = [], Predictor.answers
+    numbers, real = [], Answering.answers
 
     def answers(*arguments):
         for number, outcome in real(*arguments):
@@ -62,7 +62,7 @@ def answered(monkeypatch):
             if len(numbers) == 4:
                 raise KeyboardInterrupt
 
-    monkeypatch.setattr(Predictor, "answers", answers)
+    monkeypatch.setattr(Answering, "answers", answers)
     return numbers
 
 
@@ -128,7 +128,7 @@ def test_what_only_the_run_knows_decides_the_prompt(llama, row, asked, cfg, prom
     tokenizer = AutoTokenizer.from_pretrained(llama)
     if isinstance(prompt, dict):
         prompt = tokenizer.apply_chat_template(prompt["messages"], add_generation_prompt=True, tokenize=False)
-    made = Predictor("run").prompt(asked)
+    made = open_predictor("run", (), Sampling(tunerhub.Decoding(1))).prompt(asked)
     assert (made.ids, made.unused) == (tokenizer.encode(prompt), [])
 
 

@@ -55,7 +55,7 @@ def test_attention_that_leaks_between_examples_fails_where_the_probe_misses_it(c
 
     monkeypatch.setattr(calls.Call, "positions_and_mask", all_kin)
     for name in ("check_agreement", "check_isolation"):
-        monkeypatch.setattr(probe._Probe, name, lambda *given: None)
+        monkeypatch.setattr(probe.Probe, name, lambda *given: None)
     assert fails(check("packed bf16"), "differ from the plain path's")
 
 
@@ -78,7 +78,7 @@ def test_a_fall_back_from_the_packed_path_shows(check, monkeypatch):
     def refuse(*given):
         raise attention.Unsupported("on purpose")
 
-    monkeypatch.setattr(probe._Probe, "check_isolation", refuse)
+    monkeypatch.setattr(probe.Probe, "check_isolation", refuse)
     found = check("lora fp32")
     assert found.status == "ok" and "; plain path" in found.detail and "on purpose" in found.detail
     with pytest.raises(UserError, match="on purpose"):

@@ -80,7 +80,7 @@ def test_an_unknown_key_of_a_message_is_metadata_or_stops_the_run(llama, seed):
         ({"id": 1, "text": "a film", "label": 0}, "no use for the column 'label'"),
         ({"content": "a long story", "summary": "short"}, "no use for the column 'summary'.*preprocessor.src_txt"),
         ({"email": "Dear all", "response": "Thanks"}, "no use for the column 'email'.*preprocessor.src_txt"),
-        ({"prompt": "2+2?", "completion": "5", "label": False}, "marks the answer as good or bad, as for KTO"),
+        ({"prompt": "2+2?", "completion": "5", "label": False}, "may mark the answer as good or bad"),
         ({"prompt": "2+2?", "completion": "5", "score": 0.1}, "If it says which rows are good, keep only those"),
         ({"instruction": "Translate.", "source": "Bonjour", "target": "Hello"}, "no use for the column 'source'"),
         ({"prompt": "Sum up.", "source": "The cat has slept on the sofa all day.", "output": "A"}, "column 'source'"),
@@ -95,7 +95,7 @@ def test_an_unknown_key_of_a_message_is_metadata_or_stops_the_run(llama, seed):
 )
 def test_a_column_that_may_matter_is_asked_about(llama, row, question):
     with pytest.raises(UserError, match=question):
-        prepared(llama, [row])
+        prepared(llama, [row], {"trainer.type": "sft"} if "label" in row else None)
 
 
 def test_the_answers_to_that_question_work(llama):

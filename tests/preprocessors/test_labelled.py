@@ -81,12 +81,17 @@ def test_a_tables_labels_are_the_users_words(bert, cells, cfg, labels):
         ({"text": "one"}, {}, "line 2: can't tell the label from the columns text"),
         ({"prompt": "one", "completion": "y"}, {}, "line 2: can't tell the label"),
         ({"prompt": "one", "target": "y"}, {}, "line 2: can't tell the label"),
+        ({"text": "one", "category": "y", "sentiment": "z"}, {}, "line 2: can't tell the label"),
         ({"text": "one", "title": "two", "label": "y"}, {}, "has no use for the column 'title'"),
         ({"premise": "one", "label": "y"}, {}, "only one of the columns premise and hypothesis"),
         ({"text": "one", "label": [0, 1, 0]}, {}, "repeats an item"),
         ({"text": "one", "label": "x"}, {}, "the training rows have 1: 'x'"),
         ({"text": "one", "label": ["y"]}, {"trainer.problem": "single_label"}, "line 2: the label is a list"),
-        ({"text": "one", "label": 2}, {"trainer.problem": "regression"}, "line 1: the label 'x' is not a number"),
+        (
+            {"text": "one", "label": 2},
+            {"trainer.problem": "regression"},
+            "line 1: the label 'x' is not plainly a number",
+        ),
         (chat("one", "two", "three") | {"label": "y"}, {}, "Set preprocessor.chat_template=plain"),
         ({"text": "one " * 99, "label": "y"}, {"preprocessor.overflow": "error"}, "line 2: the example has 101 tokens"),
     ],
@@ -100,8 +105,31 @@ def test_a_wrong_row_is_named(bert, second, cfg, message):
 def test_fractions_are_numbers_to_predict_and_a_stray_word_among_them_is_named(bert):
     rows = [{"text": "one " * at, "label": label} for at, label in enumerate([1, 2.5, 0.25], 1)]
     assert "numbers to predict, from 0.25 to 2.5" in findings(bert, rows)
-    with pytest.raises(UserError, match="line 4: the label '3,5' is not a number"):
-        prepared(bert, write_rows("rows.jsonl", [*rows, {"text": "two", "label": "3,5"}]))
+    with pytest.raises(UserError, match="line 4: the label 'n/a' is not plainly a number"):
+        prepared(bert, write_rows("rows.jsonl", [*rows, {"text": "two", "label": "n/a"}]))
+
+
+def test_a_decimal_comma_is_asked_about_and_then_read(bert):
+    Path("rows.csv").write_text("text;score\none;1,25\ntwo;3\nthree;-0,125\n")
+    with pytest.raises(UserError, match="line 2: is the label '1,25' a number, a list or a name"):
+        prepared(bert, "rows.csv")
+    data = prepared(bert, "rows.csv", {"trainer.problem": "regression"})
+    assert [data.labels.target(example.extras["label"]) for example in data.train] == [1.25, 3, -0.125]
+    with pytest.raises(UserError, match="'1,250' is not plainly a number"):
+        prepared(bert, [{"text": "one", "label": "1,250"}], {"trainer.problem": "regression"})
+
+
+def test_large_numbers_get_a_warning(bert):
+    assert "Scale them" in findings(bert, [{"text": "one", "label": 250000.5}])
+    assert "Scale them" not in findings(bert, [{"text": "one", "label": 4.5}])
+
+
+def test_each_label_may_have_a_column(bert):
+    Path("rows.csv").write_text("id,comment,Toxic,spam\n1,the fox,1,0\n2,the fox,TRUE,1.0\n3,the fox,0,0\n")
+    with pytest.raises(UserError, match="list those in label_columns"):
+        read(bert, "rows.csv")
+    labels = [label for _, label in read(bert, "rows.csv", {"preprocessor.label_columns": ["spam", "Toxic"]})]
+    assert labels == [["Toxic"], ["Toxic", "spam"], []]
 
 
 def test_the_audit_counts_the_labels_and_flags_look_alikes_and_contradictions(bert):

@@ -163,7 +163,7 @@ def test_wrong_options_are_refused_with_the_config(rewards, message):
 
 
 def test_list_and_explain(cli):
-    assert cli("list", "rewards")[1].split()[1::3] == ["math", "exact_match", "regex", "json", "length"]
+    assert cli("list", "rewards")[1].split()[1::3] == ["math", "exact_match", "regex", "json", "length", "model"]
     assert "schema = null" in cli("explain", "rewards", "json")[1]
     shown = cli("explain", "trainers", "grpo")[1]
     assert 'sampler = "local"' in shown and "tunerhub list rewards" in shown and "Choice" not in shown

@@ -137,7 +137,9 @@ def test_kinds_that_are_out_of_balance_get_a_note(cli, llama, nodes, note):
 
 
 def test_the_label_is_about_the_last_answer_however_a_table_spells_it(llama):
-    Path("rows.csv").write_text("prompt,completion,label\nHi,Hello,TRUE\nWhy?,No,False\nSo?,So,1\nAnd?,Yes, no\n")
+    Path("rows.csv").write_text(
+        "prompt,completion,label\nHi,Hello,TRUE\nWhy?,No,False\nSo?,So,👍\nAnd?,Yes, -1\n", "utf-8"
+    )
     data = prepared(llama, "rows.csv")
     assert [example.extras["desirable"] for example in data.train] == [True, False, True, False]
     data = prepared(llama, [chat("Hi", "Hello", "Why?", "No") | {"kto_tag": False}])

@@ -25,6 +25,7 @@ from tunerhub.generation.sampler import Sampler
 from tunerhub.models import classifier, embeddings, overflow
 from tunerhub.models.placement import Placement
 from tunerhub.models.quiet import quiet_libraries
+from tunerhub.models.source import COLUMNS, LAYOUT
 from tunerhub.preprocessors.base import Preprocessor
 from tunerhub.preprocessors.control import USER_TOKENS
 from tunerhub.preprocessors.encoding import DataEncoder
@@ -68,7 +69,8 @@ class SavedModel(Builder):
         if self.source.adapter:
             classifier.configure(self.model_config, self.labels)
         self.trainer.use_labels(self.labels)
-        self.encoder  # noqa: B018 (it settles the padding, which the config must have before the model loads)
+        # Making the encoder also settles the padding, which the config must have before the model loads.
+        self.encoder.preprocessor.layout = dict(self.source.record().get(COLUMNS) or {}).get(LAYOUT)
 
     def require_generation(self, wanted_by: str) -> None:
         if not self.classifies:

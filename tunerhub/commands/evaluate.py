@@ -29,7 +29,17 @@ from tunerhub.training.policy import LivePolicy
 
 _OF_TOKENS = ("perplexity", "token_accuracy")
 # The options that say where a file has its rows' parts, or name the run's plugins again.
-_READING = ("src_txt", "tgt_txt", "rejected_txt", "pair_txt", "label_separator", "ignore", "type", "plugins")
+_READING = (
+    "src_txt",
+    "tgt_txt",
+    "rejected_txt",
+    "pair_txt",
+    "label_separator",
+    "label_columns",
+    "ignore",
+    "type",
+    "plugins",
+)
 
 
 @dataclass(frozen=True)

@@ -121,10 +121,11 @@ def _sample(
 
 
 def _scored_chats(saved: SavedModel) -> bool:
-    """Whether a classifier was trained on chats, by its run's audit."""
+    layout = saved.encoder.preprocessor.layout
+    if layout:
+        return not layout["texts"]
     findings = saved.run.saved_summary().audit.findings if saved.run else []
-    shapes_read = " ".join(message for level, message in findings if level == "shape")
-    return "read as a chat" in shapes_read or (saved.labels == REWARD and "(plain texts)" not in shapes_read)
+    return saved.labels == REWARD and not any("pairs (plain texts)" in message for _, message in findings)
 
 
 def _model_class(folder: Path, saved: SavedModel, whole: bool) -> str:

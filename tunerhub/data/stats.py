@@ -31,6 +31,8 @@ class DataStats:
     """The tokenizer's added tokens that occur in the examples."""
     system_prompts: set[str] = field(default_factory=set)
     """Enough of the conversations' to tell whether they all have the same. An empty one stands for none."""
+    layouts: set[str] = field(default_factory=set)
+    """Likewise, of the columns in which a classifier's rows have their texts and labels, as JSON."""
     highest_id: int = 0
     lost: int = 0
     """How many rows were dropped or are incomplete. A row counts once, however many findings it has."""
@@ -51,6 +53,7 @@ class DataStats:
         self.stop_ids |= other.stop_ids
         self.control_ids |= other.control_ids
         self.system_prompts = set(sorted(self.system_prompts | other.system_prompts)[:2])
+        self.layouts = set(sorted(self.layouts | other.layouts)[:2])
         self.highest_id = max(self.highest_id, other.highest_id)
 
     def of(self, *levels: Level) -> list[Finding]:

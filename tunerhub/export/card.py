@@ -122,11 +122,11 @@ class ScoringSample:
 
     def _asking(self) -> list[str]:
         if not self.uses_template:
-            return ['print(score("Hello!", truncation=True))']
+            return ['print(score("Hello!", top_k=None, truncation=True))']
         return [
             'chat = [{"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "Hi."}]',
             "text = score.tokenizer.apply_chat_template(chat, tokenize=False)",
-            f"print(score(text, add_special_tokens={self.adds_special_tokens}, truncation=True))",
+            f"print(score(text, add_special_tokens={self.adds_special_tokens}, top_k=None, truncation=True))",
         ]
 
 

@@ -20,6 +20,7 @@ from tunerhub.models.source import (
     BUNDLE,
     COLUMN_OPTIONS,
     COLUMNS,
+    LAYOUT,
     ModelSource,
 )
 from tunerhub.preprocessors.base import Preprocessor
@@ -111,7 +112,8 @@ class ModelWriter:
     def _columns(self) -> dict[str, Any]:
         """What a classifier reads of a row depends on these, so they go wherever it does."""
         options = self.settings.preprocessor.options
-        return {key: getattr(options, key) for key in COLUMN_OPTIONS if getattr(options, key, None)}
+        noted = {key: getattr(options, key, None) for key in COLUMN_OPTIONS} | {LAYOUT: self.preprocessor.layout}
+        return {key: value for key, value in noted.items() if value}
 
 
 def as_format(source_text: object) -> str | None:

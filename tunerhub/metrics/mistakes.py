@@ -21,7 +21,7 @@ def beside_labels(evaluation: Evaluation, tokenizer: Any, indices: list[int] | N
         row = {"example": index, "text": tokenizer.decode(example.input_ids.tolist())}
         if "label" in example.extras:
             label = example.extras["label"]
-            row["reference"] = float(label) if labels.problem == "regression" else label
+            row["reference"] = labels.target(label) if labels.problem == "regression" else label
         row["prediction"] = labels.prediction(logits)
         yield row if labels.problem == "regression" else row | {"scores": labels.scores_by_name(logits)}
 

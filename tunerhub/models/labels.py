@@ -1,6 +1,9 @@
 """What a classifier's outputs stand for, and how a config says so."""
 
+import math
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -62,7 +65,7 @@ class Labels:
         """A row's label as the head has it: an output's number, a list of those, or the value to predict."""
         if self.problem == "multi_label":
             return sorted(self.numbers[name] for name in listed(label))
-        return float(str(label)) if self.problem == "regression" else self.numbers[str(label)]
+        return as_number(str(label)) if self.problem == "regression" else self.numbers[str(label)]
 
     def targets(self, labels: Sequence[str | list[str]]) -> NDArray[Any]:
         """As torch's losses and scikit-learn take them: for multi_label, a row of zeros and ones each."""
@@ -92,6 +95,16 @@ class Labels:
 # As regression, because transformers' pipeline would put any other lone output through a sigmoid.
 REWARD = Labels(("reward",), "regression")
 VALUE = Labels(("value",), "regression")
+
+
+def as_number(label: str) -> float | None:
+    """With a decimal point or comma. `1,250` could be either of two numbers, and so is none."""
+    if re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", label) or "_" in label:
+        return None
+    with suppress(ValueError):
+        number = float(label.replace(",", "."))
+        return number if math.isfinite(number) else None
+    return None
 
 
 def listed(label: str | list[str]) -> list[str]:

@@ -18,8 +18,10 @@ BUNDLE = "configuration.json"
 ADAPTER_RECORD = "tunerhub.json"
 """Beside a result: what stock files have no place for, such as how an adapter's base was loaded."""
 COLUMNS = "columns"
-COLUMN_OPTIONS = ("src_txt", "pair_txt", "tgt_txt", "rejected_txt", "label_separator", "ignore")
+COLUMN_OPTIONS = ("src_txt", "pair_txt", "tgt_txt", "rejected_txt", "label_separator", "label_columns", "ignore")
 """In a classifier's record, the preprocessor's options that say where a row has its text and its label."""
+LAYOUT = "layout"
+"""Beside those, the columns that were found."""
 
 
 def read_record(folder: Path) -> dict[str, Any]:

@@ -30,6 +30,7 @@ _ORIGINS = {
 _GROUPS = {"category", "subcategory", "task", "tag", "tags", "type", "difficulty", "level"}
 _OF_THE_TASK = {"target", "tgt", "output", "answer"}  # `target_language` says what to write.
 _VERDICTS = {"bad", "wrong", "incorrect", "rejected", "negative", "failed", "fail", "invalid", "unsafe"}
+_FEEDBACK = {"label", "feedback", "thumbs", "vote", "liked", "rating", "score"}
 _SETTINGS = {"parallel_tool_calls", "skip_prompt_formatting"}
 _RENDERINGS = {"text", "prompt", "formatted", "content"}
 _ANSWERS = {"chosen", "chosen_response", "rejected", "rejected_response", "rejected_messages"}
@@ -198,6 +199,8 @@ def _question(columns: list[str], row: Columns, kind: Kind) -> str:
             f"To train without it, {way_out}"
         )
     as_label = " If it is a label to predict, set trainer.type=classify." if kind == "a document" else ""
+    if kind == "a conversation" and (_is_judgement(column, value) or column in _FEEDBACK):
+        as_label = " If it marks answers as good or bad, rename it to `label`, and trainer.type=kto learns from both."
     return (
         f"{problem}{as_label} If that is a part of the prompt or the answer, name their columns in "
         "preprocessor.src_txt and preprocessor.tgt_txt, as in '{title}: {body}'. If it says which rows are good, "

@@ -83,6 +83,8 @@ class Preprocessor(Component):
     """For an encoder-decoder, what the decoder reads before its first prediction."""
     base_stop_ids: Sequence[int] = ()
     """For an adapter, the only tokens that stock peft stops on. After an answer's other end, the first is trained."""
+    layout: dict[str, Any] | None = None
+    """For a classifier, the columns that all rows of its training had. They are saved with it."""
 
     def prepare(self, tokenizer: "PreTrainedTokenizerBase", length: int, added: Collection[int] = ()) -> None:
         """Called once, after the plugins have given the tokenizer the ids in `added`."""
@@ -92,6 +94,7 @@ class Preprocessor(Component):
         self.stop_ids: set[int] = set()
         """The tokens that the examples teach the model to stop with. The saved model stops on them."""
         self.system_prompts: set[str] = set()
+        self.layouts: set[str] = set()
         self.added_ids = added
 
     @cached_property
@@ -176,7 +179,7 @@ class Preprocessor(Component):
 
     def cache_key(self) -> object:
         options = self.options.model_dump(exclude={"plugins", "date"})
-        return options, self.control_tokens.cache_key(), self.base_stop_ids
+        return options, self.control_tokens.cache_key(), self.base_stop_ids, self.layout
 
 
 class PreprocessorPlugin(Component):

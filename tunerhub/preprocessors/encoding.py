@@ -135,6 +135,7 @@ class DataEncoder:
             stats.highest_id = int(ids[-1])
         stats.stop_ids = set(self.preprocessor.stop_ids)
         stats.system_prompts = set(self.preprocessor.system_prompts)
+        stats.layouts = set(self.preprocessor.layouts)
         return encoded, stats
 
     def _report_losses(self, examples: list[Example], kept: list[Example]) -> None:

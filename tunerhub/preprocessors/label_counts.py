@@ -1,19 +1,18 @@
 """The labels of the encoded data as a whole: how often each occurs, and what about them deserves a warning."""
 
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 
 import numpy as np
 
 from tunerhub.data.stats import Finding
 from tunerhub.data.store import Examples
-from tunerhub.errors import brief
-from tunerhub.models.labels import Problem, listed
+from tunerhub.errors import UserError, brief
+from tunerhub.models.labels import Problem, as_number, listed
 
 _SHOWN = 12
+_LARGEST_MEAN = 10
 _SEPARATORS = (",", ";", "|")
 
 
@@ -35,6 +34,12 @@ class LabelCounts:
     def likely_problem(self) -> Problem:
         if self.first_list():
             return "multi_label"
+        with_commas = [name for name in self.counts if "," in name]
+        if with_commas and all(re.fullmatch(r"\s*-?\d+(,\d+)?\s*", name) for name in self.counts):
+            raise UserError(
+                f"{self.first_with(with_commas[0])}: is the label {with_commas[0]!r} a number, a list or a name? Set "
+                "trainer.problem=regression, preprocessor.label_separator=',' or trainer.problem=single_label."
+            )
         numbers = list(map(as_number, self.counts))
         has_fractions = any(number is not None and not number.is_integer() for number in numbers)
         # A few others among many numbers are mistakes, which regression names. As classes they would pass.
@@ -42,14 +47,21 @@ class LabelCounts:
 
     def findings(self, problem: Problem) -> Iterator[Finding]:
         if problem == "regression":
-            values = np.array([float(str(label)) for label in self.labels])
-            spread = f"from {values.min():.4g} to {values.max():.4g}, with a mean of {values.mean():.4g}"
-            yield Finding("shape", f"the labels are numbers to predict, {spread}", 0, "")
+            yield from self._of_numbers()
         else:
             yield Finding("shape", self._summary(problem), 0, "")
             yield from self._alike()
             yield from self._hardly_classes(problem)
         yield from self._contradictions()
+
+    def _of_numbers(self) -> Iterator[Finding]:
+        values = np.array([as_number(str(label)) for label in self.labels])
+        spread = f"from {values.min():.4g} to {values.max():.4g}, with a mean of {values.mean():.4g}"
+        message = f"the labels are numbers to predict, {spread} (trainer.problem=single_label takes them as classes)"
+        yield Finding("shape", message, 0, "")
+        if np.abs(values).mean() > _LARGEST_MEAN:
+            message = "a head starts near 0, and would take very long to reach such numbers. Scale them to about 1."
+            yield Finding("warning", message, 0, "")
 
     def _summary(self, problem: Problem) -> str:
         ranked = [f"{brief(name, 40)} {count:,}" for name, count in self.counts.most_common()]
@@ -97,9 +109,3 @@ class LabelCounts:
 def plain(name: str) -> str:
     """The same for labels that differ only in case or spacing."""
     return re.sub(r"[\s_]+", "", name).casefold()
-
-
-def as_number(label: str) -> float | None:
-    with suppress(ValueError):
-        return float(label) if math.isfinite(float(label)) and "_" not in label else None
-    return None

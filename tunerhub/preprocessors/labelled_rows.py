@@ -1,7 +1,7 @@
 """Recognising a text, a pair of texts or a chat in a row, and its label."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -28,6 +28,12 @@ KNOWN = shapes.KNOWN.union(LABELS, _LIKELY_LABELS, _TEXTS, *_PAIRS)
 KIND: accounting.Kind = "a text to score"
 _TRUTHS = {"true": True, "false": False}
 _YES_OR_NO = _TRUTHS | {"1": True, "0": False, "yes": True, "no": False}
+_VERDICTS = (
+    _YES_OR_NO
+    | dict.fromkeys(("good", "up", "thumbs_up", "👍"), True)
+    | dict.fromkeys(("bad", "down", "thumbs_down", "👎", "-1"), False)
+)
+_ASK_FOR_LABEL = "Name it in preprocessor.tgt_txt; or if each label has a column, list those in label_columns"
 _ASK = "Name the text in preprocessor.src_txt, any second text in pair_txt, and the label in tgt_txt"
 
 
@@ -36,30 +42,41 @@ class Reading(NamedTuple):
     """A chat, or one text or two."""
     label: str | None
     """The label's column, or a format string. The row need not have it."""
-    name: str
+    form: str
+    """What the subject is, in words."""
+    texts: list[str]
+    """The columns, or the format strings, of its texts. A chat has none."""
     used: Collection[str]
+
+    @property
+    def name(self) -> str:
+        return f"{self.form} ({', '.join(self.texts)})" if self.texts else self.form
 
 
 def recognise(row: Columns, source: str | None, pair: str | None, target: str | None) -> Reading:
     """The arguments are src_txt, pair_txt and tgt_txt. The subject never depends on whether the label is there."""
     shapes.refuse_media(row)
     named = {*shapes.columns_in(source), *shapes.columns_in(pair)}
-    label = target or _label_column([name for name in (*row, *sorted(row.nulls)) if name not in named])
+    candidates = (
+        [target] if target else _label_columns([name for name in (*row, *sorted(row.nulls)) if name not in named])
+    )
+    label = candidates[0] if len(candidates) == 1 else None
     aside = {*shapes.columns_in(label), *(LABELS if label in LABELS else ())} - named
     rest = Columns({name: value for name, value in row.items() if name not in aside})
     rest.nulls = row.nulls - aside
-    subject, name, used = _subject(rest, source, pair)
-    if label is None:
+    subject, texts, used = _subject(rest, source, pair)
+    if not candidates:
         others = accounting.left_out(rest, used, KIND, are_named=True)
         label = others[0] if len(others) == 1 else None
-    return Reading(subject, label, name, [*used, *aside, *shapes.columns_in(label)])
+    form = ("a chat", "a text", "a pair of texts")[len(texts)]
+    return Reading(subject, label, form, texts, [*used, *aside, *shapes.columns_in(label)])
 
 
 def label_of(row: Columns, reading: Reading, separator: str | None) -> str | list[str]:
     """In the user's own words. A list stands for any number of labels."""
     column = reading.label
     if column is None:
-        raise RowError(f"can't tell the label from the columns {', '.join(row)}. Name it in preprocessor.tgt_txt")
+        raise RowError(f"can't tell the label from the columns {', '.join(row)}. {_ASK_FOR_LABEL}")
     if separator and column in row.nulls:
         return []
     value = cells.as_python(shapes.fill(column, row, "tgt_txt"))
@@ -69,17 +86,33 @@ def label_of(row: Columns, reading: Reading, separator: str | None) -> str | lis
     if separator and not isinstance(value, list | tuple):
         value = [part.strip() for part in _word(value, column).split(separator) if part.strip()]
     if not isinstance(value, list | tuple):
-        return _filled(_word(value, column), column)
+        if not _word(value, column).strip():
+            raise RowError(
+                f"{column} is empty. Fill it in, or remove the row. If a row may have any number of labels, set "
+                "preprocessor.label_separator to what stands between them"
+            )
+        return _word(value, column)
     words = [_filled(_word(item, column), column) for item in value]
     if len(set(words)) < len(words):
         raise RowError(f"{column} = {brief(value, 60)} repeats an item. List the labels that apply, each once")
     return sorted(words)
 
 
+def ticked(row: Columns, names: Sequence[str]) -> list[str]:
+    """Of the labels that each have a column, those that apply."""
+    found = []
+    for name in names:
+        word = _word(shapes.fill(name, row, "label_columns"), name).strip().lower()
+        if word not in _YES_OR_NO:
+            raise RowError(f"{name} = {brief(word, 40)} must be 1 where the label applies, and else 0")
+        found += [name] if _YES_OR_NO[word] else []
+    return sorted(found)
+
+
 def verdict_of(row: Columns, column: str) -> bool:
     """Whether the answer is good."""
     row.refuse_null([column])
-    verdict = _YES_OR_NO.get(_word(row[column], column).strip().lower())
+    verdict = _VERDICTS.get(_word(row[column], column).strip().lower())
     if verdict is None:
         raise RowError(f"{column} = {brief(row[column], 40)} must be true for a good answer, or false for a bad one")
     return verdict
@@ -115,26 +148,29 @@ def _is_exchange(row: Columns) -> bool:
     return not (names.isdisjoint((*shapes.PROMPTS, "input")) or names.isdisjoint((*shapes.ANSWERS, "chosen")))
 
 
-def _label_column(names: list[str]) -> str | None:
+def _label_columns(names: list[str]) -> list[str]:
     plain = cells.first_of(LABELS, names)
     answers = shapes.ANSWERS if cells.first_of((*shapes.PROMPTS, "input"), names) else ()
     likely = [name for name in names if name in _LIKELY_LABELS and name not in answers]
-    return plain or (likely[0] if len(likely) == 1 else None)
+    return [plain] if plain else likely
 
 
-def _subject(row: Columns, source: str | None, pair: str | None) -> tuple[Any, str, Collection[str]]:
+def _subject(row: Columns, source: str | None, pair: str | None) -> tuple[Any, list[str], Collection[str]]:
     if source and not pair and shapes.is_messages(shapes.fill(source, row, "src_txt")):
-        return Conversation(shapes.dialogue(shapes.fill(source, row, "src_txt"), source), []), "a chat", [source]
+        return (
+            Conversation(shapes.dialogue(shapes.fill(source, row, "src_txt"), source), []),
+            [],
+            shapes.columns_in(source),
+        )
     if not (source or pair) and (cells.first_of((*shapes.MESSAGES, "chosen"), row) or _is_exchange(row)):
-        conversation, name, used = shapes.recognise(row)
-        return conversation, f"a chat ({name})", used
+        conversation, _, used = shapes.recognise(row)
+        return conversation, [], used
     specs = [source or _text_columns(row, pair)[0], pair] if source or pair else _text_columns(row, None)
     texts = {node: spec for node, spec in zip(("src_txt", "pair_txt"), specs, strict=False) if spec}
     if any(shapes.is_unfilled(spec, row) for spec in texts.values()):
         raise RowError("all the columns of the text are empty")
     subject = tuple(_filled(cells.text(shapes.fill(spec, row, node), spec), spec) for node, spec in texts.items())
-    name = f"{'a pair of texts' if len(subject) == 2 else 'a text'} ({', '.join(texts.values())})"
-    return subject, name, [column for spec in texts.values() for column in shapes.columns_in(spec)]
+    return subject, list(texts.values()), [column for spec in texts.values() for column in shapes.columns_in(spec)]
 
 
 def _text_columns(row: Columns, pair: str | None) -> list[str]:

@@ -194,6 +194,8 @@ def _prompt_and_answer(row: cells.Columns, free: set[str], source: str | None, t
         lacking += ANSWERS
     row.refuse_null(lacking)
     unanswered = ". Rows with no answer are for trainer.type=grpo or distill" if lacking == list(ANSWERS) else ""
+    if not (source or target or prompts or answers):
+        unanswered = ". Rows of a text and a label are for trainer.type=classify"
     columns = ", ".join(row) or "(none)"
     raise RowError(f"can't tell the prompt and the answer from the columns {columns}. {_ASK}{unanswered}")
 

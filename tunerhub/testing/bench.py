@@ -39,7 +39,7 @@ PAIRS = [
     {"prompt": row["prompt"], "chosen": row["completion"], "rejected": other["completion"]}
     for row, other in zip(ROWS, reversed(ROWS), strict=True)
 ]
-ROWS_FOR = {
+ROWS_FOR: dict[str | None, Rows] = {
     "labelled": [{"text": row["prompt"], "label": "question" if "?" in row["prompt"] else "other"} for row in ROWS],
     "feedback": [row | {"label": number % 2 == 0} for number, row in enumerate(ROWS)],
 }

@@ -14,9 +14,9 @@ from tunerhub.data.examples import Example
 from tunerhub.data.store import Examples
 from tunerhub.errors import UserError, brief, did_you_mean, some, suggest
 from tunerhub.forward.readout import Scores
-from tunerhub.models.labels import VALUE, Labels, Problem
+from tunerhub.models.labels import VALUE, Labels, Problem, as_number
 from tunerhub.models.placement import sent
-from tunerhub.preprocessors.label_counts import LabelCounts, as_number
+from tunerhub.preprocessors.label_counts import LabelCounts
 from tunerhub.preprocessors.pipeline import Data
 from tunerhub.samplers.policy import Policy
 from tunerhub.trainers.base import Prepared, Trainer
@@ -133,7 +133,7 @@ def _check_form(counts: LabelCounts, problem: Problem) -> None:
     for name in counts.counts if problem == "regression" else ():
         if as_number(name) is None:
             raise UserError(
-                f"{counts.first_with(name)}: the label {brief(name, 40)} is not a number such as 3.5, but the problem "
+                f"{counts.first_with(name)}: the label {brief(name, 40)} is not plainly a number, but the problem "
                 "is regression. Mend it, or train a classifier with trainer.problem=single_label."
             )
 
@@ -166,7 +166,7 @@ def _classes(
 def _in_order(names: set[str]) -> tuple[str, ...]:
     """Numbers go by their value, so that the labels 0 to n are the head's outputs 0 to n."""
     are_numbers = None not in map(as_number, names)
-    return tuple(sorted(names, key=lambda name: (float(name) if are_numbers else 0, name)))
+    return tuple(sorted(names, key=lambda name: (as_number(name) if are_numbers else 0, name)))
 
 
 def _refuse_unknown(counts: LabelCounts, names: Sequence[str], owner: str) -> None:

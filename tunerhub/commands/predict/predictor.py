@@ -19,6 +19,7 @@ from tunerhub.config.schema import Source
 from tunerhub.data import sources
 from tunerhub.data.rows import column_key
 from tunerhub.errors import RowError, UserError
+from tunerhub.generation.sampler import Sampler
 from tunerhub.generation.samples import Decoding, Prompt, Sample
 from tunerhub.preprocessors import prompts, shapes
 from tunerhub.preprocessors.base import RowPrompt
@@ -105,7 +106,9 @@ class Answering(Predictor):
         return prompt
 
     def outcomes(self, numbered: Iterable[tuple[int, RowPrompt]]) -> Iterator[tuple[int, Outcome]]:
-        sampler = self.saved.sampler(self.saved.load())
+        return self.answers(self.saved.sampler(self.saved.load()), numbered)
+
+    def answers(self, sampler: Sampler, numbered: Iterable[tuple[int, RowPrompt]]) -> Iterator[tuple[int, Outcome]]:
         waiting: dict[Sample, tuple[int, RowPrompt]] = {}
 
         def samples() -> Iterator[Sample]:
