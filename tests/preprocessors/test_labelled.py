@@ -144,6 +144,11 @@ def test_the_audit_counts_the_labels_and_flags_look_alikes_and_contradictions(be
     assert "differ only" not in findings(bert, rows[:2] + rows[4:6]) and "two labels" not in findings(bert, rows)
 
 
+@pytest.mark.parametrize("other", ["cafe\u0301", "café.", "ｃａｆé"])
+def test_labels_that_look_alike_are_flagged(bert, other):
+    assert "look alike" in findings(bert, [{"text": "one", "label": "café"}, {"text": "two", "label": other}])
+
+
 def test_a_validation_label_that_training_lacks_is_named(bert):
     val = write_rows("val.jsonl", [{"text": "one", "label": label} for label in ("Billing", "Biling", "fees")])
     with pytest.raises(UserError, match="line 2: the training data does not have the label 'Biling', nor 'fees'"):

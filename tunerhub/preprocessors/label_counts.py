@@ -1,6 +1,7 @@
 """The labels of the encoded data as a whole: how often each occurs, and what about them deserves a warning."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
@@ -72,10 +73,10 @@ class LabelCounts:
     def _alike(self) -> Iterator[Finding]:
         groups = defaultdict(list)
         for name, _ in self.counts.most_common():
-            groups[plain(name)].append(name)
+            groups[_folded(unicodedata.normalize("NFKC", name)).rstrip(".")].append(name)
         for names in (names for names in groups.values() if len(names) > 1):
-            message = f"the labels {' and '.join(map(repr, names))} differ only in case or spacing, but train as "
-            message += f"{len(names)} classes"
+            how = "differ only in case or spacing" if len(set(map(_folded, names))) == 1 else "look alike"
+            message = f"the labels {' and '.join(map(repr, names))} {how}, but train as {len(names)} classes"
             yield Finding("warning", message, sum(self.counts[name] for name in names[1:]), self.first_with(names[1]))
 
     def _hardly_classes(self, problem: Problem) -> Iterator[Finding]:
@@ -106,6 +107,6 @@ class LabelCounts:
             yield Finding("warning", "one text with two labels", len(found), f"{now}, and {before}")
 
 
-def plain(name: str) -> str:
+def _folded(name: str) -> str:
     """The same for labels that differ only in case or spacing."""
     return re.sub(r"[\s_]+", "", name).casefold()
