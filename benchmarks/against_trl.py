@@ -1,4 +1,4 @@
-"""The losses and weights of DPO, GRPO and distillation beside TRL's, on a tiny model. See docs/benchmarks.md."""
+"""The losses and weights of our trainers beside TRL's, on a tiny model. See docs/benchmarks.md."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from peers import HERE, python_of
 
@@ -24,7 +25,10 @@ def job_for(case: str, folder: Path) -> Job:
     kind, nodes = case.split()[0], cases.CASES[case]
     options = {"optim": "sgd", "lr_scheduler_type": "constant", "max_grad_norm": 0, "learning_rate": cases.RATE}
     options |= {"max_steps": cases.STEPS, "per_device_train_batch_size": cases.BATCH}
-    job = {"case": case, "kind": kind, "options": options, "rows": cases.PAIRS if kind == "dpo" else cases.PROMPTS}
+    job = {"case": case, "kind": kind, "options": options, "rows": cases.ROWS[kind], "model": cases.start(case)}
+    if kind in ("kto", "reward"):
+        options |= nodes
+        return job
     if kind == "dpo":
         options |= {"loss_type": [nodes["loss"]], "beta": nodes["beta"]}
         return job
@@ -76,12 +80,15 @@ def theirs(folder: Path) -> None:
     logs = {}
     quiet = {"use_cpu": True, "bf16": False, "report_to": "none", "logging_steps": 1, "disable_tqdm": True}
     for job in json.loads((folder / "jobs.json").read_text()):
-        name = {"dpo": "DPO", "grpo": "GRPO", "distill": "Distillation"}[job["kind"]]
+        name = {"dpo": "DPO", "kto": "KTO", "reward": "Reward", "grpo": "GRPO", "distill": "Distillation"}[job["kind"]]
         options = getattr(trl, f"{name}Config")(str(folder / "trl" / job["case"]), **quiet, **job["options"])
         parts = {"teacher_model": str(folder / "teacher")} if job["kind"] == "distill" else {}
         parts |= {"reward_funcs": list(map(from_table, job["rewards"]))} if "rewards" in job else {}
         rows = Dataset.from_list(job["rows"])
-        trainer = getattr(trl, f"{name}Trainer")(str(folder / "base"), args=options, train_dataset=rows, **parts)
+        with mock.patch.object(Dataset, "shuffle", lambda rows, seed: rows):  # KTO has no option to keep the order.
+            trainer = getattr(trl, f"{name}Trainer")(
+                str(folder / job["model"]), args=options, train_dataset=rows, **parts
+            )
         if "samples" in job:
             replay(trainer, job)
         trainer.train()
@@ -101,10 +108,10 @@ def compare(folder: Path, record: bool) -> None:
     kept, wrong = {"trl": said["trl"]}, []
     print(f"{'TRL ' + said['trl']:40}{'losses':>10}{'gap':>10}{'moved':>10}{'gap':>10}{'clipped':>10}")
     for case, (model, rows) in runs.items():
-        moved, logs = cases.movement(folder, folder / "trl" / case), said["logs"][case]
+        moved, logs = cases.movement(folder, case, folder / "trl" / case), said["logs"][case]
         losses = [row["loss"] for row in logs]
         loss_gap = max(abs(row["loss"] - loss) for row, loss in zip(rows, losses, strict=True))
-        weight_gap = (cases.movement(folder, model) - moved).abs().max()
+        weight_gap = (cases.movement(folder, case, model) - moved).abs().max()
         clipped = max(row.get("clip_ratio/region_mean", 0) for row in logs)
         figures = max(map(abs, losses)), loss_gap, moved.abs().max(), weight_gap, clipped
         print(f"{case:40}" + "".join(f"{figure:10.2g}" for figure in figures))

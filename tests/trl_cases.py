@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 from sampled_support import prompts, talkative_model
+from transformers import AutoModelForSequenceClassification
 
 import tunerhub
 from tunerhub.testing import tiny_tokenizer
@@ -30,12 +31,19 @@ PAIRS = [
 PROMPTS = [
     {"prompt": [{"role": "user", "content": row["question"]}], "level": row["level"]} for row in prompts(STEPS * BATCH)
 ]
+# Each prompt has an answer that TRL's shift by one row puts to another prompt, as ours does.
+FEEDBACK = [
+    {"prompt": pair["prompt"], "completion": pair["chosen"], "label": number != 1} for number, pair in enumerate(PAIRS)
+]
+ROWS = {"dpo": PAIRS, "reward": PAIRS, "kto": FEEDBACK, "grpo": PROMPTS, "distill": PROMPTS}
 CLIPPED = {"updates_per_batch": 2, "epsilon": 0.02, "epsilon_high": 0.05}
 # The trainer's nodes, by the case's name, whose first word is the trainer.
 CASES = {
     "dpo sigmoid": {"loss": "sigmoid", "beta": 0.5},
     "dpo hinge": {"loss": "hinge", "beta": 0.5},
     "dpo ipo": {"loss": "ipo", "beta": 0.5, "per_token": True},
+    "kto": {"beta": 0.5, "desirable_weight": 1.5, "undesirable_weight": 0.7},
+    "reward": {},
     "grpo dapo": {"loss": "dapo"},
     "grpo grpo, by the batch, cool": {"loss": "grpo", "scale": "batch", "temperature": 0.7},
     "grpo dr_grpo, unscaled, with KL": {"loss": "dr_grpo", "scale": "none", "beta": 0.3},
@@ -72,6 +80,14 @@ class Formula(tunerhub.Reward):
 def make_models(folder):
     for seed, name in enumerate(("base", "teacher")):
         talkative_model(folder / name, tokenizer=tiny_tokenizer(chat_template=TEMPLATE), seed=seed)
+    torch.manual_seed(0)
+    AutoModelForSequenceClassification.from_pretrained(folder / "base", num_labels=1).save_pretrained(folder / "judge")
+    tiny_tokenizer(chat_template=TEMPLATE).save_pretrained(folder / "judge")
+
+
+def start(case):
+    """The name of the model that a case begins with."""
+    return "judge" if case == "reward" else "base"
 
 
 def reward_weights(case):
@@ -95,7 +111,7 @@ def run(case, folder):
     hooks = {"report": None, "checkpoint": None, "keep": {"type": f"{__file__}:KeepSamples"}}
     cfg = {"tuner": "full", "trainer": trainer, "train": plain | order | {"hooks": hooks}}
     work_dir = folder / "ours" / case
-    result = tunerhub.train(model=folder / "base", data=PAIRS if kind == "dpo" else PROMPTS, work_dir=work_dir, cfg=cfg)
+    result = tunerhub.train(model=folder / start(case), data=ROWS[kind], work_dir=work_dir, cfg=cfg)
     rows = map(json.loads, (work_dir / "metrics.jsonl").read_text().splitlines())
     return result.model_dir, [row for row in rows if "loss" in row]
 
@@ -106,10 +122,10 @@ class KeepSamples(tunerhub.Hook):
         (run.folder.path / f"samples-{run.step}.json").write_text(json.dumps(samples))
 
 
-def movement(folder, tuned):
+def movement(folder, case, tuned):
     """How far each weight has moved from the base's."""
-    start, end = (load_file(path / "model.safetensors") for path in (folder / "base", tuned))
-    return torch.cat([(end[name] - start[name]).flatten() for name in sorted(start)])
+    first, last = (load_file(path / "model.safetensors") for path in (folder / start(case), tuned))
+    return torch.cat([(last[name] - first[name]).flatten() for name in sorted(first)])
 
 
 def projections(moved):

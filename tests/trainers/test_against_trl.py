@@ -21,5 +21,5 @@ def folder(tmp_path_factory):
 def test_losses_and_weights_are_those_of_trl(folder, case):
     model, rows = trl_cases.run(case, folder)
     assert [row["loss"] for row in rows] == pytest.approx(RECORD[case]["losses"], abs=1e-5)
-    moved = trl_cases.movement(folder, model)
+    moved = trl_cases.movement(folder, case, model)
     assert trl_cases.projections(moved) == pytest.approx(RECORD[case]["projections"], abs=1e-5)

@@ -117,7 +117,7 @@ class Kto(Trainer):
     def measure(self, scores: Scores) -> dict[str, Tensor]:
         """Each kind's mean reward, if the update has that kind."""
         rewards = self.options.beta * _log_ratios(scores) / _column(scores, "share")
-        kinds = {bool(example.extras[DESIRABLE]) for example in scores.examples}
+        kinds = sorted({bool(example.extras[DESIRABLE]) for example in scores.examples}, reverse=True)
         return {f"{_KINDS[kind]}_reward": (rewards * (_column(scores, DESIRABLE) == kind)).sum() for kind in kinds}
 
 
