@@ -10,6 +10,7 @@ torch_in = $(shell sed -n 's/^torch==//p' $(1))
 CORE := \
 	tests/training/test_exactness.py tests/forward/test_architectures.py tests/preprocessors/test_masks.py \
 	tests/preprocessors/test_thinking.py tests/trainers/test_preference.py tests/tuners tests/promises plugins \
+	tests/trainers/test_classify.py tests/commands/test_classifiers.py \
 	tests/runs/test_resume.py::test_a_run_stopped_at_step_7_resumes_to_the_same_bits \
 	tests/commands/test_export.py::test_a_merged_model_has_the_trained_logits_and_a_true_tie_flag
 unexport PYTHONDONTWRITEBYTECODE
