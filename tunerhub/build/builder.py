@@ -49,7 +49,8 @@ class Builder:
         self.length_limit = length_limit(self.model_config, self.tokenizer)
         self.classifies = trainer_class(self.settings).reads == "texts"
         """Whether the model has, or is to get, a head that scores whole texts."""
-        self.labels = self.stored_labels = self.source.labels()
+        self.labels = self.source.labels()
+        """Those of the head as it is stored. A run's own are in its `Data`."""
 
     @cached_property
     def tuner(self) -> Tuner:
@@ -147,8 +148,8 @@ class Builder:
         return ModelWriter(model, preprocessor, tuner, self.settings, self.job.description, self.source, plugin)
 
     def _choose_labels(self, data: pipeline.Data) -> Labels:
-        stored = self.stored_labels
-        self.labels = labels = self.trainer.choose_labels(data, stored)
+        stored = self.labels
+        labels = self.trainer.choose_labels(data, stored)
         if self.job.objects.model is not None and not (stored and len(stored.names) == len(labels.names)):
             raise UserError(
                 "a model that is passed as an object keeps its head, so it must be an "

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 import torch
 
 from tunerhub import console
-from tunerhub.build import sketch
 from tunerhub.build.classifier import LoadedClassifier
 from tunerhub.build.saved_model import SavedModel
 from tunerhub.component import Mark, MaybePath
@@ -15,7 +14,6 @@ from tunerhub.config.layers import Trust, from_python
 from tunerhub.distributed import ranks
 from tunerhub.engines.footprint import stored_bytes
 from tunerhub.errors import UserError, suggest
-from tunerhub.models.placement import Placement
 from tunerhub.preprocessors.messages import Conversation
 from tunerhub.preprocessors.pooling import PooledEncoder, Subject
 from tunerhub.preprocessors.whole_texts import WholeTexts
@@ -51,10 +49,7 @@ class ModelReward(Reward):
     def weight_bytes(self, device: torch.device) -> int:
         if self.options.device not in ("auto", device.type, f"{device.type}:0"):
             return 0
-        saved = self._saved
-        placement = saved.place(Placement(device, saved.precision_on(device)))
-        model = sketch.model_of(saved.model_config, saved.settings.model, placement)
-        return sum(stored_bytes(model.requires_grad_(False)))
+        return sum(stored_bytes(self._saved.sketch(device)))
 
     def score(self, samples: Sequence[Completion]) -> list[float]:
         subjects = list(map(self._subject, samples))

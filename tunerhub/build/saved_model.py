@@ -7,7 +7,10 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+import torch
+
 from tunerhub import console, registry
+from tunerhub.build import sketch
 from tunerhub.build.builder import Builder
 from tunerhub.build.facts import Scoring
 from tunerhub.build.job import configure
@@ -110,6 +113,11 @@ class SavedModel(Builder):
     def place(self, placement: Placement) -> Placement:
         """How `load` has the base loaded."""
         return self.tuner.place(placement) if self.tuner.continues_adapters else placement
+
+    def sketch(self, device: torch.device) -> Any:
+        """The frozen base as `load` would put it on a device, with shapes and no weights."""
+        placement = self.place(Placement(device, self.precision_on(device)))
+        return sketch.model_of(self.model_config, self.settings.model, placement).requires_grad_(False)
 
     def load(self, tokenizer: Any = None) -> Any:
         """The model in eval mode, with rows for all of this or another tokenizer's tokens."""

@@ -31,8 +31,7 @@ def model_of(config: Any, options: ModelOptions, placement: Placement) -> Any:
     stored = getattr(config, "quantization_config", None)
     bits = _bits(dict(stored or placement.quantization or {}))
     if bits:
-        head = {part for module in parts.head_modules(model).values() for part in module.modules()}
-        for module in set(model.modules()) - head - {model.get_output_embeddings()}:
+        for module in set(model.modules()) - parts.in_head(model) - {model.get_output_embeddings()}:
             if isinstance(module, nn.Linear | Conv1D):
                 quantised.sketch(module, bits)
     elif stored:

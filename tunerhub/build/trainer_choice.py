@@ -11,7 +11,7 @@ from tunerhub.data.store import Examples
 from tunerhub.errors import UserError
 from tunerhub.models.labels import REWARD
 from tunerhub.models.parts import HeadKind
-from tunerhub.preprocessors import cells, labelled_rows, pairs, shapes
+from tunerhub.preprocessors import cells, labelled_rows, pairs
 from tunerhub.trainers.base import Trainer
 
 _MISSING_TOKENS = "preprocessor.plugins.special_tokens.missing"
@@ -65,11 +65,8 @@ def _by_model_and_rows(asked: Asked, facts: Facts) -> tuple[str, str]:
     if _has_pairs(asked, facts):
         return "dpo", "auto, for pairs"
     names_columns = asked.typed("preprocessor.src_txt") or asked.typed("preprocessor.tgt_txt")
-    rows = (
-        []
-        if names_columns or asked.typed("preprocessor.type") not in (None, "auto")
-        else _without_ignored(asked, facts)
-    )
+    names_preprocessor = asked.typed("preprocessor.type") not in (None, "auto")
+    rows = [] if names_columns or names_preprocessor else _without_ignored(asked, facts)
     for name, (suits, data) in _BY_ROWS.items():
         if rows and all(map(suits, rows)):
             if not facts.scoring:
@@ -132,9 +129,9 @@ def _suits_rows(saved: dict[str, object], asked: Asked, facts: Facts) -> bool:
         return False
     trainer = registry.resolve("trainers", name)
     if reads_preferences(trainer):
-        telling = {*pairs.REJECTED, *shapes.columns_in(asked.get("preprocessor.rejected_txt"))}
-        telling.update(() if getattr(trainer, "compares", False) else labelled_rows.VERDICTS)
-        return all(row.keys() & telling for row in facts.first_rows)
+        rejected = asked.get("preprocessor.rejected_txt")
+        verdicts = () if getattr(trainer, "compares", False) else labelled_rows.VERDICTS
+        return all(pairs.has_rejected(row, rejected) or cells.first_of(verdicts, row) for row in facts.first_rows)
     return name not in ("sft", "seq2seq")
 
 

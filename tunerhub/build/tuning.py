@@ -22,8 +22,7 @@ def tune_for_training(builder: Builder, engine: Engine, data: Data, signature: S
     base_rows = embeddings.size(model)
     trained_rows = _add_token_rows(builder, data, model)
     if data.labels:
-        stored = builder.stored_labels
-        has_other_labels = stored is not None and not data.labels.can_use_head_of(stored)
+        has_other_labels = builder.labels is not None and not data.labels.can_use_head_of(builder.labels)
         classifier.start_head(model, builder.settings.train.seed, has_other_labels)
     else:
         trained_rows.update(_learn_to_stop(builder, engine, data, signature, model))
@@ -36,9 +35,8 @@ def tune_for_training(builder: Builder, engine: Engine, data: Data, signature: S
         tuned = builder.tuner.tune(model, sorted(trained_rows), builder.source, builder.family)
         if pads and builder.tuner.continues_adapters:
             padding.add_hidden_rows(model)
-    if not all(
-        any(weight.requires_grad for weight in part.parameters()) for part in parts.head_modules(model).values()
-    ):
+    head = parts.head_modules(model).values()
+    if not all(any(weight.requires_grad for weight in part.parameters()) for part in head):
         raise UserError(f"tuner.type = {builder.settings.tuner.name!r} leaves the classifier's head frozen.")
     return tuned
 

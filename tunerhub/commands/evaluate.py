@@ -19,7 +19,7 @@ from tunerhub.forward.readout import LOG_PROBS, Readout
 from tunerhub.generation.stopping import also_stop_on
 from tunerhub.metrics.base import Evaluation
 from tunerhub.models.quiet import quiet_libraries
-from tunerhub.models.source import are_other_weights
+from tunerhub.models.source import COLUMN_OPTIONS, are_other_weights
 from tunerhub.preprocessors import audit, pipeline
 from tunerhub.runs.folder import RunFolder
 from tunerhub.runs.saved import ROWS_IN_PYTHON, SavedConfig
@@ -29,17 +29,7 @@ from tunerhub.training.policy import LivePolicy
 
 _OF_TOKENS = ("perplexity", "token_accuracy")
 # The options that say where a file has its rows' parts, or name the run's plugins again.
-_READING = (
-    "src_txt",
-    "tgt_txt",
-    "rejected_txt",
-    "pair_txt",
-    "label_separator",
-    "label_columns",
-    "ignore",
-    "type",
-    "plugins",
-)
+_READING = (*COLUMN_OPTIONS, "type", "plugins")
 
 
 @dataclass(frozen=True)
@@ -228,9 +218,8 @@ def _count_trained(saved: SavedModel, examples: Examples) -> int | None:
 
 def _executor(saved: SavedModel, tuned: SavedModel, examples: Examples, readout: Readout) -> Executor:
     model = saved.load(tuned.tokenizer)
-    if (
-        saved is not tuned and not saved.classifies
-    ):  # The baseline may end an answer as the data does, or as it always has.
+    if saved is not tuned and not saved.classifies:
+        # The baseline may end an answer as the data does, or as it always has.
         also_stop_on(model, tuned.encoder.preprocessor.stop_ids)
     if examples.are_unanswered.any():
         also_stop_on(model, tuned.encoder.preprocessor.answer_ends())

@@ -51,14 +51,11 @@ class Gguf(Format):
 
     @classmethod
     def check_model(cls, config: Any) -> None:
-        if classifies(config):
-            raise UserError("--format gguf is for models that write, but this one scores texts. Leave out --format.")
-        Network(config)
+        _network_of(config)
 
     def __init__(self, request: Request, saved: SavedModel, given: Sequence[Layer]) -> None:
         super().__init__(request, saved, given)
-        self.check_model(saved.model_config)
-        self.network = Network(saved.model_config)
+        self.network = _network_of(saved.model_config)
         if getattr(saved.model_config, "quantization_config", None) and not saved.has_adapter:
             raise UserError(f"--format gguf can't write {request.model}, whose weights are stored quantised.")
         self.preprocessor = saved.prompter()
@@ -177,3 +174,9 @@ class Gguf(Format):
             stops = [self.vocabulary.tokens[index] for index in sorted(stop_ids)]
             path.write_text(modelfile.text(system, stops), "utf-8", newline="\n")
         return modelfile
+
+
+def _network_of(config: Any) -> Network:
+    if classifies(config):
+        raise UserError("--format gguf is for models that write, but this one scores texts. Leave out --format.")
+    return Network(config)

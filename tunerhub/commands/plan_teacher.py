@@ -15,7 +15,6 @@ from tunerhub.engines.footprint import stored_bytes
 from tunerhub.forward import needs
 from tunerhub.forward.divergence import Divergence
 from tunerhub.models import embeddings
-from tunerhub.models.placement import Placement
 from tunerhub.training import executor, memory
 from tunerhub.training.passes import PassPlanner
 
@@ -30,8 +29,8 @@ class TeacherSketch:
         """`options` and `data` are the student's, at their largest."""
         self._options, self._device, self._lengths = options, device, memory.Lengths.of(*data)
         dtype = saved.precision_on(device)
-        model = sketch.model_of(saved.model_config, saved.settings.model, saved.place(Placement(device, dtype)))
-        self.weights = sum(stored_bytes(model.requires_grad_(False)))
+        model = saved.sketch(device)
+        self.weights = sum(stored_bytes(model))
         longest = max(examples.longest for examples in data)
         path = sketch.likely_path(model, options.packing, longest, memory.largest_budget(options, device.type).most)
         self._path = replace(path, saves_memory=executor.may_save_memory(options, saved.engine.sharding))

@@ -139,7 +139,7 @@ class Example:
         first = self.sequences[0]
         if not first.targets:
             return _digest(first.input_ids.tobytes())
-        answer_start = int(np.argmax(first.labels != IGNORE))
+        answer_start = first_answer(first.labels)
         if len(first.encoder_ids) + answer_start <= 1:
             return _digest(self._token_bytes())
         return _digest(first.encoder_ids.tobytes() + first.input_ids[:answer_start].tobytes())
@@ -162,6 +162,11 @@ def pooled(input_ids: ArrayLike, start: int = 0) -> TokenSequence:
 
 def sequences_of(examples: Iterable[Example]) -> list[TokenSequence]:
     return [sequence for example in examples for sequence in example.sequences]
+
+
+def first_answer(labels: NDArray[np.integer[Any]]) -> int:
+    """Where the first token with loss is."""
+    return int(np.argmax(labels != IGNORE))
 
 
 def last_answer(labels: NDArray[np.integer[Any]]) -> tuple[int, int]:

@@ -83,7 +83,8 @@ class ClassifierProbe(Probe):
 
     def __init__(self, preprocessor: Preprocessor, limit: int | None, placement: Placement) -> None:
         self.preprocessor, self.placement, self.limit = preprocessor, placement, limit
-        self.batches = [self._encoded(preprocessor.tokenizer, [text]) for text in _TEXTS]
+        tokenizer = copy.deepcopy(preprocessor.tokenizer)  # It would be saved with the padding that it last used.
+        self.batches = [self._encoded(tokenizer, [text]) for text in _TEXTS]
 
     def of_trained(self, model: Any) -> Behaviour:
         return self._behaviour(model, self.preprocessor.tokenizer, self.batches)
@@ -101,7 +102,7 @@ class ClassifierProbe(Probe):
 
     def _encoded(self, tokenizer: Any, texts: Sequence[str]) -> Any:
         cutting = {"truncation": True, "max_length": self.limit} if self.limit else {}
-        return copy.deepcopy(tokenizer)(list(texts), padding=True, return_tensors="pt", **cutting)
+        return tokenizer(list(texts), padding=True, return_tensors="pt", **cutting)
 
     @torch.no_grad()
     def _logits(self, model: Any, batches: list[Any]) -> Tensor:

@@ -88,7 +88,7 @@ def unloaded_layers(model: Any) -> set[str]:
 @torch.no_grad()
 def start_head(model: Any, seed: int, has_other_labels: bool) -> None:
     """New layers start as in transformers, but from the seed alone, so that no engine or device changes them."""
-    head = {part for module in parts.head_modules(model).values() for part in module.modules()}
+    head = parts.in_head(model)
     layers = {name: layer for name, layer in model.named_modules() if layer in head and isinstance(layer, nn.Linear)}
     new = unloaded_layers(model).union(list(layers)[-1:] if has_other_labels else ())
     spread = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02

@@ -53,6 +53,11 @@ def head_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
     return {name: module for name, module in model.named_modules() if module in head and list(module.parameters())}
 
 
+def in_head(model: PreTrainedModel) -> set[nn.Module]:
+    """Those modules, and all inside them."""
+    return {part for module in head_modules(model).values() for part in module.modules()}
+
+
 def head_weights(model: PreTrainedModel) -> set[nn.Parameter]:
     return {weight for module in head_modules(model).values() for weight in module.parameters()}
 

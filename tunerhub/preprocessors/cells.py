@@ -17,6 +17,11 @@ class Columns(dict[str, Any]):
     nulls: frozenset[str] = frozenset()
     """The names that are there with no value."""
 
+    def without(self, keys: Collection[str]) -> "Columns":
+        rest = Columns({key: value for key, value in self.items() if key not in keys})
+        rest.nulls = self.nulls.difference(keys)
+        return rest
+
     def refuse_null(self, names: Collection[str]) -> None:
         for name in sorted(names):
             if column_key(name) in self.nulls:

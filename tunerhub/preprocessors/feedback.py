@@ -39,7 +39,7 @@ class Feedback(Preference):
     def _is_pair(self, row: dict[str, Any]) -> bool:
         options = self.options
         columns = shapes.read_row(row, options.src_txt, options.tgt_txt, options.rejected_txt)
-        return not columns.keys().isdisjoint((*pairs.REJECTED, *shapes.columns_in(options.rejected_txt)))
+        return pairs.has_rejected(columns, options.rejected_txt)
 
 
 def _marked(example: Example, desirable: bool) -> Example:

@@ -38,16 +38,18 @@ class Labelled(WholeTexts):
 
     def encode(self, row: dict[str, Any]) -> list[Example]:
         columns, reading = self._recognise(row)
+        name = labelled_rows.in_words(reading.texts)
         label: str | list[str]
         if self.options.label_columns:
             label = labelled_rows.ticked(columns, self.options.label_columns)
-            name = f"{reading.name} and a column for each label"
+            name += " and a column for each label"
         else:
             label = labelled_rows.label_of(columns, reading, self.options.label_separator)
-            name = f"{reading.name} and its label ({reading.label})"
+            name += f" and its label ({reading.label})"
         if len(self.layouts) < 2:
-            self.layouts.add(json.dumps({"form": reading.form, "texts": reading.texts, "label": reading.label}))
-        self.report("shape", accounting.shape(name, columns, reading.used, labelled_rows.KIND, self._names_text))
+            self.layouts.add(json.dumps({"texts": reading.texts, "label": reading.label}))
+        are_named = bool(self.options.src_txt)
+        self.report("shape", accounting.shape(name, columns, reading.used, labelled_rows.KIND, are_named))
         if not isinstance(reading.subject, Conversation):
             self._note_tokens(reading.subject)
         example = self.subject(reading.subject).example
@@ -67,10 +69,6 @@ class Labelled(WholeTexts):
         unused = accounting.left_out(columns, used, labelled_rows.KIND, are_named=True)
         return Subject.of(subject.example, unused, subject.is_cut)
 
-    @property
-    def _names_text(self) -> bool:
-        return bool(self.options.src_txt)
-
     @cached_property
     def _separates_pairs(self) -> bool:
         alone = self.tokenizer.num_special_tokens_to_add(pair=False)
@@ -81,7 +79,7 @@ class Labelled(WholeTexts):
         with keys.accounting(self.options.ignore) as account:
             columns = shapes.read_row(row, *named)
             aside = list(map(column_key, self.options.label_columns))
-            rest = cells.by_key(cells.without(dict.fromkeys(columns.nulls) | columns, aside))
+            rest = columns.without(aside)
             reading = labelled_rows.recognise(rest, *self._as_in_training(rest, named))
         self.findings.update(account.findings())
         self._check_layout(reading)
@@ -100,18 +98,15 @@ class Labelled(WholeTexts):
         return source, pair, target
 
     def _check_layout(self, reading: labelled_rows.Reading) -> None:
-        if not self.layout:
+        if not self.layout or self.options.src_txt or reading.texts == self.layout["texts"]:
             return
-        form, texts = self.layout["form"], self.layout["texts"]
-        trained_on = f"{form} ({', '.join(texts)})" if texts else form
-        is_named = self.options.src_txt and reading.texts != texts
-        if reading.form != form and not is_named:
+        trained_on, given = labelled_rows.in_words(self.layout["texts"]), labelled_rows.in_words(reading.texts)
+        if len(reading.texts) != len(self.layout["texts"]):
             raise RowError(
-                f"the row is read as {reading.name}, but the model was trained on {trained_on}. Rename the columns, "
+                f"the row is read as {given}, but the model was trained on {trained_on}. Rename the columns, "
                 "or name them in preprocessor.src_txt and pair_txt"
             )
-        if reading.texts != texts and not is_named:
-            self.report("warning", f"the model was trained on {trained_on}, and is now given {reading.name}")
+        self.report("warning", f"the model was trained on {trained_on}, and is now given {given}")
 
     def _note_tokens(self, texts: Sequence[str]) -> None:
         for token in filter(None, map(self.control_tokens.first_in, texts)):

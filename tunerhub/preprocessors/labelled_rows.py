@@ -42,15 +42,16 @@ class Reading(NamedTuple):
     """A chat, or one text or two."""
     label: str | None
     """The label's column, or a format string. The row need not have it."""
-    form: str
-    """What the subject is, in words."""
     texts: list[str]
     """The columns, or the format strings, of its texts. A chat has none."""
     used: Collection[str]
 
-    @property
-    def name(self) -> str:
-        return f"{self.form} ({', '.join(self.texts)})" if self.texts else self.form
+
+def in_words(texts: Sequence[str]) -> str:
+    """What a subject with these texts is."""
+    if not texts:
+        return "a chat"
+    return f"{'a text' if len(texts) == 1 else 'a pair of texts'} ({', '.join(texts)})"
 
 
 def recognise(row: Columns, source: str | None, pair: str | None, target: str | None) -> Reading:
@@ -62,14 +63,12 @@ def recognise(row: Columns, source: str | None, pair: str | None, target: str | 
     )
     label = candidates[0] if len(candidates) == 1 else None
     aside = {*shapes.columns_in(label), *(LABELS if label in LABELS else ())} - named
-    rest = Columns({name: value for name, value in row.items() if name not in aside})
-    rest.nulls = row.nulls - aside
+    rest = row.without(aside)
     subject, texts, used = _subject(rest, source, pair)
     if not candidates:
         others = accounting.left_out(rest, used, KIND, are_named=True)
         label = others[0] if len(others) == 1 else None
-    form = ("a chat", "a text", "a pair of texts")[len(texts)]
-    return Reading(subject, label, form, texts, [*used, *aside, *shapes.columns_in(label)])
+    return Reading(subject, label, texts, [*used, *aside, *shapes.columns_in(label)])
 
 
 def label_of(row: Columns, reading: Reading, separator: str | None) -> str | list[str]:
@@ -156,12 +155,10 @@ def _label_columns(names: list[str]) -> list[str]:
 
 
 def _subject(row: Columns, source: str | None, pair: str | None) -> tuple[Any, list[str], Collection[str]]:
-    if source and not pair and shapes.is_messages(shapes.fill(source, row, "src_txt")):
-        return (
-            Conversation(shapes.dialogue(shapes.fill(source, row, "src_txt"), source), []),
-            [],
-            shapes.columns_in(source),
-        )
+    if source and not pair:
+        value = shapes.fill(source, row, "src_txt")
+        if shapes.is_messages(value):
+            return Conversation(shapes.dialogue(value, source), []), [], shapes.columns_in(source)
     if not (source or pair) and (cells.first_of((*shapes.MESSAGES, "chosen"), row) or _is_exchange(row)):
         conversation, _, used = shapes.recognise(row)
         return conversation, [], used

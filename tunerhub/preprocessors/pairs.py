@@ -32,6 +32,10 @@ def is_plain(row: cells.Columns) -> bool:
     return has_one_answer and not row.keys().isdisjoint(REJECTED)
 
 
+def has_rejected(row: cells.Columns, rejected_spec: str | None) -> bool:
+    return not row.keys().isdisjoint((*REJECTED, *shapes.columns_in(rejected_spec)))
+
+
 def read(
     row: dict[str, Any],
     named: Named,

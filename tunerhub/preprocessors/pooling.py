@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tunerhub.data.examples import IGNORE, Example, TokenSequence, pooled
+from tunerhub.data.examples import Example, TokenSequence, first_answer, pooled
 from tunerhub.errors import RowError
 from tunerhub.models import parts
 from tunerhub.preprocessors import prompts
@@ -64,7 +64,7 @@ class PooledEncoder(DataEncoder):
             ids = ids[: others.max(initial=-1) + 1]
         if not len(ids):
             raise RowError("the text has no token but padding")
-        start = int(np.argmax(sequence.labels != IGNORE))
+        start = first_answer(sequence.labels)
         return pooled(ids, start if start > 1 else 0)
 
 

@@ -36,7 +36,7 @@ class RewardPairs(WholeTexts):
         """Of a pair, or of a row with one answer."""
         source, target, rejected = self._named
         columns = shapes.read_row(row, *self._named)
-        if not columns.keys().isdisjoint((*pairs.REJECTED, *shapes.columns_in(rejected))):
+        if pairs.has_rejected(columns, rejected):
             _, pair = pairs.read(row, self._named, self.options.ignore, self.findings)
             subject, used = self._pair(pair), pair.used
         elif not (source or target) and shapes.is_text(columns):

@@ -9,7 +9,7 @@ from pydantic import PositiveFloat
 from torch import Tensor
 
 from tunerhub.config.schema import Settings
-from tunerhub.data.examples import IGNORE, Example
+from tunerhub.data.examples import IGNORE, Example, first_answer
 from tunerhub.data.store import Examples
 from tunerhub.forward.readout import Scores
 from tunerhub.models.placement import sent
@@ -146,16 +146,12 @@ def _mismatched(answers: list[Example], length: int) -> list[Example]:
     for index, example in enumerate(answers):
         if index and prompts[index] != prompts[index - 1]:
             other = index - 1
-        prompt = example.input_ids[: _answer_start(example)]
-        start = _answer_start(answers[other])
+        prompt = example.input_ids[: first_answer(example.labels)]
+        start = first_answer(answers[other].labels)
         ids = np.r_[prompt, answers[other].input_ids[start:]]
         labels = np.r_[np.full_like(prompt, IGNORE), answers[other].labels[start:]]
         mismatched.append(Example(ids[:length], labels[:length]))
     return mismatched
-
-
-def _answer_start(example: Example) -> int:
-    return int(np.argmax(example.labels != IGNORE))
 
 
 def _totals(score: Score, examples: list[Example]) -> list[float]:
