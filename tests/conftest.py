@@ -1,5 +1,6 @@
 """torch is imported where it is used: the process that hands tests to the workers would keep them waiting for it."""
 
+import functools
 import gc
 import os
 import socket
@@ -152,3 +153,11 @@ def ollama(tmp_path_factory):
 
     with Ollama().at(tmp_path_factory.mktemp("ollama")) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """Gives the folder of a family's tiny image-text model."""
+    from image_support import tiny_seeing_model
+
+    return functools.cache(lambda family: tiny_seeing_model(tmp_path_factory.mktemp(family), family))

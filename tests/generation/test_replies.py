@@ -277,6 +277,6 @@ def test_a_clients_result_is_asked_about_as_in_training(name, public_data):
     messages = [{"role": "system", "content": "Be brief."}, QUESTION]
     messages.append({"role": "assistant", "content": None, "refusal": None, "tool_calls": [sent]})
     messages.append({"role": "tool", "tool_call_id": sent["id"], "content": "sunny"})
-    ids = asking.checked_prompt(preprocessor, Conversation(read_messages(messages, "messages"), TOOLS))
+    ids = asking.checked_prompt(preprocessor, Conversation(read_messages(messages, "messages"), TOOLS)).prompt
     examples = preprocessor.encode({"messages": [*messages, {"role": "assistant", "content": "No."}], "tools": TOOLS})
     assert examples[-1].input_ids[: len(ids)].tolist() == ids

@@ -1,5 +1,6 @@
 """Opening what a job names. train, preview, plan, eval, chat and export all get their parts here."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -19,12 +20,14 @@ from tunerhub.errors import UserError
 from tunerhub.export.model_folder import ModelWriter
 from tunerhub.forward.readout import LOG_PROBS, Readout
 from tunerhub.generation import stopping
+from tunerhub.hub import PROCESSOR_FILES
 from tunerhub.models import classifier, overflow, parts, quantised
 from tunerhub.models.family import check_length, length_limit, needed_plugin
 from tunerhub.models.labels import Labels
 from tunerhub.models.placement import Placement, choose_dtype
+from tunerhub.models.processor import Processor
 from tunerhub.optim.optimizers import Optimizer
-from tunerhub.preprocessors import pipeline
+from tunerhub.preprocessors import pipeline, unshown
 from tunerhub.preprocessors.base import Preprocessor
 from tunerhub.preprocessors.encoding import DataEncoder
 from tunerhub.trainers.base import Trainer
@@ -60,6 +63,19 @@ class Builder:
     def trainer(self) -> Trainer:
         return self.settings.trainer.build()
 
+    @cached_property
+    def processor(self) -> Processor | None:
+        """None for a model that reads only text."""
+        if self.classifies or not parts.sees(self.model_config):
+            return None
+        paths = (self.source.processor_folder() / name for name in PROCESSOR_FILES)
+        files = {path.name: path.read_bytes() for path in paths if path.is_file()}
+
+        def load() -> Any:
+            return self.family.load_processor(self.source, self.model_config, copy.deepcopy(self.tokenizer))
+
+        return Processor(load, files, getattr(self.settings.preprocessor.options, "max_pixels", None))
+
     def precision_on(self, device: torch.device) -> torch.dtype:
         return choose_dtype(self.settings.model.dtype, device, self.model_config.to_dict())
 
@@ -67,13 +83,19 @@ class Builder:
         """The preprocessor and its plugins, which may change the tokenizer."""
         padding = self.tokenizer.pad_token_id
         encoder = pipeline.build_encoder(
-            self.settings, self.tokenizer, self.model_config, self.length_limit, base_stop_ids, self.trainer.reads
+            self.settings,
+            self.tokenizer,
+            self.model_config,
+            self.length_limit,
+            base_stop_ids,
+            self.trainer.reads,
+            self.processor,
         )
         if self.classifies and not parts.is_encoder(self.model_config):
             classifier.settle_padding(self.model_config, self.tokenizer, self.tokenizer.pad_token_id != padding)
         return encoder
 
-    def training_data(self, validated_on: str | None = None) -> pipeline.Data:
+    def training_data(self, validated_on: str | None = None, has_begun: bool = False) -> pipeline.Data:
         """`validated_on` is the fingerprint of the validation examples, in a run that has begun."""
         objects = self.job.objects
         if objects.train_rows is None and not self.settings.dataset.train:
@@ -86,6 +108,11 @@ class Builder:
         data = pipeline.prepare(self.settings, encoder, objects.train_rows, objects.val_rows, validated_on)
         for examples in data.sets:
             check_examples(self.settings, examples)
+        if not has_begun:  # Its examples can't change any more.
+            unshown.check(data.stats, data.train.has_images, self.settings.dataset.max_dropped)
+        vision = getattr(self.settings.tuner.options, "vision", "frozen")
+        if vision != "frozen" and not data.train.has_images:
+            raise UserError(f"tuner.vision = {vision!r}, but no training row has an image to learn from.")
         if self.classifies:
             return replace(data, labels=self._choose_labels(data))
         if len(data.stats.stop_ids) == 1 and data.stats.stop_ids.isdisjoint(known_ends):
@@ -130,15 +157,16 @@ class Builder:
         data: Sequence[Examples],
         optimizer: Optimizer | None = None,
         readout: Readout = LOG_PROBS,
+        processor: Processor | None = None,
     ) -> Executor:
-        """With no optimizer, it only scores."""
+        """With no optimizer, it only scores. `processor` is the one that encoded the data, if that is another's."""
         options, data = self.at_their_largest(trainer, data)
         check_length(model, self.length_limit, max(examples.longest for examples in data))
         reserved = None
         if optimizer:
             engine.prepare(model, self.tuner, optimizer, options.max_grad_norm)
             reserved = footprint(model, optimizer, engine.sharding, engine.dtype).to_come
-        return Executor(engine, model, trainer, options, data, reserved, readout)
+        return Executor(engine, model, trainer, options, data, reserved, readout, processor or self.processor)
 
     def needed_plugin(self, as_adapter: bool) -> str | None:
         return needed_plugin(self.family, self.source, self.model_config, self.tokenizer, as_adapter)

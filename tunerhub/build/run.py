@@ -67,7 +67,7 @@ def plan_run(job: Job, resume: bool) -> RunPlan:
 
     with resuming.explaining(folder, checkpoint, job.config):
         builder = Builder(job)
-        data = builder.training_data(validated_on=saved.contents.get("dataset.val") if saved else None)
+        data = builder.training_data(saved.contents.get("dataset.val") if saved else None, has_begun=bool(saved))
     if getattr(job.objects.model, "dtype", None) != torch.float16:  # Such an object computes in fp16 regardless.
         engine.compute_in(builder.precision_on(engine.device))
     _check_router(builder)
@@ -93,7 +93,7 @@ def build_run(plan: RunPlan) -> Run:
         engine,
         place=partial(placed, tuner=builder.tuner, optimizer=optimizer),
         tune=partial(tune_for_training, builder, engine, data, plan.signature),
-        sample=[*data.train[0].encoder_ids, *data.train[0].input_ids],
+        sample=data.train[0].text_ids.tolist(),
         seed=settings.train.seed,
     )
     if not any(weight.requires_grad for weight in builder.tuner.state(model).values()):

@@ -22,13 +22,14 @@ from tunerhub.data.stats import DataStats
 from tunerhub.engines.replicated import Replicated
 from tunerhub.errors import UserError, some
 from tunerhub.forward import probe
+from tunerhub.forward.images import Vision
 from tunerhub.generation import stopping
 from tunerhub.generation.limits import Limits
 from tunerhub.generation.sampler import Sampler
 from tunerhub.models import classifier, embeddings, overflow
 from tunerhub.models.placement import Placement
 from tunerhub.models.quiet import quiet_libraries
-from tunerhub.models.source import COLUMNS, LAYOUT
+from tunerhub.models.source import COLUMNS, IMAGES, LAYOUT
 from tunerhub.preprocessors.base import Preprocessor
 from tunerhub.preprocessors.control import USER_TOKENS
 from tunerhub.preprocessors.encoding import DataEncoder
@@ -87,6 +88,11 @@ class SavedModel(Builder):
     @property
     def placement(self) -> Placement:
         return Placement(self.engine.device, self.engine.dtype)
+
+    @property
+    def has_seen_images(self) -> bool:
+        """Whether it was trained on any."""
+        return bool(self.processor and self.source.record().get(IMAGES))
 
     @cached_property
     def run_config(self) -> SavedConfig:
@@ -152,7 +158,8 @@ class SavedModel(Builder):
             probe.choose_path, model, examples, options.packing, self.engine.dtype, longest, limits.pass_tokens
         )
         path = replace(self.engine.call(choose), saves_memory=may_save_memory(options, self.engine.sharding))
-        return Sampler(model, self.tokenizer, path, limits, self.engine.call)
+        vision = Vision(model, self.processor) if self.processor else None
+        return Sampler(model, self.tokenizer, path, limits, self.engine.call, vision=vision)
 
     @property
     def _sample_ids(self) -> list[int]:

@@ -97,6 +97,9 @@ def check_examples(settings: Settings, examples: Examples) -> None:
         raise UserError(f"{named} takes no preference pairs, but {maker} makes them.")
     if sequences.max() > 2:
         raise UserError(f"{named} takes one sequence an example, but {maker} makes {sequences.max()}.")
+    if examples.has_images and not trainer.takes_images():
+        place = examples.place(int(examples.records["images"].argmax()))
+        raise UserError(f"{named} takes no images, but {place} has some. Use sft or dpo.")
     for extra in trainer.extras:
         if not examples.all_have(extra):
             raise UserError(f"{named} needs the extra {extra!r}, but {maker} does not give it to every example.")

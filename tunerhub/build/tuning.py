@@ -38,7 +38,21 @@ def tune_for_training(builder: Builder, engine: Engine, data: Data, signature: S
     head = parts.head_modules(model).values()
     if not all(any(weight.requires_grad for weight in part.parameters()) for part in head):
         raise UserError(f"tuner.type = {builder.settings.tuner.name!r} leaves the classifier's head frozen.")
+    _check_vision(builder, model)
     return tuned
+
+
+def _check_vision(builder: Builder, model: Any) -> None:
+    vision = getattr(builder.tuner.options, "vision", "frozen")
+    if vision == "frozen":
+        return
+    projector = parts.projector(model)
+    if not parts.any_trains(projector if vision == "projector" else parts.vision_modules(model) - projector):
+        part = "projector" if vision == "projector" else "tower"
+        raise UserError(
+            f"tuner.vision = {vision!r}, but nothing of the model's {part} would train. An adapter that is continued "
+            "keeps its own layers; to add some, merge it first, with `tunerhub export --merge`."
+        )
 
 
 def _learn_to_stop(builder: Builder, engine: Engine, data: Data, signature: Signature, model: Any) -> list[int]:

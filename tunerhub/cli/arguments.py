@@ -192,6 +192,7 @@ def _predict_arguments(command: argparse.ArgumentParser) -> None:
 def _chat_arguments(command: argparse.ArgumentParser) -> None:
     add = _model_arguments(command)
     add("--prompt", metavar="TEXT", help="answer this and exit")
+    add("--image", metavar="FILE", help="show the model this image, with the first question", **_SEVERAL)
     add("--system", metavar="TEXT", help="another system prompt than that of training")
     add("--tools", metavar="FILE", help="offer the tools in this JSON file; you type what each call returns")
     _decoding_arguments(add)

@@ -20,6 +20,7 @@ from tunerhub.cpu import host
 from tunerhub.errors import UserError
 from tunerhub.models import placement
 from tunerhub.models.quiet import quiet_libraries
+from tunerhub.preprocessors import audit
 
 # What the driver, its libraries' workspaces and loaded kernels take of a GPU, outside torch's own count.
 DRIVER_BYTES = 700_000_000
@@ -39,6 +40,8 @@ def plan(arguments: Namespace) -> None:
         advice = {} if planned.fits else advise(planned, with_nodes)
     if arguments.json:
         shown = {"fits": planned.fits, "bytes": _bytes(planned) | {"total": planned.total}, "steps": planned.steps}
+        if planned.rows.has_images:
+            shown |= {key: int(planned.rows.records[key].sum()) for key in ("images", "image_tokens")}
         print(json.dumps(shown | {"advice": [" ".join(nodes) for nodes in advice]}, indent=2))
     else:
         _show(planned, advice)
@@ -97,6 +100,8 @@ def _show(planned: Forecast, advice: dict[Nodes, Forecast]) -> None:
     precision = str(planned.dtype).removeprefix("torch.")
     passes = f"; {planned.passes}" if planned.fits else ""
     stdout.print(f"{planned.settings.tuner.name}: {planned.steps:,} steps in {precision}{passes}")
+    if planned.rows.has_images:
+        stdout.print(audit.describe_images(planned.rows))
     if not planned.fits and planned.total <= hardware.memory:
         stdout.print("that leaves too little room for the estimate's error")
     if advice:

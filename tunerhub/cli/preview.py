@@ -17,6 +17,7 @@ from tunerhub.cli.output import stdout
 from tunerhub.cli.training import layers_from
 from tunerhub.commands import preview as command
 from tunerhub.console import printable
+from tunerhub.data import images
 from tunerhub.data.examples import IGNORE, Example
 from tunerhub.data.store import Examples
 from tunerhub.errors import brief
@@ -99,6 +100,10 @@ def _show_example(example: Example, tokenizer: Any) -> None:
             stdout.print(_marked(side, tokenizer))
     else:
         stdout.print(_marked(example, tokenizer))
+    for number, image in enumerate(dict.fromkeys(example.images), 1):
+        where = f", {image.path}" if image.path else ""
+        described = f"{image.width} × {image.height} pixels, {image.tokens:,} tokens{where}"
+        stdout.print(Text.assemble((f"image {number}: ", "cyan"), printable(described)))
     if example.extras and example.targets:
         stdout.print(Text(f"extras: {printable(brief(_listed(example.extras), 200))}"))
 
@@ -128,6 +133,9 @@ def _as_json(example: Example) -> dict[str, Any]:
         shown = {"input_ids": first.encoder_ids, "decoder_input_ids": first.model_ids, "labels": first.labels[1:]}
     if others:
         shown |= {"rejected_input_ids": others[0].input_ids, "rejected_labels": others[0].labels}
+    if example.images:
+        keys = ("path", "width", "height", "start", "tokens")
+        shown["images"] = [{key: getattr(image, key) for key in keys} for image in first.images]
     if example.extras and example.targets:
         shown["extras"] = _listed(example.extras)
     return _listed(shown)
@@ -145,10 +153,16 @@ def _marked(example: Example, tokenizer: Any) -> Text:
     """Runs of context and of trained tokens. Where a label is not the token itself, both are shown."""
     text = Text()
     kinds = np.select([example.labels == IGNORE, example.labels == example.input_ids], ["context", "same"], "other")
+    kinds = kinds.tolist()
+    for image in example.images:
+        kinds[image.start : image.end] = [image] * image.tokens
     end = 0
     for kind, run in groupby(kinds):
         start = end
         end += len(list(run))
+        if isinstance(kind, images.Image):
+            text.append(images.caption(kind), "cyan")
+            continue
         piece = _shortened(_decode(example.input_ids, start, end, tokenizer), end - start)
         if kind != "context":
             trained = piece if kind == "same" else tokenizer.decode(example.labels[start:end])
@@ -182,6 +196,8 @@ def _show_audit(result: command.Preview) -> None:
     prompts = int(data.train.are_unanswered.sum())
     if targets and not data.labels:
         stdout.print(f"{tokens:,} tokens, of which {targets:,} ({targets / tokens:.0%}) have loss.")
+    if data.train.has_images:
+        stdout.print(f"{audit.describe_images(data.train)}.")
     if prompts:
         stdout.print(f"{prompts:,} of the examples are prompts for the model to answer.")
     elif not (records["has_encoder_ids"].any() or is_encoder(data.preprocessor.model_config)):

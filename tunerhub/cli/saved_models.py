@@ -95,6 +95,9 @@ def _predictions(result: evaluating.Comparison) -> Iterator[dict[str, Any]]:
     untuned = {answer["example"]: answer["prediction"] for answer in baseline_answers}
     for answer in _answers(result.model.evaluation, result.tokenizer):
         row = {"row": printable(str(result.examples.place(answer["example"])))} | answer
+        shown = result.examples[answer["example"]].sequences[0].images
+        if shown:
+            row["images"] = [image.path for image in shown]
         if result.baseline:
             row["baseline"] = untuned.get(answer["example"])
         yield row
@@ -115,7 +118,7 @@ def chat(arguments: Namespace) -> None:
     tools = read_tools_file(Path(arguments.tools).expanduser()) if arguments.tools is not None else ()
     with redirect_stdout(sys.stderr):
         given = given_layers(arguments, {"model.base": arguments.base, "preprocessor.system": arguments.system})
-        conversation = ChatSession(arguments.model, given, decoding, arguments.seed, tools)
+        conversation = ChatSession(arguments.model, given, decoding, arguments.seed, tools, arguments.image or ())
     if arguments.prompt is not None:
         _turn(conversation, arguments.prompt)
         return
@@ -125,6 +128,8 @@ def chat(arguments: Namespace) -> None:
             return
         if line.strip() == "/reset":
             conversation.reset()
+        elif line.startswith("/image "):
+            _attach(conversation, line.removeprefix("/image ").strip().strip("'\""))
         elif is_turn and not sys.stdin.isatty():
             _turn(conversation, line)
         elif is_turn:
@@ -136,6 +141,15 @@ def chat(arguments: Namespace) -> None:
                 console.error(f"{error} /reset starts a new conversation.")
 
 
+def _attach(conversation: ChatSession, image: str) -> None:
+    try:
+        conversation.attach(image)
+    except UserError as error:
+        if not sys.stdin.isatty():
+            raise
+        console.error(str(error))
+
+
 def _typed_lines(conversation: ChatSession) -> Iterator[str]:
     """On a terminal, a backslash at the end of a line continues it."""
     if not sys.stdin.isatty():
@@ -144,6 +158,8 @@ def _typed_lines(conversation: ChatSession) -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401 (gives `input` its editing keys)
     console.say("/reset starts over, /exit or Ctrl-D leaves, Ctrl-C drops an answer, and a final \\ continues a line.")
+    if conversation.preprocessor.processor:
+        console.say("/image FILE adds an image to your next question.")
     with suppress(EOFError):
         while True:
             calls = conversation.open_calls

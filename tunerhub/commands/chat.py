@@ -12,9 +12,10 @@ from tunerhub.generation import asking, replies
 from tunerhub.generation.reading import Part
 from tunerhub.generation.samples import Decoding
 from tunerhub.models.quiet import quiet_libraries
+from tunerhub.preprocessors import pictures
 from tunerhub.preprocessors.base import Tools
 from tunerhub.preprocessors.calls import Call, named_tools
-from tunerhub.preprocessors.cells import as_json
+from tunerhub.preprocessors.cells import Columns, as_json
 from tunerhub.preprocessors.messages import Message
 from tunerhub.preprocessors.renderer import QUESTION
 from tunerhub.textfile import read_json
@@ -36,12 +37,23 @@ def read_tools_file(path: Path) -> Tools:
 
 class ChatSession:
     def __init__(
-        self, name: str, given: Sequence[Layer], decoding: Decoding, seed: int | None = None, tools: Tools = ()
+        self,
+        name: str,
+        given: Sequence[Layer],
+        decoding: Decoding,
+        seed: int | None = None,
+        tools: Tools = (),
+        images: Sequence[str] = (),
     ) -> None:
         with quiet_libraries():
             self.saved = SavedModel(name, [*inherited_preprocessor(name, given, whole=False), *given])
             self.saved.require_generation("chat")
             self.preprocessor = self.saved.prompter()
+            self.preprocessor.image_reader.begin_row(Path())
+            self.images: list[str] = []
+            """Those that go with the next question."""
+            for image in images:
+                self.attach(image)
             if tools:
                 self.preprocessor.prompt_ids([QUESTION], tools)  # One that takes none says so before the weights load.
                 asking.warn_of_unread_calls(self.preprocessor, name)
@@ -60,7 +72,16 @@ class ChatSession:
             console.note(f"the model was trained on prompts of the form {form!r}. Write yours so too.")
 
     def reset(self) -> None:
-        self.messages, self.open_calls = [], []
+        self.messages, self.open_calls, self.images = [], [], []
+
+    def attach(self, image: str) -> None:
+        if self.preprocessor.processor is None:
+            raise UserError(f"{self.saved.name} reads only text, so it can't be shown {image}.")
+        try:
+            self.preprocessor.prompt_with_images([{"role": "user", "content": pictures.PLACEHOLDER, "images": [image]}])
+        except RowError as error:
+            raise UserError(f"{str(error).partition('. A relative path')[0]}.") from error
+        self.images.append(image)
 
     def ask(self, text: str, show: Show | None = None) -> str | None:
         """The answer's content. While a call is open the text is its result, and only the last result is answered.
@@ -69,13 +90,18 @@ class ChatSession:
         """
         if any("\ud800" <= character <= "\udfff" for character in text):
             raise UserError("the prompt is not valid text in this terminal's encoding.")
-        message = {"role": "user", "content": text}
+        message: Message = {"role": "user", "content": text}
+        if self.images:
+            [message] = pictures.placed([message], Columns(images=self.images))
         if self.open_calls:
             message |= {"role": "tool", "name": self.open_calls[0]["function"]["name"]}
         if len(self.open_calls) > 1:
             self.messages, self.open_calls = [*self.messages, message], self.open_calls[1:]
-            return None
-        return self._answer([*self.messages, message], show)
+            answer = None
+        else:
+            answer = self._answer([*self.messages, message], show)
+        self.images = []
+        return answer
 
     def _answer(self, asked: list[Message], show: Show | None) -> str:
         self.preprocessor.findings = set()

@@ -223,7 +223,7 @@ def _executor(saved: SavedModel, tuned: SavedModel, examples: Examples, readout:
         also_stop_on(model, tuned.encoder.preprocessor.stop_ids)
     if examples.are_unanswered.any():
         also_stop_on(model, tuned.encoder.preprocessor.answer_ends())
-    return saved.build_executor(saved.engine, model, tuned.trainer, [examples], readout=readout)
+    return saved.build_executor(saved.engine, model, tuned.trainer, [examples], None, readout, tuned.processor)
 
 
 def _say_what_is_missing(name: str, result: Evaluation, asked: int) -> None:

@@ -55,6 +55,11 @@ class Gguf(Format):
 
     def __init__(self, request: Request, saved: SavedModel, given: Sequence[Layer]) -> None:
         super().__init__(request, saved, given)
+        if saved.has_seen_images:
+            raise UserError(
+                f"{request.model} was trained on images, but --format gguf writes no vision tower. Export it with "
+                "--merge instead."
+            )
         self.network = _network_of(saved.model_config)
         if getattr(saved.model_config, "quantization_config", None) and not saved.has_adapter:
             raise UserError(f"--format gguf can't write {request.model}, whose weights are stored quantised.")

@@ -67,6 +67,8 @@ class Forecast:
     """Of the rows' own examples."""
     new_tokens: int
     """The most that the trainer samples after a prompt."""
+    rows: Examples
+    """Those of training."""
 
     @property
     def total(self) -> int:
@@ -106,7 +108,7 @@ def forecast(asked: Asked, hardware: Hardware, resume: bool = False) -> Forecast
     longest = max(examples.longest for examples in largest)
     path = sketch.likely_path(model, options.packing, longest, memory.largest_budget(options, device.type).most)
     path = replace(path, saves_memory=executor.may_save_memory(options, sharding))
-    needed = needs.estimate(model, path, dtype, device, longest)
+    needed = needs.estimate(model, path, dtype, device, longest, max(examples.pixel_values for examples in largest))
     process = psutil.Process().memory_info().rss if device.type == "cpu" else 0
     free = hardware.memory * spread - process - held.total
     passes = memory.plan(options, needed, free, lengths, device.type, model.supports_gradient_checkpointing)
@@ -135,6 +137,7 @@ def forecast(asked: Asked, hardware: Hardware, resume: bool = False) -> Forecast
         needs=needed,
         longest=memory.Lengths.of(*data.sets).largest,
         new_tokens=min(new_tokens, longest),
+        rows=data.train,
     )
 
 

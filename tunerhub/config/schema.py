@@ -141,6 +141,10 @@ class DatasetOptions(BaseOptions):
     """Losing a larger share of the rows is an error."""
     bad_rows: Annotated[Literal["error", "skip"], ON_RESUME] = "error"
     """skip drops and counts the rows that can't be read, up to max_dropped."""
+    image_folder: Annotated[str | None, ON_RESUME, MaybePath()] = None
+    """Where the relative paths of images start; null is the folder of each data file."""
+    fetch_urls: Annotated[bool, ON_RESUME] = False
+    """Download the images that rows name by http or https URLs."""
     cache_dir: Annotated[str | None, ON_RESUME, MaybePath()] = None
     """Where encoded examples are kept; null is tunerhub/ under $XDG_CACHE_HOME or ~/.cache."""
     cache_gb: Annotated[float, Field(ge=0), ON_RESUME] = 20.0

@@ -14,7 +14,7 @@ from tunerhub import console
 
 MANIFEST = "manifest.json"
 # The entries of earlier releases have `labels`, and are trimmed too.
-_FILES = {"ids", "labels", "sequences", "extras", "records", MANIFEST}
+_FILES = {"ids", "labels", "sequences", "extras", "records", "images", "stamps", MANIFEST}
 # An entry, or what a killed process left of one.
 _NAME = re.compile(r"(?P<unfinished>\.partial-)?(?P<key>[0-9a-f]{32})")
 

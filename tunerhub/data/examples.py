@@ -9,6 +9,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from tunerhub.data import images
+from tunerhub.data.images import Image
+
 IGNORE = -100
 POOLED = -200
 """In place of a label: the token is in a text that a classifier's head scores as a whole."""
@@ -29,6 +32,8 @@ class TokenSequence:
     """Aligned with the ids: the token to predict at each position, or -100 for no loss."""
     encoder_ids: Ids
     """What an encoder-decoder's encoder reads; `input_ids` are then the decoder's. Empty for a causal model."""
+    images: tuple[Image, ...] = ()
+    """In order. Their tokens are among `input_ids`, and have no loss."""
 
     def __len__(self) -> int:
         return len(self.encoder_ids) + len(self.input_ids)
@@ -63,6 +68,7 @@ class Example:
         *,
         encoder_ids: ArrayLike = (),
         extras: Extras | None = None,
+        images: Iterable[Image] = (),
     ) -> None:
         """An example of one sequence. Without `labels`, every token has loss."""
         ids = np.array(input_ids, dtype=np.int32)
@@ -73,7 +79,10 @@ class Example:
             raise ValueError("an example that is joined with its neighbours can't have extras")
         if not joinable:
             targets[:1] = IGNORE  # Nothing comes before the first token to predict it from.
-        self.sequences: tuple[TokenSequence, ...] = (TokenSequence(ids, targets, np.array(encoder_ids, np.int32)),)
+        sequence = TokenSequence(ids, targets, np.array(encoder_ids, np.int32), tuple(images))
+        for image in sequence.images:
+            targets[image.start : image.end] = IGNORE
+        self.sequences: tuple[TokenSequence, ...] = (sequence,)
         self.extras = _checked(extras or {})
         """What else the trainer reads, such as a weight or a class."""
         self.joinable = joinable
@@ -122,6 +131,17 @@ class Example:
     def encoder_ids(self) -> Ids:
         return _joined([sequence.encoder_ids for sequence in self.sequences])
 
+    @property
+    def images(self) -> list[Image]:
+        """Those of all its sequences, each at its place in its own."""
+        return [image for sequence in self.sequences for image in sequence.images]
+
+    @property
+    def text_ids(self) -> Ids:
+        """All that it holds apart from images, for a trial of the model without them."""
+        own = [(part.encoder_ids, images.text_ids(part.input_ids, part.images)) for part in self.sequences]
+        return np.concatenate([ids for both in own for ids in both])
+
     def __len__(self) -> int:
         return sum(map(len, self.sequences))
 
@@ -138,16 +158,17 @@ class Example:
         """Of the tokens before the first answer. Plain text, which has loss throughout, is its own prompt."""
         first = self.sequences[0]
         if not first.targets:
-            return _digest(first.input_ids.tobytes())
+            return _digest(images.marked(first.input_ids, first.images))
         answer_start = first_answer(first.labels)
         if len(first.encoder_ids) + answer_start <= 1:
             return _digest(self._token_bytes())
-        return _digest(first.encoder_ids.tobytes() + first.input_ids[:answer_start].tobytes())
+        asked = images.marked(first.input_ids[:answer_start], images.before(first.images, answer_start))
+        return _digest(first.encoder_ids.tobytes() + asked)
 
     def _token_bytes(self) -> bytes:
         ids = labels = b""
         for sequence in self.sequences:
-            ids += sequence.encoder_ids.tobytes() + sequence.input_ids.tobytes()
+            ids += sequence.encoder_ids.tobytes() + images.marked(sequence.input_ids, sequence.images)
             labels += np.int32(IGNORE).tobytes() * len(sequence.encoder_ids) + sequence.labels.tobytes()
         boundaries = b"/".join(b"|" * len(sequence) for sequence in self.sequences[:-1])
         return ids + labels + bytes(len(self.encoder_ids)) + boundaries

@@ -1,5 +1,6 @@
 """Data sets of the `datasets` library: on Hugging Face's hub, or written by `save_to_disk`."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -62,6 +63,27 @@ def from_hub(repo: str, source: Source, side: str) -> Remote | Iterable[Any]:
         streaming = bool(source.limit and not sliced and not offline)
         loaded = datasets.load_dataset(repo, source.subset, split=split, revision=source.revision, streaming=streaming)
     return loaded[choose_split(loaded, source, side)] if isinstance(loaded, dict) else loaded
+
+
+def undecoded(rows: Any) -> Iterable[Any]:
+    """A data set's images as their files, which are small, and whose size can be checked before they are decoded."""
+    if not _image_features(getattr(rows, "features", None)) or getattr(rows, "format", {}).get("type") == "custom":
+        return rows
+    if hasattr(rows, "decode"):  # It is streamed.
+        return rows.decode(False)
+    rows = copy.deepcopy(rows)  # Its table is not copied.
+    for feature in _image_features(rows.info.features):
+        feature.decode = False
+    return rows
+
+
+def _image_features(feature: Any) -> list[Any]:
+    if isinstance(feature, dict | list):
+        parts = feature.values() if isinstance(feature, dict) else feature
+        return [image for part in parts for image in _image_features(part)]
+    if hasattr(feature, "feature"):
+        return _image_features(feature.feature)
+    return [feature] if type(feature).__name__ == "Image" else []
 
 
 def while_downloading(read: Callable[[], Iterator[Row]], source: Source, side: str) -> Iterator[Row]:

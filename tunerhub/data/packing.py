@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tunerhub.data import images
 from tunerhub.data.examples import IGNORE, Example, Ids, TokenSequence, sequences_of
+from tunerhub.data.images import Image
 
 Index = NDArray[np.int64]
 
@@ -42,11 +44,22 @@ class Batch:
     segments: Sequence[Segment] = ()
     encoder_ids: Index | None = None
     """For an encoder-decoder, the encoder's rows. `input_ids` are then the decoder's."""
+    images: Sequence[tuple[int, Image]] = ()
+    """In order, each with the flat position of its first token."""
+    sequences: Sequence[TokenSequence] = ()
+    """Packed only: that of each segment."""
 
     @property
     def size(self) -> int:
         """How many tokens go through the model."""
         return self.input_ids.size + (0 if self.encoder_ids is None else self.encoder_ids.size)
+
+
+class _Needed(NamedTuple):
+    """What is computed of a sequence."""
+
+    ids: Ids
+    images: tuple[Image, ...]
 
 
 class Budget(NamedTuple):
@@ -79,22 +92,23 @@ def packed(examples: Sequence[Example], budget: Budget, prefix: int = 0) -> list
 
 
 def shared_prefix(examples: Sequence[Example]) -> Batch | None:
-    """The tokens that all the examples begin with, up to the first that predicts a target."""
+    """The tokens that all the examples begin with, up to an image or the first that predicts a target."""
     sequences = sequences_of(examples)
     first = sequences[0].input_ids
     size = min(min(common_prefix(first, sequence.input_ids), _predictors(sequence)[0]) for sequence in sequences)
+    size = min([size, *(sequence.images[0].start for sequence in sequences if sequence.images)])
     return tree([Example(first[: size + 1])]) if size else None
 
 
 def in_order(examples: Sequence[Example]) -> tuple[list[Example], Index, Index]:
     """The examples, the tokens that each would compute alone, and how many of them it shares with the one before."""
     # In dictionary order, an example shares its longest prefix with the one just before it.
-    ids_of = {example: [_needed_ids(sequence) for sequence in example.sequences] for example in examples}
-    ordered = sorted(examples, key=lambda example: ids_of[example][0].tobytes())
-    ids = [ids_of[example] for example in ordered]
-    lengths = [sum(map(len, sides)) - sum(starmap(common_prefix, pairwise(sides))) for sides in ids]
-    common = np.zeros(len(ids), np.int64)
-    common[1:] = [common_prefix(first[-1], second[0]) for first, second in pairwise(ids)]
+    needed_of = {example: list(map(_needed, example.sequences)) for example in examples}
+    ordered = sorted(examples, key=lambda example: images.marked(*needed_of[example][0]))
+    needed = [needed_of[example] for example in ordered]
+    lengths = [sum(len(side.ids) for side in sides) - sum(starmap(_shared, pairwise(sides))) for sides in needed]
+    common = np.zeros(len(needed), np.int64)
+    common[1:] = [_shared(first[-1], second[0]) for first, second in pairwise(needed)]
     return ordered, np.array(lengths, np.int64), common
 
 
@@ -115,24 +129,34 @@ def _cuts(added: Index, common: Index, limit: int) -> tuple[int, list[int]]:
 def tree(examples: Sequence[Example], prefix: int = 0) -> Batch:
     """One row in which each sequence adds only what it doesn't share with the one before, or with the prefix."""
     sequences = sequences_of(examples)
-    tokens, positions, segments, predictors = [], [], [], []
-    previous = sequences[0].input_ids[:prefix]
+    tokens, positions, segments, adding, predictors = [], [], [], [], []
+    placed: list[tuple[int, Image]] = []
+    previous = _Needed(sequences[0].input_ids[:prefix], ())
     path = np.arange(prefix)
     size = prefix
     for sequence in sequences:
-        ids = _needed_ids(sequence)
-        shared = common_prefix(previous, ids)
+        needed = _needed(sequence)
+        ids, shared = needed.ids, _shared(previous, needed)
         path = np.concatenate([path[:shared], np.arange(size, size + len(ids) - shared)])
         if shared < len(ids):
             tokens.append(ids[shared:])
             positions.append(np.arange(shared, len(ids)))
             segments.append(Segment(shared, path))
+            adding.append(sequence)
+            placed += [(int(path[image.start]) - prefix, image) for image in needed.images if image.start >= shared]
         predictors.append(path[_predictors(sequence)] - prefix)
-        previous = ids
+        previous = needed
         size += len(ids) - shared
     row = np.concatenate(tokens).astype(np.int64)[None]
     return Batch(
-        examples, row, np.concatenate(predictors), _targets(sequences), np.concatenate(positions)[None], segments
+        examples,
+        row,
+        np.concatenate(predictors),
+        _targets(sequences),
+        np.concatenate(positions)[None],
+        segments,
+        images=placed,
+        sequences=adding,
     )
 
 
@@ -179,7 +203,12 @@ def rectangle(examples: Sequence[Example]) -> Batch:
     rows = _stacked([sequence.model_ids for sequence in sequences])
     predictors = [_predictors(sequence) + row * rows.shape[1] for row, sequence in enumerate(sequences)]
     encoder_rows = _stacked([sequence.encoder_ids for sequence in sequences]) if len(sequences[0].encoder_ids) else None
-    return Batch(examples, rows, np.concatenate(predictors), _targets(sequences), encoder_ids=encoder_rows)
+    starts = range(0, rows.size, rows.shape[1])
+    placed = [
+        (start + image.start, image) for start, row in zip(starts, sequences, strict=True) for image in row.images
+    ]
+    targets = _targets(sequences)
+    return Batch(examples, rows, np.concatenate(predictors), targets, encoder_ids=encoder_rows, images=placed)
 
 
 def common_prefix(first: Ids, second: Ids) -> int:
@@ -206,6 +235,11 @@ def _targets(sequences: Sequence[TokenSequence]) -> Index:
     return np.concatenate([sequence.labels[_predictors(sequence) + 1] for sequence in sequences]).astype(np.int64)
 
 
-def _needed_ids(sequence: TokenSequence) -> Ids:
+def _needed(sequence: TokenSequence) -> _Needed:
     """The last target and whatever follows it predict nothing, so they aren't computed."""
-    return sequence.input_ids[: _predictors(sequence)[-1] + 1]
+    end = _predictors(sequence)[-1] + 1
+    return _Needed(sequence.input_ids[:end], images.before(sequence.images, end))
+
+
+def _shared(first: _Needed, second: _Needed) -> int:
+    return images.agreeing(first.images, second.images, common_prefix(first.ids, second.ids))

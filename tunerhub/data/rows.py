@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunerhub.errors import UserError
@@ -40,6 +41,8 @@ class Row(NamedTuple):
     """Why the row could not be read."""
     divisible: bool = False
     """The row is a whole text file, so its windows may go to different sides of a validation split."""
+    folder: Path = Path()
+    """That of its file, where its images' relative paths start."""
 
 
 class Number(float):

@@ -3,7 +3,7 @@
 import glob
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
@@ -33,6 +33,8 @@ class Opened:
     """Gives what decides the rows, for the cache's key. None if that can't be known without reading them."""
     findings: list[tuple[Level, str]] = field(default_factory=list)
     """What the readers have had to say so far."""
+    folders: Sequence[Path] = ()
+    """Those of its files."""
 
     def rows(self) -> Iterator[Row]:
         unseen = set(map(column_key, self.source.columns))
@@ -64,7 +66,7 @@ def from_memory(rows: Iterable[Any], name: str, limit: int | None = None) -> Ope
         raise UserError(f"{name} must be rows, such as a list of dicts, but is a {type(rows).__name__}.")
 
     def read() -> Iterator[Row]:
-        records = rows.to_dict("records") if hasattr(rows, "iloc") else rows  # type: ignore[attr-defined]
+        records = rows.to_dict("records") if hasattr(rows, "iloc") else hub_sets.undecoded(rows)  # type: ignore[attr-defined]
         is_columnar = hasattr(rows, "features") or hasattr(rows, "iloc")
         for number, record in enumerate(records, 1):
             yield as_row(plain_row(record) if is_columnar else record, Place(f"{name}, row", number))
@@ -102,7 +104,8 @@ def _from_files(source: Source, side: str, columns: frozenset[str], files: Mappi
         for label, file in files.items()
     ]
     content = partial(_digests, files.values())
-    return Opened(source, lambda: chain.from_iterable(map(readers.read, requests)), content, findings)
+    folders = sorted({file.parent.absolute() for file in files.values()})
+    return Opened(source, lambda: chain.from_iterable(map(readers.read, requests)), content, findings, folders)
 
 
 def _fetch_needed(remote: Remote, source: Source, side: str, columns: frozenset[str]) -> dict[str, Path]:

@@ -5,9 +5,9 @@ import json
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,10 @@ from pydantic import TypeAdapter
 
 from tunerhub import disk
 from tunerhub.config.schema import DatasetOptions
+from tunerhub.data import stored_images
 from tunerhub.data.cache import MANIFEST, Cache, mark_in_use
 from tunerhub.data.examples import IGNORE, POOLED, Example, Extras, Ids, TokenSequence
+from tunerhub.data.image_reader import Stamp
 from tunerhub.data.rows import Place
 from tunerhub.data.stats import DataStats
 from tunerhub.errors import UserError
@@ -32,6 +34,11 @@ RECORD = np.dtype(
         ("sequences", "<i2"),
         ("extras_start", "<i8"),
         ("extras_size", "<i4"),
+        ("images_start", "<i8"),
+        ("images_size", "<i4"),
+        ("images", "<i4"),  # One that both sides of a pair have counts once here, and twice in the next two.
+        ("image_tokens", "<i4"),
+        ("pixel_values", "<i8"),
         ("length", "<i4"),
         ("targets", "<i4"),
         ("positions", "<i4"),  # The most that the model needs for any of its sequences.
@@ -46,7 +53,8 @@ RECORD = np.dtype(
 )
 # In `ids`, a sequence is its encoder's ids, its input ids and its labels, from `start` on.
 _SEQUENCE = np.dtype([("start", "<i8"), ("encoder_length", "<i4"), ("length", "<i4")])
-_FILES: dict[str, Any] = {"ids": np.int32, "sequences": _SEQUENCE, "extras": np.uint8, "records": RECORD}
+_ARRAYS: dict[str, Any] = {"ids": np.int32, "sequences": _SEQUENCE, "extras": np.uint8, "records": RECORD}
+_FILES = (*_ARRAYS, "images", "stamps")
 _JSON_EXTRAS = ""
 
 
@@ -67,6 +75,7 @@ class _Store:
     ids: Ids
     sequences: NDArray[np.void]
     extras: NDArray[np.uint8]
+    images: stored_images.Read
     manifest: _Manifest
 
     def read(self, record: np.void) -> Example:
@@ -78,6 +87,9 @@ class _Store:
             if labels[0] != POOLED:
                 labels[0] = IGNORE  # A plugin may have set it, but nothing comes before the first token.
             sequences.append(TokenSequence(input_ids, labels, encoder_ids))
+        if record["images"]:
+            images = stored_images.read_images(self.images, int(record["images_start"]), int(record["images_size"]))
+            sequences = [replace(sequence, images=own) for sequence, own in zip(sequences, images, strict=True)]
         return Example.of(sequences, self.read_extras(record))
 
     def read_extras(self, record: np.void) -> Extras:
@@ -119,6 +131,15 @@ class Examples:
     @property
     def are_pairs(self) -> bool:
         return bool((self.records["sequences"] == 2).any())
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self.records["images"].any())
+
+    @property
+    def pixel_values(self) -> float:
+        """The most that an example's images have for each of its tokens."""
+        return float((self.records["pixel_values"] / self.records["length"]).max(initial=0))
 
     @property
     def are_unanswered(self) -> NDArray[np.bool_]:
@@ -178,15 +199,23 @@ class Writer:
         self._written: Counter[str] = Counter()
         self._origins: dict[str, int] = {}
         self._extra_counts: Counter[str] = Counter()
+        self._images = stored_images.ImageWriter(self._files["images"])
 
     def add(self, example: Example, place: Place, source: int, unit: int) -> None:
         extras = _extras_to_bytes(example.extras)
+        images = example.images
+        images_start, images_size = self._images.add([sequence.images for sequence in example.sequences])
         fields = {
             "store": 0,
             "start": self._written["sequences"],
             "sequences": len(example.sequences),
             "extras_start": self._written["extras"],
             "extras_size": len(extras),
+            "images_start": images_start,
+            "images_size": images_size,
+            "images": len(set(images)),
+            "image_tokens": sum(image.tokens for image in images),
+            "pixel_values": sum(image.pixel_values for image in images),
             "length": len(example),
             "targets": example.targets,
             "positions": max(max(len(part.encoder_ids), len(part.model_ids)) for part in example.sequences),
@@ -210,12 +239,16 @@ class Writer:
             self._append("sequences", [(self._written["ids"], len(sequence.encoder_ids), len(sequence.input_ids))])
             self._append("ids", np.concatenate([sequence.encoder_ids, sequence.input_ids, sequence.labels]))
 
+    def watch(self, stamps: Iterable[Stamp]) -> None:
+        """The examples are made again if any of these files changes."""
+        stored_images.write_stamps(self._files["stamps"], stamps)
+
     def manifest(self, stats: DataStats) -> _Manifest:
         in_all = [name for name, count in self._extra_counts.items() if count == self._written["records"]]
         return _Manifest(stats, list(self._origins), in_all, {name: file.tell() for name, file in self._files.items()})
 
     def _append(self, name: str, values: Any) -> None:
-        self._files[name].write(np.asarray(values, _FILES[name]).tobytes())
+        self._files[name].write(np.asarray(values, _ARRAYS[name]).tobytes())
         self._written[name] += len(values)
 
 
@@ -230,7 +263,7 @@ def load(key: str | None, options: DatasetOptions, fill: Fill) -> tuple[Examples
     folder = cache.root / key
     # One process on a node encodes, and the others wait and then read its result.
     with cache.lock(key):
-        found = _read(folder)
+        found = _read(folder, if_current=True)
         if found is None:
             found = _write(folder, fill) if cache.remove(key) else _write_unkept(fill)
     cache.trim(options.cache_gb * 1e9)
@@ -264,15 +297,18 @@ def _write(folder: Path, fill: Fill) -> tuple[Examples, DataStats]:
     return written
 
 
-def _read(folder: Path) -> tuple[Examples, DataStats] | None:
+def _read(folder: Path, if_current: bool = False) -> tuple[Examples, DataStats] | None:
     try:
         manifest = _AS_JSON.validate_json((folder / MANIFEST).read_bytes())
         if any((folder / name).stat().st_size != manifest.sizes[name] for name in _FILES):
             return None
+        if if_current and not stored_images.are_unchanged(folder / "stamps"):
+            return None
     except (OSError, ValueError):
         return None
-    arrays = {name: _mapped(folder / name, dtype, manifest.sizes[name]) for name, dtype in _FILES.items()}
-    store = _Store(arrays["ids"], arrays["sequences"], arrays["extras"], manifest)
+    arrays = {name: _mapped(folder / name, dtype, manifest.sizes[name]) for name, dtype in _ARRAYS.items()}
+    images = stored_images.reader_of(folder / "images", keeps_open=sys.platform != "win32")
+    store = _Store(arrays["ids"], arrays["sequences"], arrays["extras"], images, manifest)
     return Examples([store], np.array(arrays["records"])), manifest.stats
 
 

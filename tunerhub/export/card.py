@@ -36,6 +36,7 @@ class Sample:
     decoder_start: Sequence[int] = ()
     quantization: dict[str, Any] | None = None
     needs_own_code: bool = False
+    shows_image: bool = False
 
     def text(self, name: str) -> str:
         named = f"name = {json.dumps(name, ensure_ascii=False)}"
@@ -51,7 +52,10 @@ class Sample:
             return
         if self._is_for_peft:
             yield f"from peft import {self.model_class}"
-        names = ["AutoTokenizer", "GenerationConfig" if self._is_for_peft else self.model_class]
+        names = [
+            "AutoProcessor" if self.shows_image else "AutoTokenizer",
+            "GenerationConfig" if self._is_for_peft else self.model_class,
+        ]
         if self.quantization:
             names.append("BitsAndBytesConfig")
         yield f"from transformers import {', '.join(sorted(names))}"
@@ -61,14 +65,21 @@ class Sample:
             trust = ', cfg={"model.trust_remote_code": True}' if self.needs_own_code else ""
             yield f"model, tokenizer = tunerhub.load_model(name{trust})"
             return
-        yield "tokenizer = AutoTokenizer.from_pretrained(name)"
+        reader = "processor = AutoProcessor" if self.shows_image else "tokenizer = AutoTokenizer"
+        yield f"{reader}.from_pretrained(name)"
         if self.quantization:
             yield _bits(self.quantization)
         arguments = "name, quantization_config=bits" if self.quantization else "name"
         yield f"model = {self.model_class}.from_pretrained({arguments})"
 
     def _asking(self) -> list[str]:
-        if self.uses_template:
+        reader, chat = "tokenizer", []
+        if self.shows_image:
+            reader = "processor"
+            content = '[{"type": "image", "path": "photo.jpg"}, {"type": "text", "text": prompt}]'
+            chat = [f'chat = [{{"role": "user", "content": {content}}}]']
+            encode = "processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=True, return_dict=True"
+        elif self.uses_template:
             encode = 'tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True'
         else:
             encode = "tokenizer(prompt, add_special_tokens=False" if self.is_spelt_out else "tokenizer(prompt"
@@ -80,9 +91,10 @@ class Sample:
         given = len(self.decoder_start) or 'inputs["input_ids"].shape[1]'
         return [
             f"prompt = {json.dumps(self.prompt, ensure_ascii=False)}",
+            *chat,
             f'inputs = {encode}, return_tensors="pt").to(model.device)',
             f"output = model.generate({arguments})",
-            f"print(tokenizer.decode(output[0, {given} :], skip_special_tokens=True))",
+            f"print({reader}.decode(output[0, {given} :], skip_special_tokens=True))",
         ]
 
 
@@ -164,7 +176,7 @@ class Card:
         about = ModelCardData(
             base_model=self.base if self.base_is_on_hub else None,
             library_name=self.library,
-            pipeline_tag="text-classification" if isinstance(self.sample, ScoringSample) else "text-generation",
+            pipeline_tag=self._task(),
             tags=["tunerhub", "lora"] if self.is_adapter else ["tunerhub"],
         )
         parts = [
@@ -179,6 +191,13 @@ class Card:
             self.check,
         ]
         return "\n\n".join(parts) + "\n"
+
+    def _task(self) -> str:
+        if isinstance(self.sample, ScoringSample):
+            return "text-classification"
+        return (
+            "image-text-to-text" if isinstance(self.sample, Sample) and self.sample.shows_image else "text-generation"
+        )
 
     def _training(self) -> list[str]:
         if not self.config:

@@ -20,10 +20,12 @@ from tunerhub.models.source import (
     BUNDLE,
     COLUMN_OPTIONS,
     COLUMNS,
+    IMAGES,
     LAYOUT,
     ModelSource,
 )
 from tunerhub.preprocessors.base import Preprocessor
+from tunerhub.preprocessors.pictures import PLACEHOLDER
 from tunerhub.runs.folder import is_bystander
 from tunerhub.tuners.base import Tuner
 
@@ -47,6 +49,9 @@ class ModelWriter:
         self._base_identity = self.source.base.identity()
         paths = {name: self.source.file(name) for name in PROCESSOR_FILES}
         self._processor_files = {name: path.read_bytes() for name, path in paths.items() if path}
+        if self.preprocessor.processor:
+            self._processor_files |= self.preprocessor.processor.files_to_save()
+        self._has_seen_images = self.preprocessor.has_images or self.source.record().get(IMAGES)
 
     def save(self, path: Path) -> None:
         with owned.replacing(path, stays=is_bystander) as folder:
@@ -99,6 +104,7 @@ class ModelWriter:
             "plugin": self.plugin,
             "prompt_format": as_format(source_text),
             COLUMNS: self._columns() if parts.classifies(self.model.config) else None,
+            IMAGES: self._has_seen_images,
             stopping.RECORDED: list(self.preprocessor.base_stop_ids),
         }
         record: dict[str, Any] = {key: value for key, value in noted.items() if value}
@@ -118,6 +124,8 @@ class ModelWriter:
 
 def as_format(source_text: object) -> str | None:
     """`src_txt`, if it adds words to the columns or joins several. Whoever asks the model must write them too."""
+    if isinstance(source_text, str) and PLACEHOLDER in source_text:
+        return source_text
     if not isinstance(source_text, str) or re.fullmatch(r"[^{}]*|\{[^{}]*\}", source_text):
         return None
     return source_text

@@ -60,7 +60,9 @@ def check_saved(folder: Path, preprocessor: Preprocessor) -> None:
 def _prompt_ids(tokenizer: Any, asked: Conversation, preprocessor: Preprocessor) -> list[int]:
     tools = asked.tools or None
     template = tokenizer.get_chat_template(tools=tools)
+    opening = ""
     if isinstance(preprocessor, Chat):
         template = on_date(template, preprocessor.chat_encoder.date)  # The date is not saved.
+        opening = preprocessor.chat_encoder.opening  # The model's processor adds that.
     encoded = tokenizer.apply_chat_template(asked.messages, tools, chat_template=template, add_generation_prompt=True)
-    return encoded["input_ids"]
+    return tokenizer.encode(opening, add_special_tokens=False) + encoded["input_ids"]

@@ -21,6 +21,7 @@ from transformers.masking_utils import sliding_window_causal_mask_function
 from tunerhub.data.packing import Segment
 from tunerhub.forward import activations, sdpa, varlen
 from tunerhub.forward.calls import Call, CallPlan
+from tunerhub.models import parts
 from tunerhub.models.placement import sent
 
 NAME = "tunerhub_packed"
@@ -28,6 +29,7 @@ MOST_COPIES = 3.5
 
 _layout: ContextVar[Sequence[Segment]] = ContextVar("layout")
 _read: ContextVar[Callable[[Tensor], Tensor]] = ContextVar("read", default=lambda states: states)
+_rules: ContextVar["list[MaskRule] | None"] = ContextVar("rules", default=None)
 
 
 class Unsupported(Exception):
@@ -91,7 +93,11 @@ class Switch:
                 self._model.set_attn_implementation(self._name)
                 if self._model.config.get_text_config()._attn_implementation != self._name:
                     raise Unsupported("it does not use transformers' attention interface")
-                self._configs = [config for config, _ in before if config._attn_implementation == self._name]
+                in_towers = set(map(id, _tower_configs(self._model.config)))
+                changed = [config for config, _ in before if config._attn_implementation == self._name]
+                self._configs = [config for config in changed if id(config) not in in_towers]
+                for config, implementation in before:
+                    config._attn_implementation_internal = implementation
             for config in self._configs:
                 config._attn_implementation_internal = self._name
             yield
@@ -105,6 +111,15 @@ def _configs_in(model: Any) -> list[PreTrainedConfig]:
     for config in configs:
         configs += [inner for key in config.sub_configs if (inner := getattr(config, key, None)) is not None]
     return configs
+
+
+def _tower_configs(whole: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
+    """A tower reads no packed row, and keeps its own attention."""
+    for key in whole.sub_configs if parts.sees(whole) else ():
+        inner = getattr(whole, key, None)
+        if inner is not None and inner is not whole.get_text_config():
+            yield inner
+            yield from filter(None, (getattr(inner, name, None) for name in inner.sub_configs))
 
 
 @contextmanager
@@ -125,12 +140,20 @@ def reading(read: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
     return holding(_read, read)
 
 
+def noting_rules(rules: list[MaskRule]) -> AbstractContextManager[None]:
+    """Each rule that the model asks for a mask by is added to the list."""
+    return holding(_rules, rules)
+
+
 def _reach(
     mask_function: Callable[..., Tensor], local_size: int | None = None, use_vmap: bool = False, **_: Any
 ) -> MaskRule:
     if use_vmap:
         raise Unsupported("it lays a mask of its own over the causal one")
-    return MaskRule(_layout.get(), mask_function, local_size)
+    rule, noted = MaskRule(_layout.get(), mask_function, local_size), _rules.get()
+    if noted is not None:
+        noted.append(rule)
+    return rule
 
 
 def _attend(
@@ -177,7 +200,7 @@ def _attend(
             else:
                 output = unfused(q, k, v, mask_rule.bias(call, q), dropout, scaling, softcap, s_aux)
             outputs.append(output.transpose(1, 2))
-        return activations.cheap(lambda *parts: torch.cat(parts, 1), *outputs) if len(outputs) > 1 else outputs[0]
+        return activations.cheap(lambda *pieces: torch.cat(pieces, 1), *outputs) if len(outputs) > 1 else outputs[0]
 
     # Each call has its own copy of the prefix's keys and values. Many copies are better made twice than kept.
     keeps_copies = torch.is_grad_enabled() and not (is_fusable and query.is_cpu and activations.are_remade())

@@ -13,7 +13,7 @@ from peft.utils.other import TrainableTokensWrapper
 from torch import nn
 
 from tunerhub.distributed.sharded import whole_shape
-from tunerhub.forward import head
+from tunerhub.forward import head, tower_needs
 from tunerhub.forward.scorer import ForwardPath
 from tunerhub.models import embeddings, parts, quantised
 
@@ -55,6 +55,8 @@ class Needs:
     chunk: float = float("inf")
     """The most tokens whose logits exist at once."""
     longest: int = 0
+    seeing: Cost = Cost()
+    """What a tower takes while it runs, before the layers do."""
 
     def of(self, tokens: int, recompute: bool, keys: float | None = None) -> int:
         """The peak of a pass. `keys` is how many a query reads on average; without it, the most that it can."""
@@ -62,7 +64,7 @@ class Needs:
         kept, working = (self.kept_recomputing, self.working_recomputing) if recompute else (self.kept, self.working)
         scoring = self.scoring.of(tokens, keys) + self.logits.per_token * min(tokens, self.chunk)
         backward = working.of(tokens, keys) + self.in_one_call.of(min(tokens, self.longest), keys)
-        return int(kept.of(tokens, keys) + max(backward, scoring))
+        return int(max(kept.of(tokens, keys) + max(backward, scoring), self.seeing.of(tokens, 0)))
 
     def without_gradients(self, tokens: int) -> int:
         """The peak of a pass that keeps nothing, up to the head. It is no more than one layer's when recomputing."""
@@ -101,7 +103,10 @@ class _Widths:
         return cls(layers, heads, hidden, heads * width, keys, inner or 4 * hidden, experts)
 
 
-def estimate(model: Any, path: ForwardPath, dtype: torch.dtype, device: torch.device, longest: int) -> Needs:
+def estimate(
+    model: Any, path: ForwardPath, dtype: torch.dtype, device: torch.device, longest: int, pixel_values: float = 0
+) -> Needs:
+    """`pixel_values` is the most that the images of an example have for each of its tokens."""
     model = parts.without_adapter(model)
     outputs = model.config.num_labels if parts.classifies(model.config) else embeddings.size(model)
     widths = _Widths.of(model.config)
@@ -123,9 +128,10 @@ def estimate(model: Any, path: ForwardPath, dtype: torch.dtype, device: torch.de
     if not path.packed:
         backward += scores
     layers = widths.layers - _frozen_layers(model)
+    tower = tower_needs.estimate(model, size, pixel_values)
     return Needs(
-        kept=(layer + remade * -1) * layers,
-        kept_recomputing=Cost(per_token=layers * widths.hidden * stream),
+        kept=(layer + remade * -1) * layers + Cost(per_token=tower.kept),
+        kept_recomputing=Cost(per_token=layers * widths.hidden * stream + tower.kept_recomputing),
         working=backward + remade * 0.5,
         working_recomputing=backward + layer,
         in_one_call=scores if path.packed else Cost(),
@@ -134,6 +140,7 @@ def estimate(model: Any, path: ForwardPath, dtype: torch.dtype, device: torch.de
         logits=Cost(per_token=outputs * (size % _FP32 + (2 if path.head else 4) * _FP32)),
         chunk=head.chunk_logits(device) / outputs if path.head else float("inf"),
         longest=longest,
+        seeing=Cost(per_token=tower.working + tower.kept_recomputing),
     )
 
 
@@ -232,7 +239,7 @@ def _scoring(model: Any, widths: _Widths, size: int) -> Cost:
 def _frozen_layers(model: Any) -> int:
     """Those below the first that trains, which keep nothing."""
     trains_embedding = any(weight.requires_grad for weight in model.get_input_embeddings().parameters())
-    if model.config.is_encoder_decoder or trains_embedding:
+    if model.config.is_encoder_decoder or trains_embedding or parts.any_trains(parts.vision_modules(model)):
         return 0
     numbers = (_layer_number(name) for name, weight in model.named_parameters() if weight.requires_grad)
     return min((number for number in numbers if number is not None), default=0)

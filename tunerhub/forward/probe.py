@@ -70,7 +70,7 @@ def uses_random_numbers(model: Any, data: Examples, path: ForwardPath) -> bool:
     before = torch.get_rng_state()
     scorer = Scorer(model, path)
     with torch.random.fork_rng([]), scorer.mode(training=True):
-        scorer.states(packing.tree([Example(data[0].input_ids[:3])]))
+        scorer.states(packing.tree([Example(data[0].text_ids[:3])]))
         return not torch.equal(before, torch.get_rng_state())
 
 
@@ -133,7 +133,7 @@ class Probe:
         self.model = model
         self.tolerance = tolerance(model, dtype)
         # Real text, since a model's response to random tokens is chaotic enough to magnify rounding.
-        starts = [np.r_[example.encoder_ids, example.input_ids][:48] for example in islice(data, 4)]
+        starts = [example.text_ids[:48] for example in islice(data, 4)]
         text = np.resize(np.concatenate(starts), 48)
         other = np.where(text[8:] == text[:40], text[8:] ^ 1, text[8:]) % embeddings.size(model)
         # One that shares nothing, a text, and branches off that text behind a long and a short shared prefix.
@@ -184,13 +184,16 @@ class Probe:
     def _loss_of_last(self, scorer: Scorer, batch: packing.Batch) -> Tensor:
         return scorer(batch).by_example()[-1].sum()
 
+    def _scorer(self, path: ForwardPath) -> Scorer:
+        return Scorer(self.model, path)
+
     def _alone(self, example: Example) -> Tensor:
         if id(example) not in self._stock:
             self._stock[id(example)] = self._logits(ForwardPath(), packing.rectangle([example]))
         return self._stock[id(example)]
 
     def _logits(self, path: ForwardPath, batch: packing.Batch) -> Tensor:
-        scorer = Scorer(self.model, path)
+        scorer = self._scorer(path)
         with scorer.mode(training=False):
             states = scorer.states(batch)[0][batch.predictors]
         return path.head.finish(path.head.layer(states)) if path.head else states.float()

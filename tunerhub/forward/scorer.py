@@ -13,9 +13,10 @@ from transformers import PreTrainedModel
 from tunerhub.data import packing
 from tunerhub.data.examples import TOKEN_TYPES, sequences_of
 from tunerhub.data.packing import Batch, Index
-from tunerhub.errors import UserError, cause
-from tunerhub.forward import activations, adapters, attention, recomputing, sdpa
+from tunerhub.errors import RunError, UserError, cause
+from tunerhub.forward import activations, adapters, attention, images, recomputing, sdpa
 from tunerhub.forward.head import Head, intercepted
+from tunerhub.forward.images import Shown, Vision
 from tunerhub.forward.readout import LOG_PROBS, Readout, Scores
 from tunerhub.models import parts
 from tunerhub.models.placement import sent
@@ -35,6 +36,8 @@ class ForwardPath:
     """Each example gets a pass of its own, because even padding changes the model's output."""
     saves_memory: bool = False
     """Adapters are added in place, and activations that are cheap to make again are not kept."""
+    sees: bool = False
+    """It has been tried with images too."""
 
     def __str__(self) -> str:
         if self.packed:
@@ -46,8 +49,8 @@ class ForwardPath:
 class Scorer:
     """Runs a model on a path."""
 
-    def __init__(self, model: Any, path: ForwardPath, router_loss: bool = False) -> None:
-        self.model, self.path, self.router_loss = model, path, router_loss
+    def __init__(self, model: Any, path: ForwardPath, router_loss: bool = False, vision: Vision | None = None) -> None:
+        self.model, self.path, self.router_loss, self.vision = model, path, router_loss, vision
         self._classifies = parts.classifies(model.config)
         self._has_cache = not self._classifies or hasattr(model.config.get_text_config(), "use_cache")
         self._attention = attention.Switch(model)
@@ -66,6 +69,8 @@ class Scorer:
             stack.callback(_set_training, self.model, modules, False)
             stack.enter_context(sdpa.steered())
             stack.enter_context(activations.keeping_no_int8_inputs(layers))
+            if self.vision:
+                stack.enter_context(self.vision.installed())
             if self.path.packed:
                 stack.enter_context(self._attention.installed())
             if self.path.saves_memory:
@@ -78,6 +83,8 @@ class Scorer:
         """Turn gradient checkpointing on or off, between passes."""
         if wanted and not self._recomputing:
             recomputing.turn_on(self.model)
+            if self.vision:  # With that hook, the backward pass would go through a frozen tower.
+                self.model.disable_input_require_grads()
         elif self._recomputing and not wanted:
             recomputing.turn_off(self.model)
         self._recomputing = wanted
@@ -104,26 +111,36 @@ class Scorer:
         every = np.stack([batch.predictors, batch.targets])
         pairs, firsts, spread = np.unique(every, axis=1, return_index=True, return_inverse=True)
         inputs = [tensor[firsts] for tensor in readout.inputs(batch.examples)]
-        states, output = self.states(batch)
+        shown = self._shown(batch)
+        states, output = self.states(batch, shown)
         predictors, targets = sent(pairs, states.device)
         chosen = states.index_select(0, predictors)
         if self.path.head:
             rows = self.path.head.scores(chosen, targets, readout, inputs)
         else:
             rows = readout.read(chosen.float(), targets, inputs, once=False)
+        if shown.idle is not None:
+            rows = rows + shown.idle
         return rows.index_select(0, sent(spread.ravel(), rows.device)), output
 
-    def states(self, batch: Batch) -> tuple[Tensor, Any]:
+    def _shown(self, batch: Batch) -> Shown:
+        if self.vision:
+            return self.vision.for_batch(batch, shares=not self.path.unpadded)
+        if batch.images:
+            raise RunError("an example has images, but none of the run's rows had, so the model is not ready for them.")
+        return Shown({})
+
+    def states(self, batch: Batch, shown: Shown | None = None) -> tuple[Tensor, Any]:
         """For each position of the batch, the head's input if the path has a head, else the logits."""
         if self.path.head is None:
-            output = self.call(batch)
+            output = self.call(batch, shown=shown)
             # A tuner may put virtual tokens in front.
             return output.logits[:, -batch.input_ids.shape[1] :].flatten(0, 1), output
         if self._classifies:  # Its own pooling would look for one sequence in a row.
             output = self.call(batch, parts.without_adapter(self.model).base_model)
             return output.last_hidden_state.flatten(0, 1), output
         with intercepted(self.path.head.layer) as seen:
-            output = self.call(batch)
+            output = self.call(batch, shown=shown)
         if len(seen) != 1 or seen[0].shape[:-1] != batch.input_ids.shape:
             raise attention.Unsupported("its head is not called once, on every position")
         return seen[0].flatten(0, 1), output
@@ -132,17 +149,19 @@ class Scorer:
         states, _ = self.states(batch)
         return states.index_select(0, sent(batch.predictors, states.device))
 
-    def call(self, batch: Batch, part: nn.Module | None = None) -> Any:
+    def call(self, batch: Batch, part: nn.Module | None = None, shown: Shown | None = None) -> Any:
         """The output of the model, or of a part of it that takes the same inputs."""
         device = next(self.model.get_input_embeddings().parameters()).device
         arrays = _inputs(batch)
         if self._classifies and not batch.segments:
             arrays |= _classifier_inputs(batch, arrays["attention_mask"], self.model.config)
-        inputs = {name: sent(array, device) for name, array in arrays.items()}
+        shown = shown or self._shown(batch)
+        inputs = {name: sent(array, device) for name, array in arrays.items()} | shown.inputs
         options = {"use_cache": False} if self._has_cache else {}
         if self.router_loss:
             options["output_router_logits"] = True
         with (
+            images.showing(shown),
             attention.laid_out(batch.segments) if batch.segments else nullcontext(),
             activations.remade_when_cheap() if self._remakes_activations and not self._recomputing else nullcontext(),
             recomputing.without_cached_casts(device) if self._recomputing else nullcontext(),

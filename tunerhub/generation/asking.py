@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from tunerhub import console
 from tunerhub.data.examples import IGNORE
+from tunerhub.data.images import Image, before
 from tunerhub.errors import RowError, UserError, brief
 from tunerhub.generation.reading import ReplyReader
 from tunerhub.generation.replies import Reply
-from tunerhub.preprocessors import adapting, spans
+from tunerhub.preprocessors import adapting, pictures, spans
 from tunerhub.preprocessors.base import Preprocessor
 from tunerhub.preprocessors.chat import Chat
 from tunerhub.preprocessors.messages import Conversation, Message
@@ -20,6 +21,7 @@ class Begun(NamedTuple):
 
     prompt: list[int]
     answer: list[int]
+    images: Sequence[Image] = ()
 
 
 def texts_in(value: Any) -> Iterator[str]:
@@ -44,10 +46,13 @@ def check_texts(preprocessor: Preprocessor, value: Any) -> None:
             raise RowError(f"the text {brief(text, 40)} is not valid Unicode") from error
 
 
-def checked_prompt(preprocessor: Preprocessor, conversation: Conversation) -> list[int]:
+def checked_prompt(preprocessor: Preprocessor, conversation: Conversation) -> Begun:
     """Raises `RowError` if a text would become a control token, or the prompt would leave anything out."""
     messages, tools = conversation.messages, conversation.tools
-    check_texts(preprocessor, [messages, tools])
+    check_texts(preprocessor, [list(map(pictures.without_images, messages)), tools])
+    if conversation.images:
+        prompt = preprocessor.prompt_with_images(messages, tools)
+        return Begun(list(prompt.ids), [], prompt.images)
     if isinstance(preprocessor, Chat) and preprocessor.converses:
         encoder = preprocessor.chat_encoder
         plain = [adapting.with_plain_arguments(message, encoder.steps) for message in messages]
@@ -61,14 +66,14 @@ def checked_prompt(preprocessor: Preprocessor, conversation: Conversation) -> li
     for level, finding in preprocessor.findings:
         if level == "incomplete":
             raise RowError(f"the prompt does not fit: {finding}")
-    return ids
+    return Begun(ids, [])
 
 
 def begun_call(preprocessor: Preprocessor, conversation: Conversation, names: Sequence[str]) -> Begun:
     """The tokens that all calls of the named tools start with in training. The model can then only go on with one."""
     calls = [_call(min(names), {}), _call(max(names), {"key": "value"})]
     first, second = (_as_trained(preprocessor, conversation, call) for call in calls)
-    return Begun(first.prompt, first.answer[: shared_length(first.answer, second.answer)])
+    return first._replace(answer=first.answer[: shared_length(first.answer, second.answer)])
 
 
 def warn_of_unread_calls(preprocessor: Preprocessor, name: str) -> None:
@@ -97,6 +102,6 @@ def _as_trained(preprocessor: Preprocessor, conversation: Conversation, answer: 
     if not (isinstance(preprocessor, Chat) and preprocessor.converses):
         raise RowError("the model's preprocessor can't write a tool call")
     answered = Conversation([*conversation.messages, answer], conversation.tools)
-    [example] = preprocessor.chat_encoder.encode(answered, "last").examples
+    [example] = preprocessor.encoder_for(answered).encode(answered, "last").examples
     start = int((example.labels != IGNORE).argmax())
-    return Begun(example.input_ids[:start].tolist(), example.input_ids[start:].tolist())
+    return Begun(example.input_ids[:start].tolist(), example.input_ids[start:].tolist(), before(example.images, start))

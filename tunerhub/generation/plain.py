@@ -1,13 +1,16 @@
 """Batches for transformers' own `generate`, for what can't take the packed path. A batch runs to its end in a step."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from tunerhub.forward import images
+from tunerhub.forward.images import Vision
 from tunerhub.generation.choosing import Chooser
 from tunerhub.generation.limits import Limits
 from tunerhub.generation.samples import Sample
@@ -20,6 +23,8 @@ _MODELS_OWN = (
 )
 # A batch's prompts and answers together. Its cache takes far less than a pass does for as many tokens.
 _TOKENS_PER_PASS_TOKEN = 16
+# A batch's images go through the tower together.
+_PIXEL_VALUES_PER_PASS_TOKEN = 2**14
 
 
 class PlainBatcher:
@@ -31,7 +36,9 @@ class PlainBatcher:
         limits: Limits,
         may_pad: bool,
         runs_alone: Callable[[Sample], bool],
+        vision: Vision | None = None,
     ) -> None:
+        self._vision = vision
         self.model, self.chooser, self.limits = model, chooser, limits
         self._may_pad, self._runs_alone = may_pad, runs_alone
         self._pad = next((token for token in (tokenizer.pad_token_id, *stop_ids(model)) if token is not None), 0)
@@ -57,10 +64,12 @@ class PlainBatcher:
         alike = [other for other in self.waiting if self._kind(other) == self._kind(first)]
         alike.sort(key=lambda other: abs(_length(other) - _length(first)))
         batch: list[Sample] = []
-        longest = 0
+        longest = pixel_values = 0
         for sample in alike[: self.limits.sequences]:
             longest = max(longest, len(sample.prompt.ids) + sample.room)
-            if batch and (len(batch) + 1) * longest > _TOKENS_PER_PASS_TOKEN * self.limits.pass_tokens:
+            pixel_values += sum(image.pixel_values for image in sample.prompt.images)
+            shares = (len(batch) + 1) * longest / _TOKENS_PER_PASS_TOKEN, pixel_values / _PIXEL_VALUES_PER_PASS_TOKEN
+            if batch and max(shares) > self.limits.pass_tokens:
                 break
             batch.append(sample)
         return batch
@@ -81,14 +90,29 @@ class PlainBatcher:
         options: dict[str, Any] = {key: None for key in GenerationConfig().to_dict() if key not in _MODELS_OWN}
         options |= {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
         options |= {"max_new_tokens": batch[0].room - len(batch[0].ids), "pad_token_id": self._pad}
-        self.model.generate(
-            **{name: tensor.to(self.model.device) for name, tensor in self._inputs(batch).items()},
-            **options,
-            logits_processor=LogitsProcessorList([choose]),
-            stopping_criteria=StoppingCriteriaList([have_ended]),
-        )
+        inputs = {name: tensor.to(self.model.device) for name, tensor in self._inputs(batch).items()}
+        with self._showing_images(batch, inputs["input_ids"].shape[1]) as for_images:
+            self.model.generate(
+                **inputs,
+                **for_images,
+                **options,
+                logits_processor=LogitsProcessorList([choose]),
+                stopping_criteria=StoppingCriteriaList([have_ended]),
+            )
         for sample in batch:
             sample.fail("the model's own `generate` returned before the answer had ended.")
+
+    @contextmanager
+    def _showing_images(self, batch: list[Sample], width: int) -> Iterator[dict[str, Tensor]]:
+        if self._vision is None:
+            yield {}
+            return
+        starts = [(number + 1) * width - len(sample.tokens) for number, sample in enumerate(batch)]
+        rows = zip(starts, batch, strict=True)
+        placed = [(start + image.start, image) for start, sample in rows for image in sample.prompt.images]
+        shown = self._vision.for_rows(placed, (len(batch), width), shares=not self._runs_alone(batch[0]))
+        with self._vision.installed() if placed else nullcontext(), images.showing(shown):
+            yield shown.inputs
 
     def _inputs(self, batch: list[Sample]) -> dict[str, Tensor]:
         has_encoder = bool(batch[0].prompt.decoder)

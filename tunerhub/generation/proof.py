@@ -14,6 +14,7 @@ from tunerhub.forward.scorer import ForwardPath
 from tunerhub.generation.limits import Limits
 from tunerhub.generation.packed import PackedBatcher
 from tunerhub.generation.samples import Decoding, Prompt, Sample
+from tunerhub.models.placement import computed_in
 
 LONGEST, _NEW_TOKENS = 12, 3
 
@@ -46,7 +47,6 @@ def check(model: Any, path: ForwardPath, limits: Limits, text: Sequence[int]) ->
     outputs = [model(input_ids=row, attention_mask=torch.ones_like(row), use_cache=False) for row in inputs]
     expected = torch.cat([output.logits[0, -_NEW_TOKENS:].float() for output in outputs])
     actual = torch.stack([logits for own in dictation.logits.values() for logits in own])
-    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else torch.float32
     gap = float(probe.gaps(expected, actual).mean())
-    if expected.isfinite().all() and not gap <= probe.tolerance(model, dtype):
+    if expected.isfinite().all() and not gap <= probe.tolerance(model, computed_in(device)):
         raise Unsupported(f"its logits differ by {gap:.2g} of their size")

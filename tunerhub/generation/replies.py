@@ -9,7 +9,7 @@ from tunerhub.generation.sampler import Sampler
 from tunerhub.generation.samples import Decoding, Prompt, Sample
 from tunerhub.preprocessors.base import Preprocessor, Tools
 from tunerhub.preprocessors.calls import Call
-from tunerhub.preprocessors.messages import Message
+from tunerhub.preprocessors.messages import Conversation, Message
 
 # Decoding all of an answer for each token would be quadratic. Past so many tokens, the last quarter is kept.
 _WINDOW = 64
@@ -84,9 +84,7 @@ def reply(
     tools: Tools = (),
 ) -> Answer:
     """The next answer, asked with the template and system prompt of training. `show` gets it part by part."""
-    # A plugin's `prompt_ids` need not take tools.
-    ids = preprocessor.prompt_ids(messages, tools) if tools else preprocessor.prompt_ids(messages)
-    prompt = Prompt(ids, preprocessor.decoder_start)
+    prompt = _prompt(preprocessor, messages, tools)
     sampler.check(prompt)
     stream, reader = TextStream(preprocessor), ReplyReader(preprocessor, prompt.continued, tools)
 
@@ -100,3 +98,12 @@ def reply(
         raise RunError(sample.error)
     text = preprocessor.answer_text(sample.answer_ids)
     return Answer(text, sample.end == "stop", read_reply(preprocessor, sample, tools))
+
+
+def _prompt(preprocessor: Preprocessor, messages: list[Message], tools: Tools) -> Prompt:
+    if Conversation(messages).images:
+        asked = preprocessor.prompt_with_images(messages, tools)
+        return Prompt(asked.ids, (), asked.images)
+    # A plugin's `prompt_ids` need not take tools.
+    ids = preprocessor.prompt_ids(messages, tools) if tools else preprocessor.prompt_ids(messages)
+    return Prompt(ids, preprocessor.decoder_start)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 import torch
 
 from tunerhub.errors import UserError, cause
-from tunerhub.forward import probe, sdpa
+from tunerhub.forward import image_probe, probe, sdpa
 from tunerhub.forward.attention import Unsupported
+from tunerhub.forward.images import Vision
 from tunerhub.forward.scorer import ForwardPath
 from tunerhub.generation import proof
 from tunerhub.generation.choosing import Chooser
@@ -20,7 +22,7 @@ from tunerhub.generation.plain import PlainBatcher
 from tunerhub.generation.samples import Prompt, Sample
 from tunerhub.models import embeddings, overflow
 from tunerhub.models.family import length_limit
-from tunerhub.models.placement import is_out_of_memory
+from tunerhub.models.placement import computed_in, is_out_of_memory
 
 # For each sequence that may run, so many are read ahead. The plain path finds prompts of one length among them.
 _READ_AHEAD = 4
@@ -42,16 +44,18 @@ class Sampler:
         limits: Limits,
         call: Callable[[Callable[[], None]], None],
         lockstep: bool = False,
+        vision: Vision | None = None,
     ) -> None:
         """The model runs inside `call`, as in `Engine.call`. In `lockstep`, all ranks step together."""
         self.model, self.path, self.limits = model, path, limits
         self.length_limit = length_limit(model.config, tokenizer)
-        self._call, self._lockstep = call, lockstep
+        self._call, self._lockstep, self._vision = call, lockstep, vision
+        self._image_path = path if path.sees else None
         self._vocabulary = embeddings.size(model)
         self._unfinished: list[Sample] = []
         chooser = Chooser(model, tokenizer)
         may_pad = path.packed or model.config.is_encoder_decoder  # Padding would enter a recurrent state.
-        self._plain = PlainBatcher(model, tokenizer, chooser, limits, may_pad, self._runs_alone)
+        self._plain = PlainBatcher(model, tokenizer, chooser, limits, may_pad, self._runs_alone, vision)
         self._longest_batched = _longest_batched(model, limits)
         self._packed = None
         if path.packed and not lockstep and min(self._longest_batched, self.length_limit or 2**30) >= proof.LONGEST:
@@ -86,10 +90,14 @@ class Sampler:
 
     def add(self, sample: Sample) -> None:
         self.check(sample.prompt)
+        if sample.prompt.images and not self._image_path:
+            self._run(self._try_images)
         sample.room = sample.decoding.max_new_tokens
         if self.length_limit:  # The last token is never read, so it needs no position.
             sample.room = min(sample.room, self.length_limit + 1 - len(sample.prompt.continued))
-        batcher = self._packed if self._packed and len(sample.prompt.ids) <= self._packed.longest else self._plain
+        # The cache knows a prefix by its ids, which don't tell one image from another.
+        packed = None if sample.prompt.images else self._packed
+        batcher = packed if packed and len(sample.prompt.ids) <= packed.longest else self._plain
         batcher.waiting.append(sample)
         self._unfinished.append(sample)
 
@@ -152,8 +160,16 @@ class Sampler:
         with torch.no_grad(), sdpa.steered():
             self._call(work)
 
+    def _try_images(self) -> None:
+        if self._vision is None:
+            raise UserError("the prompt has images, but the model is not ready for any.")
+        dtype = computed_in(self.model.device)
+        padded = replace(self.path, packed=False)
+        self._image_path = image_probe.choose_path(self.model, self._vision, padded, "auto", dtype)
+
     def _runs_alone(self, sample: Sample) -> bool:
-        return self.path.unpadded or len(sample.prompt.continued) + sample.room - 1 > self._longest_batched
+        path = self._image_path if sample.prompt.images and self._image_path else self.path
+        return path.unpadded or len(sample.prompt.continued) + sample.room - 1 > self._longest_batched
 
 
 def _longest_batched(model: Any, limits: Limits) -> int:

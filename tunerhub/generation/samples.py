@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from tunerhub.data.images import Image
+
 End = Literal["stop", "length", "cancelled", "error"]
 
 
@@ -11,6 +13,7 @@ class Prompt(NamedTuple):
     ids: Sequence[int]
     decoder: Sequence[int] = ()
     """For an encoder-decoder, what the decoder is given. `ids` then go to the encoder."""
+    images: Sequence[Image] = ()
 
     @property
     def continued(self) -> Sequence[int]:

@@ -10,6 +10,7 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 
 from tunerhub import console, disk
+from tunerhub.data import photos
 from tunerhub.distributed import ranks
 from tunerhub.errors import UserError, cause
 from tunerhub.runs.report import history, samples
@@ -96,12 +97,15 @@ class Reporting(Hook):
             answers = answering.answers(run.policy, examples, self.options.max_new_tokens)
         if not (run.is_main and answers):
             return
-        earlier = {row["prompt"]: row for row in _stored(run).get("answers", [])}
+        earlier = {_asked(row): row for row in _stored(run).get("answers", [])}
         rows = []
         for answer in answers:
             text = answer.prediction if answer.finished else f"{answer.prediction}…"
-            row = {"prompt": answer.prompt, "reference": answer.reference, when: text}
-            rows.append(earlier.get(answer.prompt, {}) | row)
+            row: dict[str, Any] = {"prompt": answer.prompt, "reference": answer.reference, when: text}
+            asked = answering.question(examples[answer.example].sides[0])
+            if asked and asked.prompt.images:
+                row["images"] = [photos.thumbnail(image.read()) for image in asked.prompt.images]
+            rows.append(earlier.get(_asked(row), {}) | row)
         _store(run, "answers", rows)
 
     def _attempt(self, work: Callable[[], None], what: str, shared: bool = False) -> None:
@@ -112,6 +116,10 @@ class Reporting(Hook):
             if shared and ranks.size() > 1:
                 raise
             console.warn(f"the run has no {what} ({cause(error)}).")
+
+
+def _asked(row: dict[str, Any]) -> tuple[str, ...]:
+    return row["prompt"], *row.get("images", ())
 
 
 def _stored(run: Run) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tunerhub.data.examples import IGNORE, Example
+from tunerhub.data.images import text_ids
 from tunerhub.data.store import Examples
 
 _EXAMPLES, _MOST_TOKENS = 32, 512
@@ -51,7 +52,8 @@ def fit_rows(model: Any, data: Examples, ids: Sequence[int]) -> list[int]:
 
 @torch.no_grad()
 def _positions(model: Any, example: Example, index: int) -> _Positions:
-    ids, labels = (torch.tensor(array[-_MOST_TOKENS:]).long() for array in (example.input_ids, example.labels))
+    texts = (text_ids(array, example.images) for array in (example.input_ids, example.labels))
+    ids, labels = (torch.tensor(array[-_MOST_TOKENS:]).long() for array in texts)
     at_head: list[Tensor] = []
     with model.get_output_embeddings().register_forward_hook(
         lambda _, inputs, result: at_head.extend((inputs[0], result))

@@ -21,7 +21,7 @@ from tunerhub.errors import RunError, UserError, cause, some, suggest
 from tunerhub.hub import Location
 from tunerhub.hub.failures import explained
 from tunerhub.libraries.transformers import keep_soft_caps
-from tunerhub.models import classifier, embeddings, parts
+from tunerhub.models import classifier, embeddings, parts, processor_files
 from tunerhub.models.layout import Layout
 from tunerhub.models.placement import Placement, is_out_of_memory
 from tunerhub.models.source import ModelSource
@@ -71,6 +71,11 @@ class ModelFamily(Component):
         if path and not tokenizer.chat_template:
             tokenizer.chat_template = read_json_object(path).get("chat_template")
         return tokenizer
+
+    def load_processor(self, source: ModelSource, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> Any:
+        """transformers' processor, called once a row has an image. It may keep and change the tokenizer."""
+        with loading("processor", source.base.name):
+            return processor_files.load(source.processor_folder(), config, tokenizer)
 
     def load_model(self, source: ModelSource, config: PreTrainedConfig, placement: Placement) -> PreTrainedModel:
         with loading("weights", source.base.name):

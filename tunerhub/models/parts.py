@@ -1,6 +1,6 @@
 """Telling kinds of model apart, and finding the language model inside one that also sees or hears."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from torch import nn
@@ -14,11 +14,14 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as SEEING
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
 from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES as MULTIMODAL
 
 HeadKind = Literal["causal", "seq2seq", "encoder"]
 _CLASSIFIER = "ForSequenceClassification"
+# What a projector is called where it is inside the tower.
+_PROJECTORS = ("merger", "projector", "connector", "vision_adapter")
 
 
 def head_kind(stored: Mapping[str, Any]) -> HeadKind:
@@ -109,6 +112,30 @@ def language_model(model: PreTrainedModel) -> set[nn.Module]:
         text.append(model.get_encoder())
     in_text = {part for module in text if module is not None for part in module.modules()}
     return in_text - {part for tower in towers for part in tower.modules()}
+
+
+def sees(config: PreTrainedConfig) -> bool:
+    """Whether it is a decoder that writes about images."""
+    return config.model_type in SEEING and not (config.is_encoder_decoder or classifies(config))
+
+
+def vision_modules(model: PreTrainedModel) -> set[nn.Module]:
+    """The tower and the projector: all that is neither for text nor for sound."""
+    if not sees(model.config):
+        return set()
+    return {module for name, module in model.named_modules() if "audio" not in name} - language_model(model)
+
+
+def projector(model: PreTrainedModel) -> set[nn.Module]:
+    """What turns the tower's output into the language model's input."""
+    tower = model.get_encoder("image")
+    inside = () if tower in (model, model.base_model) else tower.named_modules()
+    own = {module for name, module in inside if not any(word in name for word in _PROJECTORS)}
+    return vision_modules(model) - own
+
+
+def any_trains(modules: Iterable[nn.Module]) -> bool:
+    return any(weight.requires_grad for module in modules for weight in module.parameters(recurse=False))
 
 
 def expert_blocks(model: nn.Module) -> list[nn.Module]:

@@ -86,6 +86,11 @@ def sent(values: NDArray[Any] | torch.Tensor, device: torch.device) -> torch.Ten
     return torch.as_tensor(values).to(device, non_blocking=device.type == "cuda")
 
 
+def computed_in(device: torch.device) -> torch.dtype:
+    """The precision of the autocast that is on, if any."""
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else torch.float32
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether a device refused an allocation, so that a smaller try may succeed."""
     is_torchs = isinstance(error, RuntimeError) and not isinstance(error, RunError)  # Ours may quote one.

@@ -7,7 +7,7 @@ from typing import Any
 
 from tunerhub.config.schema import ModelOptions
 from tunerhub.errors import UserError
-from tunerhub.hub import Location, locate
+from tunerhub.hub import PROCESSOR_FILES, Location, locate
 from tunerhub.hub.names import HUGGING_FACE, MODELSCOPE
 from tunerhub.models import parts
 from tunerhub.models.labels import Labels
@@ -22,6 +22,8 @@ COLUMN_OPTIONS = ("src_txt", "pair_txt", "tgt_txt", "rejected_txt", "label_separ
 """In a classifier's record, the preprocessor's options that say where a row has its text and its label."""
 LAYOUT = "layout"
 """Beside those, the columns that were found."""
+IMAGES = "images"
+"""In a record: the model was trained on rows with images."""
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -50,6 +52,11 @@ class ModelSource:
         """A describing file: the adapter's if it has one, else the base's."""
         folders = [location.folder for location in (self.adapter, self.base) if location]
         return next((folder / name for folder in folders if (folder / name).is_file()), None)
+
+    def processor_folder(self) -> Path:
+        """The adapter's if it has a processor, else the base's."""
+        is_in_adapter = self.adapter and any((self.adapter.folder / name).is_file() for name in PROCESSOR_FILES)
+        return self.adapter.folder if self.adapter and is_in_adapter else self.base.folder
 
     def record(self) -> dict[str, Any]:
         """What tunerhub noted beside the adapter, or else beside the whole model."""

@@ -51,6 +51,12 @@ def needed_steps(renderer: Renderer, tools_as_text: bool) -> Prelude:
     return steps
 
 
+def takes_only_parts(renderer: Renderer) -> bool:
+    """As LLaVA's does, which writes nothing of a message whose content is a text."""
+    as_parts = {"role": "user", "content": [{"type": "text", "text": MARK}]}
+    return not renderer.shows(MARK, [{"role": "user", "content": MARK}]) and renderer.shows(MARK, [as_parts])
+
+
 def steps_used(conversation: Conversation, steps: Collection[str]) -> set[str]:
     """Those of the steps that rewrite this conversation."""
     used = set()

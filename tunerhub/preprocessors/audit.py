@@ -64,6 +64,13 @@ def describe(finding: Finding) -> str:
     return f"{rows}: {what} (first: {finding.first})"
 
 
+def describe_images(examples: Examples) -> str:
+    records = examples.records
+    count, tokens = int(records["images"].sum()), int(records["image_tokens"].sum())
+    images = "1 image takes" if count == 1 else f"{count:,} images take"
+    return f"{images} {tokens:,} tokens, which is {tokens / records['length'].sum():.0%} of all"
+
+
 def announce(audit: Iterable[Finding]) -> None:
     """The audit as `train` shows it."""
     for finding in audit:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tunerhub.data.examples import Example
 from tunerhub.data.stats import DataStats
-from tunerhub.preprocessors import cells, keys, shapes, tokenized
+from tunerhub.preprocessors import cells, keys, pictures, shapes, tokenized
 from tunerhub.preprocessors.base import RowPrompt, Tools
 from tunerhub.preprocessors.chat import Chat
 from tunerhub.preprocessors.messages import Conversation, Message
@@ -39,6 +39,8 @@ class Auto(Chat):
     def kind_of(self, row: dict[str, Any]) -> str:
         source, target = self.options.src_txt, self.options.tgt_txt
         columns = shapes.read_row(row, source, target)
+        if pictures.has_images(columns) and "input_ids" not in columns:
+            return CHAT
         if source or target:
             unused = {*columns, *columns.nulls} - set(shapes.columns_in(source))
             return CHAT if target or unused & {*shapes.ANSWERS, "chosen"} else TEXT
@@ -77,7 +79,7 @@ class Auto(Chat):
         return CHAT if kind == TEXT and lacks_its_question else kind
 
     def _write_prompt(self, conversation: Conversation) -> RowPrompt:
-        if self.converses:
+        if self.converses or conversation.images:
             return super()._write_prompt(conversation)
         return self._text_encoder.bare_question(conversation, self.options.system)
 

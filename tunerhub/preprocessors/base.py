@@ -3,17 +3,22 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tunerhub.component import Component
 from tunerhub.config.schema import PreprocessorOptions
 from tunerhub.data.examples import Example, last_answer
+from tunerhub.data.image_reader import ImageReader
+from tunerhub.data.images import Image, before
 from tunerhub.data.stats import DataStats, Level
 from tunerhub.errors import RowError, UserError, cause
 from tunerhub.preprocessors.control import ControlTokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+    from tunerhub.models.processor import Processor
 
 Tools = Sequence[dict[str, Any]]
 
@@ -51,6 +56,7 @@ class RowPrompt:
     """False if it is certain that the row has no answer of any kind."""
     findings: Collection[tuple[Level, str]] = ()
     """What the audit should say of the row, if the prompt is trained on."""
+    images: Sequence[Image] = ()
 
 
 class Limit(NamedTuple):
@@ -85,6 +91,10 @@ class Preprocessor(Component):
     """For an adapter, the only tokens that stock peft stops on. After an answer's other end, the first is trained."""
     layout: dict[str, Any] | None = None
     """For a classifier, the columns that all rows of its training had. They are saved with it."""
+    processor: "Processor | None" = None
+    """For a model that sees images."""
+    has_images = False
+    """Whether the rows of training had any. Set by `finish`."""
 
     def prepare(self, tokenizer: "PreTrainedTokenizerBase", length: int, added: Collection[int] = ()) -> None:
         """Called once, after the plugins have given the tokenizer the ids in `added`."""
@@ -102,6 +112,10 @@ class Preprocessor(Component):
         """Found on first use, since a subclass's `prepare` may yet choose the chat template."""
         return ControlTokens(self.tokenizer, self.added_ids, self.named_tokens)
 
+    @cached_property
+    def image_reader(self) -> ImageReader:
+        return ImageReader()
+
     def encode(self, row: dict[str, Any]) -> list[Example]:
         """The row's examples. Raise `RowError` with the cause if the row is wrong."""
         raise NotImplementedError
@@ -114,6 +128,10 @@ class Preprocessor(Component):
     def prompt_ids(self, messages: list[dict[str, Any]], tools: Tools = ()) -> list[int]:
         """The tokens that ask for the next answer, with these tools on offer, written as in training."""
         raise UserError(f"the preprocessor {type(self).__name__} can't write a prompt. Set preprocessor.type=chat.")
+
+    def prompt_with_images(self, messages: list[dict[str, Any]], tools: Tools = ()) -> RowPrompt:
+        """As `prompt_ids`, for messages that have images."""
+        raise RowError(f"the preprocessor {type(self).__name__} can't write a prompt with images")
 
     def prompt_of(self, row: dict[str, Any]) -> RowPrompt:
         """The prompt of a row that may lack its answer. By default it is cut from the row's last example."""
@@ -132,7 +150,7 @@ class Preprocessor(Component):
             raise RowError(f"every token of the row has loss, so its prompt can't be told from its answer. {advice}")
         if self.tokenizer.decode(sequence.input_ids[end:].tolist(), skip_special_tokens=True).strip():
             raise RowError(f"the row goes on after its last answer. {advice}")
-        return RowPrompt(sequence.input_ids[:start].tolist())
+        return RowPrompt(sequence.input_ids[:start].tolist(), images=before(sequence.images, start))
 
     def answer_ends(self) -> set[int]:
         """The tokens that its format ends an answer with. Samples stop there, although no row may show them."""
@@ -186,6 +204,8 @@ class PreprocessorPlugin(Component):
     """Edits the tokenizer, the rows or the model around the preprocessor's work."""
 
     kind = "preprocessors"
+    folder = Path()
+    """In `edit_rows`, that of the file of the row that it took last. The row's relative paths start there."""
     cacheable: ClassVar[bool] = False
     """True promises that its edits depend only on the rows, the tokenizer, the options and the class's own file."""
     adds_tokens: ClassVar[int] = 0

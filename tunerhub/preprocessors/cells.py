@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import hashlib
 import json
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -81,7 +82,12 @@ def as_json(value: Any) -> str:
         return as_json(value.tolist())
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(as_json, value)) + "]"
-    return value.text if isinstance(value, Number) else json.dumps(value, ensure_ascii=False, default=str)
+    return value.text if isinstance(value, Number) else json.dumps(value, ensure_ascii=False, default=_spelt)
+
+
+def _spelt(value: Any) -> str:
+    """A decoded image's own text has only its size and its address in memory."""
+    return f"{value.size} {hashlib.sha256(value.tobytes()).hexdigest()}" if hasattr(value, "getbands") else str(value)
 
 
 def structure(value: Any, what: str) -> Any:

@@ -3,18 +3,23 @@
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field
 
 from tunerhub.component import Mark
 from tunerhub.data.examples import Example
 from tunerhub.data.stats import DataStats
 from tunerhub.errors import RowError
-from tunerhub.preprocessors import adapting, questions, samples, shapes
+from tunerhub.preprocessors import adapting, image_chats, questions, samples, shapes, unshown
 from tunerhub.preprocessors.base import Preprocessor, RowPrompt, Tools
 from tunerhub.preprocessors.calls import read_tools
 from tunerhub.preprocessors.conversations import NO_TEMPLATE, ChatEncoder, read_conversation
+from tunerhub.preprocessors.image_chats import ImageEncoder
 from tunerhub.preprocessors.labelling import SOME_WORD
 from tunerhub.preprocessors.messages import Conversation, Message
+from tunerhub.preprocessors.prelude import Template
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -30,6 +35,8 @@ class _RowOptions(Preprocessor.Options):
     """The prompt's column, or a format string over the columns, where it can't be recognised."""
     tgt_txt: Annotated[str | None, Mark.VERBATIM] = None
     """The same for the answer."""
+    max_pixels: Annotated[Annotated[int, Field(ge=256)] | None, Mark.IN_BUNDLE] = None
+    """A larger image is scaled down to this many pixels, and mostly takes fewer tokens; null is the model's own."""
 
 
 class Chat(Preprocessor):
@@ -49,6 +56,7 @@ class Chat(Preprocessor):
         )
         self.control_tokens = self.chat_encoder.control_tokens
         self._saved_steps = set(self.chat_encoder.steps)
+        self._audit = ""
         tokenizer.chat_template = self.chat_encoder.template()
 
     def read(self, row: dict[str, Any]) -> Conversation:
@@ -57,16 +65,36 @@ class Chat(Preprocessor):
         return read_conversation(row, options.src_txt, options.tgt_txt, options.ignore, options.train_on)
 
     def encode(self, row: dict[str, Any]) -> list[Example]:
-        return self.record(self.chat_encoder.encode(self.read(row)))
+        conversation = self.read(row)
+        self._report_unshown_images(row, conversation)
+        return self.record(self.encoder_for(conversation).encode(conversation))
+
+    def encoder_for(self, conversation: Conversation) -> ChatEncoder:
+        return self._image_encoder if conversation.images else self.chat_encoder
+
+    @cached_property
+    def _image_encoder(self) -> ImageEncoder:
+        if self.processor is None:
+            raise RowError("the row has images, but the model reads only text. Choose an image-text model")
+        return ImageEncoder(self.chat_encoder, self, self.processor)
+
+    def _report_unshown_images(self, row: dict[str, Any], conversation: Conversation) -> None:
+        if self.processor and not conversation.images:
+            named = [*shapes.columns_in(self.options.src_txt), *shapes.columns_in(self.options.tgt_txt)]
+            self.findings.update(("warning", finding) for finding in unshown.findings(row, conversation, named))
 
     def prompt_of(self, row: dict[str, Any]) -> RowPrompt:
         options = self.options
         asked = questions.read(row, options.src_txt, options.tgt_txt, options.ignore, options.train_on)
+        self._report_unshown_images(row, asked.conversation)
         prompt = self._write_prompt(asked.conversation)
         return replace(prompt, unused=asked.unused, answers=asked.answers, is_answered=asked.is_answered)
 
     def _write_prompt(self, conversation: Conversation) -> RowPrompt:
-        return self.chat_encoder.prompt_of(conversation)
+        return self.encoder_for(conversation).prompt_of(conversation)
+
+    def prompt_with_images(self, messages: list[Message], tools: Tools = ()) -> RowPrompt:
+        return self._image_encoder.prompt_of(Conversation(messages, read_tools(tools)))
 
     @property
     def converses(self) -> bool:
@@ -97,13 +125,20 @@ class Chat(Preprocessor):
                 stats.count("note", _ONE_SYSTEM_PROMPT, first="", rows=0)
         audit = "\n".join(finding.message for finding in stats.findings)
         self._saved_steps = self.chat_encoder.steps_needed(audit)
-        is_chat_model = not self.chat_encoder.has_fallback or NO_TEMPLATE in audit
-        self.tokenizer.chat_template = self.chat_encoder.template(self._saved_steps) if is_chat_model else None
+        self._audit = audit
+        self.has_images = image_chats.NOTE in audit
+        is_chat_model = not self.chat_encoder.has_fallback or NO_TEMPLATE in audit or self.has_images
+        self.tokenizer.chat_template = self._saved_template() if is_chat_model else None
+
+    def _saved_template(self) -> Template:
+        vars(self).pop("_image_encoder", None)  # It has the steps that `chat_encoder` had when it was made.
+        template = self.chat_encoder.template(self._saved_steps)
+        return self._image_encoder.saved_template(template, self._audit) if self.has_images else template
 
     def adopt_end_token(self, index: int) -> None:
         if self.tokenizer.chat_template:
             self.chat_encoder.keep_end_token()
-            self.tokenizer.chat_template = self.chat_encoder.template(self._saved_steps)
+            self.tokenizer.chat_template = self._saved_template()
         super().adopt_end_token(index)
 
     def sample_prompts(self) -> dict[str, list[int]]:

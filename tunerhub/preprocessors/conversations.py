@@ -2,21 +2,23 @@
 
 import datetime
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
 from tunerhub.component import BaseOptions, Mark, MaybePath
+from tunerhub.data.examples import Example
 from tunerhub.data.stats import Level
 from tunerhub.errors import RowError, UserError
-from tunerhub.preprocessors import accounting, adapting, cells, keys, prelude, shapes, spans, templates
+from tunerhub.preprocessors import accounting, adapting, cells, keys, pictures, prelude, shapes, spans, templates
 from tunerhub.preprocessors.base import Encoded, RowPrompt
 from tunerhub.preprocessors.control import ControlTokens
 from tunerhub.preprocessors.labelling import Labeller
 from tunerhub.preprocessors.long_text import refuse_long
 from tunerhub.preprocessors.messages import Conversation, Message
-from tunerhub.preprocessors.renderer import Renderer, TemplateError
+from tunerhub.preprocessors.renderer import QUESTION, Renderer, TemplateError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -59,6 +61,8 @@ def _template_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
 class ChatEncoder:
     """Writes conversations in a chat template. It leaves the tokenizer as it is, and remembers no conversation."""
 
+    takes_images = False
+
     class Options(BaseOptions):
         system: Annotated[str | None, Mark.VERBATIM, Mark.IN_BUNDLE] = None
         """The system prompt for rows without one."""
@@ -83,19 +87,23 @@ class ChatEncoder:
         added: Collection[int] = (),
         named_tokens: Collection[str] = (),
         base_stop_ids: Sequence[int] = (),
+        template: prelude.Template | None = None,
     ) -> None:
-        """The keywords are what a run knows of the tokenizer, and mean what they do in `Preprocessor`."""
+        """`template` takes the place of the options'. The other keywords mean what they do in `Preprocessor`."""
         self.tokenizer = tokenizer
         self.options = options = options or self.Options()
         self.date = datetime.date.today() if options.date == "auto" else options.date
         self.has_fallback = options.chat_template is None and not tokenizer.chat_template
         self._base_stop_ids = base_stop_ids
 
-        inherited, self._template = prelude.split(templates.choose(options.chat_template, tokenizer))
+        inherited, self._template = prelude.split(template or templates.choose(options.chat_template, tokenizer))
         self._given_steps = inherited | prelude.variables(options.template_kwargs)
         if options.system is not None:
             self._given_steps["default_system"] = prelude.default_system(options.system)
-        as_given = Renderer(tokenizer, prelude.join(self._given_steps, self._template), self.date)
+        as_given = self._as_given()
+        if adapting.takes_only_parts(as_given):
+            self._given_steps |= prelude.around_texts(takes_only_parts=True)
+            as_given = self._as_given()
         self.steps = adapting.needed_steps(as_given, options.tool_format == "text") | self._given_steps
         """The prelude with which the template takes conversations of every kind."""
         self.renderer = Renderer(tokenizer, self.template(), self.date)
@@ -105,17 +113,16 @@ class ChatEncoder:
         """The tokens that ask for the next answer, with the conversation's tools, written as in training."""
         if not conversation.messages:
             raise RowError("the conversation is empty")
-        prompt = self.renderer.render(self._messages(conversation), conversation.tools, prompt=True)
+        prompt = self.opening + self.renderer.render(self._messages(conversation), conversation.tools, prompt=True)
         return self.tokenizer.encode(prompt, add_special_tokens=False)
 
     def prompt_of(self, conversation: Conversation) -> RowPrompt:
         """As `prompt_ids`, but it refuses what `encode` would, and ends at the token where an answer's loss starts."""
-        refuse_long(conversation.messages)
-        self._refuse_control_tokens(conversation)
+        self._check_texts(conversation)
         text = spans.next_prompt(self.renderer, Conversation(self._messages(conversation), conversation.tools))
-        ids, opening = self._labeller.before_answer(text, self.renderer.habits.lead)
         notes: list[tuple[Level, str]] = [("note", note) for note in self._template_notes(conversation)]
-        return RowPrompt(ids, conversation.messages, conversation.tools, opening=opening, findings=notes)
+        prompt = self._prompt(self.opening + text)
+        return replace(prompt, messages=conversation.messages, tools=conversation.tools, findings=notes)
 
     def encode(self, conversation: Conversation, train_on: TrainOn | None = None) -> Encoded:
         """One example, or several if the template moves earlier text. `train_on` overrides the option."""
@@ -126,8 +133,8 @@ class ChatEncoder:
             encoded.system_prompt = None
         encoded.findings.update(("note", note) for note in self._notes(len(passages)))
         for passage in reversed(passages):
-            is_whole = passage is passages[0]
-            example, stop_ids = self._labeller.label(passage, train_on == "all" and is_whole)
+            everything = train_on == "all" and passage is passages[0]
+            example, stop_ids = self._label(passage.behind(self.opening), everything)
             encoded.examples.append(example)
             encoded.stop_ids |= stop_ids
         return encoded
@@ -140,8 +147,7 @@ class ChatEncoder:
         """Refuses and finds what `encode` would, but makes no example."""
         if not conversation.messages:
             raise RowError("the conversation is empty")
-        refuse_long(conversation.messages)
-        self._refuse_control_tokens(conversation)
+        self._check_texts(conversation)
         encoded = Encoded([], set(conversation.findings), system_prompt=_system_prompt(conversation))
         encoded.findings.update(("incomplete", gap) for gap in _gaps(conversation.messages))
         encoded.findings.update(("note", note) for note in self._template_notes(conversation))
@@ -176,6 +182,27 @@ class ChatEncoder:
         """Have the template write it from now on, where a conversation has none."""
         self._add_steps({"default_system": prelude.default_system(text)})
 
+    @cached_property
+    def opening(self) -> str:
+        """The start token, if the template leaves it to the model's processor, as those that take only parts do."""
+        takes_only_parts = "takes_only_parts = true" in self.steps.get("text_as_parts", "")
+        return self._unwritten_start() if takes_only_parts else ""
+
+    def _unwritten_start(self) -> str:
+        start = self.tokenizer.bos_token
+        is_added = start and self.tokenizer.bos_token_id in templates.start_ids(self.tokenizer)
+        return start if is_added and not self.renderer.render([QUESTION], prompt=True).startswith(start) else ""
+
+    def _as_given(self) -> Renderer:
+        return Renderer(self.tokenizer, prelude.join(self._given_steps, self._template), self.date)
+
+    def _prompt(self, text: str) -> RowPrompt:
+        ids, opening = self._labeller.before_answer(text, self.renderer.habits.lead)
+        return RowPrompt(ids, opening=opening)
+
+    def _label(self, passage: spans.Passage, everything: bool) -> tuple[Example, set[int]]:
+        return self._labeller.label(passage, everything)
+
     def _add_steps(self, steps: prelude.Prelude) -> None:
         self._given_steps |= steps
         self.steps |= steps
@@ -193,6 +220,8 @@ class ChatEncoder:
         return Labeller(self.tokenizer, bool(terminator), self._base_stop_ids)
 
     def _messages(self, conversation: Conversation) -> list[Message]:
+        if not self.takes_images:
+            conversation.refuse_images("this preprocessor")
         return [adapting.with_plain_arguments(message, self.steps) for message in conversation.messages]
 
     def _passages(self, conversation: Conversation, only_last: bool) -> list[spans.Passage]:
@@ -209,9 +238,11 @@ class ChatEncoder:
                 raise RowError(f"{error}. {_AS_TEXT}") from error
             raise
 
-    def _refuse_control_tokens(self, conversation: Conversation) -> None:
+    def _check_texts(self, conversation: Conversation) -> None:
+        messages = list(map(pictures.without_images, conversation.messages))
+        refuse_long(messages)
         self.control_tokens.refuse(cells.as_json(conversation.tools))
-        for message in conversation.messages:
+        for message in messages:
             self.control_tokens.refuse(message["content"])
             other_values = [value for key, value in message.items() if key not in ("role", "content")]
             self.control_tokens.refuse(cells.as_json(other_values))

@@ -34,6 +34,8 @@ class Dedupe(PreprocessorPlugin):
                 raise UserError(f"dedupe.columns names {lacking!r}, which a row lacks. {suggest(lacking, values)}")
             compared = wanted or sorted(values.keys() - {"id", "idx", "index", "uuid"})
             text = cells.as_json({key: values[key] for key in compared})
+            if '"image' in text.lower():  # The same path may be another file, beside another source.
+                text += str(self.folder.absolute())
             digest = hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:16]
             if digest not in seen:
                 seen.add(digest)

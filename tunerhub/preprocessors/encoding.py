@@ -10,7 +10,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from tunerhub import console
+from tunerhub.data import images
 from tunerhub.data.examples import Example, sequences_of
+from tunerhub.data.image_reader import Stamp
 from tunerhub.data.rows import Place, Row, check_limits
 from tunerhub.data.sources import Opened
 from tunerhub.data.stats import LOSSES, DataStats, Level
@@ -52,7 +54,7 @@ class DataEncoder:
         stats = DataStats()
         unit = 0  # A unit's examples stay together when validation data is held out.
         with console.counting("encoding rows") as show:
-            for row in _joined(self._encode_rows(sources, stats, show), self.preprocessor.length):
+            for row in _joined(self._encode_rows(sources, stats, show, writer), self.preprocessor.length):
                 for number, example in enumerate(row.examples):
                     if row.divisible or number == 0:
                         unit += 1
@@ -77,7 +79,7 @@ class DataEncoder:
         return example.targets > 0
 
     def _encode_rows(
-        self, sources: Sequence[Opened], stats: DataStats, show: Callable[[int], None]
+        self, sources: Sequence[Opened], stats: DataStats, show: Callable[[int], None], writer: Writer
     ) -> Iterator[_EncodedRow]:
         rows = self._read(sources, stats)
         for name, plugin in self.plugins.items():
@@ -87,7 +89,8 @@ class DataEncoder:
         rows = ((source, row._replace(data=cells.without(row.data, ignored))) for source, row in rows)
         uniform = _of_one_kind(rows, self.preprocessor)
         batches = iter(lambda: list(islice(uniform, BATCH_ROWS)), [])
-        for encoded, batch_stats in map_in_order(self._encode_batch, batches):
+        for encoded, batch_stats, stamps in map_in_order(self._encode_batch, batches):
+            writer.watch(stamps)
             stats.add(batch_stats)
             show(stats.rows)
             yield from encoded
@@ -102,11 +105,14 @@ class DataEncoder:
             for level, message in source.findings:
                 stats.count(level, message, first="", rows=0)
 
-    def _encode_batch(self, batch: list[Sourced]) -> tuple[list[_EncodedRow], DataStats]:
+    def _encode_batch(self, batch: list[Sourced]) -> tuple[list[_EncodedRow], DataStats, list[Stamp]]:
         encoded = []
         stats = DataStats()
+        reader = self.preprocessor.image_reader
+        stamps: list[Stamp] = []
         for source, row in batch:
             self.preprocessor.findings = set()
+            reader.begin_row(row.folder)
             try:
                 if row.problem:
                     raise RowError(row.problem)
@@ -118,6 +124,8 @@ class DataEncoder:
                 stats.count("dropped", "bad row", f"{row.place}: {error}")
                 stats.lost += 1
                 continue
+            finally:
+                stamps += reader.stamps
             fitted = [self._fit_sides(example, row.place) for example in examples]
             kept = [example for example in fitted if example is not None]
             if kept:
@@ -129,14 +137,16 @@ class DataEncoder:
                 stats.lost += 1
         if encoded:
             sequences = sequences_of(example for row in encoded for example in row.examples)
-            arrays = [(sequence.encoder_ids, sequence.input_ids, sequence.labels) for sequence in sequences]
+            arrays = [
+                (part.encoder_ids, images.text_ids(part.input_ids, part.images), part.labels) for part in sequences
+            ]
             ids = np.unique(np.concatenate(list(chain.from_iterable(arrays))))
             stats.control_ids = self.control.intersection(ids.tolist())
             stats.highest_id = int(ids[-1])
         stats.stop_ids = set(self.preprocessor.stop_ids)
         stats.system_prompts = set(self.preprocessor.system_prompts)
         stats.layouts = set(self.preprocessor.layouts)
-        return encoded, stats
+        return encoded, stats, stamps
 
     def _report_losses(self, examples: list[Example], kept: list[Example]) -> None:
         report = self.preprocessor.report
@@ -148,6 +158,8 @@ class DataEncoder:
             sides = [side for example in examples for side in example.sides]
             limit = next(filter(None, map(self.preprocessor.limit_passed, sides)), None)
             reason = f"longer than {limit.most} tokens" if limit else "no token with loss"
+            if limit and any(side.images for side in sides):
+                reason += ", with images that preprocessor.max_pixels could make smaller"
             if kept:
                 report("incomplete", f"a part is lost: {reason}")
             else:
@@ -157,7 +169,7 @@ class DataEncoder:
         return self.unknown in example.input_ids or self.unknown in example.encoder_ids
 
     def _edited(self, example: Example, plugin: PreprocessorPlugin) -> Example:
-        edited = _whole([plugin.edit_example(side, self.preprocessor) for side in example.sides])
+        edited = _whole([edit(side, plugin, self.preprocessor) for side in example.sides])
         edited.extras = example.extras | edited.extras  # A plugin need not know of the extras to keep them.
         return edited
 
@@ -182,9 +194,10 @@ class DataEncoder:
                 f"{place}: the example has {limit.found} tokens, but preprocessor.{limit.option} is {limit.most}. "
                 "Raise that, or set preprocessor.overflow to cut or drop."
             )
-        room = max(0, limit.most - len(example.encoder_ids))
+        room = images.outside(example.images, max(0, limit.most - len(example.encoder_ids)))
         ids, labels = example.input_ids[:room], example.labels[:room]
-        cut = Example(ids, labels, encoder_ids=example.encoder_ids, extras=example.extras)
+        kept = images.before(example.images, room)
+        cut = Example(ids, labels, encoder_ids=example.encoder_ids, extras=example.extras, images=kept)
         if overflow == "drop" or not cut.targets:
             return None
         if cut.targets < example.targets:
@@ -192,6 +205,17 @@ class DataEncoder:
         else:
             self.preprocessor.report("note", f"cut to {limit.most} tokens, after the last one with loss")
         return cut
+
+
+def edit(example: Example, plugin: PreprocessorPlugin, preprocessor: Preprocessor) -> Example:
+    """A plugin need not know of images: they are found again among the tokens that it gives."""
+    given = example.images
+    tokens = [example.input_ids[image.start : image.end].copy() for image in given]
+    edited = plugin.edit_example(example, preprocessor)
+    if not given:
+        return edited
+    found = images.located(given, tokens, edited.input_ids)
+    return Example(edited.input_ids, edited.labels, extras=edited.extras, images=found)
 
 
 def refuse_half_characters(row: dict[str, Any]) -> None:
@@ -226,6 +250,7 @@ def _edited_rows(name: str, plugin: PreprocessorPlugin, rows: Iterator[Sourced],
                 continue
             last_source, last_row = source, row
             taken += 1
+            plugin.folder = row.folder
             yield row.data
             if first_removed is None and yielded < taken:
                 first_removed = row.place

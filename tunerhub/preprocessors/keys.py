@@ -14,7 +14,10 @@ from tunerhub.data.stats import Level
 from tunerhub.errors import RowError, brief, some
 from tunerhub.preprocessors.cells import as_python, is_null
 
-MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+IMAGES = ("image", "images")
+OTHER_MEDIA = ("video", "videos", "audio", "audios")
+MEDIA = (*IMAGES, *OTHER_MEDIA)
+NO_VIDEO = "tunerhub takes text and images, and no video, audio or other files"
 PREFIX = "messages."
 """What marks an entry of `preprocessor.ignore` as a key of messages, and not a column."""
 
@@ -135,8 +138,8 @@ class Keys:
         for key, value in self.left.items():
             if is_empty(value):
                 continue
-            if set(key.split("_")) & set(MEDIA):
-                raise RowError(f"{self.what} has {key!r}; tunerhub trains on text only")
+            if set(key.split("_")) & set(OTHER_MEDIA):
+                raise RowError(f"{self.what} has {key!r}, but {NO_VIDEO}")
             if not is_metadata(key, value):
                 raise RowError(
                     f"{self.what} has the key {key!r} = {brief(value, 40)}, which tunerhub can't use there. "

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tunerhub.errors import RowError, brief
-from tunerhub.preprocessors import accounting, cells, shapes
+from tunerhub.preprocessors import accounting, cells, pictures, shapes
 from tunerhub.preprocessors.cells import Columns
 from tunerhub.preprocessors.messages import Conversation, read_messages
 
@@ -56,7 +56,7 @@ def in_words(texts: Sequence[str]) -> str:
 
 def recognise(row: Columns, source: str | None, pair: str | None, target: str | None) -> Reading:
     """The arguments are src_txt, pair_txt and tgt_txt. The subject never depends on whether the label is there."""
-    shapes.refuse_media(row)
+    pictures.refuse_media(row, "a text to classify")
     named = {*shapes.columns_in(source), *shapes.columns_in(pair)}
     candidates = (
         [target] if target else _label_columns([name for name in (*row, *sorted(row.nulls)) if name not in named])

@@ -9,9 +9,9 @@ from typing import Any
 from tunerhub.data.rows import ROLES, column_key
 from tunerhub.data.stats import Level
 from tunerhub.errors import RowError, brief
-from tunerhub.preprocessors import calls, cells, providers
+from tunerhub.preprocessors import calls, cells, pictures, providers
 from tunerhub.preprocessors.calls import Call
-from tunerhub.preprocessors.keys import MEDIA, Keys, account, is_empty, snake_case
+from tunerhub.preprocessors.keys import IMAGES, MEDIA, NO_VIDEO, Keys, account, is_empty, snake_case
 
 Message = dict[str, Any]
 
@@ -26,10 +26,19 @@ _CUT_OFF = ("length", "max_tokens", "content_filter")
 class Conversation:
     messages: list[Message]
     """An assistant message with `weight: 0` is context only. Where only some of it is, it has `text_weight: 0` for
-    its text and reasoning, or `weight: 0` on single calls."""
+    its text and reasoning, or `weight: 0` on single calls. One with `images` has `<image>` in its text for each."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     findings: set[tuple[Level, str]] = field(default_factory=set)
     """What the audit should say of the row that it was read from."""
+
+    @property
+    def images(self) -> list[Any]:
+        """As the row gave them: paths, data URIs or bytes."""
+        return [image for message in self.messages for image in message.get("images", ())]
+
+    def refuse_images(self, reader: str) -> None:
+        if self.images:
+            raise RowError(f"the row has images, which {reader} can't take")
 
     def trained_answers(self) -> list[int]:
         """The indices of the answers that have loss."""
@@ -49,6 +58,7 @@ class _Turn:
     reasoning: str | None = None
     text_weight: int = 1
     calls: list[Call] = field(default_factory=list)
+    images: list[Any] = field(default_factory=list)
     names: dict[str, str] = field(default_factory=dict)
     """Its `name` and `tool_call_id`, which are the template's to write."""
     clues: list[str] = field(default_factory=list)
@@ -73,6 +83,8 @@ class _Turn:
             message["reasoning_content"] = self.reasoning
         if self.calls:
             message["tool_calls"] = self.calls
+        if self.images:
+            message["images"] = self.images
         has_text = bool(self.text or self.reasoning or not self.calls)
         has_loss = (has_text and self.text_weight) or any(call.get("weight", 1) for call in self.calls)
         if self.role == "assistant" and not has_loss:
@@ -113,8 +125,8 @@ def read_text(value: Any, what: str) -> str:
     if not isinstance(value, list):
         return cells.text(value, what)
     turn = _Turn("system", what)
-    if _add_parts(turn, value, 1):
-        raise RowError(f"{what} holds a tool's result, but must be text")
+    if _add_parts(turn, value, 1) or turn.images:
+        raise RowError(f"{what} holds an image or a tool's result, but must be text")
     return turn.text
 
 
@@ -165,16 +177,27 @@ def _turns(role: str, keys: Keys) -> list[_Turn]:
         results = _add_parts(turn, content, text_weight)
     elif content is not None:
         turn.add_text(cells.text(content, keys.what), text_weight)
+    _add_listed_images(turn, keys)
     if is_answer:
         _add_answer_keys(turn, keys, text_weight)
         turn.calls = [calls.with_weight(call, weight) for call in turn.calls]
-    if content is None and not (turn.calls or turn.reasoning):
+    if content is None and not (turn.calls or turn.reasoning or turn.images):
         raise RowError(f"{keys.what} has no content")
     if not (turn.text or turn.reasoning):
         turn.text_weight = min(turn.text_weight, text_weight)
     _add_names(turn, keys)
     keys.close()
     return results if results and not turn.text else [*results, turn]
+
+
+def _add_listed_images(turn: _Turn, keys: Keys) -> None:
+    """Ollama has them beside the text."""
+    listed = pictures.listed(keys.take(*IMAGES), f"the images of {keys.what}")
+    if listed and turn.images:
+        raise RowError(f"{keys.what} has images in its content, and more beside it. Remove either")
+    if listed and pictures.PLACEHOLDER not in turn.text:
+        turn.text = pictures.PLACEHOLDER * len(listed) + turn.text
+    turn.images += listed
 
 
 def _add_call_message(turn: _Turn, keys: Keys) -> _Turn:
@@ -233,7 +256,7 @@ def _is_parts(content: list[Any]) -> bool:
 def _is_part_of_result(item: Mapping[str, Any]) -> bool:
     kind = snake_case(str(item.get("type")))
     if _is_media(kind):
-        return not item.keys().isdisjoint((kind, "source", "data"))
+        return not item.keys().isdisjoint((kind, "source", "data", "url", "path"))
     return kind in ("text", "tool_result") or any(snake_case(key) in providers.RESULTS for key in item)
 
 
@@ -261,8 +284,12 @@ def _add_parts(turn: _Turn, parts: list[Any], weight: int) -> list[_Turn]:
 
 def _add_part(turn: _Turn, kind: str, part: Keys, text_weight: int) -> None:
     is_answer = turn.role == "assistant"
+    if kind in pictures.PART_TYPES:
+        turn.add_text(pictures.PLACEHOLDER, text_weight)
+        turn.images.append(pictures.source_in(part))
+        return
     if _is_media(kind):
-        raise RowError(f"{turn.what} has a part of type {kind!r}; tunerhub trains on text only")
+        raise RowError(f"{turn.what} has a part of type {kind!r}, but {NO_VIDEO}")
     weight = part.weight(is_answer)
     value = part.take("text", "value", "content", kind)
     if kind in ("tool_call", "tool_use") and is_answer:
@@ -272,7 +299,7 @@ def _add_part(turn: _Turn, kind: str, part: Keys, text_weight: int) -> None:
     elif value is not None and (kind in _TEXT or (kind in _REASONING and is_answer)):
         turn.add_text(cells.text(value, turn.what), weight * text_weight, is_reasoning=kind in _REASONING)
     else:
-        expected = "text, reasoning or tool_call" if is_answer else "text or tool_result"
+        expected = "text, reasoning or tool_call" if is_answer else "text, image or tool_result"
         raise RowError(f"{turn.what} has a part of type {kind!r}; expected {expected}, with a value")
     part.close()
 

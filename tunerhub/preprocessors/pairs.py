@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tunerhub.data.stats import Level
 from tunerhub.errors import RowError
-from tunerhub.preprocessors import cells, keys, shapes
+from tunerhub.preprocessors import cells, keys, pictures, shapes
 from tunerhub.preprocessors.messages import Conversation, Message, read_messages
 
 CHOSEN = ("chosen", "chosen_response")
@@ -53,7 +53,6 @@ def read(
 
 def recognise(row: cells.Columns, source: str | None, chosen_spec: str | None, rejected_spec: str | None) -> Pair:
     """The arguments are src_txt, tgt_txt and rejected_txt, where the user has set them."""
-    shapes.refuse_media(row)
     chosen_spec = chosen_spec or cells.first_of(CHOSEN, row)
     rejected_spec = rejected_spec or cells.first_of(REJECTED, row)
     if not rejected_spec:
@@ -71,30 +70,35 @@ def recognise(row: cells.Columns, source: str | None, chosen_spec: str | None, r
             shapes.read_answer(answer, spec)  # From here on, both are read under one name.
     is_transcript = isinstance(chosen, str) and chosen.lstrip().startswith("Human:")
     if (source or _has_prompt(context)) and not is_transcript:
-        first, second = (shapes.recognise(cells.by_key(context | {"chosen": answer}), source) for answer, _ in answers)
+        first, second = (
+            shapes.recognise_text(cells.by_key(context | {"chosen": answer}), source) for answer, _ in answers
+        )
         name = first.name.removesuffix(", training on chosen")
     elif is_transcript or shapes.is_messages(chosen):
         dialogues = [shapes.dialogue(answer, spec) for answer, spec in answers]
-        first, second = (shapes.recognise(cells.by_key(context | {"messages": messages})) for messages in dialogues)
+        first, second = (
+            shapes.recognise_text(cells.by_key(context | {"messages": messages})) for messages in dialogues
+        )
         name = "preference pairs (whole conversations)"
     elif _has_prompt(row.nulls):
         raise RowError("the pair's prompt has no value")
     else:
+        pictures.refuse_media(row, "a pair of texts with no prompt")
         chosen_text, rejected_text = (cells.text(answer, spec) for answer, spec in answers)
         return Pair(chosen_text, rejected_text, "preference pairs (plain texts)", used)
-    return Pair(*_from_the_fork(first.conversation, second.conversation), name, [*first.used, *used])
+    return Pair(*_from_the_fork(first.conversation, second.conversation, row), name, [*first.used, *used])
 
 
 def _with_another_answer(row: cells.Columns, source: str | None, rejected_spec: str) -> Pair:
     """As ms-swift has it: an ordinary row, and a rejected answer for all after its last question, calls included."""
     answer = _answer(rejected_spec, row, "rejected_txt")
     row.refuse_null(CHOSEN)
-    chosen, name, used = shapes.recognise(row, source)
+    chosen, name, used = shapes.recognise_text(row, source)
     questions = [index for index, message in enumerate(chosen.messages) if message["role"] == "user"]
     prompt = chosen.messages[: questions[-1] + 1] if questions else _without_answer(chosen.messages)
     rejected = Conversation(shapes.joined(prompt, answer, rejected_spec), chosen.tools)
     used = [*used, *shapes.columns_in(rejected_spec)]
-    return Pair(*_from_the_fork(chosen, rejected), f"preference pairs ({name})", used)
+    return Pair(*_from_the_fork(chosen, rejected, row), f"preference pairs ({name})", used)
 
 
 def _answer(spec: str, row: cells.Columns, node: str) -> Any:
@@ -128,8 +132,11 @@ def _without_answer(messages: list[Message]) -> list[Message]:
     return asked
 
 
-def _from_the_fork(chosen: Conversation, rejected: Conversation) -> tuple[Conversation, Conversation]:
-    """Only the answers from where the sides part have loss."""
+def _from_the_fork(
+    chosen: Conversation, rejected: Conversation, row: cells.Columns
+) -> tuple[Conversation, Conversation]:
+    """Both sides get the row's images. Only the answers from where they part have loss."""
+    chosen, rejected = shapes.with_images(chosen, row), shapes.with_images(rejected, row)
     if not (chosen.messages and rejected.messages):
         raise RowError("a side of the pair has no messages")
     shared = []

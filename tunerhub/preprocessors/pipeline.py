@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any, Literal
 from tunerhub import libraries
 from tunerhub.config.schema import DatasetOptions, Settings
 from tunerhub.data import splits, store
+from tunerhub.data.image_reader import ImageReader
 from tunerhub.data.sources import Opened, from_memory, open_source
 from tunerhub.data.stats import LOSSES, DataStats
 from tunerhub.data.store import Examples
 from tunerhub.errors import UserError
 from tunerhub.models.labels import Labels
+from tunerhub.models.processor import Processor
 from tunerhub.preprocessors.base import Preprocessor, PreprocessorPlugin
 from tunerhub.preprocessors.encoding import DataEncoder
 from tunerhub.preprocessors.pooling import PooledEncoder
@@ -64,12 +66,15 @@ def build_encoder(
     model_limit: int | None,
     base_stop_ids: Sequence[int] = (),
     reads: Reads = "answers",
+    processor: Processor | None = None,
 ) -> DataEncoder:
     """The preprocessor and its plugins, which may change the tokenizer."""
     preprocessor: Preprocessor = settings.preprocessor.build()
     plugins = {name: choice.build() for name, choice in preprocessor.options.plugins.items()}
     preprocessor.model_config = model_config
     preprocessor.base_stop_ids = base_stop_ids
+    preprocessor.processor = processor
+    preprocessor.image_reader = ImageReader(settings.dataset.image_folder, settings.dataset.fetch_urls)
     size_before = len(tokenizer)
     for plugin in plugins.values():
         plugin.edit_tokenizer(tokenizer)
@@ -160,7 +165,7 @@ def _cache_key(sources: Sequence[Opened], side: str, encoder: DataEncoder) -> st
     files = [_source_file(cls) for part in parts for cls in type(part).__mro__[:-1]]
     if None in files or not all(part.cacheable for part in parts) or not all(opened.content for opened in sources):
         return None
-    described = [
+    described: list[object] = [
         [opened.source.model_dump(exclude={"weight", "val_size"}) for opened in sources],
         [opened.content() for opened in sources if opened.content],
         [(type(part).__qualname__, part.cache_key()) for part in parts],
@@ -168,6 +173,10 @@ def _cache_key(sources: Sequence[Opened], side: str, encoder: DataEncoder) -> st
         [type(tokenizer).__qualname__, tokenizer.special_tokens_map, tokenizer.chat_template],
         [tokenizer.split_special_tokens, *map(libraries.version, ("transformers", "tokenizers", "jinja2"))],
     ]
+    if encoder.preprocessor.processor:
+        reader = encoder.preprocessor.image_reader
+        folders = reader.image_folder or [opened.folders or Path.cwd() for opened in sources]
+        described.append([encoder.preprocessor.processor.cache_key(), folders, reader.fetch_urls])
     digest = hashlib.sha256(json.dumps(described, default=repr).encode())
     digest.update(_vocabulary(tokenizer))
     for file in sorted({*_own_code(), *filter(None, files)}):

@@ -39,6 +39,7 @@ class Preference(Chat):
         columns, (chosen, rejected, name, used) = pairs.read(row, named, self.options.ignore, self.findings, trains_all)
         self.report("shape", accounting.shape(name, columns, used, "a pair", any(named)))
         if isinstance(chosen, Conversation) and isinstance(rejected, Conversation):
+            self._report_unshown_images(row, chosen)
             return [Example.pair(self._side(chosen), self._side(rejected))]
         return [self._pair_of_texts(str(chosen), str(rejected))]
 
@@ -70,13 +71,13 @@ class Preference(Chat):
         return replace(self._write_prompt(asked.conversation), unused=asked.unused)
 
     def _write_prompt(self, conversation: Conversation) -> RowPrompt:
-        if self.converses:
+        if self.converses or conversation.images:
             return super()._write_prompt(conversation)
         return self._text_encoder.bare_question(conversation, self.options.system)
 
     def _side(self, conversation: Conversation) -> Example:
         train_on = "assistant" if self.options.train_on == "all" else self.options.train_on  # A prompt has no loss.
-        examples = self.record(self.chat_encoder.encode(conversation, train_on))
+        examples = self.record(self.encoder_for(conversation).encode(conversation, train_on))
         if not examples:
             raise RowError("all of a side's answers have a weight of 0")
         if len(examples) > 1:

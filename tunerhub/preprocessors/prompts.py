@@ -8,7 +8,7 @@ from tunerhub.data.examples import IGNORE, Example
 from tunerhub.errors import RowError, UserError, cause
 from tunerhub.preprocessors import cells
 from tunerhub.preprocessors.base import Preprocessor, PreprocessorPlugin, RowPrompt
-from tunerhub.preprocessors.encoding import DataEncoder, refuse_half_characters
+from tunerhub.preprocessors.encoding import DataEncoder, edit, refuse_half_characters
 from tunerhub.preprocessors.labelling import end_id
 from tunerhub.preprocessors.renderer import MARK
 
@@ -84,8 +84,9 @@ def _edited_prompt(name: str, plugin: PreprocessorPlugin, prompt: RowPrompt, pre
             return replace(prompt, ids=edited.encoder_ids.tolist())
     else:
         labels = None if prompt.is_document else [IGNORE] * len(prompt.ids) + answer
-        ids = plugin.edit_example(Example([*prompt.ids, *answer], labels), preprocessor).input_ids.tolist()
+        edited = edit(Example([*prompt.ids, *answer], labels, images=prompt.images), plugin, preprocessor)
+        ids = edited.input_ids.tolist()
         for place in reversed(range(1, len(ids))):
             if ids[place : place + len(mark)] == mark:
-                return replace(prompt, ids=ids[:place])
+                return replace(prompt, ids=ids[:place], images=edited.images)
     raise RowError(f"the plugin {name} changes how an answer starts, so there is no telling where the prompt ends")

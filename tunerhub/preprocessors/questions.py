@@ -107,7 +107,7 @@ def _with_answer(
             return _changed(row, (), {column: _with_last_content(row[column])}), None
         if "chosen" in row and row.keys().isdisjoint((*shapes.PROMPTS, *shapes.CONTEXTS)):
             return row, None
-        if row.keys().isdisjoint((*shapes.PROMPTS, "input")):
+        if row.keys().isdisjoint((*shapes.PROMPTS, "input")) and not shapes.asks_by_images_alone(row):
             row.refuse_null((*shapes.PROMPTS, *shapes.MESSAGES, "input"))
             raise RowError(
                 f"can't tell the prompt from the columns {', '.join(row) or '(none)'}. "

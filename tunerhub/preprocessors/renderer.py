@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tunerhub.errors import RowError, UserError, cause
 from tunerhub.preprocessors.control import any_of
 from tunerhub.preprocessors.messages import Message
+from tunerhub.preprocessors.pictures import as_parts
 from tunerhub.preprocessors.prelude import Template
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ class Renderer:
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         try:
             return self.tokenizer.apply_chat_template(
-                list(map(_without_call_weights, messages)),
+                [as_parts(_without_call_weights(message)) for message in messages],
                 tools=tools or None,
                 chat_template=self.sources[bool(tools)],
                 add_generation_prompt=prompt,

@@ -10,7 +10,7 @@ from pydantic import Field
 from tunerhub.component import Mark
 from tunerhub.data.examples import IGNORE, Example
 from tunerhub.errors import RowError, UserError
-from tunerhub.preprocessors import accounting, cells, questions, shapes
+from tunerhub.preprocessors import accounting, cells, pictures, questions, shapes
 from tunerhub.preprocessors.adapting import reasoning_as_text
 from tunerhub.preprocessors.base import Limit, Preprocessor, RowPrompt, Tools
 from tunerhub.preprocessors.conversations import read_conversation
@@ -116,6 +116,7 @@ class Seq2Seq(Preprocessor):
         return RowPrompt(self.prompt_ids(self._checked(conversation)), conversation.messages, unused=unused)
 
     def _checked(self, conversation: Conversation) -> list[Message]:
+        conversation.refuse_images("an encoder-decoder")
         refuse_long(conversation.messages)
         messages = [reasoning_as_text(message) for message in conversation.messages]
         if conversation.tools or any("tool_calls" in message for message in messages):
@@ -180,7 +181,7 @@ class Seq2Seq(Preprocessor):
         return self._example(source, labels)
 
     def _source_ids(self, columns: cells.Columns) -> list[int]:
-        shapes.refuse_media(columns)
+        pictures.refuse_media(columns, "token ids")
         source = integers(columns, "input_ids")
         if "attention_mask" in columns:
             source = source[integers(columns, "attention_mask", len(source)) != 0]

@@ -1,14 +1,14 @@
 """Recognising what a row's columns mean. Where that isn't certain, the user is asked."""
 
 import re
-from collections.abc import Collection, Mapping, Sized
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from tunerhub.data.rows import column_key, is_message
 from tunerhub.errors import RowError, suggest
-from tunerhub.preprocessors import cells, providers
+from tunerhub.preprocessors import cells, pictures, providers
 from tunerhub.preprocessors.calls import read_tools
-from tunerhub.preprocessors.keys import MEDIA
+from tunerhub.preprocessors.keys import IMAGES
 from tunerhub.preprocessors.messages import Conversation, Message, exchange, read_messages, read_text
 
 MESSAGES = ("messages", "conversations", "conversation")
@@ -21,13 +21,15 @@ TOOLS = ("tools", "functions")
 TEXTS = ("text", "content", "response")
 KNOWN = frozenset(
     (*MESSAGES, *PROMPTS, *CONTEXTS, *ANSWERS, *SYSTEMS, *TOOLS, *TEXTS, "history", "chosen", "input_ids", "labels")
-).union(providers.COLUMNS)
+).union(providers.COLUMNS, IMAGES)
 
 _NAMES = {("instruction", "output"): "Alpaca", ("instruction", "response"): "Dolly"}
 _ASK = (
     "Set preprocessor.src_txt and preprocessor.tgt_txt to the columns of the prompt and the answer, "
     "or to format strings such as '{title}: {body}'"
 )
+_NO_QUESTION = "images"
+"""As the prompt's column, it gives a question with no words."""
 UNFILLED = "all the columns of the prompt are empty"
 _FIELD = re.compile(r"\{([^{}\"'\n]+)\}")
 _BRACES_OR_FIELD = re.compile(r"\{\{|\}\}|" + _FIELD.pattern)
@@ -48,20 +50,33 @@ def read_row(row: Mapping[str, Any], *named: str | None) -> cells.Columns:
 
 def is_text(row: cells.Columns) -> bool:
     """Whether a row is a document, with nothing that could be a prompt or an answer beside it."""
-    others = row.keys() & (KNOWN - {*TEXTS, "labels"})
+    others = row.keys() & (KNOWN - {*TEXTS, *IMAGES, "labels"}) or pictures.has_images(row)
     orphan = "response" in row and bool(row.nulls & {*PROMPTS, *CONTEXTS})
     return len(row.keys() & set(TEXTS)) == 1 and not others and not orphan and not is_message(row)
 
 
-def refuse_media(row: cells.Columns) -> None:
-    for key in (*MEDIA, "pixel_values", "input_features"):
-        if key in row and (not isinstance(row[key], Sized) or len(row[key])):
-            raise RowError(f"the row has {key!r}; tunerhub trains on text only")
-
-
 def recognise(row: cells.Columns, source: str | None = None, target: str | None = None) -> Shape:
     """The conversation in a row whose keys are lower-case."""
-    refuse_media(row)
+    shape = recognise_text(row, source, target)
+    return shape._replace(conversation=with_images(shape.conversation, row))
+
+
+def with_images(conversation: Conversation, row: cells.Columns) -> Conversation:
+    return Conversation(pictures.placed(conversation.messages, row), conversation.tools)
+
+
+def asks_by_images_alone(row: cells.Columns) -> bool:
+    prompts = (*MESSAGES, *PROMPTS, *CONTEXTS)
+    return pictures.has_images(row) and row.keys().isdisjoint(prompts) and row.nulls.isdisjoint(prompts)
+
+
+def recognise_text(row: cells.Columns, source: str | None = None, target: str | None = None) -> Shape:
+    """As `recognise`, but the images in the row's columns have yet to be put in their places."""
+    pictures.refuse_other_media(row)
+    if asks_by_images_alone(row) and not is_messages(row.get("chosen")):
+        source = source or _NO_QUESTION
+        if not target and row.keys().isdisjoint(ANSWERS):
+            target = cells.first_of(pictures.CAPTIONS, row)
     if source or target:
         messages, name, used = _from_columns(row, source, target)
     else:
@@ -72,7 +87,7 @@ def recognise(row: cells.Columns, source: str | None = None, target: str | None 
     elif system.strip() and messages[0]["content"] != system:
         raise RowError("the row has both a system column and a different system message")
     tools = [tool for key in TOOLS if key in row for tool in read_tools(row[key])]
-    return Shape(Conversation(messages, tools), name, [*used, *SYSTEMS, *TOOLS])
+    return Shape(Conversation(messages, tools), name, [*used, *SYSTEMS, *TOOLS, *IMAGES])
 
 
 def known_columns(source: str | None, target: str | None) -> frozenset[str]:
@@ -89,7 +104,7 @@ def columns_in(spec: str | None) -> list[str]:
 
 def fill(spec: str, row: cells.Columns, node: str) -> Any:
     """A column's value, or a format string with each `{column}`, `{column[0]}` or `{column.key}` filled in."""
-    if column_key(spec) in row or not _FIELD.search(spec):
+    if column_key(spec) in row or not (_FIELD.search(spec) or pictures.PLACEHOLDER in spec):
         return _look_up(spec, row, node)
 
     def replace(match: re.Match[str]) -> str:
@@ -150,7 +165,7 @@ def _from_known_columns(row: cells.Columns) -> tuple[list[Message], str, list[st
 def _from_columns(row: cells.Columns, source: str | None, target: str | None) -> tuple[list[Message], str, list[str]]:
     free = row.keys() - {*columns_in(source), *columns_in(target)}
     source_name, target_name = _prompt_and_answer(row, free, source, target)
-    question = fill(source_name, row, "src_txt")
+    question = "" if column_key(source_name) in IMAGES else fill(source_name, row, "src_txt")
     answer = fill(target_name, row, "tgt_txt")
     used = [*columns_in(source_name), *columns_in(target_name), "history"]
     if not source and not isinstance(question, list):

@@ -43,6 +43,9 @@ class Passage(NamedTuple):
     text: str
     answers: list[Answer]
 
+    def behind(self, opening: str) -> "Passage":
+        return Passage(opening + self.text, [answer.moved(len(opening)) for answer in self.answers])
+
 
 class Turn(NamedTuple):
     """One answer as the model meets it at inference."""

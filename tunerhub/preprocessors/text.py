@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from tunerhub.component import Mark
 from tunerhub.data.examples import IGNORE, Example
 from tunerhub.errors import RowError
-from tunerhub.preprocessors import accounting, cells, shapes, templates
+from tunerhub.preprocessors import accounting, cells, pictures, shapes, templates
 from tunerhub.preprocessors.base import Encoded, Preprocessor, RowPrompt, Tools
 from tunerhub.preprocessors.control import ControlTokens
 from tunerhub.preprocessors.labelling import SOME_WORD, end_id, without_space
@@ -123,7 +123,7 @@ class TextEncoder:
         return RowPrompt(ids, is_document=is_document, opening=opening)
 
     def _source(self, columns: cells.Columns) -> str:
-        shapes.refuse_media(columns)
+        pictures.refuse_media(columns, "plain text")
         source = self.options.src_txt or cells.first_of(shapes.TEXTS, columns)
         if source is None:
             raise RowError(f"none of the columns {', '.join(columns)} is `text`. Name one in preprocessor.src_txt")

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tunerhub.data.examples import IGNORE, Example, last_answer
 from tunerhub.errors import RowError, brief
-from tunerhub.preprocessors import accounting, cells, keys, shapes
+from tunerhub.preprocessors import accounting, cells, keys, pictures
 from tunerhub.preprocessors.base import Encoded, Preprocessor, RowPrompt
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class TokenEncoder:
 
     def _read(self, columns: cells.Columns) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The ids and their labels."""
-        shapes.refuse_media(columns)
+        pictures.refuse_media(columns, "token ids")
         if "input_ids" not in columns:
             raise RowError(f"none of the columns {', '.join(columns)} is `input_ids`")
         ids = integers(columns, "input_ids")

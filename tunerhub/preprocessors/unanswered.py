@@ -53,6 +53,8 @@ class PromptEncoder(DataEncoder):
     def _as_examples(self, prompt: RowPrompt, row: Row) -> list[Example]:
         if prompt.messages and prompt.messages[-1]["role"] == "assistant":
             raise RowError("the prompt ends with a message of the assistant, but a sample is always a whole answer")
+        if prompt.images:
+            raise RowError("the row has images, which a trainer that samples its answers can't take. Use sft or dpo")
         extras = {
             "messages": prompt.messages,
             "tools": prompt.tools,

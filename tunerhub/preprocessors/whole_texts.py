@@ -26,6 +26,7 @@ class WholeTexts(Chat):
         """With `checks`, a chat is refused for what no row may hold, and is counted in the audit."""
         if not isinstance(given, Conversation):
             return self._tokenized(given, add_special_tokens=True, if_cut="warning")
+        given.refuse_images("a classifier or a reward model")
         if self._is_for_encoder and self.chat_encoder.has_fallback:
             return self.subject(_as_texts(given))
         if checks:

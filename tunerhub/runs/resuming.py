@@ -93,7 +93,8 @@ def _is_from_earlier_version(folder: RunFolder, checkpoint: Checkpoint | None) -
 def _why_other_examples(folder: RunFolder, checkpoint: Checkpoint, config: Section, data: Data) -> str:
     """A checkpoint knows examples, not files, so for an earlier version's run this goes by what else is known."""
     if not _is_from_earlier_version(folder, checkpoint):
-        return "Its data or its tokenizer has changed; with those as they were, it resumes."
+        changed = "Its data, one of its images," if any(rows.has_images for rows in data.sets) else "Its data"
+        return f"{changed} or its tokenizer has changed; with those as they were, it resumes."
     if _has_unchanged_files(folder, checkpoint, config):
         return (
             "An earlier version of tunerhub made it, and its data files have not changed since: "

@@ -15,7 +15,7 @@ from tunerhub.models.source import ModelSource
 
 _PLACES = (
     *("model.name", "model.base", "tuner.init_from", "trainer.teacher", "train.work_dir"),
-    *("dataset.train", "dataset.val", "dataset.cache_dir"),
+    *("dataset.train", "dataset.val", "dataset.image_folder", "dataset.cache_dir"),
 )
 
 

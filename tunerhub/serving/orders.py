@@ -6,20 +6,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from tunerhub.errors import UserError, brief
+from tunerhub.data.images import Image
+from tunerhub.errors import RowError, UserError, brief
 from tunerhub.generation import asking
-from tunerhub.generation.asking import Begun
 from tunerhub.generation.reading import ReplyReader
 from tunerhub.generation.replies import TextStream
 from tunerhub.generation.samples import Decoding, Prompt, Sample
+from tunerhub.preprocessors import pictures
 from tunerhub.preprocessors.calls import named_tools
-from tunerhub.preprocessors.messages import Conversation, read_messages
+from tunerhub.preprocessors.cells import Columns
+from tunerhub.preprocessors.messages import Conversation, Message, read_messages
 from tunerhub.preprocessors.text import Text, TextEncoder
 from tunerhub.serving.choices import Choice
 from tunerhub.serving.failures import ApiError
 from tunerhub.serving.models import Served
 from tunerhub.serving.requests import MOST_CHOICES, Asked, ChatRequest, TextRequest
 
+MOST_IMAGES = 32
 _PIECE = 16384
 _TOO_LONG = "context_length_exceeded"
 
@@ -33,18 +36,20 @@ class Order:
 
 def chat_order(model: Served, asked: ChatRequest) -> Order:
     preprocessor = model.preprocessor
-    _refuse_huge(model, [asked.messages, asked.tools], "messages")
+    with _blaming("messages"):
+        messages = read_messages(asked.messages, "messages")
+    _refuse_huge(model, [list(map(pictures.without_images, messages)), asked.tools], "messages")
     with _blaming("tools"):
         tools = [] if asked.tool_choice == "none" else named_tools(asked.tools)
         asking.check_texts(preprocessor, tools)
     required = _required_tools(asked.tool_choice, tools)
     with _blaming("messages"):
-        conversation = Conversation(read_messages(asked.messages, "messages"), tools)
-        begun = Begun(asking.checked_prompt(preprocessor, conversation), [])
+        conversation = Conversation(_with_images(messages), tools)
+        begun = asking.checked_prompt(preprocessor, conversation)
     if required:
         with _blaming("tool_choice"):
             begun = asking.begun_call(preprocessor, conversation, [tool["function"]["name"] for tool in required])
-    prompt = _prompt(model, begun.prompt + begun.answer, "messages")
+    prompt = _prompt(model, begun.prompt + begun.answer, "messages", begun.images)
     if asked.max_tokens and asked.max_completion_tokens not in (None, asked.max_tokens):
         raise ApiError("max_tokens and max_completion_tokens differ. Give one of them.", "max_tokens")
     choices = [
@@ -72,6 +77,13 @@ def text_order(model: Served, asked: TextRequest) -> Order:
     return Order(model, choices, sum(len(prompt.ids) for prompt in given))
 
 
+def _with_images(messages: list[Message]) -> list[Message]:
+    """The preprocessor's reader is never told a folder here, so it takes only what a request itself holds."""
+    if len(Conversation(messages).images) > MOST_IMAGES:
+        raise RowError(f"a request may have at most {MOST_IMAGES} images")
+    return [pictures.placed([message], Columns())[0] for message in messages]
+
+
 def _text_prompt(model: Served, text: str | list[int]) -> Prompt:
     preprocessor = model.preprocessor
     if isinstance(text, list):
@@ -79,7 +91,7 @@ def _text_prompt(model: Served, text: str | list[int]) -> Prompt:
     _refuse_huge(model, text, "prompt")
     with _blaming("prompt"):
         if preprocessor.decoder_start:
-            ids = asking.checked_prompt(preprocessor, Conversation([{"role": "user", "content": text}]))
+            ids = asking.checked_prompt(preprocessor, Conversation([{"role": "user", "content": text}])).prompt
         else:
             ids = TextEncoder(preprocessor.tokenizer, preprocessor.control_tokens, Text.Options()).opening_ids(text)
     return _prompt(model, ids, "prompt")
@@ -104,11 +116,11 @@ def _samples(model: Served, prompt: Prompt, asked: Asked, max_tokens: int | None
         yield Sample(prompt, decoding, None if asked.seed is None else (asked.seed % 2**64, number))
 
 
-def _prompt(model: Served, ids: list[int], param: str) -> Prompt:
+def _prompt(model: Served, ids: list[int], param: str, images: Sequence[Image] = ()) -> Prompt:
     if len(ids) > model.context:
         message = f"the prompt has {len(ids):,} tokens, but the model's context is {model.context:,}."
         raise ApiError(message, param, code=_TOO_LONG)
-    prompt = Prompt(ids, model.preprocessor.decoder_start)
+    prompt = Prompt(ids, model.preprocessor.decoder_start, images)
     with _blaming(param):
         model.sampler.check(prompt)
     return prompt
@@ -133,7 +145,7 @@ def _blaming(param: str) -> Iterator[None]:
         yield
     except UserError as error:
         # What follows the cause is advice on a run's config, which a client can't change.
-        problem = re.split(r"\. (?=Remove it|Is it|Mend the id|With preprocessor|To train)", str(error))[0]
+        problem = re.split(r"\. (?=Remove it|Choose an|Is it|Mend the id|With preprocessor|To train)", str(error))[0]
         raise ApiError(f"{param}: {problem.removesuffix('.')}.", param) from error
     except RecursionError as error:
         raise ApiError(f"{param} is nested too deeply.", param) from error

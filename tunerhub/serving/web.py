@@ -31,6 +31,7 @@ from tunerhub.serving.responses import ChatResponse, TextResponse
 from tunerhub.serving.worker import Job, Worker
 
 MOST_BYTES = 4 * 2**20
+MOST_BYTES_WITH_IMAGES = 32 * 2**20
 MOST_UNREAD = 256
 
 
@@ -84,7 +85,8 @@ class Api:
     async def _complete(
         self, kind: type[Asked], order: Callable[[Served, Any], Order], shape: type[TextResponse], request: Request
     ) -> Response:
-        body = await _body(request)
+        sees = kind is ChatRequest and any(model.preprocessor.processor for model in self._served)
+        body = await _body(request, MOST_BYTES_WITH_IMAGES if sees else MOST_BYTES)
 
         def read() -> tuple[Asked, Order]:
             asked = kind.read(body)
@@ -115,14 +117,14 @@ class Api:
             self._worker.drop(job)
 
 
-async def _body(request: Request) -> bytes:
-    too_large = ApiError(f"the body is over the limit of {MOST_BYTES:,} bytes.", status=413)
-    if int(request.headers.get("content-length", 0)) > MOST_BYTES:
+async def _body(request: Request, most: int) -> bytes:
+    too_large = ApiError(f"the body is over the limit of {most:,} bytes.", status=413)
+    if int(request.headers.get("content-length", 0)) > most:
         raise too_large
     body = bytearray()
     async for piece in request.stream():
         body += piece
-        if len(body) > MOST_BYTES:
+        if len(body) > most:
             raise too_large
     return bytes(body)
 

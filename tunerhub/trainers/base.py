@@ -86,6 +86,11 @@ class Trainer(Component):
         """What `lr: auto` comes to."""
         return tuner.learning_rate
 
+    @classmethod
+    def takes_images(cls) -> bool:
+        """One that makes examples of its own must say so, and give them their `images`."""
+        return cls.reads == "answers" and cls.examples_for is Trainer.examples_for
+
     @property
     def needs_reference(self) -> bool:
         """Whether its loss depends on the model as the run began. `eval` then opens that too, for `prepare`."""

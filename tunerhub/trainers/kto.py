@@ -9,6 +9,7 @@ from pydantic import PositiveFloat
 from torch import Tensor
 
 from tunerhub.config.schema import Settings
+from tunerhub.data import images
 from tunerhub.data.examples import IGNORE, Example, first_answer
 from tunerhub.data.store import Examples
 from tunerhub.forward.readout import Scores
@@ -104,6 +105,10 @@ class Kto(Trainer):
         mismatched = _mismatched(answers, policy.preprocessor.length)
         return _prepared(answers, mismatched, self._validation_reference[1], policy)
 
+    @classmethod
+    def takes_images(cls) -> bool:
+        return True
+
     def count(self, examples: Sequence[Example]) -> float:
         return len(examples)
 
@@ -150,7 +155,11 @@ def _mismatched(answers: list[Example], length: int) -> list[Example]:
         start = first_answer(answers[other].labels)
         ids = np.r_[prompt, answers[other].input_ids[start:]]
         labels = np.r_[np.full_like(prompt, IGNORE), answers[other].labels[start:]]
-        mismatched.append(Example(ids[:length], labels[:length]))
+        moved = len(prompt) - start
+        later = [image for image in answers[other].images if image.end > start]
+        shown = [*images.before(example.images, len(prompt)), *(image.moved(moved) for image in later)]
+        end = images.outside(shown, length)
+        mismatched.append(Example(ids[:end], labels[:end], images=images.before(shown, end)))
     return mismatched
 
 

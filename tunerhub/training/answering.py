@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tunerhub import console
+from tunerhub.data import images
 from tunerhub.data.examples import Example, last_answer
 from tunerhub.errors import UserError
 from tunerhub.generation.samples import Decoding, Prompt, Sample
@@ -26,7 +27,7 @@ def question(example: Example) -> Question | None:
     encoder_ids = example.encoder_ids.tolist()
     if not encoder_ids and start <= 1:
         return None
-    prompt = Prompt(encoder_ids, given) if encoder_ids else Prompt(given)
+    prompt = Prompt(encoder_ids, given) if encoder_ids else Prompt(given, (), images.before(example.images, start))
     return Question(prompt, example.labels[start:end].tolist())
 
 
@@ -66,5 +67,13 @@ def answers(policy: LivePolicy, examples: Sequence[Example], most: int | None = 
     made = []
     for (index, (prompt, reference)), sample in zip(questions.items(), samples, strict=True):
         expected = text(reference) if reference else (Asked.of(examples[index]).answer or "").strip()
-        made.append(Answer(index, tokenizer.decode(prompt.ids), expected, text(sample.ids), sample.end == "stop"))
+        made.append(
+            Answer(
+                index,
+                images.shown(tokenizer, prompt.ids, prompt.images),
+                expected,
+                text(sample.ids),
+                sample.end == "stop",
+            )
+        )
     return made

@@ -17,17 +17,20 @@ from tunerhub.config.schema import TrainOptions
 from tunerhub.cpu import threads
 from tunerhub.cpu.threads import Backward
 from tunerhub.data.examples import Example
+from tunerhub.data.images import Image
 from tunerhub.data.packing import Batch
 from tunerhub.data.store import Examples
 from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
 from tunerhub.engines.footprint import Sharding
 from tunerhub.errors import RunError
-from tunerhub.forward import classifier_probe, needs, probe
+from tunerhub.forward import classifier_probe, image_probe, needs, probe
+from tunerhub.forward.images import Vision
 from tunerhub.forward.readout import LOG_PROBS, Readout
 from tunerhub.forward.scorer import ForwardPath, Scorer, compile_blocks
 from tunerhub.forward.shared_prefix import SharedPrefix
 from tunerhub.models import parts, placement
+from tunerhub.models.processor import Processor
 from tunerhub.trainers.base import Trainer
 from tunerhub.training import memory
 from tunerhub.training.passes import Pass, PassPlan, PassPlanner
@@ -57,23 +60,33 @@ class Executor:
         data: Sequence[Examples],
         reserved_bytes: int | None,
         readout: Readout = LOG_PROBS,
+        processor: Processor | None = None,
     ) -> None:
         """`reserved_bytes` is what gradients and the optimizer have yet to take. With None, it only scores."""
         self.engine, self.model, self.trainer, self.options = engine, model, trainer, options
         self.readout = readout
+        has_images = any(examples.has_images for examples in data)
+        self.vision = Vision(model, processor, engine.sharding.stage) if processor and has_images else None
+        self._next_images: list[Image] = []
         longest = max(examples.longest for examples in data)
         path = self._choose_path(data, longest)
         self.threads = usable_threads(model, path, engine.device, engine.sharding)
         if self.threads > 1 and engine.call(partial(probe.uses_random_numbers, model, data[0], path)):
             self.threads = 1  # They would draw from the one generator in any order.
-        pass_needs = needs.estimate(model, path, engine.dtype, engine.device, longest)
+        pixel_values = max(examples.pixel_values for examples in data)
+        pass_needs = needs.estimate(model, path, engine.dtype, engine.device, longest, pixel_values)
         self.memory_plan = memory.plan_for(model, engine.device, options, pass_needs, data, reserved_bytes)
         router_loss = reserved_bytes is not None and bool(trainer.options.router_loss)
         self.planner = PassPlanner(path, self.memory_plan.budget, self.memory_plan.recompute_above, router_loss)
-        self.scorer = Scorer(model, path, router_loss)
+        self.scorer = Scorer(model, path, router_loss, self.vision)
         self._last_begun: Pass | None = None
         if options.compile and reserved_bytes is not None:
             compile_blocks(model, engine.device)
+
+    def look_ahead(self, rows: Examples) -> None:
+        """This rank's images among them are made ready while the coming update runs, for the one after it."""
+        share = self.planner.shares(list(rows), ranks.size())[ranks.rank()]
+        self._next_images = _images_in(self.planner.simple(share))
 
     def update(self, examples: Sequence[Example], step: int, lr_factor: float) -> Outcome:
         """One step of the optimizer on these examples. One that has to be tried again skips none of them."""
@@ -168,7 +181,12 @@ class Executor:
         largest_pass = max(budget, *(examples.largest for examples in data))
         choose_path = classifier_probe.choose_path if parts.classifies(self.model.config) else probe.choose_path
         choose = partial(choose_path, self.model, data[0], options.packing, engine.dtype, longest, largest_pass)
-        return replace(engine.call(choose), saves_memory=may_save_memory(options, engine.sharding))
+        path = engine.call(choose)
+        if self.vision:
+            path = engine.call(
+                partial(image_probe.choose_path, self.model, self.vision, path, options.packing, engine.dtype)
+            )
+        return replace(path, saves_memory=may_save_memory(options, engine.sharding))
 
     def _plan_passes(self, examples: Sequence[Example]) -> PassPlan:
         share = self.planner.shares(examples, ranks.size())[ranks.rank()]
@@ -183,6 +201,8 @@ class Executor:
     def _for_each_pass(self, plan: PassPlan, run: Callable[[Pass, Backward], Value], training: bool) -> list[Value]:
         """The prefix goes forward before all the passes, and backward after them."""
         queues = plan.passes()
+        if self.vision:
+            self.vision.loader.expect(_images_in(plan) + (self._next_images if training else []))
         with self.scorer.mode(training, always_recomputes=self.planner.recompute_above == 0):
             if plan.prefix or len(queues) > 1:
                 self.scorer.set_recomputing(False)
@@ -213,6 +233,8 @@ class Executor:
         can_divide = len(batch.examples) > 1 and planner.budget.most > 1
         if self.engine.lockstep or not (can_divide or (can_recompute and not recomputed)):  # ZeRO can't be turned back.
             node = "train.micro_batch_tokens" if len(batch.examples) > 1 else "preprocessor.sequence_length"
+            if batch.images and len(batch.examples) == 1:
+                node = "preprocessor.max_pixels"
             more = "" if recomputed else ", or set train.gradient_checkpointing=true"
             raise RunError(f"the device ran out of memory in a pass of {tokens:,} tokens. Lower {node}{more}.")
         if can_divide:
@@ -235,6 +257,10 @@ def may_save_memory(options: TrainOptions, sharding: Sharding) -> bool:
 
 def usable_threads(model: Any, path: ForwardPath, device: torch.device, sharding: Sharding) -> int:
     return threads.available(model, device) if path.packed and path.saves_memory and not sharding.stage else 1
+
+
+def _images_in(plan: PassPlan) -> list[Image]:
+    return [image for batch in plan.batches for _, image in batch.images]
 
 
 def _summed_over_ranks(passes: list[dict[str, Tensor]]) -> dict[str, float]:

@@ -41,6 +41,8 @@ def _step(run: Run, signals: Signals) -> Update:
     step = run.step + 1
     selected = run.data.train.select(run.sampler.update(step))
     prepared = _prepare(run, selected, step, signals)
+    if run.executor.vision and step < run.total_steps:
+        run.executor.look_ahead(run.data.train.select(run.sampler.update(step + 1)))
     outcome = run.executor.update(prepared.examples, step, run.schedule.factor(step))
     if not math.isfinite(outcome.grad_norm):
         raise _not_finite(step, outcome, selected)

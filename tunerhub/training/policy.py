@@ -5,9 +5,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 
 from tunerhub import console, owned
+from tunerhub.data import images
 from tunerhub.data.examples import Example
 from tunerhub.distributed import ranks
 from tunerhub.engines.snapshot import Snapshot
@@ -68,7 +70,13 @@ class LivePolicy:
         # Where training had to make its passes small, there is little room here too.
         limits = replace(limits, pass_tokens=min(limits.pass_tokens, max(1, executor.planner.agreed_budget.most // 4)))
         sampler = self._sampler or Sampler(
-            executor.model, self.preprocessor.tokenizer, executor.planner.path, limits, engine.call, engine.lockstep
+            executor.model,
+            self.preprocessor.tokenizer,
+            executor.planner.path,
+            limits,
+            engine.call,
+            engine.lockstep,
+            executor.vision,
         )
         self._sampler = None  # One that fails is not used again.
         sampler.reset(limits)
@@ -85,7 +93,9 @@ class LivePolicy:
         by_length = sorted(own, key=lambda sample: len(sample.prompt.ids))
         with self.sampler() as sampler, console.counting(f"generating {len(samples):,} answers") as show:
             if self.executor.engine.lockstep:
-                ended = _in_lockstep(sampler, by_length, Prompt(samples[0].prompt.ids[:2], samples[0].prompt.decoder))
+                ids, decoder, shown = samples[0].prompt
+                filler = Prompt(images.text_ids(np.array(ids), shown)[:2].tolist(), decoder)
+                ended = _in_lockstep(sampler, by_length, filler)
             else:
                 ended = sampler.as_completed(by_length)
             for count, _ in enumerate(ended, 1):

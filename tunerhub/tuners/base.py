@@ -3,16 +3,27 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from tunerhub.component import Component
+from tunerhub.models import parts
 from tunerhub.models.family import ModelFamily
 from tunerhub.models.layout import Layout
 from tunerhub.models.placement import Placement
 from tunerhub.models.source import ModelSource
+
+
+class VisionOptions(Component.Options):
+    vision: Literal["frozen", "projector", "all"] = "frozen"
+    """What trains of an image-text model besides its language model: nothing, the projector, or the tower too."""
+
+    def vision_modules(self, model: PreTrainedModel) -> set[nn.Module]:
+        if self.vision == "frozen":
+            return set()
+        return parts.projector(model) if self.vision == "projector" else parts.vision_modules(model)
 
 
 class Tuner(Component):

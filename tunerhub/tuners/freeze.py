@@ -43,6 +43,7 @@ class Freeze(Full):
         everything = {weight for weight in model.parameters() if weight.requires_grad}
         count = options.last_layers or (0 if options.train or options.frozen else 2)
         chosen = _last_layers(model, count) | self._matching(model, "train") if count or options.train else everything
+        chosen |= {weight for module in options.vision_modules(model) for weight in module.parameters(recurse=False)}
         frozen = self._matching(model, "frozen")
         tables = set(embeddings.matrices(model))
         if set(token_ids) - {_padding_id(model)}:

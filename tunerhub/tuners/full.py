@@ -11,11 +11,16 @@ from tunerhub.errors import UserError
 from tunerhub.models import parts
 from tunerhub.models.placement import Placement
 from tunerhub.models.source import ModelSource
-from tunerhub.tuners.base import Tuner
+from tunerhub.tuners.base import Tuner, VisionOptions
 
 
 class Full(Tuner):
     """Train the whole language model. Its weights are kept and saved in fp32, unless the optimizer is adamw_bf16."""
+
+    class Options(VisionOptions):
+        pass
+
+    options: Options
 
     def place(self, placement: Placement) -> Placement:
         return replace(placement, dtype=torch.float32, trains_base=True)
@@ -24,7 +29,7 @@ class Full(Tuner):
         if getattr(model, "is_quantized", False):
             raise UserError("a quantised model's own weights can't train. Use lora, or the unquantised model.")
         model.requires_grad_(False)
-        for module in parts.language_model(model):
+        for module in parts.language_model(model) | self.options.vision_modules(model):
             # Marian's and Pegasus's positions are fixed tables that only look like weights.
             if "Sinusoidal" not in type(module).__name__:
                 for parameter in module.parameters(recurse=False):

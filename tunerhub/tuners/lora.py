@@ -21,7 +21,7 @@ from tunerhub.libraries.peft import keep_bitsandbytes_optional, keeping_layers, 
 from tunerhub.models import deferred, embeddings, parts
 from tunerhub.models.source import ADAPTER_CONFIG, ModelSource
 from tunerhub.tuners import adapter_files, rslora, targets
-from tunerhub.tuners.base import Tuner
+from tunerhub.tuners.base import Tuner, VisionOptions
 
 keep_bitsandbytes_optional()
 
@@ -32,7 +32,7 @@ class Lora(Tuner):
     learning_rate: ClassVar[float] = 2e-4
     continues_adapters: ClassVar[bool] = True
 
-    class Options(Tuner.Options):
+    class Options(VisionOptions):
         rank: Annotated[PositiveInt, Mark.IN_BUNDLE] = 16
         """The adapters' rank."""
         alpha: Annotated[PositiveInt | PositiveFloat, Mark.IN_BUNDLE] = 32
@@ -62,7 +62,8 @@ class Lora(Tuner):
         given = source.adapter.folder if source.adapter else self.options.init_from
         start = Path(given).expanduser() if given else None
         stored = adapter_files.read_config(start) if start and not start.is_file() else None
-        whole = targets.whole_modules(model, self.options.modules_to_save, self.layout)
+        unadaptable = targets.unadaptable_projectors(model) if self.options.vision != "frozen" else []
+        whole = targets.whole_modules(model, [*self.options.modules_to_save, *unadaptable], self.layout)
         gains_head = bool(stored and parts.classifies(model.config) and stored.task_type != "SEQ_CLS")
         config = self._continued(stored, model, whole) if stored else self._new(model, whole)
         tensors, rows = {}, {}
@@ -102,7 +103,8 @@ class Lora(Tuner):
 
     def _targets(self, model: PreTrainedModel, whole: list[str]) -> list[str]:
         wanted = self.options.target_modules
-        return targets.resolve(model, [wanted] if isinstance(wanted, str) else wanted, self.layout, whole)
+        names = [wanted] if isinstance(wanted, str) else wanted
+        return targets.resolve(model, names, self.layout, whole, self.options.vision_modules(model))
 
     def _new(self, model: PreTrainedModel, whole: list[str]) -> LoraConfig:
         return LoraConfig(

@@ -1,6 +1,6 @@
 """Which layers get an adapter."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -33,9 +33,13 @@ def linear_layers(model: PreTrainedModel) -> list[str]:
 
 
 def resolve(
-    model: PreTrainedModel, wanted: Sequence[str], layout: Layout | None = None, whole: Sequence[str] = ()
+    model: PreTrainedModel,
+    wanted: Sequence[str],
+    layout: Layout | None = None,
+    whole: Sequence[str] = (),
+    also: Collection[nn.Module] = (),
 ) -> list[str]:
-    """peft's `target_modules` for the user's, less those in modules that train `whole`.
+    """peft's `target_modules` for the user's and the linear layers in `also`, less those in modules that train `whole`.
 
     peft itself is silent about a name that matches nothing.
     """
@@ -49,6 +53,10 @@ def resolve(
             known = dict.fromkeys([*(name.rpartition(".")[2] for name in names), *layout.fused, ALL_LINEAR])
             raise UserError(f"tuner.target_modules: {target!r} matches no layer of the model. {suggest(target, known)}")
         chosen += matches
+    # torch's own attention reads its layer's weights without calling it.
+    unread = {module.out_proj for module in also if isinstance(module, nn.MultiheadAttention)}
+    linear = {module for module in also if isinstance(module, nn.Linear)} - unread
+    chosen += [name for name, module in model.named_modules() if module in linear]
     left = [name for name in dict.fromkeys(chosen) if not any(f".{outer}." in f".{name}." for outer in whole)]
     if not left:
         raise UserError("tuner.modules_to_save holds every layer of tuner.target_modules, so no adapter is left.")
@@ -76,6 +84,14 @@ def whole_modules(model: PreTrainedModel, wanted: Sequence[str], layout: Layout)
     if embeddings.is_tied(model) and has_embeddings(model, chosen):  # They are one matrix, and stay one.
         chosen.update(name for name in modules if has_embeddings(model, [name]))
     return sorted(name for name in chosen if not any(name.startswith(f"{outer}.") for outer in chosen))
+
+
+def unadaptable_projectors(model: PreTrainedModel) -> list[str]:
+    """Gemma 3's is a bare matrix, with no layer to put an adapter on, so it trains whole."""
+    projector = parts.projector(model) - {model, model.base_model}
+    if any(isinstance(module, nn.Linear) for module in projector):
+        return []
+    return [name for name, module in model.named_modules() if module in projector and list(module.parameters())]
 
 
 def has_embeddings(model: PreTrainedModel, names: Iterable[str]) -> bool:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -67,8 +68,9 @@ class Predictor(ABC):
         renamed = (column_key(name) for source in self._renaming for name in source.columns)
         return self.preprocessor.columns().union(renamed)
 
-    def prompt(self, row: dict[str, Any]) -> RowPrompt:
-        """Raises `RowError`."""
+    def prompt(self, row: dict[str, Any], folder: Path = Path()) -> RowPrompt:
+        """Raises `RowError`. `folder` is that of the row's file."""
+        self.preprocessor.image_reader.begin_row(folder)
         return self._prompt(self._as_in_training(row))
 
     @abstractmethod
@@ -113,7 +115,7 @@ class Answering(Predictor):
 
         def samples() -> Iterator[Sample]:
             for number, prompt in numbered:
-                asked = Prompt(prompt.ids, self.preprocessor.decoder_start)
+                asked = Prompt(prompt.ids, self.preprocessor.decoder_start, prompt.images)
                 sample = Sample(asked, self.sampling.decoding, (self.sampling.seed, number))
                 waiting[sample] = number, prompt
                 yield sample

@@ -94,13 +94,14 @@ class Survey:
         try:
             if row.problem:  # The row has no columns to be known by.
                 raise RowError(f"{row.place}: {row.problem}")
-            prompt = self._predictor.prompt(row.data)
+            prompt = self._predictor.prompt(row.data, row.folder)
         except RowError as error:
             self.failed += 1
             self.first_error = self.first_error or (str(error) if row.problem else f"{row.place}: {error}")
             self.prompts.update(b"error")
             return Asked(self.rows, row.place, row.data, None, str(error))
         self.prompts.update(repr([int(token) for token in prompt.ids]).encode())
+        self.prompts.update("".join(image.digest for image in prompt.images).encode())
         self._unused |= dict.fromkeys(prompt.unused)
         for level, message in sorted(self._predictor.preprocessor.findings):
             if level in ("warning", "incomplete"):

@@ -25,7 +25,9 @@ def suffix(path: Path) -> str:
 def read(request: Request) -> Iterator[Row]:
     try:
         with reading(request.path):
-            yield from _read(request)
+            folder = request.path.parent
+            for place, data, problem, divisible, _ in _read(request):
+                yield Row(place, data, problem, divisible, folder)
     except MemoryError:
         # Arrow unpacks a batch whole, and tells its size only afterwards.
         raise UserError(

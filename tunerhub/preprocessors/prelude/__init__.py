@@ -17,9 +17,11 @@ Prelude = dict[str, str]
 """The Jinja of each step, under its name."""
 
 _ORDER = (
-    *("variable", "default_system", "reasoning_as_text", "reasoning_as_thinking", "call_ids", "arguments_as_text"),
-    *("calls_as_text", "tools_as_text", "system_as_user"),
+    *("variable", "default_system", "parts_as_text", "reasoning_as_text", "reasoning_as_thinking", "call_ids"),
+    *("arguments_as_text", "calls_as_text", "tools_as_text", "system_as_user", "text_as_parts"),
 )
+_WITH_PREAMBLE = ("call_ids", "parts_as_text", "text_as_parts")
+_IMAGE_MARK = "\ufdd0"  # Unicode reserves it for a program's own use, so no text has it.
 # transformers drops the line break after a comment, so the template starts as it would alone.
 _END = "{#- End of tunerhub's prelude. #}\n"
 _HEADING = re.compile(rf"^\{{#- tunerhub: ((?:{'|'.join(_ORDER)})(?: \w+)?) #\}}\n", re.MULTILINE)
@@ -34,6 +36,23 @@ def call_ids(length: int | None) -> Prelude:
     return step("call_ids", f"{{%- set call_id_length = {_literal(length)} %}}\n")
 
 
+def parts_as_text(image_mark: str) -> Prelude:
+    """The step that joins a message's parts into one text, with this in place of each image."""
+    return step("parts_as_text", f"{{%- set image_mark = {_literal(image_mark)} %}}\n")
+
+
+def around_texts(takes_only_parts: bool) -> Prelude:
+    """The other steps edit texts. These two give them texts, and the template parts: for images, or for all."""
+    preamble = f"{{%- set takes_only_parts = {_literal(takes_only_parts)} %}}\n"
+    return parts_as_text(_IMAGE_MARK) | step("text_as_parts", preamble)
+
+
+def by_images(with_images: str, without: str) -> str:
+    """One template that is either of two. Jinja drops the line break that ends a template, and one after a tag."""
+    first, second = ("{{ '' }}" + source.removesuffix("\n") + "{{ '' }}" for source in (with_images, without))
+    return step("by_images")["by_images"] + "{%- if images.any %}" + first + "{% else %}" + second + "{% endif %}"
+
+
 def renewed(steps: Prelude) -> Prelude:
     """The steps in today's words. Those that earlier releases saved do the same, but only in Python's Jinja."""
     new: Prelude = {}
@@ -41,7 +60,7 @@ def renewed(steps: Prelude) -> Prelude:
         if name.split()[0] in ("variable", "default_system"):
             new[name] = _unescaped(text)
         else:
-            new |= step(name, text.splitlines(keepends=True)[0] if name == "call_ids" else "")
+            new |= step(name, text.splitlines(keepends=True)[0] if name in _WITH_PREAMBLE else "")
     return new
 
 

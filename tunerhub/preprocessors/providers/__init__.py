@@ -8,7 +8,7 @@ from typing import Any
 
 from tunerhub.preprocessors.cells import Columns
 from tunerhub.preprocessors.keys import Keys
-from tunerhub.preprocessors.providers import anthropic, bedrock, gemini, openai
+from tunerhub.preprocessors.providers import anthropic, bedrock, cauldron, gemini, openai
 from tunerhub.preprocessors.providers.editing import UNREADABLE
 from tunerhub.preprocessors.providers.gemini import translate_message
 
@@ -21,7 +21,7 @@ RESULTS = ("function_response", "tool_result")
 
 def translate(row: Columns) -> Columns:
     """The row with ordinary columns in place of a provider's."""
-    for provider in (gemini, bedrock, openai):
+    for provider in (gemini, bedrock, openai, cauldron):
         row = provider.translate(row)
     return row
 

@@ -6,7 +6,7 @@ from typing import Any
 from tunerhub.errors import RowError
 from tunerhub.preprocessors import cells
 from tunerhub.preprocessors.cells import Columns
-from tunerhub.preprocessors.keys import MEDIA, Keys, is_empty
+from tunerhub.preprocessors.keys import MEDIA, NO_VIDEO, Keys, is_empty
 from tunerhub.preprocessors.providers.editing import column, mark_unreadable, opened, replaced, schema, spellings
 
 _SETTINGS = spellings("schema_version", "model_id", "inference_config", "request_metadata", "performance_config")
@@ -71,8 +71,10 @@ def _result_block(block: Any, what: str) -> dict[str, Any]:
     keys = opened(block, what)
     if "json" in keys.left:
         keys.left["text"] = cells.as_json(keys.take("json"))
+    if "image" in keys.left:
+        return {"type": "image", **keys.left}
     if "text" not in keys.left:
-        raise RowError(f"{what} is a result with {', '.join(keys.left) or 'nothing'}; tunerhub trains on text only")
+        raise RowError(f"{what} is a result with {', '.join(keys.left) or 'nothing'}, but {NO_VIDEO}")
     return {"type": "text", **keys.left}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from tunerhub.errors import RowError
 from tunerhub.preprocessors import cells
 from tunerhub.preprocessors.cells import Columns
-from tunerhub.preprocessors.keys import Keys, is_empty, snake_case
+from tunerhub.preprocessors.keys import NO_VIDEO, Keys, is_empty, snake_case
 from tunerhub.preprocessors.providers.editing import column, mark_unreadable, opened, replaced, schema, spellings
 
 _COLUMNS = spellings("contents", "system_instruction", "generation_config", "safety_settings", "tool_config")
@@ -84,7 +84,10 @@ def translate_part(part: Keys) -> None:
         is_thought = part.take("thought") if isinstance(given.get("thought"), bool) else False
         given["type"] = "reasoning" if is_thought else "text"
     elif given.keys() & {"inline_data", "file_data"}:
-        raise RowError(f"{part.what} is a file; tunerhub trains on text only")
+        file = opened(part.take("inline_data", "file_data"), part.what).left
+        if not str(file.get("mime_type")).startswith("image/"):
+            raise RowError(f"{part.what} is a file of the type {file.get('mime_type')}, but {NO_VIDEO}")
+        given.update(type="image", source=file)
     elif given.keys() == {"thought_signature"}:
         mark_unreadable(part, "thought_signature")
 
