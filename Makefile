@@ -10,13 +10,13 @@ torch_in = $(shell sed -n 's/^torch==//p' $(1))
 CORE := \
 	tests/training/test_exactness.py tests/forward/test_architectures.py tests/preprocessors/test_masks.py \
 	tests/preprocessors/test_thinking.py tests/trainers/test_preference.py tests/tuners tests/promises plugins \
-	tests/trainers/test_classify.py tests/commands/test_classifiers.py \
+	tests/trainers/test_classify.py tests/commands/test_classifiers.py tests/training/test_images.py tests/data/test_photos.py \
 	tests/runs/test_resume.py::test_a_run_stopped_at_step_7_resumes_to_the_same_bits \
 	tests/commands/test_export.py::test_a_merged_model_has_the_trained_logits_and_a_true_tie_flag
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install quickstart test test-fast test-oldest test-oldest-libraries check-gpu lint docs bench bench-answers bench-data bench-memory
-.PHONY: bench-trl bench-grpo bench-grpo-learning bench-distill bench-classify
+.PHONY: bench-trl bench-grpo bench-grpo-learning bench-distill bench-classify bench-images
 
 # Fills the target's folder, at the versions in the file $(1). Python's own pip takes twice as long. torch goes first
 # and alone, so that nothing else gets to choose its build. Python compiles the few modules that are used, once; pip
@@ -87,6 +87,9 @@ bench-distill: install
 
 bench-classify: install
 	$(BIN)/python benchmarks/classification.py $(SAMPLES)
+
+bench-images: install
+	$(BIN)/python benchmarks/pictures.py
 
 bench-memory: install
 	$(BIN)/python benchmarks/partitioning.py

@@ -14,11 +14,13 @@ from pathlib import Path
 import openpyxl
 import pytest
 from head_support import encoder
+from image_support import row_of, stock_processor, tiny_seeing_model
+from image_support import stock_answer as answer_about_images
 from launching import TUNERHUB, completed
 from pages import DOCS, ROOT, blocks, commands, write_files
 from safetensors.torch import load_file
 from support import chat, load, metrics, stock_answer, summary, weight_gap
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 from tunerhub.cli.arguments import parse
 from tunerhub.testing import tiny_model, tiny_tokenizer
@@ -400,3 +402,19 @@ def test_serve_a_result_in_vllm(page):
     adapted = load(flags["--lora-modules"].partition("=")[2])
     assert stock_answer(adapted, tokenizer, TICKET, 16) == "billing"
     assert adapted.peft_config["default"].r <= int(flags["--max-lora-rank"])
+
+
+@pytest.mark.slow
+def test_teach_a_model_to_read_pictures(page):
+    tiny_seeing_model("HuggingFaceTB/SmolVLM-256M-Instruct", "smolvlm")
+    runpy.run_path(page.take("python")[1])
+    assert "image 1: 256 × 256 pixels" in page.run("preview")
+    page.run("train", "--cfg", "train.hooks.report.max_new_tokens=4")
+    assert Path(page.quotes("runs/shapes/report.html")).read_text().count("<img") == 2
+    assert "exact_match" in page.run("eval", *SHORT_ANSWERS)
+    answer = page.run("chat", *SHORT_ANSWERS)
+    page.run("export")
+    merged = AutoModelForImageTextToText.from_pretrained("shapes-model")
+    asked = row_of("<image>Describe it.", images=["shapes/red-square.png"])
+    assert answer.strip() == answer_about_images(merged, stock_processor("shapes-model"), asked, 8).strip()
+    assert "AutoProcessor" in Path(page.quotes("shapes-model/README.md")).read_text()

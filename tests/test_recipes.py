@@ -9,6 +9,7 @@ import pytest
 import torch
 from datasets import Dataset
 from head_support import NAMES, encoder, labelled, stock_pipeline
+from image_support import picture_rows
 from pair_support import feedback_rows, preference_rows
 from peft import AutoPeftModelForSeq2SeqLM
 from safetensors.torch import load_file
@@ -104,6 +105,12 @@ def test_kto(recipe, llama):
     assert {example["extras"]["desirable"] for example in examples} == {True, False}
     [step] = metrics()
     assert (step["loss"], step["lr"]) == pytest.approx((0.5, 1e-5), rel=1e-5)
+
+
+def test_images(recipe, seeing):
+    examples = recipe("images", seeing("smolvlm"), write_rows("pictures.jsonl", picture_rows()))
+    assert any("images" in example for example in examples) and math.isfinite(summary()["metrics"]["eval_loss"])
+    assert not any("vision" in name for name in load_file("run/model/adapter_model.safetensors"))
 
 
 def test_grpo(recipe, llama):

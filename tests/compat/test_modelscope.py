@@ -92,7 +92,7 @@ def config(cli, llama):
         ("--bf16 0", {"model.dtype": "fp32"}),
         ("--train.use_fp16 true --bf16 0", {"model.dtype": "fp16"}),
         ("--use_lora 1 --lora_rank 4", {"tuner.rank": 4, "tuner.alpha": 32, "tuner.dropout": 0.05}),
-        ("--use_lora 0 --lora_rank 4", {"tuner": {"type": "full"}}),
+        ("--use_lora 0 --lora_rank 4", {"tuner": {"type": "full", "vision": "frozen"}}),
         ("--per_device_train_batch_size 4 --train.optimizer.options.cumulative_iters 8", {"train.batch_size": 32}),
         ("--cfg train.batch_size=3 train.optimizer.options.cumulative_iters=2", {"train.batch_size": 6}),
         ("--per_device_train_batch_size 4 --cfg train.batch_size=5", {"train.batch_size": 5}),

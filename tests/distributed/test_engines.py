@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from head_support import encoder, labelled, with_head
+from image_support import picture_rows, tiny_seeing_model
 from launching import ON_RANKS, TORCHRUN, completed
 from pair_support import feedback_rows, preference_rows
 from safetensors.torch import load_file, save_file
@@ -85,6 +86,9 @@ CLASSIFY = HEADS | {"trainer.type": "classify", "trainer.class_weights": "balanc
 REWARD = HEADS | {"trainer.type": "reward"}
 KTO = {"trainer.type": "kto", "trainer.undesirable_weight": 2, "train.optimizer.lr": 0.02}
 JUDGED = sampled(grpo(rewards={"model": {"name": "judge"}}, max_new_tokens=4))
+SEEING = ("smolvlm", "llava", "gemma3", "qwen2_5_vl", "qwen3_5")
+ALL = {"tuner.vision": "all"}
+RECOMPUTED = {"train.gradient_checkpointing": True}
 # By name: the model, what both runs share, and what only the ranks get.
 SAME = {
     **{f"stage{stage}-{one['tuner.type']}": ("llama", one, zero(stage)) for stage in range(4) for one in (LORA, FULL)},
@@ -148,6 +152,19 @@ SAME = {
     },
     "new-end-token": ("other-end", FEW, zero(3)),
     "encoder-decoder": ("t5", FULL | ANSWERS, zero(3)),
+    **{
+        f"images-{name}-{stage}": (f"sees-{family}", nodes | {"train.optimizer.lr": 0.02} | others, zero(stage))
+        for name, family, stage, nodes, others in (
+            ("ddp", "smolvlm", 0, LORA | ALL, {}),
+            ("projector", "llava", 1, FULL, {"tuner.vision": "projector"}),
+            ("tower", "qwen2_5_vl", 2, FULL | ALL, ADAMW),
+            ("frozen", "smolvlm", 3, FEW, FINISH),
+            ("tower", "llava", 3, FULL | ALL, RECOMPUTED),
+            ("padded", "gemma3", 3, FEW, {"tuner.vision": "projector"} | RECOMPUTED),
+            ("hybrid", "qwen3_5", 3, FULL | ALL, ADAMW),
+            ("dpo", "qwen2_5_vl", 3, FEW | ALL, {"trainer.type": "dpo"}),
+        )
+    },
     "frozen-tower": ("gemma3", FULL, zero(3)),
     "best": (
         "llama",
@@ -221,6 +238,8 @@ def case(name, model, *settings, **others):
         data, val = "prompts.jsonl", "val-prompts.jsonl"
     if cfg.get("trainer.type") in ("classify", "kto"):
         data, val = (f"{side}{cfg['trainer.type']}.jsonl" for side in ("", "val-"))
+    if model.startswith("sees-"):
+        data = val = "picture-pairs.jsonl" if "trainer.type" in cfg else "pictures.jsonl"
     return {"model": model, "data": data, "val_data": val, "work_dir": name, "cfg": cfg} | others
 
 
@@ -237,6 +256,8 @@ def make_models():
     tiny_model("mixtral", "mixtral", num_local_experts=4)
     tiny_model("t5", "t5", dropout_rate=0.0)
     tiny_model("gemma3", "gemma3", vision_config={"image_size": 32}, mm_tokens_per_image=4)
+    for family in SEEING:
+        tiny_seeing_model(f"sees-{family}", family)
     sparse = {"num_experts": 8, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1, "d_kv": 8}
     tiny_model("switch_transformers", "switch_transformers", dropout_rate=0.0, router_jitter_noise=0.0, **sparse)
     load(tiny_model("small", num_hidden_layers=0)).bfloat16().save_pretrained("small")
@@ -298,6 +319,9 @@ def launched(tmp_path_factory):
             write_rows(f"val-{name}.jsonl", rows(3, seed=1))
         write_rows("prompts.jsonl", prompts(5))  # The second batch has one prompt, whose group the ranks share.
         write_rows("val-prompts.jsonl", prompts(3, seed=1))
+        pictures = [*picture_rows(), *conversations(4), picture_rows()[0]]  # One update has no image, and one has one.
+        write_rows("pictures.jsonl", pictures)
+        write_rows("picture-pairs.jsonl", [row | {"rejected_response": "a dog"} for row in pictures])
         write_rows("same.jsonl", [{"input_ids": [5, 6, 7]}] * 400)
         only = os.environ.get("ONLY_CASES", "")  # A pattern, to launch just the cases of the tests that -k picks.
         Path("cases.json").write_text(
@@ -382,6 +406,12 @@ def test_ranks_answer_report_and_export_as_one_process_does(name):
     for key in ("eval_token_accuracy", "eval_rouge1"):
         assert column(name, key) == column(one, key)
     assert weight_gap(load(f"{name}/export"), load(one / "export")) < 1e-5 and Path(name, "report.html").exists()
+
+
+def test_ranks_answer_about_images_as_one_process_does():
+    one = alone("images-again", *SAME["images-frozen-3"][:2])
+    assert Path("images-frozen-3", "answers.json").read_text() == (one / "answers.json").read_text()
+    assert column("images-frozen-3", "eval_rouge1") == column(one, "eval_rouge1")
 
 
 def test_a_rank_holds_only_its_half_of_the_layers_from_the_start():

@@ -10,6 +10,7 @@ from support import PLAIN_SGD, textbook, textbook_example, textbook_loss, train,
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from tunerhub import UserError
+from tunerhub.preprocessors import unshown
 from tunerhub.testing import tiny_model
 
 LINEAR_ATTENTION = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
@@ -63,15 +64,11 @@ def test_an_adapter_is_on_the_language_model_under_the_sources_names(base, chats
     assert (result.model_dir / "preprocessor_config.json").read_text() == PROCESSOR
 
 
-@pytest.mark.parametrize(
-    "row",
-    [
-        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]},
-        {"prompt": "<image>What is this?", "completion": "A cat.", "images": ["a.png"]},
-        {"text": "A cat.", "image": "a.png"},
-        {"input_ids": [5, 6, 7], "pixel_values": [[0.5]]},
-    ],
-)
-def test_an_image_is_refused(llama, row):
-    with pytest.raises(UserError, match=r"row 1: .*trains on text only"):
-        train(llama, [row])
+def test_text_that_mentions_an_image_stops_a_new_run_but_not_one_that_has_begun(base, chats, monkeypatch):
+    rows = [row | {"image_url": "https://example.org/a.png"} for row in chats]
+    with pytest.raises(UserError, match="its column 'image_url' names one"):
+        train(base, rows)
+    with monkeypatch.context() as before_images:
+        before_images.setattr(unshown, "check", lambda *_: None)
+        train(base, rows, {"train.max_steps": 1})
+    assert train(base, rows, {"train.max_steps": 2}, resume=True).steps == 2

@@ -168,11 +168,11 @@ def test_a_call_may_begin_with_a_thought(llama, template):
     assert pairs(prepared(llama, [given]).train) == pairs(prepared(llama, [plain]).train)
 
 
-def test_a_tools_records_are_json_and_its_pictures_are_refused():
+def test_a_tools_records_are_json_and_its_pictures_are_images():
     records = [{"type": "video", "title": "T"}, {"text": "t"}]
     assert read(result(records)) == [result(json.dumps(records))]
-    with pytest.raises(RowError, match="text only"):
-        read(result([{"type": "text", "text": "t"}, {"type": "image_url", "image_url": {"url": "a.png"}}]))
+    parts = [{"type": "text", "text": "t"}, {"type": "image_url", "image_url": {"url": "a.png"}}]
+    assert read(result(parts)) == [result("t<image>") | {"images": ["a.png"]}]
 
 
 def test_a_tools_schema_is_kept_whole_and_a_built_in_tool_is_refused():

@@ -215,10 +215,12 @@ def test_named_columns_are_those_of_the_file(llama):
 @pytest.mark.parametrize(
     ("part", "cause"),
     [
-        ({"fileData": {"mimeType": "image/png", "fileUri": "a.png"}}, "text only"),
-        ({"image": {"format": "png"}}, "text only"),
-        ({"type": "tool_result", "content": [{"type": "image", "source": {"data": "AA"}}]}, "text only"),
-        ({"toolResult": {"content": [{"image": {"format": "png"}}]}}, "text only"),
+        ({"fileData": {"mimeType": "image/png", "fileUri": "a.png"}}, "the model reads only text"),
+        ({"fileData": {"mimeType": "video/mp4", "fileUri": "a.mp4"}}, "video/mp4, but tunerhub takes text and images"),
+        ({"image": {"format": "png"}}, "the row has 0 images"),
+        ({"type": "tool_result", "content": [{"type": "image", "source": {"data": "AA"}}]}, "reads only text"),
+        ({"toolResult": {"content": [{"image": {"source": {"bytes": "AA"}}}]}}, "reads only text"),
+        ({"toolResult": {"content": [{"video": {"format": "mp4"}}]}}, "a result with video, but"),
         ({"executableCode": {"code": "1"}}, "is not a part with a type"),
         ({"type": "document", "source": {"data": "text"}}, "a part of type 'document'"),
         ({"type": "thinking", "thinking": "Hmm."}, "expected text or tool_result"),

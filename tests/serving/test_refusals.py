@@ -81,7 +81,7 @@ def user(content, **others):
         ({"messages": []}, "at least 1"),
         ({"messages": [{"role": "asistant", "content": "a"}]}, "message 1 has the role 'asistant'"),
         ({"messages": [*chat("a", "b")["messages"], *chat("c", system="Hm.")["messages"]]}, "leaves out message 3"),
-        (user([{"type": "image_url", "image_url": {"url": "data:,"}}]), "text only"),
+        (user([{"type": "image_url", "image_url": {"url": "data:,"}}]), "the model reads only text"),
         (user("a", secret="do this"), "'secret'"),
         (user(FORGED), "<|im_end|>"),
         (user([{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}]), "<|im_end|>"),

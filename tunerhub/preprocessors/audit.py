@@ -42,7 +42,8 @@ def _few_answers(train: Examples) -> Iterator[Finding]:
     """Whether different prompts have the same few short answers, by a sample of them."""
     records = train.records
     are_short = (records["targets"] <= _LABEL_TOKENS) & (records["targets"] < records["length"] - 1)
-    if len(train) < _FEWEST_ROWS or not are_short.all() or records["extras_size"].any() or train.are_pairs:
+    is_plain = not (records["extras_size"].any() or train.are_pairs or train.has_images)
+    if len(train) < _FEWEST_ROWS or not (are_short.all() and is_plain):
         return
     sample = train.select(np.unique(np.linspace(0, len(train) - 1, _SAMPLED_ANSWERS).astype(int)))
     answers = {example.labels[example.labels != IGNORE].tobytes() for example in sample}

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from tunerhub.component import Mark
 from tunerhub.data.examples import Example
+from tunerhub.data.rows import column_key
 from tunerhub.data.stats import DataStats
 from tunerhub.errors import RowError
 from tunerhub.preprocessors import adapting, image_chats, questions, samples, shapes, unshown
@@ -17,6 +18,7 @@ from tunerhub.preprocessors.base import Preprocessor, RowPrompt, Tools
 from tunerhub.preprocessors.calls import read_tools
 from tunerhub.preprocessors.conversations import NO_TEMPLATE, ChatEncoder, read_conversation
 from tunerhub.preprocessors.image_chats import ImageEncoder
+from tunerhub.preprocessors.keys import IMAGES
 from tunerhub.preprocessors.labelling import SOME_WORD
 from tunerhub.preprocessors.messages import Conversation, Message
 from tunerhub.preprocessors.prelude import Template
@@ -79,7 +81,7 @@ class Chat(Preprocessor):
         return ImageEncoder(self.chat_encoder, self, self.processor)
 
     def _report_unshown_images(self, row: dict[str, Any], conversation: Conversation) -> None:
-        if self.processor and not conversation.images:
+        if self.processor and not (conversation.images or set(IMAGES) & set(map(column_key, self.options.ignore))):
             named = [*shapes.columns_in(self.options.src_txt), *shapes.columns_in(self.options.tgt_txt)]
             self.findings.update(("warning", finding) for finding in unshown.findings(row, conversation, named))
 

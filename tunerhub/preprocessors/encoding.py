@@ -18,7 +18,7 @@ from tunerhub.data.sources import Opened
 from tunerhub.data.stats import LOSSES, DataStats, Level
 from tunerhub.data.store import Writer
 from tunerhub.errors import RowError, UserError
-from tunerhub.preprocessors import cells
+from tunerhub.preprocessors import cells, image_chats
 from tunerhub.preprocessors.base import Preprocessor, PreprocessorPlugin
 from tunerhub.preprocessors.long_text import Joiner
 from tunerhub.preprocessors.workers import map_in_order
@@ -67,6 +67,10 @@ class DataEncoder:
         except (TypeError, UnicodeError):
             refuse_half_characters(row.data)
             raise
+        has_lost_images = examples and not any(example.images for example in examples)
+        if has_lost_images and ("note", image_chats.NOTE) in self.preprocessor.findings:
+            name = type(self.preprocessor).__name__
+            raise RowError(f"the preprocessor {name} keeps an image's tokens, but not the example's `images`")
         return list(map(self.finished, examples))
 
     def finished(self, example: Example) -> Example:

@@ -48,7 +48,8 @@ class ImageEncoder(ChatEncoder):
     def encode(self, conversation: Conversation, train_on: TrainOn | None = None) -> Encoded:
         self._read_images(conversation)
         encoded = super().encode(conversation, train_on)
-        encoded.findings.add(("note", NOTE))
+        if any(example.images for example in encoded.examples):
+            encoded.findings.add(("note", NOTE))
         return encoded
 
     def prompt_of(self, conversation: Conversation) -> RowPrompt:

@@ -23,7 +23,7 @@ def findings(row: Mapping[str, Any], conversation: Conversation, used: Collectio
     for name, value in row.items():
         column, first = column_key(name), value[0] if isinstance(value, list) and value else value
         if _COLUMN.search(column) and column not in used and isinstance(first, str) and _FILE.match(first):
-            yield f"{_NO_IMAGE}its column {column!r} names one. Rename that to `images`, or add it to preprocessor.ignore"
+            yield f"{_NO_IMAGE}its column {column!r} names one. Rename it `images`, or add it to preprocessor.ignore"
 
 
 def check(stats: DataStats, has_images: bool, most: float) -> None:
