@@ -158,6 +158,13 @@ def ollama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def seeing(tmp_path_factory):
     """Gives the folder of a family's tiny image-text model."""
+    import transformers
     from image_support import tiny_seeing_model
 
-    return functools.cache(lambda family: tiny_seeing_model(tmp_path_factory.mktemp(family), family))
+    @functools.cache
+    def folder_of(family):
+        if family == "smolvlm" and getattr(transformers.Idefics3ImageProcessorPil, "is_dummy", False):
+            pytest.skip("this release of transformers needs torchvision for SmolVLM's processor")
+        return tiny_seeing_model(tmp_path_factory.mktemp(family), family)
+
+    return folder_of

@@ -148,7 +148,7 @@ def test_serve_takes_only_the_images_that_a_request_holds(run, dead_url):
 def test_an_exports_card_answers_about_an_image(succeeds, run, flags, capsys):
     assert "with an image and without" in " ".join(succeeds("export", run, "--to", "out", *flags).split())
     shutil.copy(saved_picture(1), "photo.jpg")
-    [code] = blocks(Path("out/README.md"), "python")
+    [code] = blocks(Path("out/README.md").absolute(), "python")
     exec(code.replace("What does this show?", QUESTION), {})
     assert capsys.readouterr().out.strip() == "the dog"
     assert "pipeline_tag: image-text-to-text" in Path("out/README.md").read_text()

@@ -159,9 +159,9 @@ SAME = {
             ("projector", "llava", 1, FULL, {"tuner.vision": "projector"}),
             ("tower", "qwen2_5_vl", 2, FULL | ALL, ADAMW),
             ("frozen", "smolvlm", 3, FEW, FINISH),
-            ("tower", "llava", 3, FULL | ALL, RECOMPUTED),
+            ("tower", "llava", 3, FULL | ALL, RECOMPUTED | ADAMW),
             ("padded", "gemma3", 3, FEW, {"tuner.vision": "projector"} | RECOMPUTED),
-            ("hybrid", "qwen3_5", 3, FULL | ALL, ADAMW),
+            ("hybrid", "qwen3_5", 3, FULL | ALL, {}),
             ("dpo", "qwen2_5_vl", 3, FEW | ALL, {"trainer.type": "dpo"}),
         )
     },

@@ -119,6 +119,12 @@ def test_a_caption_is_the_answer_to_the_image_or_to_a_fixed_question(base):
     assert_is_the_plain_row(base, data, {"preprocessor.src_txt": f"<image>{QUESTION}"})
 
 
+def test_a_file_of_one_row_with_as_many_images_as_messages_is_one_row(base):
+    row = row_of("<image><image>", ANSWER, images=["a.png"] * 2)
+    [example] = prepared(base, write_rows("data/rows.jsonl", [row])).train
+    assert len(example.images) == 2
+
+
 def test_parts_may_name_the_rows_images_by_index(base):
     first, second = saved_picture(0), saved_picture(1, (24, 64))
     row = with_parts({"type": "image", "index": 1}, {"type": "image", "index": 0}, images=[first, second])

@@ -223,7 +223,7 @@ def test_named_columns_are_those_of_the_file(llama):
         ({"toolResult": {"content": [{"video": {"format": "mp4"}}]}}, "a result with video, but"),
         ({"executableCode": {"code": "1"}}, "is not a part with a type"),
         ({"type": "document", "source": {"data": "text"}}, "a part of type 'document'"),
-        ({"type": "thinking", "thinking": "Hmm."}, "expected text or tool_result"),
+        ({"type": "thinking", "thinking": "Hmm."}, "expected text, image or tool_result"),
         ({"functionResponse": {"name": "f", "response": {}, "scheduling": "SILENT"}}, "the key 'scheduling'"),
     ],
 )

@@ -11,7 +11,7 @@ from torch import Tensor
 from tunerhub.data import photos
 from tunerhub.export import prompting
 from tunerhub.export.check import Behaviour, Probe
-from tunerhub.forward.images import made_up
+from tunerhub.forward.images import NARROW, made_up
 from tunerhub.models import processor_files
 from tunerhub.models.placement import Placement, autocast
 from tunerhub.preprocessors.base import Preprocessor
@@ -21,7 +21,6 @@ from tunerhub.preprocessors.pictures import PLACEHOLDER
 from tunerhub.preprocessors.renderer import on_date
 
 _QUESTION = "What does this show?"
-_SIZE = (224, 56)
 
 
 class ImageProbe(Probe):
@@ -31,7 +30,7 @@ class ImageProbe(Probe):
         super().__init__(preprocessor, limit, placement)
         assert isinstance(preprocessor, Chat) and preprocessor.processor
         self.processor = processor = preprocessor.processor
-        photo = photos.decode(made_up(processor, _SIZE, seed=0).read())
+        photo = photos.decode(made_up(processor, NARROW, seed=0).read())
         self.photo = photos.within(photo, processor.max_pixels or photos.MAX_PIXELS)
         asked = Conversation([{"role": "user", "content": PLACEHOLDER + _QUESTION, "images": [self.photo]}])
         self.encoder = preprocessor.encoder_for(asked)

@@ -20,8 +20,7 @@ from tunerhub.forward.scorer import ForwardPath, Scorer
 from tunerhub.models import parts
 from tunerhub.models.placement import is_out_of_memory
 
-# They are narrow, so that a processor that cuts images into tiles makes few.
-_SIZES = ((224, 56), (56, 280))
+_SIZES = (images.NARROW, (56, 280))
 _ANSWER = " It shows patches of colour."
 _TARGETS = 4
 

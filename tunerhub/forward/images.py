@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from functools import wraps
+from functools import cached_property, wraps
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,9 @@ from tunerhub.models import parts
 from tunerhub.models.pixels import PixelLoader
 from tunerhub.models.placement import sent
 from tunerhub.models.processor import Processed, Processor, by_token
+
+NARROW = (224, 56)
+"""A size of which a processor that cuts images into tiles makes few."""
 
 _features: ContextVar[Any] = ContextVar("features", default=None)
 
@@ -79,6 +82,17 @@ class Vision:
         self.loader.expect(image for _, image in placed)
         return self._shown(placed, self._processed(placed), shape, shares)
 
+    def run_idle(self) -> Tensor | None:
+        """Run the tower on a made-up image. If it trains, returns a zero through which its weights get gradients."""
+        features = self._run_tower(self._on_device([self._stand_in]))
+        tensors = [tensor for name in _read_fields(features) for tensor in _tensors_in(features[name])]
+        zeros = [tensor.float().mul(0).sum().to(self._device) for tensor in tensors if tensor.requires_grad]
+        return torch.stack(zeros).sum() if zeros else None
+
+    @cached_property
+    def _stand_in(self) -> Processed:
+        return self.processor.process(made_up(self.processor, NARROW, seed=0))
+
     @property
     def _device(self) -> torch.device:
         return next(self._model.get_input_embeddings().parameters()).device
@@ -92,7 +106,7 @@ class Vision:
     ) -> Shown:
         any_rank_has_images = self._in_step and any(ranks.gather(bool(placed)))
         if not placed:
-            return self._idle() if any_rank_has_images else Shown({})
+            return Shown({}, idle=self.run_idle() if any_rank_has_images else None)
         every = [processed[image.digest] for _, image in placed]
         inputs = self._on_device(every)
         if shares and len(processed) < len(every):
@@ -112,12 +126,6 @@ class Vision:
             raise Unsupported("it has no get_image_features")
         with torch.set_grad_enabled(self.trains and torch.is_grad_enabled()):
             return self._tower(**_accepted(self._tower, inputs), return_dict=True)
-
-    def _idle(self) -> Shown:
-        features = self._run_tower(self._on_device([self.processor.process(made_up(self.processor, (112, 112), 0))]))
-        tensors = [tensor for name in _read_fields(features) for tensor in _tensors_in(features[name])]
-        zero = sum(tensor.float().sum() * 0 for tensor in tensors if tensor.requires_grad)
-        return Shown({}, None, zero if isinstance(zero, Tensor) else None)
 
     def _feature_counts(self, processed: Sequence[Processed]) -> list[int]:
         token = self._model.config.image_token_id

@@ -120,7 +120,7 @@ class Scorer:
         else:
             rows = readout.read(chosen.float(), targets, inputs, once=False)
         if shown.idle is not None:
-            rows = rows + shown.idle
+            rows = rows + shown.idle.to(rows.device)
         return rows.index_select(0, sent(spread.ravel(), rows.device)), output
 
     def _shown(self, batch: Batch) -> Shown:

@@ -68,6 +68,7 @@ class Executor:
         has_images = any(examples.has_images for examples in data)
         self.vision = Vision(model, processor, engine.sharding.stage) if processor and has_images else None
         self._next_images: list[Image] = []
+        self._tower_is_idle = False
         longest = max(examples.longest for examples in data)
         path = self._choose_path(data, longest)
         self.threads = usable_threads(model, path, engine.device, engine.sharding)
@@ -93,6 +94,8 @@ class Executor:
         count = self.trainer.count(examples)  # Of the whole update, on all ranks.
         # With none to compute, the optimizer still takes its step, by a gradient of zero.
         computed = list(filter(self.trainer.has_gradient, examples)) or [min(examples, key=len)]
+        # A tower that got no image has a gradient of zero, as an idle expert has, so that all engines step alike.
+        self._tower_is_idle = bool(self.vision and self.vision.trains) and not any(each.images for each in computed)
         while True:
             plan = self._plan_passes(computed)
             sums = self._try_gradients(count, plan, step)
@@ -115,7 +118,7 @@ class Executor:
             self.scorer.set_recomputing(this.recomputes)
             seed(this.number)
             self.engine.begin_pass(this.is_last)
-            loss, measures = self.engine.call(partial(self._loss, this.batch, readout))
+            loss, measures = self.engine.call(partial(self._loss, this, readout))
             weight = 0 if this.is_filler else 1
             loss = loss * weight / count  # A sum, never a mean of means.
             # Where the loss isn't finite its gradients may still be, and must not count as sound.
@@ -132,9 +135,13 @@ class Executor:
                 raise
             return None  # Leaving this block lets go of the failed pass's tensors.
 
-    def _loss(self, batch: Batch, readout: Readout) -> tuple[Tensor, dict[str, Tensor]]:
+    def _loss(self, this: Pass, readout: Readout) -> tuple[Tensor, dict[str, Tensor]]:
+        batch = this.batch
+        zero = self.vision.run_idle() if self.vision and self._tower_is_idle and this.is_last else None
         scores = self.scorer(batch, readout)
         loss = self.trainer.loss(scores)
+        if zero is not None:
+            loss = loss + zero.to(loss.device)
         if scores.router_loss is not None:
             loss = loss + self.trainer.options.router_loss * self.trainer.count(batch.examples) * scores.router_loss
         with torch.no_grad():

@@ -111,6 +111,8 @@ def _from_data_frame(value: dict[str, Any], request: Request) -> list[Any] | Non
     ):
         return [{column: part[index] for column, part in value.items()} for index in parts[0]]
     if all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
-        one_row = all(item and isinstance(item[0], int | dict) for item in parts)
+        # A row may have as many images as messages.
+        telling = [part for key, part in value.items() if column_key(key) != "images"]
+        one_row = all(item and isinstance(item[0], int | dict) for item in telling)
         return None if one_row else [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)]
     return None
