@@ -10,6 +10,7 @@ from support import PLAIN_SGD, textbook, textbook_example, textbook_loss, train,
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from tunerhub import UserError
+from tunerhub.models import parts
 from tunerhub.preprocessors import unshown
 from tunerhub.testing import tiny_model
 
@@ -62,6 +63,12 @@ def test_an_adapter_is_on_the_language_model_under_the_sources_names(base, chats
     loss = textbook_loss(model, [textbook_example(tokenizer, row) for row in chats])
     assert loss.item() == pytest.approx(result.metrics["eval_loss"], rel=1e-5)
     assert (result.model_dir / "preprocessor_config.json").read_text() == PROCESSOR
+
+
+def test_a_checkpoint_may_leave_a_tower_out():
+    model = AutoModelForImageTextToText.from_pretrained(tiny_model("base", "gemma3", **KINDS["gemma3"]))
+    model.model.audio_tower = None  # As in Gemma 4's larger sizes.
+    assert model.lm_head in parts.language_model(model)
 
 
 def test_text_that_mentions_an_image_stops_a_new_run_but_not_one_that_has_begun(base, chats, monkeypatch):

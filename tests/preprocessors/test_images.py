@@ -177,6 +177,14 @@ def test_a_bad_row_is_named_before_any_weights_load(base, row, cause):
         train("light", data)
 
 
+def test_an_image_folders_captions_are_not_trained_as_documents(base):
+    picture(1).save("data/b.webp")
+    write_rows("data/metadata.jsonl", [{"file_name": "a.png", "text": ANSWER}])
+    with pytest.raises(UserError, match="its column 'file_name' names one"):
+        prepared(base, "data")
+    assert prepared(base, [{"name": "data", "columns": {"file_name": "images"}}]).train.has_images
+
+
 def test_in_data_without_images_a_rare_placeholder_is_text(base, chats):
     assert len(prepared(base, [*chats * 3, chat("What does <image> do in SVG?", "a")]).train) == 28
 

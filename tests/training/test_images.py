@@ -106,6 +106,29 @@ def test_the_other_tuners_train_the_tower_and_save_what_they_measured(seeing, fa
     assert loss.item() == pytest.approx(result.metrics["eval_loss"], rel=1e-5)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bf16_is_near_the_textbook_and_keeps_its_path(seeing, family, device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA device")
+    base, rows = seeing(family), picture_rows()[:4]
+    result = train(base, rows, PLAIN_SGD, {"model.dtype": "bf16", "train.device": device, "tuner.vision": "all"})
+    assert metrics()[0]["loss"] == pytest.approx(
+        textbook_loss(load(base), stock_processor(base), rows).item(), rel=0.02
+    )
+    assert result.summary["path"] == ("packed path" if family in PACKED else "plain path, chunked head")
+
+
+@pytest.mark.parametrize("family", PACKED)
+def test_passes_in_threads_behind_a_shared_prefix_are_the_textbooks(seeing, family, divided):
+    base, rows = seeing(family), picture_rows()[4:]
+    result = train(base, rows, PLAIN_SGD, {"tuner": {"type": "full", "vision": "all"}})
+    assert divided[0].prefix and (len(divided[0].queues) == 2 or family == "llava")  # Its tower leaves hooks behind.
+    expected = load(base)
+    textbook(expected, stock_processor(base), rows)
+    assert weight_gap(load(result.model_dir), expected) < 1e-5
+
+
 def pair_rows():
     """Two have the same text and other images."""
     rows = [row for row in picture_rows() if len(row["messages"]) < 4][:4]

@@ -109,7 +109,7 @@ class Builder:
         for examples in data.sets:
             check_examples(self.settings, examples)
         if not has_begun:  # Its examples can't change any more.
-            unshown.check(data.stats, data.train.has_images, self.settings.dataset.max_dropped)
+            unshown.check(data.stats, any(rows.has_images for rows in data.sets), self.settings.dataset.max_dropped)
         vision = getattr(self.settings.tuner.options, "vision", "frozen")
         if vision != "frozen" and not data.train.has_images:
             raise UserError(f"tuner.vision = {vision!r}, but no training row has an image to learn from.")

@@ -20,7 +20,7 @@ from tunerhub.generation.stopping import also_stop_on
 from tunerhub.metrics.base import Evaluation
 from tunerhub.models.quiet import quiet_libraries
 from tunerhub.models.source import COLUMN_OPTIONS, are_other_weights
-from tunerhub.preprocessors import audit, pipeline
+from tunerhub.preprocessors import audit, pipeline, unshown
 from tunerhub.runs.folder import RunFolder
 from tunerhub.runs.saved import ROWS_IN_PYTHON, SavedConfig
 from tunerhub.training import evaluation
@@ -178,6 +178,7 @@ def _examples(saved: SavedModel) -> Examples:
         if not options.val:
             raise UserError("there is nothing to evaluate on. Name some with --data.")
         examples, stats = pipeline.validation(saved.settings, saved.encoder)
+        unshown.check(stats, examples.has_images, most=1)
         audit.announce(stats.findings)
         return examples
     recorded = run.saved_summary().audit.val_fingerprint

@@ -16,6 +16,7 @@ _TOOLING = {
     *(".py", ".pyc", ".sh", ".ipynb", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".log", ".lock", ".bak", ".db"),
     *(".md5", ".sha1", ".sha256", ".crc", ".cff"),
 }
+_NEWER_IMAGES = {".webp", ".avif", ".heic"}  # Python's own table of types may lack them.
 _SPLIT_AT_START = re.compile(r"(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval(uation)?)(?![a-z])")
 
 
@@ -27,7 +28,11 @@ def may_be_data(relative: Path) -> bool:
 def holds_no_rows(file: Path) -> bool:
     """Whether it is a script, a setting, a checksum, a marker such as Spark's _SUCCESS, or a picture or sound."""
     kind = mimetypes.guess_type(file.name)[0] or ""
-    return file.suffix.lower() in _TOOLING or file.name.startswith("_") or kind.startswith(("image", "audio", "video"))
+    return (
+        file.suffix.lower() in _TOOLING | _NEWER_IMAGES
+        or file.name.startswith("_")
+        or kind.startswith(("image", "audio", "video"))
+    )
 
 
 def glob_matches(names: Iterable[str], pattern: str) -> list[str]:

@@ -12,7 +12,8 @@ from torch import Tensor
 from tunerhub import console
 from tunerhub.data import packing
 from tunerhub.data.examples import IGNORE, Example
-from tunerhub.errors import UserError, cause
+from tunerhub.data.images import Image
+from tunerhub.errors import RowError, UserError, cause
 from tunerhub.forward import attention, images, probe
 from tunerhub.forward.attention import Unsupported
 from tunerhub.forward.images import Vision
@@ -57,17 +58,23 @@ class _ImageProbe(probe.Probe):
         processor = vision.processor
         first, second = (images.made_up(processor, size, seed) for seed, size in enumerate(_SIZES))
         token = processor.token
-        rows = {f"See: {token}{_ANSWER}": [first], f"See: {token} And then {token}{_ANSWER}": [second, first]}
-        self._inputs = {}
-        for text, shown in rows.items():
-            inputs = processor.whole(text, shown)
-            ids = inputs["input_ids"][0].numpy()
-            labels = np.where(np.arange(len(ids)) < len(ids) - _TARGETS, IGNORE, ids)
-            self._inputs[Example(ids, labels, images=processor.placed(shown, ids.tolist()))] = inputs
+        self._inputs: dict[Example, dict[str, Tensor]] = {}
+        self._add(f"See: {token}{_ANSWER}", [first])
+        try:
+            self._add(f"See: {token} And then {token}{_ANSWER}", [second, first])
+        except RowError:  # Its processor treats several images in another way, and such rows are refused.
+            self._add(f"See: {token}{_ANSWER}", [second])
+            self._add(f"See this: {token}{_ANSWER}", [first])
         self.examples = list(self._inputs)
         self._stock: dict[int, Tensor] = {}
         self._positions: list[Tensor | None] = []
         """What the language model was given, call after call."""
+
+    def _add(self, text: str, shown: list[Image]) -> None:
+        inputs = self.vision.processor.whole(text, shown)
+        ids = inputs["input_ids"][0].numpy()
+        labels = np.where(np.arange(len(ids)) < len(ids) - _TARGETS, IGNORE, ids)
+        self._inputs[Example(ids, labels, images=self.vision.processor.placed(shown, ids.tolist()))] = inputs
 
     def problem(self, path: ForwardPath, passes: list[list[Example]]) -> str | None:
         try:

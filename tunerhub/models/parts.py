@@ -105,7 +105,7 @@ def language_model(model: PreTrainedModel) -> set[nn.Module]:
     if model.config.model_type not in MULTIMODAL and not model.config.is_encoder_decoder:
         return set(model.modules())
     towers = [model.get_encoder(modality) for modality in ("image", "video", "audio")]
-    towers = [tower for tower in towers if tower not in (model, model.base_model)]
+    towers = [tower for tower in towers if tower not in (None, model, model.base_model)]
     text = [model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()]
     text += head_modules(model).values()
     if model.config.is_encoder_decoder:
@@ -129,7 +129,7 @@ def vision_modules(model: PreTrainedModel) -> set[nn.Module]:
 def projector(model: PreTrainedModel) -> set[nn.Module]:
     """What turns the tower's output into the language model's input."""
     tower = model.get_encoder("image")
-    inside = () if tower in (model, model.base_model) else tower.named_modules()
+    inside = () if tower in (None, model, model.base_model) else tower.named_modules()
     own = {module for name, module in inside if not any(word in name for word in _PROJECTORS)}
     return vision_modules(model) - own
 

@@ -19,6 +19,7 @@ from tunerhub.data.images import Image
 from tunerhub.errors import RowError, RunError, cause
 from tunerhub.models import processor_files
 
+_MOST_SIZES = 512
 _TEXT_INPUTS = ("input_ids", "attention_mask")
 
 
@@ -75,9 +76,12 @@ class Processor:
 
     def expansion(self, image: Image) -> Expansion:
         size = image.width, image.height
-        if size not in self._expansions:
-            self._expansions[size] = self._process(photos.decode(image.read())).expansion
-        return self._expansions[size]
+        expansion = self._expansions.get(size)
+        if expansion is None:
+            if len(self._expansions) >= _MOST_SIZES:
+                self._expansions.clear()
+            expansion = self._expansions[size] = self._process(photos.decode(image.read())).expansion
+        return expansion
 
     def expanded(self, text: str, given: Sequence[Image]) -> str:
         """The text with each image's token expanded. It may end before the last of the images."""

@@ -52,6 +52,7 @@ class Auto(Chat):
         with keys.accounting(self.options.ignore):  # A provider's row may have keys to ignore.
             kind = self.kind_of(row)
         if kind == TEXT:
+            self._report_unshown_images(row, Conversation([]))
             return self.record(self._text_encoder.encode(row, self.length, self.reserved))
         if kind == TOKENS:
             return self.record(self._token_encoder.encode(row))
