@@ -31,6 +31,7 @@ from support import chat, pairs, prepared, train, trained_runs, write_rows
 import tunerhub
 from tunerhub import UserError
 from tunerhub.data import packing
+from tunerhub.preprocessors import encoding, row_stream
 
 QUESTION, ANSWER = "What is this?", "a fox"
 PNG = file_of(picture(0))
@@ -187,6 +188,16 @@ def test_an_image_folders_captions_are_not_trained_as_documents(base):
 
 def test_in_data_without_images_a_rare_placeholder_is_text(base, chats):
     assert len(prepared(base, [*chats * 3, chat("What does <image> do in SVG?", "a")]).train) == 28
+
+
+def test_rows_that_hold_images_are_encoded_a_few_at_a_time(base, monkeypatch):
+    sizes, encode = [], encoding.DataEncoder._encode_batch
+    monkeypatch.setattr(row_stream, "BATCH_BYTES", 3 * len(PNG))
+    monkeypatch.setattr(
+        encoding.DataEncoder, "_encode_batch", lambda *given: sizes.append(len(given[1])) or encode(*given)
+    )
+    assert len(prepared(base, [SHAPES["ms-swift"] | {"images": [PNG]}] * 7).train) == 7
+    assert sizes == [3, 3, 1]
 
 
 def test_urls_are_fetched_when_asked_and_kept(base):

@@ -13,7 +13,7 @@ from support import chat, conversations, pairs, prepared, write_rows
 
 import tunerhub
 from tunerhub import UserError
-from tunerhub.preprocessors import audit, encoding, pipeline, workers
+from tunerhub.preprocessors import audit, encoding, pipeline, row_stream, workers
 from tunerhub.preprocessors.templates import BUILT_IN
 from tunerhub.testing import tiny_tokenizer
 
@@ -146,7 +146,7 @@ def test_a_cache_that_cannot_be_written_is_only_a_note(llama, chats, capsys):
 def test_workers_give_what_one_process_gives(llama, monkeypatch):
     rows, cfg = conversations(60), {"preprocessor.sequence_length": 50, "dataset.max_dropped": 1}
     alone = prepared(llama, rows, cfg)
-    monkeypatch.setattr(encoding, "BATCH_ROWS", 3)
+    monkeypatch.setattr(row_stream, "BATCH_ROWS", 3)
     monkeypatch.setattr(workers, "SERIAL_BATCHES", 0)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2})
     together = prepared(llama, rows, cfg)

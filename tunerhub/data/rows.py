@@ -43,6 +43,8 @@ class Row(NamedTuple):
     """The row is a whole text file, so its windows may go to different sides of a validation split."""
     folder: Path = Path()
     """That of its file, where its images' relative paths start."""
+    size: int = 0
+    """In characters and bytes, once that has been counted."""
 
 
 class Number(float):
@@ -114,9 +116,10 @@ def too_deep(place: Place) -> UserError:
     return UserError(f"{place}: the row is nested deeper than the limit of {MAX_DEPTH} levels.")
 
 
-def check_limits(value: object, place: Place) -> None:
+def check_limits(value: object, place: Place) -> int:
+    """Returns how many characters and bytes it has."""
     level = [value]
-    size = 0
+    size = file_bytes = 0
     for _ in range(MAX_DEPTH + 1):
         below: list[object] = []
         for item in level:
@@ -126,9 +129,11 @@ def check_limits(value: object, place: Place) -> None:
                 below += item.values()
             elif isinstance(item, list):
                 below += item
+            elif isinstance(item, bytes):
+                file_bytes += len(item)
         if size + len(below) > MAX_ROW_CHARACTERS:
             raise too_long(place)
         if not below:
-            return
+            return size + file_bytes
         level = below
     raise too_deep(place)

@@ -1,10 +1,9 @@
 """Encoding all the rows of one side of the data, in batches, on every core."""
 
 import json
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
-from itertools import chain, groupby, islice
+from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -16,18 +15,13 @@ from tunerhub.data.image_reader import Stamp
 from tunerhub.data.rows import Place, Row, check_limits
 from tunerhub.data.sources import Opened
 from tunerhub.data.stats import LOSSES, DataStats, Level
-from tunerhub.data.store import Writer
+from tunerhub.data.store_files import Writer
 from tunerhub.errors import RowError, UserError
-from tunerhub.preprocessors import cells, image_chats
+from tunerhub.preprocessors import cells, image_chats, row_stream
 from tunerhub.preprocessors.base import Preprocessor, PreprocessorPlugin
 from tunerhub.preprocessors.long_text import Joiner
+from tunerhub.preprocessors.row_stream import Sourced
 from tunerhub.preprocessors.workers import map_in_order
-
-BATCH_ROWS = 256
-_ROWS_THAT_DECIDE = 64
-
-Sourced = tuple[int, Row]
-"""A row, after the index of its source."""
 
 
 class _EncodedRow(NamedTuple):
@@ -88,11 +82,10 @@ class DataEncoder:
         rows = self._read(sources, stats)
         for name, plugin in self.plugins.items():
             if type(plugin).edit_rows is not PreprocessorPlugin.edit_rows:
-                rows = _edited_rows(name, plugin, rows, stats)
+                rows = row_stream.edited(name, plugin, rows, stats)
         ignored = self.preprocessor.options.ignore
         rows = ((source, row._replace(data=cells.without(row.data, ignored))) for source, row in rows)
-        uniform = _of_one_kind(rows, self.preprocessor)
-        batches = iter(lambda: list(islice(uniform, BATCH_ROWS)), [])
+        batches = row_stream.batches(row_stream.of_one_kind(rows, self.preprocessor))
         for encoded, batch_stats, stamps in map_in_order(self._encode_batch, batches):
             writer.watch(stamps)
             stats.add(batch_stats)
@@ -102,10 +95,10 @@ class DataEncoder:
     def _read(self, sources: Sequence[Opened], stats: DataStats) -> Iterator[Sourced]:
         for index, source in enumerate(sources):
             for row in source.rows():
-                check_limits(row.data, row.place)
+                size = check_limits(row.data, row.place)
                 if row.problem or not all(map(is_blank, row.data.values())):
                     stats.rows += 1
-                    yield index, row
+                    yield index, row._replace(size=size)
             for level, message in source.findings:
                 stats.count(level, message, first="", rows=0)
 
@@ -237,60 +230,6 @@ def _whole(sides: list[Example]) -> Example:
 def is_blank(value: object) -> bool:
     """Spreadsheets and data frames leave rows with nothing in them, which are not rows of data."""
     return cells.is_null(value) or (isinstance(value, str) and not value)
-
-
-def _edited_rows(name: str, plugin: PreprocessorPlugin, rows: Iterator[Sourced], stats: DataStats) -> Iterator[Sourced]:
-    """A plugin sees plain dicts. What it yields takes the place of the row that it saw last."""
-    unreadable: list[Sourced] = []
-    last_source, last_row = 0, Row(Place(name, 0), {})
-    taken = yielded = 0
-    first_removed = None
-
-    def feed() -> Iterator[dict[str, Any]]:
-        nonlocal last_source, last_row, taken, first_removed
-        for source, row in rows:
-            if row.problem:
-                unreadable.append((source, row))
-                continue
-            last_source, last_row = source, row
-            taken += 1
-            plugin.folder = row.folder
-            yield row.data
-            if first_removed is None and yielded < taken:
-                first_removed = row.place
-
-    for data in plugin.edit_rows(feed()):
-        yield from unreadable
-        unreadable.clear()
-        yielded += 1
-        yield last_source, last_row._replace(data=data)
-    yield from unreadable
-    if yielded < taken:
-        stats.count("removed", f"removed by {name}", first_removed or last_row.place, taken - yielded)
-
-
-def _of_one_kind(rows: Iterator[Sourced], preprocessor: Preprocessor) -> Iterator[Sourced]:
-    """A row that lacks a column must not train as something else, so it must be of its file's usual kind."""
-    for (source, _), file_rows in groupby(rows, lambda sourced: (sourced[0], sourced[1].place.origin)):
-        judged = ((row, _kind(row, preprocessor)) for _, row in file_rows)
-        first = list(islice(judged, _ROWS_THAT_DECIDE))
-        counts = Counter(kind for _, kind in first if kind)
-        usual = max(counts, key=counts.__getitem__, default=None)
-        for row, kind in chain(first, judged):
-            if usual and kind and kind != usual:
-                problem = (
-                    f"the row is {kind}, with the columns {', '.join(map(str, row.data))}, but the rows around it are "
-                    f"{usual}. Mend its columns, or put each kind of row in a file of its own"
-                )
-                row = row._replace(problem=problem)
-            yield source, row
-
-
-def _kind(row: Row, preprocessor: Preprocessor) -> str | None:
-    try:
-        return None if row.problem else preprocessor.kind_of(row.data)
-    except RowError:
-        return None  # Encoding the row raises it again, with its place.
 
 
 def _joined(rows: Iterator[_EncodedRow], length: int) -> Iterator[_EncodedRow]:

@@ -26,8 +26,8 @@ def read(request: Request) -> Iterator[Row]:
     try:
         with reading(request.path):
             folder = request.path.parent
-            for place, data, problem, divisible, _ in _read(request):
-                yield Row(place, data, problem, divisible, folder)
+            for row in _read(request):
+                yield Row(row.place, row.data, row.problem, row.divisible, folder)
     except MemoryError:
         # Arrow unpacks a batch whole, and tells its size only afterwards.
         raise UserError(
