@@ -97,7 +97,8 @@ def test_predict_reads_paths_beside_its_file_and_goes_on_after_a_bad_image(succe
 
 def test_chat_takes_images_by_flag_and_by_command(succeeds, cli, run, monkeypatch):
     assert succeeds("chat", run, "--image", saved_picture(2), "--prompt", QUESTION).strip() == "a story"
-    lines = [f"/image {saved_picture(0)}", QUESTION, "/reset", f"/image '{saved_picture(1)}'", f"<image>{QUESTION}"]
+    picture(1).save("my photo.png")
+    lines = [f"/image {saved_picture(0)}", QUESTION, "/reset", r"/image my\ photo.png", f"<image>{QUESTION}"]
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
     assert succeeds("chat", run).splitlines() == ["the fox", "the dog"]
     status, _, err = cli("chat", run, "--image", "gone.png", "--prompt", QUESTION)
@@ -176,6 +177,17 @@ def test_an_export_that_prepares_images_otherwise_is_refused(cli, run, monkeypat
     monkeypatch.setattr("tunerhub.models.processor.Processor.files_to_save", other_mean)
     status, _, err = cli("export", run, "--merge", "--to", "out")
     assert status == 1 and "its logits differ" in err and not Path("out").exists()
+
+
+def test_a_fixed_question_goes_with_the_export(succeeds, seeing):
+    rows = [{"image": saved_picture(0), "text": "a fox"}]
+    train(seeing("llava"), rows, {"preprocessor.src_txt": f"<image>{QUESTION}"})
+    succeeds("export", "run", "--merge", "--to", "out")
+    assert f'prompt = "{QUESTION}"' in Path("out/README.md").read_text()
+    expected = stock_answer(
+        load("out"), stock_processor("out"), row_of(f"<image>{QUESTION}", images=[saved_picture(1)]), 6
+    )
+    assert tunerhub.predict("out", [{"image": saved_picture(1)}], max_new_tokens=6)[0]["prediction"] == expected
 
 
 def test_gguf_has_no_tower(cli, seeing):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import openpyxl
 import pytest
 from image_support import (
     FAMILIES,
@@ -165,6 +166,9 @@ def test_an_image_never_has_loss(base):
         (row_of("<image>", "a", images=[data_uri(picture(0, (900, 2)))]), "processor refuses an image of 900 × 2"),
         (row_of("<image>", "a", images=["http://127.0.0.1:1/a.png?key=1"]), r"a\.png', which is fetched only with"),
         (chat("What?", "a") | {"image_path": "a.png"}, "its column 'image_path' names one"),
+        (chat("What?", "a") | {"path": "a.png"}, "its column 'path' names one"),
+        (chat("What?", "a") | {"scan": "b.png"}, "nothing reads the column 'scan'.*rename it `images`"),
+        (chat("<img>a.png</img>What?", "a"), "a file's name in <img>"),
         (chat("<video>", "a") | {"videos": ["a.mp4"]}, "has 'videos', but tunerhub takes text and images"),
         (chat("<audio>", "a") | {"audios": ["a.wav"]}, "has 'audios', but tunerhub takes text and images"),
         (with_parts({"type": "video_url", "video_url": {"url": "a.mp4"}}), "a part of type 'video_url'"),
@@ -184,6 +188,31 @@ def test_an_image_folders_captions_are_not_trained_as_documents(base):
     with pytest.raises(UserError, match="its column 'file_name' names one"):
         prepared(base, "data")
     assert prepared(base, [{"name": "data", "columns": {"file_name": "images"}}]).train.has_images
+
+
+def test_each_source_may_have_its_own_folder_of_images(base):
+    saved_picture(1, folder="data/val")
+    Path("data/val/1-40x24.png").rename("data/val/a.png")
+    data = write_rows("data/rows.jsonl", [SHAPES["ms-swift"]])
+    cfg = {"dataset.val": [{"name": data, "image_folder": "val"}]}
+    assert prepared(base, data, cfg).val[0].images[0].read() == file_of(picture(1))
+    with pytest.raises(UserError, match="Keep either"):
+        prepared(base, data, cfg | {"dataset.image_folder": "data"})
+
+
+def test_a_picture_that_is_pasted_into_a_workbook_is_refused(base):
+    book = openpyxl.Workbook()
+    for row in (["image", "question", "answer"], [None, QUESTION, ANSWER]):
+        book.active.append(row)
+    book.active.add_image(openpyxl.drawing.image.Image("data/a.png"), "A2")
+    book.save("rows.xlsx")
+    with pytest.raises(UserError, match="row 2: its cell for 'image' is empty, and pictures that are pasted"):
+        prepared(base, "rows.xlsx")
+
+
+def test_a_fixed_question_about_no_image_is_refused(base):
+    with pytest.raises(UserError, match="has no image, but its text has <image>"):
+        prepared(base, [{"text": ANSWER}], {"preprocessor.src_txt": f"<image>{QUESTION}"})
 
 
 def test_in_data_without_images_a_rare_placeholder_is_text(base, chats):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -129,7 +130,7 @@ def chat(arguments: Namespace) -> None:
         if line.strip() == "/reset":
             conversation.reset()
         elif line.startswith("/image "):
-            _attach(conversation, line.removeprefix("/image ").strip().strip("'\""))
+            _attach(conversation, line.removeprefix("/image ").strip())
         elif is_turn and not sys.stdin.isatty():
             _turn(conversation, line)
         elif is_turn:
@@ -141,9 +142,14 @@ def chat(arguments: Namespace) -> None:
                 console.error(f"{error} /reset starts a new conversation.")
 
 
-def _attach(conversation: ChatSession, image: str) -> None:
+def _attach(conversation: ChatSession, typed: str) -> None:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    image = typed
+    if not os.path.lexists(typed):
+        with suppress(ValueError):
+            [image] = shlex.split(typed, posix=os.name != "nt")
     try:
-        conversation.attach(image)
+        conversation.attach(image.strip('"'))
     except UserError as error:
         if not sys.stdin.isatty():
             raise

@@ -92,6 +92,9 @@ class ChatSession:
             raise UserError("the prompt is not valid text in this terminal's encoding.")
         message: Message = {"role": "user", "content": text}
         if self.images:
+            places = text.count(pictures.PLACEHOLDER)
+            if places not in (0, len(self.images)):
+                raise UserError(f"the text has {places} {pictures.PLACEHOLDER}, but you gave {len(self.images)}.")
             [message] = pictures.placed([message], Columns(images=self.images))
         if self.open_calls:
             message |= {"role": "tool", "name": self.open_calls[0]["function"]["name"]}

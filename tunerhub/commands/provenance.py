@@ -202,7 +202,8 @@ def _remarks(folder: Path, saved: SavedModel, whole: bool, plugin: str | None, f
         remarks += _adapter_remarks(folder, saved)
     if form:
         shown = code(json.dumps(form, ensure_ascii=False))
-        remarks.append(f"It was trained on prompts of the form {shown}. Put your own text in place of the fields.")
+        fields = "" if shapes.is_fixed_question(form) else " Put your own text in place of the fields."
+        remarks.append(f"It was trained on prompts of the form {shown}.{fields}")
     affixes = _affixes(saved)
     if affixes:
         shown = code(json.dumps(affixes, ensure_ascii=False))

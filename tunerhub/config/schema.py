@@ -120,6 +120,8 @@ class Source(BaseOptions):
     """Read only this many rows."""
     weight: PositiveFloat = 1.0
     """How often an epoch sees each row: 2 repeats them, 0.5 takes half."""
+    image_folder: str | None = None
+    """Where the relative paths of its images start. If that is relative too, it starts at the data file's folder."""
     format: Literal["json", "csv", "text"] | None = None
     """How to read a text file, where its content doesn't tell."""
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None

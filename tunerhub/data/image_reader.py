@@ -40,6 +40,11 @@ class ImageReader:
     def begin_row(self, folder: Path) -> None:
         self.folder, self.stamps = folder, []
 
+    @property
+    def start(self) -> Path:
+        """Where relative paths start."""
+        return self.image_folder or self.folder or Path()
+
     def read(self, given: Any, number: int) -> Image:
         """`number` is the image's among those of its row."""
         name = f"image {number}"
@@ -77,7 +82,7 @@ class ImageReader:
         if len(path) > 4096 or "\0" in path:
             raise RowError(f"is neither a path nor a data URI in base64: {brief(text, 40)}")
         expanded = Path(path).expanduser() if path.startswith("~/") else Path(path)
-        return ((self.image_folder or self.folder) / expanded).absolute()
+        return (self.start / expanded).absolute()
 
     def _file(self, path: Path) -> bytes:
         self.stamps.append(stamp(path))

@@ -40,6 +40,8 @@ class Opened:
         unseen = set(map(column_key, self.source.columns))
         row = None
         for row in islice(self.read(), self.source.limit):
+            if self.source.image_folder:
+                row = row._replace(folder=row.folder / Path(self.source.image_folder).expanduser())
             if self.source.columns:
                 unseen -= set(map(column_key, row.data))
                 kept, moved = renamed(row.data, self.source)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from tunerhub.data.rows import ROLES
 from tunerhub.errors import RowError, brief, nearest, some
-from tunerhub.preprocessors import cells, keys, shapes
+from tunerhub.preprocessors import cells, keys, pictures, shapes
 from tunerhub.preprocessors.cells import Columns
 
 Kind = Literal["a document", "a conversation", "a pair", "token ids", "a text to score"]
@@ -187,6 +187,11 @@ def _question(columns: list[str], row: Columns, kind: Kind) -> str:
             f"{subject} may mark the answer as good or bad. To learn from both kinds, set trainer.type=kto, and to "
             f"predict that column, trainer.type=classify. For sft, keep only the rows with good answers, and {way_out}"
         )
+    first = value[0] if isinstance(value, list) else value
+    if column == "rejected_images":
+        return f"{subject} can't be used, since both sides of a pair get the same images. To do without it, {way_out}"
+    if kind != "a text to score" and isinstance(first, str) and pictures.FILE_NAME.match(first):
+        return f"nothing reads {subject}. To show that image to the model, rename it `images`. Otherwise {way_out}"
     known = None if column in shapes.KNOWN else nearest(column, (shapes.KNOWN | _ANSWERS) - {*row, "labels"})
     if others:
         subject += f", nor for {some(others, 8)}"

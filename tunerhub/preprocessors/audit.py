@@ -69,7 +69,8 @@ def describe_images(examples: Examples) -> str:
     records = examples.records
     count, tokens = int(records["images"].sum()), int(records["image_tokens"].sum())
     images = "1 image takes" if count == 1 else f"{count:,} images take"
-    return f"{images} {tokens:,} tokens, which is {tokens / records['length'].sum():.0%} of all"
+    sides = " on both sides of their pairs" if examples.are_pairs else ""
+    return f"{images} {tokens:,} tokens{sides}, which is {tokens / records['length'].sum():.0%} of all"
 
 
 def announce(audit: Iterable[Finding]) -> None:

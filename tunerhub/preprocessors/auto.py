@@ -39,7 +39,7 @@ class Auto(Chat):
     def kind_of(self, row: dict[str, Any]) -> str:
         source, target = self.options.src_txt, self.options.tgt_txt
         columns = shapes.read_row(row, source, target)
-        if pictures.has_images(columns) and "input_ids" not in columns:
+        if (pictures.has_images(columns) and "input_ids" not in columns) or shapes.is_fixed_question(source):
             return CHAT
         if source or target:
             unused = {*columns, *columns.nulls} - set(shapes.columns_in(source))

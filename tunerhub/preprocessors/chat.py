@@ -83,7 +83,8 @@ class Chat(Preprocessor):
     def _report_unshown_images(self, row: dict[str, Any], conversation: Conversation) -> None:
         if self.processor and not (conversation.images or set(IMAGES) & set(map(column_key, self.options.ignore))):
             named = [*shapes.columns_in(self.options.src_txt), *shapes.columns_in(self.options.tgt_txt)]
-            self.findings.update(("warning", finding) for finding in unshown.findings(row, conversation, named))
+            found = unshown.findings(row, conversation, named, self.image_reader.start)
+            self.findings.update(("warning", finding) for finding in found)
 
     def prompt_of(self, row: dict[str, Any]) -> RowPrompt:
         options = self.options

@@ -3,6 +3,7 @@
 A message with images lists them under `images`, and its text has `<image>` where each one stands.
 """
 
+import re
 from collections.abc import Mapping, Sized
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,7 @@ from tunerhub.preprocessors.keys import IMAGES, NO_VIDEO, OTHER_MEDIA, Keys, is_
 PLACEHOLDER = "<image>"
 PART_TYPES = ("image", "image_url", "input_image")
 CAPTIONS = ("caption", "text")
+FILE_NAME = re.compile(r"[^\n]{1,500}\.(jpe?g|png|webp|gif|bmp|tiff?|avif)$", re.IGNORECASE)
 
 # Where the providers and `datasets` keep an image. Beside its bytes, a path is only its name.
 _HOLDERS = ("bytes", "data", "base64", "image", "image_url", "source", "url", "file_uri", "path")

@@ -142,6 +142,8 @@ def _open(settings: Settings, side: str, rows: Iterable[Any] | None, encoder: Da
     options = settings.dataset
     if rows is not None:
         return [from_memory(rows, f"{side}_dataset", options.limit)]
+    if options.image_folder and any(getattr(entry, "image_folder", None) for entry in getattr(options, side)):
+        raise UserError(f"dataset.image_folder is set, and so is that of a source in dataset.{side}. Keep either.")
     columns = encoder.preprocessor.columns()
     return [open_source(entry, side, columns, settings.hub, options.limit) for entry in getattr(options, side)]
 

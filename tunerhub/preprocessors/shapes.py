@@ -73,7 +73,7 @@ def asks_by_images_alone(row: cells.Columns) -> bool:
 def recognise_text(row: cells.Columns, source: str | None = None, target: str | None = None) -> Shape:
     """As `recognise`, but the images in the row's columns have yet to be put in their places."""
     pictures.refuse_other_media(row)
-    if asks_by_images_alone(row) and not is_messages(row.get("chosen")):
+    if (asks_by_images_alone(row) or is_fixed_question(source)) and not is_messages(row.get("chosen")):
         source = source or _NO_QUESTION
         if not target and row.keys().isdisjoint(ANSWERS):
             target = cells.first_of(pictures.CAPTIONS, row)
@@ -102,9 +102,16 @@ def columns_in(spec: str | None) -> list[str]:
     return [column_key(name) for field in fields for name in (field, re.split(r"[.\[]", field)[0])]
 
 
+def is_fixed_question(spec: str | None) -> bool:
+    """Whether `src_txt` is a text with a place for an image, and names no column."""
+    return spec is not None and pictures.PLACEHOLDER in spec and not _FIELD.search(spec)
+
+
 def fill(spec: str, row: cells.Columns, node: str) -> Any:
     """A column's value, or a format string with each `{column}`, `{column[0]}` or `{column.key}` filled in."""
-    if column_key(spec) in row or not (_FIELD.search(spec) or pictures.PLACEHOLDER in spec):
+    if is_fixed_question(spec):
+        return spec
+    if column_key(spec) in row or not _FIELD.search(spec):
         return _look_up(spec, row, node)
 
     def replace(match: re.Match[str]) -> str:

@@ -44,6 +44,7 @@ def read(request: Request) -> Iterator[Row]:
     with open_bytes(request.path) as file:
         try:
             _check_sizes(file, request)
+            has_pictures = any(name.startswith("xl/media/") for name in zipfile.ZipFile(file).namelist())
             with warnings.catch_warnings(action="ignore"):
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
                 formulas = openpyxl.load_workbook(file, read_only=True)
@@ -55,9 +56,21 @@ def read(request: Request) -> Iterator[Row]:
             ) from error
         try:
             sheet = _choose({sheet.title: sheet for sheet in book.worksheets}, request)
-            yield from table.rows(_calculated(_records(sheet, request), formulas[sheet.title]), request, pad=True)
+            rows = table.rows(_calculated(_records(sheet, request), formulas[sheet.title]), request, pad=True)
+            yield from map(_with_image_path, rows) if has_pictures else rows
         except _DAMAGE as error:
             raise UserError(f"{request.label} is damaged ({cause(error)}).") from error
+
+
+def _with_image_path(row: Row) -> Row:
+    """A picture that was pasted into a sheet is in no cell's value."""
+    for name, value in row.data.items():
+        if column_key(name) in ("image", "images") and not value:
+            return row._replace(
+                problem=f"its cell for {name!r} is empty, and pictures that are pasted into a workbook can't be read. "
+                "Save them as files, and write their paths there"
+            )
+    return row
 
 
 def _check_sizes(file: IO[bytes], request: Request) -> None:
