@@ -190,6 +190,11 @@ def test_a_fixed_question_goes_with_the_export(succeeds, seeing):
     assert tunerhub.predict("out", [{"image": saved_picture(1)}], max_new_tokens=6)[0]["prediction"] == expected
 
 
+def test_a_result_that_went_on_with_plain_text_still_exports(succeeds, run):
+    train(run, [{"text": "the quick brown fox"}], {"preprocessor.type": "text"})
+    assert "wrote a merged model" in succeeds("export", "run", "--merge", "--to", "out")
+
+
 def test_gguf_has_no_tower(cli, seeing):
     train(seeing("gemma3"), picture_rows())
     status, _, err = cli("export", "run", "--format", "gguf", "--to", "out")

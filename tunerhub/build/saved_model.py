@@ -31,6 +31,7 @@ from tunerhub.models.placement import Placement
 from tunerhub.models.quiet import quiet_libraries
 from tunerhub.models.source import COLUMNS, IMAGES, LAYOUT
 from tunerhub.preprocessors.base import Preprocessor
+from tunerhub.preprocessors.chat import Chat
 from tunerhub.preprocessors.control import USER_TOKENS
 from tunerhub.preprocessors.encoding import DataEncoder
 from tunerhub.preprocessors.special_tokens import expand
@@ -93,6 +94,11 @@ class SavedModel(Builder):
     def has_seen_images(self) -> bool:
         """Whether it was trained on any."""
         return bool(self.processor and self.source.record().get(IMAGES))
+
+    @property
+    def asks_about_images(self) -> bool:
+        """Whether its preprocessor can write such prompts too. A later run's may be for plain text."""
+        return self.has_seen_images and isinstance(self.encoder.preprocessor, Chat)
 
     @cached_property
     def run_config(self) -> SavedConfig:

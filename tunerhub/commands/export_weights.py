@@ -79,7 +79,7 @@ def _write_checked(
     kind = "merged" if saved.has_adapter else "whole"
     what = f"a {kind} model in {_NAMES[dtype]}" if dtype else "an adapter"
     same = "labels and tokens" if saved.classifies else "prompt and stop tokens"
-    same += ", with an image and without" if saved.has_seen_images else ""
+    same += ", with an image and without" if saved.asks_about_images else ""
     said = f"Reopened with {how}, it has the trained model's {same}, and its logits differ by"
     return Exported(what, f"{said} {gap:.2g} of their spread (at most {tolerance:g} passes).", gap)
 
@@ -185,7 +185,7 @@ def made_ready(saved: SavedModel, dtype: torch.dtype | None, context: int | None
     """`context` is the most tokens that the written model takes, if that is not the trained one's limit."""
     # On a CPU all is computed in fp32, so that the check sees the weights' rounding and no other.
     saved.engine.dtype = torch.float32 if saved.engine.device.type == "cpu" else dtype or saved.engine.dtype
-    make_probe = ImageProbe if saved.has_seen_images else check.probe_for
+    make_probe = ImageProbe if saved.asks_about_images else check.probe_for
     probe = make_probe(saved.prompter(), context or saved.length_limit, saved.placement)
     model = saved.load()
     lost = None

@@ -105,7 +105,7 @@ def _sample(
             adds_special_tokens=parts.is_encoder(saved.model_config),
             quantization=quantization and _arguments(quantization),
         )
-    prompt = _ABOUT_AN_IMAGE if saved.has_seen_images else _GREETING
+    prompt = _ABOUT_AN_IMAGE if saved.asks_about_images else _GREETING
     if form:
         prompt = shapes.fill(form, cells.by_key(dict.fromkeys(shapes.columns_in(form), _GREETING)), "src_txt")
     if _affixes(saved):
@@ -113,13 +113,13 @@ def _sample(
         prompt = saved.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
     return Sample(
         model_class=_model_class(folder, saved, whole) if is_stock else None,
-        prompt=prompt.replace(PLACEHOLDER, "") if saved.has_seen_images else prompt,
+        prompt=prompt.replace(PLACEHOLDER, "") if saved.asks_about_images else prompt,
         uses_template=prompting.uses_template(preprocessor),
         is_spelt_out=bool(_affixes(saved)),
         decoder_start=preprocessor.decoder_start,
         quantization=quantization and _arguments(quantization),
         needs_own_code=loading.trust_remote_code,
-        shows_image=saved.has_seen_images and is_stock,
+        shows_image=saved.asks_about_images and is_stock,
     )
 
 

@@ -100,6 +100,8 @@ def agreeing(first: Sequence[Image], second: Sequence[Image], length: int) -> in
 
 def marked(ids: NDArray[np.int32], images: Sequence[Image]) -> bytes:
     """The ids as bytes, with each image's digest where it starts. Equal ids may stand for different images."""
+    if not images:
+        return ids.tobytes()
     parts = []
     place = 0
     for image in images:

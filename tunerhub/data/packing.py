@@ -238,8 +238,9 @@ def _targets(sequences: Sequence[TokenSequence]) -> Index:
 def _needed(sequence: TokenSequence) -> _Needed:
     """The last target and whatever follows it predict nothing, so they aren't computed."""
     end = _predictors(sequence)[-1] + 1
-    return _Needed(sequence.input_ids[:end], images.before(sequence.images, end))
+    return _Needed(sequence.input_ids[:end], images.before(sequence.images, end) if sequence.images else ())
 
 
 def _shared(first: _Needed, second: _Needed) -> int:
-    return images.agreeing(first.images, second.images, common_prefix(first.ids, second.ids))
+    length = common_prefix(first.ids, second.ids)
+    return images.agreeing(first.images, second.images, length) if first.images or second.images else length

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,7 @@ RECORD = np.dtype(
         ("number", "<i8"),
     ]
 )
+_IN_ORDER = itemgetter(*RECORD.names or ())
 # In `ids`, a sequence is its encoder's ids, its input ids and its labels, from `start` on.
 _SEQUENCE = np.dtype([("start", "<i8"), ("encoder_length", "<i4"), ("length", "<i4")])
 ARRAYS: dict[str, Any] = {"ids": np.int32, "sequences": _SEQUENCE, "extras": np.uint8, "records": RECORD}
@@ -99,7 +101,7 @@ class Writer:
             "origin": self._origins.setdefault(place.origin, len(self._origins)),
             "number": place.number,
         }
-        self._append("records", [tuple(fields[name] for name in RECORD.names or ())])
+        self._append("records", [_IN_ORDER(fields)])
         if extras:
             self._append("extras", np.frombuffer(extras, np.uint8))
             self._extra_counts.update(example.extras.keys())

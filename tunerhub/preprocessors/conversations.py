@@ -241,11 +241,13 @@ class ChatEncoder:
     def _check_texts(self, conversation: Conversation) -> None:
         messages = list(map(pictures.without_images, conversation.messages))
         refuse_long(messages)
-        self.control_tokens.refuse(cells.as_json(conversation.tools))
+        if conversation.tools:
+            self.control_tokens.refuse(cells.as_json(conversation.tools))
         for message in messages:
             self.control_tokens.refuse(message["content"])
             other_values = [value for key, value in message.items() if key not in ("role", "content")]
-            self.control_tokens.refuse(cells.as_json(other_values))
+            if other_values:
+                self.control_tokens.refuse(cells.as_json(other_values))
 
     def _template_notes(self, conversation: Conversation) -> Iterator[str]:
         """The saved template is made to suit the rows by these."""

@@ -116,7 +116,7 @@ class Keys:
     def weight(self, in_answer: bool = True, names: Collection[str] = _WEIGHTS) -> int:
         """0 if any of the object's flags says that it has no loss."""
         weights = []
-        for name in names:
+        for name in filter(self.left.__contains__, names):
             value = self.take(name)
             if is_empty(value):
                 continue

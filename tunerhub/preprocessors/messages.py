@@ -177,7 +177,8 @@ def _turns(role: str, keys: Keys) -> list[_Turn]:
         results = _add_parts(turn, content, text_weight)
     elif content is not None:
         turn.add_text(cells.text(content, keys.what), text_weight)
-    _add_listed_images(turn, keys)
+    if not keys.left.keys().isdisjoint(IMAGES):
+        _add_listed_images(turn, keys)
     if is_answer:
         _add_answer_keys(turn, keys, text_weight)
         turn.calls = [calls.with_weight(call, weight) for call in turn.calls]

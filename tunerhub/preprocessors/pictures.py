@@ -25,7 +25,7 @@ Message = dict[str, Any]
 
 
 def has_images(row: Mapping[str, Any]) -> bool:
-    return any(key in row and _holds_any(row[key]) for key in IMAGES)
+    return not row.keys().isdisjoint(IMAGES) and any(_holds_any(row.get(key)) for key in IMAGES)
 
 
 def refuse_other_media(row: Mapping[str, Any]) -> None:

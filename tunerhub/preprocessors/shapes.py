@@ -23,6 +23,7 @@ KNOWN = frozenset(
     (*MESSAGES, *PROMPTS, *CONTEXTS, *ANSWERS, *SYSTEMS, *TOOLS, *TEXTS, "history", "chosen", "input_ids", "labels")
 ).union(providers.COLUMNS, IMAGES)
 
+_NEVER_BESIDE_A_TEXT = KNOWN - {*TEXTS, *IMAGES, "labels"}
 _NAMES = {("instruction", "output"): "Alpaca", ("instruction", "response"): "Dolly"}
 _ASK = (
     "Set preprocessor.src_txt and preprocessor.tgt_txt to the columns of the prompt and the answer, "
@@ -50,9 +51,10 @@ def read_row(row: Mapping[str, Any], *named: str | None) -> cells.Columns:
 
 def is_text(row: cells.Columns) -> bool:
     """Whether a row is a document, with nothing that could be a prompt or an answer beside it."""
-    others = row.keys() & (KNOWN - {*TEXTS, *IMAGES, "labels"}) or pictures.has_images(row)
+    if not row.keys().isdisjoint(_NEVER_BESIDE_A_TEXT) or pictures.has_images(row):
+        return False
     orphan = "response" in row and bool(row.nulls & {*PROMPTS, *CONTEXTS})
-    return len(row.keys() & set(TEXTS)) == 1 and not others and not orphan and not is_message(row)
+    return len(row.keys() & set(TEXTS)) == 1 and not orphan and not is_message(row)
 
 
 def recognise(row: cells.Columns, source: str | None = None, target: str | None = None) -> Shape:

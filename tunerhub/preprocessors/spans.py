@@ -44,6 +44,8 @@ class Passage(NamedTuple):
     answers: list[Answer]
 
     def behind(self, opening: str) -> "Passage":
+        if not opening:
+            return self
         return Passage(opening + self.text, [answer.moved(len(opening)) for answer in self.answers])
 
 

@@ -67,13 +67,6 @@ def answers(policy: LivePolicy, examples: Sequence[Example], most: int | None = 
     made = []
     for (index, (prompt, reference)), sample in zip(questions.items(), samples, strict=True):
         expected = text(reference) if reference else (Asked.of(examples[index]).answer or "").strip()
-        made.append(
-            Answer(
-                index,
-                images.shown(tokenizer, prompt.ids, prompt.images),
-                expected,
-                text(sample.ids),
-                sample.end == "stop",
-            )
-        )
+        shown = images.shown(tokenizer, prompt.ids, prompt.images)
+        made.append(Answer(index, shown, expected, text(sample.ids), sample.end == "stop"))
     return made
