@@ -147,7 +147,11 @@ def processed(logits, prompt, ids, options):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, route = self.server, self.path.removeprefix("/v1/")
-        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        length = int(self.headers.get("Content-Length", 0))
+        sent = self.rfile.read(length)
+        if len(sent) < length:  # The client hung up after the headers, so there is no request.
+            return None
+        body = json.loads(sent or "{}")
         if server.key and self.headers.get("Authorization") != f"Bearer {server.key}":
             return self.send(401, {"error": "Unauthorized"})
         routes = ["models", "completions", *(["load_lora_adapter", "unload_lora_adapter"] * server.updates_at_runtime)]

@@ -354,7 +354,8 @@ def test_a_loaded_config_may_be_edited_and_is_checked_when_used(llama, chats):
     cfg.preprocessor.system = "${price}"
     tunerhub.build_trainer(cfg).train()
     used = tunerhub.load_config("run/config.yaml")
-    assert (used.tuner, used.train.optimizer.lr, used.preprocessor.system) == ({"type": "full"}, 2e-5, "${price}")
+    assert used.tuner == {"type": "full", "vision": "frozen"}
+    assert (used.train.optimizer.lr, used.preprocessor.system) == (2e-5, "${price}")
     assert (used.train.lr_scheduler.type, used.train.hooks.checkpoint) == ("cosine", None)
     cfg.train.optimizer.lr = cfg.train.optimizer.lr
     cfg.train.work_dir = "second"

@@ -264,7 +264,7 @@ def test_a_required_call_is_begun_as_in_training(name, public_data):
     preprocessor = prompter(tokenizer_for(name, public_data))
     [example] = preprocessor.encode({"messages": [QUESTION, Reply("", "", [OSLO]).as_message()], "tools": TOOLS})
     for names in (["weather"], ["weather", "time"]):
-        prompt, answer = asking.begun_call(preprocessor, Conversation([QUESTION], TOOLS), names)
+        prompt, answer, _ = asking.begun_call(preprocessor, Conversation([QUESTION], TOOLS), names)
         assert answer and example.input_ids[: len(prompt + answer)].tolist() == prompt + answer
         assert ("weather" in preprocessor.answer_text(answer)) == (names == ["weather"])
 
