@@ -286,6 +286,14 @@ def test_rows_that_differ_only_in_their_images_are_different_rows(base):
     assert len(prepared(base, "one/rows.jsonl", {"dataset.val": ["two/rows.jsonl"]}).val) == 2
 
 
+def test_equal_rows_that_only_speak_of_images_are_repeats_in_any_folder(base):
+    for folder in ("one", "two"):
+        Path(folder).mkdir()
+        write_rows(f"{folder}/rows.jsonl", [{"prompt": "Images or words?", "completion": "image"}])
+    data = ["one/rows.jsonl", "two/rows.jsonl"]
+    assert len(prepared(base, data, {"preprocessor.plugins.dedupe": {}}).train) == 1
+
+
 def test_cutting_never_splits_an_image(seeing):
     base, row = seeing("smolvlm"), picture_rows()[3]
     [whole] = prepared(base, [row]).train

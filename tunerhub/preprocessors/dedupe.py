@@ -1,6 +1,7 @@
 """A preprocessing plugin that removes repeated rows."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,9 @@ from tunerhub.data.rows import column_key
 from tunerhub.errors import UserError, suggest
 from tunerhub.preprocessors import cells
 from tunerhub.preprocessors.base import PreprocessorPlugin
+
+_GIVES_IMAGE = re.compile(r'"image[^"]*"\s*:|"type\\*"\s*:\s*\\*"image', re.IGNORECASE)
+"""A key or a content part's type in a row's JSON, or in JSON that a cell holds as text."""
 
 
 class Dedupe(PreprocessorPlugin):
@@ -34,7 +38,7 @@ class Dedupe(PreprocessorPlugin):
                 raise UserError(f"dedupe.columns names {lacking!r}, which a row lacks. {suggest(lacking, values)}")
             compared = wanted or sorted(values.keys() - {"id", "idx", "index", "uuid"})
             text = cells.as_json({key: values[key] for key in compared})
-            if '"image' in text.lower():  # The same path may be another file, beside another source.
+            if _GIVES_IMAGE.search(text):  # The same path may be another file, beside another source.
                 text += str(self.folder.absolute())
             digest = hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:16]
             if digest not in seen:
