@@ -13,7 +13,7 @@ from tunerhub import console
 from tunerhub.data import packing
 from tunerhub.data.examples import IGNORE, Example
 from tunerhub.data.images import Image
-from tunerhub.errors import RowError, UserError, cause
+from tunerhub.errors import RowError, UserError
 from tunerhub.forward import attention, images, probe
 from tunerhub.forward.attention import Unsupported
 from tunerhub.forward.images import Vision
@@ -51,7 +51,7 @@ def choose_path(model: Any, vision: Vision, path: ForwardPath, mode: str, dtype:
 
 
 class _ImageProbe(probe.Probe):
-    """Two examples, of which the second has the first's image after one of another shape."""
+    """Examples with images of two shapes, one of which they share."""
 
     def __init__(self, model: Any, vision: Vision, dtype: torch.dtype) -> None:
         self.model, self.vision, self.tolerance = model, vision, probe.tolerance(model, dtype)
@@ -83,7 +83,7 @@ class _ImageProbe(probe.Probe):
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            return str(error) if isinstance(error, Unsupported) else f"it failed there ({cause(error)})"
+            return probe.reason_for(error)
         return None
 
     def check_packed(self, path: ForwardPath) -> None:

@@ -74,6 +74,11 @@ def uses_random_numbers(model: Any, data: Examples, path: ForwardPath) -> bool:
         return not torch.equal(before, torch.get_rng_state())
 
 
+def reason_for(error: Exception) -> str:
+    """Why a path that raised this can't be taken, as a clause."""
+    return str(error) if isinstance(error, Unsupported) else f"it failed there ({cause(error)})"
+
+
 @contextmanager
 def or_plain(part: str, mode: str) -> Iterator[None]:
     try:
@@ -81,7 +86,7 @@ def or_plain(part: str, mode: str) -> Iterator[None]:
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        reason = str(error) if isinstance(error, Unsupported) else f"it failed there ({cause(error)})"
+        reason = reason_for(error)
         if mode == "on":
             raise UserError(f"train.packing is on, but the model can't use {part}: {reason}.") from error
         console.note(f"taking the plain path in place of {part}, which the model can't use: {reason}.")

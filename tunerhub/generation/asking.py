@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tunerhub import console
-from tunerhub.data.examples import IGNORE
+from tunerhub.data.examples import first_answer
 from tunerhub.data.images import Image, before
 from tunerhub.errors import RowError, UserError, brief
 from tunerhub.generation.reading import ReplyReader
@@ -103,5 +103,5 @@ def _as_trained(preprocessor: Preprocessor, conversation: Conversation, answer: 
         raise RowError("the model's preprocessor can't write a tool call")
     answered = Conversation([*conversation.messages, answer], conversation.tools)
     [example] = preprocessor.encoder_for(answered).encode(answered, "last").examples
-    start = int((example.labels != IGNORE).argmax())
+    start = first_answer(example.labels)
     return Begun(example.input_ids[:start].tolist(), example.input_ids[start:].tolist(), before(example.images, start))
