@@ -5,46 +5,21 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from launching import ON_RANKS, TORCHRUN, TUNERHUB, completed, free_port, outcome, started
+from running_job import RUN, assert_as_in_one_process, job, mishap, wait_for  # noqa: F401
 from safetensors.torch import load_file, save_file
-from support import PLAIN_SGD, load, metrics, summary, weight_gap, write_rows
+from support import summary
 
 import tunerhub
-from tunerhub.config import yaml_text
 from tunerhub.testing import tiny_model
 
 pytestmark = pytest.mark.slow
 
-RUN = ["train", "job.yaml", "--work-dir", "run"]
 ZERO_3 = "train.hooks.deepspeed.stage=3"
-
-
-@pytest.fixture(autouse=True)
-def job(llama, chats):
-    momentum = {"train.optimizer.momentum": 0.5, "train.optimizer.lr": 0.02, "train.max_epochs": 2, "tuner": "full"}
-    nodes = {"model.name": str(llama), "dataset.train": write_rows("rows.jsonl", chats), **PLAIN_SGD, **momentum}
-    Path("job.yaml").write_text(yaml_text.dump(nodes | {"train.hooks.checkpoint.interval": 2}))
-
-
-def mishap(step, rank, what):
-    return f"train.hooks.mishap={{type: '{ON_RANKS}:Mishap', step: {step}, rank: {rank}, what: '{what}'}}"
-
-
-def assert_as_in_one_process():
-    expected = tunerhub.train("job.yaml", work_dir="alone")
-    assert weight_gap(load("run/model"), load(expected.model_dir)) < 1e-5
-    assert [row["step"] for row in metrics()] == [1, 2, 3, 4, 5, 6]
-
-
-def wait_for(path, *processes):
-    while not Path(path).exists():
-        assert all(process.poll() is None for process in processes), [outcome(one, 60) for one in processes]
-        time.sleep(0.05)
 
 
 def by_hand(stack, python, *arguments):

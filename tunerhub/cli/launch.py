@@ -13,14 +13,13 @@ from contextlib import contextmanager
 
 import psutil
 from torch.distributed import DistError, Store, run
-from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup
-from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from tunerhub import console
+from tunerhub.cli.agent import Agent, JobEnded, exit_status
 from tunerhub.distributed import joining, launchers
 from tunerhub.errors import RunError, Stopped, UserError, cause
 from tunerhub.libraries import torchrun
@@ -30,8 +29,6 @@ from tunerhub.training.signals import STOP_SIGNALS, is_hangup_under_nohup
 _DEFAULTS = ["--shutdown-timeout=3600"]
 _ELASTIC = "torch.distributed.elastic"
 _QUIET_SECONDS = 2
-# A rank that ends with one of these has given its reason, or was told to stop.
-_EXPLAINED = {2, -signal.SIGTERM, *(128 + number for number in STOP_SIGNALS)}
 
 
 def launch(arguments: Namespace) -> None:
@@ -41,19 +38,26 @@ def launch(arguments: Namespace) -> None:
     options = torchrun.parse([*_DEFAULTS, *arguments.launch, "--module", "tunerhub", *arguments.for_ranks])
     passed_on = [number.name for number in STOP_SIGNALS if not is_hangup_under_nohup(number)]
     options.signals_to_handle = ",".join([*passed_on, "SIGQUIT"])  # torchrun's own list lacks SIGUSR1.
-    ranks_here, nodes = _counts(options)
+    ranks_here, least_nodes, nodes = _counts(options)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _physical_cores() // ranks_here)))
     for name in [_ELASTIC, *logging.root.manager.loggerDict]:
         if name == _ELASTIC or name.startswith(f"{_ELASTIC}."):
             logging.getLogger(name).setLevel(logging.CRITICAL)  # The ranks say what went wrong.
     signal.signal(signal.SIGINT, signal.default_int_handler)  # As torchrun heeds it later, even in the background.
+
+    class ForThisJob(Agent):
+        least = least_nodes
+        silence = _timeout(options) or Agent.silence
+
     try:
         with _all_nodes(options, nodes):
-            torchrun.start(options, _Agent)
+            torchrun.start(options, ForThisJob)
+    except JobEnded as end:
+        raise SystemExit(end.status) from None
     except SignalException as stop:
         raise Stopped(stop.sigval) from None
     except ChildFailedError as error:
-        raise SystemExit(_status([failure.exitcode for failure in error.failures.values()])) from None
+        raise SystemExit(exit_status(error.failures)) from None
     except ValueError as error:
         raise UserError(f"torchrun refuses its flags: {error}") from error
     except (DistError, RendezvousError) as error:
@@ -66,8 +70,8 @@ def _physical_cores() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
-def _counts(options: Namespace) -> tuple[int, int]:
-    """The ranks on this node, and the most nodes."""
+def _counts(options: Namespace) -> tuple[int, int, int]:
+    """The ranks on this node, and the fewest and the most nodes."""
     try:
         count = run.determine_local_world_size(options.nproc_per_node)
         least, most = run.parse_min_max_nnodes(options.nnodes)
@@ -83,7 +87,13 @@ def _counts(options: Namespace) -> tuple[int, int]:
     if options.standalone and least > 1:
         raise UserError(f"--standalone is for one node, but --nnodes (or NNODES) is {least}. Leave one of them out.")
     launchers.check_nodes(least, most)
-    return count, most
+    return count, least, most
+
+
+def _timeout(options: Namespace) -> int | None:
+    """How long the user lets nodes wait for each other."""
+    given = re.search(r"\btimeout=(\d+)", options.rdzv_conf)
+    return int(given[1]) if given else None
 
 
 @contextmanager
@@ -96,8 +106,7 @@ def _all_nodes(options: Namespace, nodes: int) -> Iterator[Store | None]:
     store = None
     if options.rdzv_backend == "static":
         address, port = parse_rendezvous_endpoint(where, options.master_port or torchrun.DEFAULT_PORT)
-        timeout = re.search(r"\btimeout=(\d+)", options.rdzv_conf)
-        limit = int(timeout[1]) if timeout else joining.JOIN_SECONDS
+        limit = _timeout(options) or joining.JOIN_SECONDS
         meeting = joining.Meeting("node", options.node_rank, nodes, address, port, _QUIET_SECONDS, limit)
         store, _ = meeting.attend(serve=options.node_rank == 0)
         where = meeting.where
@@ -139,29 +148,3 @@ def _watch(wake_ups: socket.socket, message: str) -> None:
                 os._exit(128 + first_signal)
             if idle_seconds % joining.REMIND_SECONDS == 2 * _QUIET_SECONDS:
                 console.note(message)
-
-
-class _Agent(LocalElasticAgent):  # type: ignore[misc]
-    """Says when a rank of this node dies. torchrun has no public way to tell of one that it goes on to restart."""
-
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        result = super()._monitor_workers(worker_group)
-        for rank, failure in sorted(result.failures.items()):
-            _say_death(rank, failure.exitcode)
-        return result
-
-
-def _say_death(rank: int, status: int) -> None:
-    if status < 0 and status != -signal.SIGTERM:
-        name = signal.Signals(-status).name
-        hint = ", as happens to one that is frozen or out of memory" if name == "SIGKILL" else ""
-        console.error(f"rank {rank} was ended by {name}{hint}.")
-    elif status not in _EXPLAINED:
-        console.error(f"rank {rank} ended with status {status}.")
-
-
-def _status(statuses: list[int]) -> int:
-    """torchrun itself ends the others with SIGTERM once a rank has failed."""
-    if any(status < 0 and status != -signal.SIGTERM for status in statuses):
-        return 1
-    return min((status for status in statuses if status > 0), default=128 + signal.SIGTERM)
