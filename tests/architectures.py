@@ -5,6 +5,10 @@ NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
 LLAMA4 = {"attention_chunk_size": 16, "intermediate_size_mlp": 32, "num_local_experts": 2, "no_rope_layers": [1, 0]}
+LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
+}
 CASES = {
     "tied head": ("llama", {"tie_word_embeddings": True}, PACKED),
     "learned positions": ("gpt2", NO_DROPOUT, PACKED),
@@ -26,8 +30,10 @@ CASES = {
     "chunked attention": ("llama4_text", LLAMA4, PACKED),
     "attention by place in the row": ("llama4_text", LLAMA4 | {"floor_scale": 40}, PLAIN),
     "alibi": ("bloom", {}, PLAIN),
-    "recurrent": ("mamba", {"state_size": 4}, PLAIN),
-    "convolutions": ("lfm2", {"layer_types": ["conv", "full_attention"]}, PLAIN),
+    "recurrent": ("mamba", {"state_size": 4}, PACKED),
+    "convolutions": ("lfm2", {"layer_types": ["conv", "full_attention"]}, PACKED),
+    "linear attention": ("qwen3_5_text", LINEAR_ATTENTION, PACKED),
+    "no mixer of a known shape": ("rwkv", {}, PLAIN),
     "long rope": ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 60}, ALONE),
     "bidirectional": ("llama", {"is_causal": False}, PLAIN),
 }

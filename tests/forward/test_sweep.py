@@ -34,11 +34,31 @@ SMALL = {
     "num_experts_per_tok": 2,
 }
 MIXED = {"layer_types": ["linear_attention", "full_attention"]}
+CONVOLVING = {"layer_types": ["conv", "full_attention"]}
 LATENT = {"num_key_value_heads": 4, "head_dim": 4}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_chunk_size": 16}
+KIMI = MIXED | {"num_key_value_heads": 4, "linear_head_dim": 8, "linear_num_heads": 2, "num_experts_per_token": 2}
+ZAMBA = {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"], "num_key_value_heads": 4}
 OWN = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "qwen3_next": MIXED,
+    **dict.fromkeys(("lfm2", "lfm3"), CONVOLVING),
+    "lfm2_moe": CONVOLVING | {"num_dense_layers": 1},
+    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "olmo_hybrid", "lara_mini"), MIXED),
+    "minimax": MIXED | {"block_size": 16},
+    "granitemoehybrid": MIXED | MAMBA,
+    "bamba": MAMBA | {"attn_layer_indices": [1]},
+    "falcon_h1": MAMBA | {"mamba_d_ssm": 64},
+    "nemotron_h": {
+        "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+        **{"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 4, "n_groups": 2, "chunk_size": 16},
+        "moe_shared_expert_intermediate_size": 16,
+    },
+    "kimi_linear": KIMI | {"mlp_layer_types": ["dense", "sparse"]},
+    "bailing_hybrid": KIMI | {"num_expert_group": 1, "head_dim": 4, "mlp_layer_types": ["dense", "sparse"]},
+    "zamba": ZAMBA,
+    "zamba2": ZAMBA | {"chunk_size": 16},
+    "zaya": {"num_experts_per_tok": 1},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"], "lru_width": 32},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "mamba2": {"num_heads": 8, "n_groups": 1, "chunk_size": 16},
     **dict.fromkeys(("deepseek_v2", "deepseek_v3", "minicpm3"), LATENT),

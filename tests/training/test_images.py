@@ -33,7 +33,7 @@ from tunerhub.models.processor import Processor
 
 TOWER = re.compile(r"vision_model|vision_tower|visual\.(?!merger|deepstack)")
 PROJECTOR = re.compile(r"connector|multi_modal_projector|merger")
-PACKED = ("smolvlm", "llava", "qwen2_5_vl", "qwen3_vl")
+PACKED = ("smolvlm", "llava", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
 load = AutoModelForImageTextToText.from_pretrained
 
 

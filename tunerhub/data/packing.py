@@ -1,6 +1,6 @@
 """Cutting an update into micro-batches, and laying each one out for the model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, starmap
 from typing import NamedTuple
@@ -48,11 +48,20 @@ class Batch:
     """In order, each with the flat position of its first token."""
     sequences: Sequence[TokenSequence] = ()
     """Packed only: that of each segment."""
+    rectangles: Sequence[Sequence[int]] = ()
+    """For a packed hybrid, the numbers of the segments that go through a mixer together. With none, all do."""
+    unfolded: int = 0
+    """How many tokens those rectangles have, in whole chunks."""
 
     @property
     def size(self) -> int:
         """How many tokens go through the model."""
         return self.input_ids.size + (0 if self.encoder_ids is None else self.encoder_ids.size)
+
+    @property
+    def held(self) -> int:
+        """The most tokens that any layer keeps activations of."""
+        return max(self.size, self.unfolded)
 
 
 class _Needed(NamedTuple):
@@ -79,13 +88,22 @@ class Budget(NamedTuple):
         return Budget(min(max(usual, self.usual // 3), most), most)
 
 
-def packed(examples: Sequence[Example], budget: Budget, prefix: int = 0) -> list[Batch]:
-    """Prefix trees, less the first `prefix` tokens."""
+def packed(
+    examples: Sequence[Example],
+    budget: Budget,
+    prefix: int = 0,
+    earliest_starts: Callable[[Sequence[Example]], Index] | None = None,
+) -> list[Batch]:
+    """Prefix trees, less the first `prefix` tokens.
+
+    `earliest_starts` is a further limit: for each of the examples in order, where a pass that ends with it may start.
+    """
     ordered, lengths, common = in_order(examples)
+    earliest = earliest_starts(ordered) if earliest_starts else np.zeros_like(lengths)
     common = np.maximum(common - prefix, 0)
     added = lengths - prefix - common
-    tokens, cuts = _cuts(added, common, budget.usual)
-    tokens_if_larger, larger_cuts = _cuts(added, common, budget.most)
+    tokens, cuts = _cuts(added, common, budget.usual, earliest)
+    tokens_if_larger, larger_cuts = _cuts(added, common, budget.most, earliest)
     if tokens_if_larger < 0.9 * tokens:
         cuts = larger_cuts
     return [tree(ordered[start:end], prefix) for start, end in pairwise(cuts)]
@@ -112,12 +130,12 @@ def in_order(examples: Sequence[Example]) -> tuple[list[Example], Index, Index]:
     return ordered, np.array(lengths, np.int64), common
 
 
-def _cuts(added: Index, common: Index, limit: int) -> tuple[int, list[int]]:
+def _cuts(added: Index, common: Index, limit: int, earliest: Index) -> tuple[int, list[int]]:
     """The fewest tokens to compute, and where to cut for that: where little is shared, and then evenly."""
     before = np.r_[0, added.cumsum()]
     costs, starts = np.zeros(len(before)), np.zeros(len(before), np.int64)
     for end in range(1, len(before)):
-        first = min(end - 1, int(np.searchsorted(before, before[end] - limit)))
+        first = min(end - 1, max(int(earliest[end - 1]), int(np.searchsorted(before, before[end] - limit))))
         sizes = before[end] - before[first:end] + common[first:end]
         cost = costs[first:end] + sizes + PASS_TOKENS + (sizes / limit) ** 2
         cost[:-1][sizes[:-1] > limit] = np.inf
@@ -181,13 +199,19 @@ def _little_padded(examples: Sequence[Example], budget: int) -> list[Batch]:
     """A classifier's texts are often so short that one pass holds an update, and would be half padding."""
     ordered = sorted(examples, key=lambda example: max(map(len, example.sequences)), reverse=True)
     widths = np.array([max(map(len, example.sequences)) * len(example.sequences) for example in ordered])
-    costs, starts = np.zeros(len(ordered) + 1), np.zeros(len(ordered) + 1, np.int64)
+    cuts = least_padding(widths, budget, budget * _SMALLEST_SAVING)
+    return [rectangle(ordered[start:end]) for start, end in pairwise(cuts)]
+
+
+def least_padding(widths: Index, budget: int, charge: float) -> list[int]:
+    """Where to cut rows, the widest first, into rectangles within the budget. Each costs its tokens and the charge."""
+    costs, starts = np.zeros(len(widths) + 1), np.zeros(len(widths) + 1, np.int64)
     for end in range(1, len(costs)):
         sizes = widths[:end] * np.arange(end, 0, -1)
-        cost = costs[:end] + sizes + budget * _SMALLEST_SAVING
+        cost = costs[:end] + sizes + charge
         cost[:-1][sizes[:-1] > budget] = np.inf
         starts[end], costs[end] = cost.argmin(), cost.min()
-    return [rectangle(ordered[start:end]) for start, end in pairwise(_traced_back(starts))]
+    return _traced_back(starts)
 
 
 def _traced_back(starts: Index) -> list[int]:

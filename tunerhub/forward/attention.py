@@ -136,8 +136,12 @@ def laid_out(segments: Sequence[Segment]) -> AbstractContextManager[None]:
 
 
 def reading(read: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
-    """Layer after layer, the keys and then the values go through `read`, and attention uses what it returns."""
+    """Layer after layer, keys, values and a mixer's inputs go through `read`, and the layer uses what it returns."""
     return holding(_read, read)
+
+
+def read(states: Tensor) -> Tensor:
+    return _read.get()(states)
 
 
 def noting_rules(rules: list[MaskRule]) -> AbstractContextManager[None]:
@@ -175,8 +179,8 @@ def _attend(
         if torch.is_tensor(argument) and name != "position_ids":
             raise Unsupported(f"its attention takes {name}")
     query = query.transpose(1, 2)
-    key = _read.get()(key.transpose(1, 2))
-    value = _read.get()(value.transpose(1, 2))
+    key = read(key.transpose(1, 2))
+    value = read(value.transpose(1, 2))
     is_fusable = softcap is None and s_aux is None
     suits_varlen = is_fusable and not dropout and (mask_rule.slides or mask_rule.is_causal(mask_rule.longest))
     uses_varlen = (

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tunerhub.data import packing
 from tunerhub.data.examples import Example, pooled
-from tunerhub.forward import probe
+from tunerhub.forward import mixers, probe
 from tunerhub.forward.attention import Unsupported
 from tunerhub.forward.head import Head
 from tunerhub.forward.readout import POOLED_LOGITS
@@ -41,7 +41,7 @@ def packed_path(model: Any, longest: int, budget: int) -> ForwardPath:
     head = list(parts.head_modules(parts.without_adapter(model)).values())
     if len(head) != 1:
         raise Unsupported("its head is not one module")
-    return ForwardPath(packed=True, head=Head(head[0], model.config.num_labels))
+    return ForwardPath(packed=True, head=Head(head[0], model.config.num_labels), mixing=mixers.mixing_of(model))
 
 
 class _Probe(probe.Probe):

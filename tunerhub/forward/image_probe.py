@@ -34,7 +34,7 @@ def choose_path(model: Any, vision: Vision, path: ForwardPath, mode: str, dtype:
         with probe.or_plain("packed attention with images", mode):
             trial.check_packed(path)
             return path
-        path = replace(path, packed=False)
+        path = replace(path, packed=False, mixing=None)
     if not path.unpadded:
         problem = trial.problem(path, [trial.examples])
         if problem is None:

@@ -17,7 +17,7 @@ from tunerhub.data.examples import Example
 from tunerhub.data.store import Examples
 from tunerhub.distributed import ranks
 from tunerhub.errors import UserError, cause
-from tunerhub.forward import head
+from tunerhub.forward import head, mixers
 from tunerhub.forward.attention import Unsupported
 from tunerhub.forward.scorer import ForwardPath, Scorer
 from tunerhub.models import embeddings
@@ -25,8 +25,6 @@ from tunerhub.models.placement import is_out_of_memory
 
 # The largest relative difference in logits that rounding explains, as a mean over an example's tokens.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.15, torch.int8: 0.3}
-
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 
 
 def choose_path(
@@ -46,7 +44,7 @@ def choose_path(
             if model.config.is_encoder_decoder:
                 raise Unsupported("it is an encoder-decoder")
             check_config(config, longest, budget)
-            packed = replace(path, packed=True)
+            packed = replace(path, packed=True, mixing=mixers.mixing_of(model))
             probe.check_agreement(packed, packing.tree(probe.examples))
             probe.check_isolation(packed)
             return packed
@@ -94,9 +92,9 @@ def or_plain(part: str, mode: str) -> Iterator[None]:
 
 def check_config(config: Any, longest: int, budget: int) -> None:
     """What only shows in long rows, which a short probe can't see."""
-    other = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS
-    if other:
-        raise Unsupported(f"it has {min(other)} layers")
+    unknown = mixers.unknown_layers(config)
+    if unknown:
+        raise Unsupported(f"it has {min(unknown)} layers")
     check_length(config, longest, budget)
 
 

@@ -1,24 +1,38 @@
 """Gradient checkpointing, turned on and off between passes."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
+from tunerhub.forward import unfolding
 from tunerhub.libraries.transformers import disable_checkpointing, enable_checkpointing
 
 
 def turn_on(model: Any) -> None:
     # torch repeats a layer's random numbers on CUDA and the CPU. On MPS, dropout would differ in the second run.
-    on_mps = {"context_fn": partial(same_random_numbers, torch.mps)} if model.device.type == "mps" else {}
-    enable_checkpointing(model, {"use_reentrant": False, **on_mps})
+    generator = torch.mps if model.device.type == "mps" else None
+    enable_checkpointing(model, {"use_reentrant": False, "context_fn": partial(_same_surroundings, generator)})
 
 
 def turn_off(model: Any) -> None:
     disable_checkpointing(model)
     model.disable_input_require_grads()  # transformers would leave that hook, and add one more each time.
+
+
+def _same_surroundings(generator: Any) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    """A layer's second run comes after the model's call has ended, and on a GPU in another thread."""
+    first, second = same_random_numbers(generator) if generator else (nullcontext(), nullcontext())
+    layout = unfolding.current_layout()
+
+    @contextmanager
+    def again() -> Iterator[None]:
+        with second, unfolding.laid_out(layout):
+            yield
+
+    return first, again()
 
 
 def same_random_numbers(generator: Any) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:

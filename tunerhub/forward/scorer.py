@@ -1,6 +1,6 @@
 """The scores of a micro-batch, on the packed path or the plain one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +14,10 @@ from tunerhub.data import packing
 from tunerhub.data.examples import TOKEN_TYPES, sequences_of
 from tunerhub.data.packing import Batch, Index
 from tunerhub.errors import RunError, UserError, cause
-from tunerhub.forward import activations, adapters, attention, images, recomputing, sdpa
+from tunerhub.forward import activations, adapters, attention, images, mixers, recomputing, sdpa, unfolding
 from tunerhub.forward.head import Head, intercepted
 from tunerhub.forward.images import Shown, Vision
+from tunerhub.forward.mixers import Mixing
 from tunerhub.forward.readout import LOG_PROBS, Readout, Scores
 from tunerhub.models import parts
 from tunerhub.models.placement import sent
@@ -38,6 +39,8 @@ class ForwardPath:
     """Adapters are added in place, and activations that are cheap to make again are not kept."""
     sees: bool = False
     """It has been tried with images too."""
+    mixing: Mixing | None = None
+    """On the packed path, that the model has layers other than attention that mix tokens."""
 
     def __str__(self) -> str:
         if self.packed:
@@ -54,6 +57,10 @@ class Scorer:
         self._classifies = parts.classifies(model.config)
         self._has_cache = not self._classifies or hasattr(model.config.get_text_config(), "use_cache")
         self._attention = attention.Switch(model)
+        self._mixing = path.mixing if path.packed else None
+        self._mixers = unfolding.Switch(mixers.find(model) if self._mixing else ())
+        if self._mixing and _is_recomputing(model.modules()):  # Not by our means, which keep the row's layout.
+            recomputing.turn_off(model)
         self._recomputing = False
         self._remakes_activations = False
 
@@ -62,16 +69,17 @@ class Scorer:
         """Forward and backward passes go inside. Outside, the model is an ordinary one in eval mode."""
         modules = _modules_in(self.model)
         layers = [module for module in modules if type(module) not in _PLAIN]
-        self._recomputing = any(vars(layer).get("gradient_checkpointing") for layer in layers)
+        self._recomputing = _is_recomputing(layers)
         self._remakes_activations = training and self.path.saves_memory and not always_recomputes
         with ExitStack() as stack:
             _set_training(self.model, modules, training)
             stack.callback(_set_training, self.model, modules, False)
             stack.enter_context(sdpa.steered())
+            stack.enter_context(self._mixers.installed())
             stack.enter_context(activations.keeping_no_int8_inputs(layers))
             if self.vision:
                 stack.enter_context(self.vision.installed())
-            if self.path.packed:
+            if self.path.packed and (not self._mixing or self._mixing.attends):
                 stack.enter_context(self._attention.installed())
             if self.path.saves_memory:
                 stack.enter_context(adapters.added_in_place(layers))
@@ -155,6 +163,9 @@ class Scorer:
         arrays = _inputs(batch)
         if self._classifies and not batch.segments:
             arrays |= _classifier_inputs(batch, arrays["attention_mask"], self.model.config)
+        if self._mixing and not self.router_loss:  # A router's loss needs the mask's usual shape.
+            # For a mixer's sake transformers reads a mask of two dimensions on the host, which waits for the device.
+            arrays["attention_mask"] = arrays["attention_mask"][None]
         shown = shown or self._shown(batch)
         inputs = {name: sent(array, device) for name, array in arrays.items()} | shown.inputs
         options = {"use_cache": False} if self._has_cache else {}
@@ -163,6 +174,7 @@ class Scorer:
         with (
             images.showing(shown),
             attention.laid_out(batch.segments) if batch.segments else nullcontext(),
+            unfolding.laid_out(unfolding.Layout(batch) if self._mixing else None),
             activations.remade_when_cheap() if self._remakes_activations and not self._recomputing else nullcontext(),
             recomputing.without_cached_casts(device) if self._recomputing else nullcontext(),
         ):
@@ -178,6 +190,10 @@ def compile_blocks(model: nn.Module, device: torch.device) -> None:
     for module in model.modules():
         if type(module).__name__.endswith(("MLP", "RMSNorm")):
             module.compile(dynamic=True)
+
+
+def _is_recomputing(modules: Iterable[nn.Module]) -> bool:
+    return any(vars(module).get("gradient_checkpointing") for module in modules)
 
 
 def _modules_in(root: nn.Module) -> list[nn.Module]:

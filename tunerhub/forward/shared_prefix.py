@@ -9,7 +9,10 @@ from tunerhub.forward import attention
 
 
 class SharedPrefix:
-    """Its keys and values stand in front of each pass's own. Their gradients add up, and go back through it once."""
+    """Its keys and values stand in front of each pass's own. Their gradients add up, and go back through it once.
+
+    So it is with the inputs of a hybrid's mixers.
+    """
 
     def __init__(self) -> None:
         self._states: list[Tensor] = []

@@ -47,6 +47,8 @@ class Sampler:
         vision: Vision | None = None,
     ) -> None:
         """The model runs inside `call`, as in `Engine.call`. In `lockstep`, all ranks step together."""
+        if path.mixing:  # The cache holds keys and values, but no mixer's state.
+            path = replace(path, packed=False, mixing=None)
         self.model, self.path, self.limits = model, path, limits
         self.length_limit = length_limit(model.config, tokenizer)
         self._call, self._lockstep, self._vision = call, lockstep, vision

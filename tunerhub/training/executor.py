@@ -78,7 +78,8 @@ class Executor:
         pass_needs = needs.estimate(model, path, engine.dtype, engine.device, longest, pixel_values)
         self.memory_plan = memory.plan_for(model, engine.device, options, pass_needs, data, reserved_bytes)
         router_loss = reserved_bytes is not None and bool(trainer.options.router_loss)
-        self.planner = PassPlanner(path, self.memory_plan.budget, self.memory_plan.recompute_above, router_loss)
+        budget, recompute_above = self.memory_plan.budget, self.memory_plan.recompute_above
+        self.planner = PassPlanner(path, budget, recompute_above, router_loss, engine.lockstep)
         self.scorer = Scorer(model, path, router_loss, self.vision)
         self._last_begun: Pass | None = None
         if options.compile and reserved_bytes is not None:
@@ -233,8 +234,8 @@ class Executor:
     def _use_less_memory(self, plan: PassPlan) -> None:
         """Smaller passes, or else gradient checkpointing. A rank does this alone, having sent no gradients yet."""
         planner, failed = self.planner, self._last_begun
-        batch = failed.batch if failed else max(plan.batches, key=lambda batch: batch.size)
-        tokens = batch.size + plan.prefix_tokens
+        batch = failed.batch if failed else max(plan.batches, key=lambda batch: batch.held)
+        tokens = batch.held + plan.prefix_tokens
         recomputed = failed is not None and failed.recomputes
         can_recompute = self.options.gradient_checkpointing == "auto" and self.model.supports_gradient_checkpointing
         can_divide = len(batch.examples) > 1 and planner.budget.most > 1

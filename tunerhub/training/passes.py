@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tunerhub.data import packing, spreading
+from tunerhub.data import packing, rectangles, spreading
 from tunerhub.data.examples import Example
 from tunerhub.data.packing import PASS_TOKENS, Batch, Budget
 from tunerhub.distributed import ranks
@@ -55,7 +55,7 @@ class PassPlan(NamedTuple):
     @property
     def held_tokens(self) -> int:
         """The most tokens whose activations exist at once."""
-        return self.prefix_tokens + sum(max((batch.size for batch in queue), default=0) for queue in self.queues)
+        return self.prefix_tokens + sum(max((batch.held for batch in queue), default=0) for queue in self.queues)
 
     def passes(self) -> list[list[Pass]]:
         """For each thread, numbered through."""
@@ -86,6 +86,8 @@ class PassPlanner:
     recompute_above: float
     """A training pass of more tokens than this uses gradient checkpointing."""
     router_loss: bool
+    lockstep: bool = False
+    """Whether all ranks must call each module equally often."""
 
     def __post_init__(self) -> None:
         self.budget = self.agreed_budget
@@ -97,10 +99,10 @@ class PassPlanner:
     def simple(self, share: Sequence[Example]) -> PassPlan:
         """One micro-batch after another."""
         if self.path.packed:
-            batches = packing.packed(share, self.budget)
+            batches = self._packed(share, self.budget)
         else:
             batches = packing.padded(share, 0 if self.path.unpadded else self.budget.usual)
-        recomputed = frozenset(number for number, batch in enumerate(batches) if batch.size > self.recompute_above)
+        recomputed = frozenset(number for number, batch in enumerate(batches) if batch.held > self.recompute_above)
         return PassPlan([batches], recomputed=recomputed)
 
     def cheapest(self, share: Sequence[Example], threads: int) -> PassPlan:
@@ -131,4 +133,11 @@ class PassPlanner:
         prefix_tokens = prefix.size if prefix else 0
         budget = self.budget.beside(prefix_tokens, threads)
         parts = spreading.shares(share, threads, True, self.budget.most)
-        return PassPlan([packing.packed(part, budget, prefix_tokens) for part in parts], prefix)
+        return PassPlan([self._packed(part, budget, prefix_tokens) for part in parts], prefix)
+
+    def _packed(self, examples: Sequence[Example], budget: Budget, prefix: int = 0) -> list[Batch]:
+        if not self.path.mixing:
+            return packing.packed(examples, budget, prefix)
+        if self.lockstep and not prefix:
+            return rectangles.one_a_pass(examples, budget, self.path.mixing.chunk)
+        return rectangles.packed(examples, budget, self.path.mixing.chunk, prefix)
