@@ -9,6 +9,7 @@ LINEAR_ATTENTION = {
     "layer_types": ["linear_attention", "full_attention"],
     **{"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
 }
+HYBRIDS = ("linear attention", "convolutions", "recurrent")
 CASES = {
     "tied head": ("llama", {"tie_word_embeddings": True}, PACKED),
     "learned positions": ("gpt2", NO_DROPOUT, PACKED),

@@ -10,7 +10,7 @@ from peft import get_peft_model
 from support import PLAIN_SGD, behind_one_prefix, load, textbook, weight_gap
 from torch import manual_seed
 from torch.optim import SGD
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 import tunerhub
 from tunerhub.libraries.peft import keeping_layers, misread_layers
@@ -38,7 +38,11 @@ CONVOLVING = {"layer_types": ["conv", "full_attention"]}
 LATENT = {"num_key_value_heads": 4, "head_dim": 4}
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_chunk_size": 16}
 KIMI = MIXED | {"num_key_value_heads": 4, "linear_head_dim": 8, "linear_num_heads": 2, "num_experts_per_token": 2}
-ZAMBA = {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"], "num_key_value_heads": 4}
+ZAMBA = {
+    "num_hidden_layers": 3,
+    "layers_block_type": ["linear_attention", "hybrid", "hybrid"],
+    "num_key_value_heads": 4,
+}
 OWN = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     **dict.fromkeys(("lfm2", "lfm3"), CONVOLVING),
@@ -106,6 +110,8 @@ def test_the_table_has_at_least_forty():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PATHS)
 def test_the_update_is_the_textbooks_on_the_listed_path(chats, name, request):
+    if name not in CONFIG_MAPPING:
+        pytest.skip("this release of transformers doesn't have it")
     path = expected_path(name)
     assert check(name, chats[:6], "full") == path
     divided = request.getfixturevalue("divided")

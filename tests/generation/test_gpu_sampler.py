@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from architectures import CASES, PACKED
+from architectures import CASES, HYBRIDS, PACKED
 from sampling import LIVELY, answered, branching_prompts, greedy, open_sampler, stock_ids
 from transformers import AutoModelForCausalLM
 
@@ -20,7 +20,7 @@ def test_greedy_answers_in_fp32_equal_stock_generate_on_the_cpu(case):
     sampler = open_sampler(folder, {"model.dtype": "fp32"}, sequences=3, pass_tokens=48)
     samples = [greedy(prompt, 8) for prompt in branching_prompts(5)]
     model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager" if case == "soft caps" else None)
-    assert sampler.path.packed and sampler.model.device.type == "cuda"
+    assert sampler.path.packed == (case not in HYBRIDS) and sampler.model.device.type == "cuda"
     assert answered(sampler, samples) == [stock_ids(model, sample) for sample in samples]
 
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from architectures import CASES, PACKED
+from architectures import CASES, HYBRIDS, PACKED
 from sampling import LIVELY, answered, branching_prompts, greedy, open_sampler, passes_of, stock_ids
 from support import chat, load, train
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig
@@ -42,7 +42,7 @@ def test_greedy_answers_equal_stock_generate(case):
     assert answered(sampler, samples) == [stock_ids(model, sample) for sample in samples]
     assert len({token for sample in samples for token in sample.ids}) > len(samples)
     is_packed = len(passes) < sum(len(sample.ids) for sample in samples) and {rows for rows, _ in passes} == {1}
-    assert is_packed == (path == PACKED or case == "long rope")
+    assert is_packed == ((path == PACKED and case not in HYBRIDS) or case == "long rope")
 
 
 def test_an_encoder_decoder_answers_in_padded_batches():

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tunerhub import console
 from tunerhub.config.schema import ModelOptions
-from tunerhub.forward import classifier_probe, probe
+from tunerhub.forward import classifier_probe, mixers, probe
 from tunerhub.forward.attention import Unsupported
 from tunerhub.forward.head import Head
 from tunerhub.forward.scorer import ForwardPath
@@ -45,14 +45,17 @@ def likely_path(model: Any, packing: str, longest: int, budget: int) -> ForwardP
         return ForwardPath()
     if parts.classifies(model.config):
         with suppress(Unsupported):
-            if model.is_backend_compatible():
+            if model.is_backend_compatible() or mixers.find(model):
                 return classifier_probe.packed_path(model, longest, budget)
         return ForwardPath()
     head = Head(model.get_output_embeddings(), embeddings.size(model))
     try:
         probe.check_config(model.config.get_text_config(), longest, budget)
+        mixing = mixers.mixing_of(model)
     except Unsupported:
         return ForwardPath(head=head)
+    if mixing:
+        return ForwardPath(packed=True, head=head, mixing=mixing)
     return ForwardPath(packed=model.is_backend_compatible() and not model.config.is_encoder_decoder, head=head)
 
 

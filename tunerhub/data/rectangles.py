@@ -3,6 +3,7 @@
 A mixer computes a shared prefix for each sequence, and in whole chunks. So the budget must bound its rectangles too.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from tunerhub.data.packing import Batch, Budget, Index
 
 # The share of the budget that sequences may fill. The rest is room for padding, without which few could share a call.
 _FILLED = 0.8
-# What one more call of a mixer, or one more pass, must save, as a share of the budget, which is large where they are dear.
+# What one more call of a mixer, or pass, must save, as a share of the budget, which is large where they are dear.
 _SMALLEST_SAVING = 1 / 4
 # A token's time in a rectangle, against its time in the row.
 _MIXING_COST = 0.25
@@ -29,7 +30,7 @@ def packed(examples: Sequence[Example], budget: Budget, chunk: int, prefix: int 
 
 
 def one_a_pass(examples: Sequence[Example], budget: Budget, chunk: int) -> list[Batch]:
-    """Each pass is one rectangle, so it calls each module once. Its examples share prefixes, or else are of a length."""
+    """Each pass is one rectangle, so it calls each module once. Its examples share a prefix, or else a length."""
     charge = budget.usual * _SMALLEST_SAVING
     widths = _widths(examples, chunk)
     order = np.argsort(-widths, kind="stable")
@@ -42,13 +43,13 @@ def one_a_pass(examples: Sequence[Example], budget: Budget, chunk: int) -> list[
 
 
 def in_chunks(lengths: Sequence[int], chunk: int) -> Index:
-    return -(-np.array(lengths, np.int64) // chunk) * chunk
+    return np.array([math.ceil(length / chunk) * chunk for length in lengths], np.int64)
 
 
 def _widths(examples: Sequence[Example], chunk: int) -> Index:
     """The tokens of each example's own rectangle."""
     longest = [max(len(sequence.model_ids) for sequence in example.sequences) for example in examples]
-    return in_chunks(longest, chunk) * [len(example.sequences) for example in examples]
+    return in_chunks(longest, chunk) * np.array([len(example.sequences) for example in examples], np.int64)
 
 
 def _starts_by_length(chunk: int, limit: float, ordered: Sequence[Example]) -> Index:

@@ -5,14 +5,14 @@ weights will do. If one is missed, the probe finds that tokens reach another exa
 """
 
 import inspect
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import GradientCheckpointingLayer
 
+from tunerhub.distributed.sharded import whole_shape
 from tunerhub.forward.attention import Unsupported
 from tunerhub.models import parts
 
@@ -55,7 +55,7 @@ def find(model: Any) -> list[nn.Module]:
     def inside(module: nn.Module) -> Iterator[nn.Module]:
         for child in module.children():
             is_layer = isinstance(child, GradientCheckpointingLayer | nn.ModuleList | nn.ModuleDict)
-            is_mixer = _convolves(child) or (is_hybrid and not _CACHES.isdisjoint(parameter_names(type(child))))
+            is_mixer = _convolves(child) or (is_hybrid and not _CACHES.isdisjoint(parameter_names(child)))
             if is_mixer and not is_layer and not _attends(child):
                 yield child
             elif is_mixer or is_layer:
@@ -64,19 +64,28 @@ def find(model: Any) -> list[nn.Module]:
     return list(dict.fromkeys(mixer for layer in _layers(model) for mixer in inside(layer)))
 
 
-def projections(module: nn.Module) -> Iterator[nn.Module]:
-    """The linear layers inside it, each with its adapter."""
-    for child in module.children():
-        if isinstance(child.get_base_layer() if isinstance(child, LoraLayer) else child, nn.Linear):
-            yield child
-        else:
-            yield from projections(child)
+def layer_shares(model: Any, found: Sequence[nn.Module]) -> tuple[float, float]:
+    """Of a hybrid's layers, the share that have attention, and the share that have an MLP or experts."""
+    layers = _layers(model)
+    modules = [module for layer in layers for module in layer.modules()]
+    mixing = [*found, *(module for module in modules if _uses_attention_interface(module))]
+    theirs = {weight for module in mixing for weight in module.parameters()}
+    with_mlp = sum(any(len(whole_shape(one)) > 1 for one in set(layer.parameters()) - theirs) for layer in layers)
+    return sum(map(_attends, layers)) / len(layers), with_mlp / len(layers)
 
 
-@cache
-def parameter_names(kind: type[nn.Module]) -> list[str]:
+def is_projection(module: nn.Module) -> bool:
+    """Whether it is a linear layer, with any adapter."""
+    return isinstance(module.get_base_layer() if isinstance(module, LoraLayer) else module, nn.Linear)
+
+
+def projections(module: nn.Module) -> list[Any]:
+    return [module] if is_projection(module) else [layer for child in module.children() for layer in projections(child)]
+
+
+def parameter_names(module: nn.Module) -> list[str]:
     """Of its forward pass, in order."""
-    return list(inspect.signature(kind.forward).parameters)[1:]
+    return list(inspect.signature(type(module).forward).parameters)[1:]
 
 
 def _layer_types(config: Any) -> set[str]:
@@ -84,9 +93,12 @@ def _layer_types(config: Any) -> set[str]:
 
 
 def _layers(model: Any) -> list[nn.Module]:
+    """The language model's. One that is inside another is a part of that."""
     stock = parts.without_adapter(model)
     text = parts.language_model(stock)
-    return [module for module in stock.modules() if isinstance(module, GradientCheckpointingLayer) and module in text]
+    every = [module for module in stock.modules() if isinstance(module, GradientCheckpointingLayer) and module in text]
+    inner = {part for layer in every for child in layer.children() for part in child.modules()}
+    return [layer for layer in every if layer not in inner]
 
 
 def _convolves(module: nn.Module) -> bool:
@@ -94,11 +106,10 @@ def _convolves(module: nn.Module) -> bool:
 
 
 def _attends(module: nn.Module) -> bool:
-    return any(_uses_attention_interface(type(part)) for part in module.modules())
+    return any(map(_uses_attention_interface, module.modules()))
 
 
-@cache
-def _uses_attention_interface(kind: type[nn.Module]) -> bool:
+def _uses_attention_interface(module: nn.Module) -> bool:
     """transformers too tells this from the code. A subclass may leave the work to its base."""
-    forwards = (inspect.unwrap(base.forward) for base in kind.__mro__ if issubclass(base, nn.Module))
-    return any("ALL_ATTENTION_FUNCTIONS" in forward.__code__.co_names for forward in forwards if inspect.isfunction(forward))
+    forwards = (inspect.unwrap(vars(base)["forward"]) for base in type(module).__mro__ if "forward" in vars(base))
+    return any("ALL_ATTENTION_FUNCTIONS" in one.__code__.co_names for one in forwards if inspect.isfunction(one))

@@ -12,8 +12,10 @@ from peft.tuners.lora import LoraLayer
 from peft.utils.other import TrainableTokensWrapper
 from torch import nn
 
+from tunerhub.data import rectangles
 from tunerhub.distributed.sharded import whole_shape
-from tunerhub.forward import head, tower_needs
+from tunerhub.forward import head, mixer_needs, mixers, tower_needs
+from tunerhub.forward.mixer_needs import MixerNeeds
 from tunerhub.forward.scorer import ForwardPath
 from tunerhub.models import embeddings, parts, quantised
 
@@ -57,19 +59,37 @@ class Needs:
     longest: int = 0
     seeing: Cost = Cost()
     """What a tower takes while it runs, before the layers do."""
+    mixing: MixerNeeds = MixerNeeds()  # noqa: RUF009
+    mixer_chunk: int = 0
+    """On a hybrid's packed path, as in `Mixing`."""
 
-    def of(self, tokens: int, recompute: bool, keys: float | None = None) -> int:
-        """The peak of a pass. `keys` is how many a query reads on average; without it, the most that it can."""
+    def held(self, tokens: int) -> int:
+        """As `Batch.held`, at most, for one example of so many tokens. One longer than any sequence is a pair."""
+        if not self.mixer_chunk:
+            return tokens
+        sequences = [tokens] if tokens <= self.longest else [self.longest] * 2
+        return int(rectangles.in_chunks(sequences, self.mixer_chunk).sum())
+
+    def of(self, tokens: int, recompute: bool, keys: float | None = None, mixed: int | None = None) -> int:
+        """The peak of a pass. `keys` is how many a query reads on average; without it, the most that it can.
+
+        `mixed` is how many tokens a hybrid's mixers read, if that is more.
+        """
+        mixed = mixed or tokens
         keys = min(tokens, self.longest) if keys is None else keys
         kept, working = (self.kept_recomputing, self.working_recomputing) if recompute else (self.kept, self.working)
         scoring = self.scoring.of(tokens, keys) + self.logits.per_token * min(tokens, self.chunk)
         backward = working.of(tokens, keys) + self.in_one_call.of(min(tokens, self.longest), keys)
-        return int(max(kept.of(tokens, keys) + max(backward, scoring), self.seeing.of(tokens, 0)))
+        # A layer's MLP is done with by the time the backward pass reaches its mixer.
+        in_mixer = mixed * (self.mixing.alone if recompute else self.mixing.working)
+        held = kept.of(tokens, keys) + (0 if recompute else mixed * self.mixing.kept)
+        return int(max(held + max(backward, scoring, in_mixer), self.seeing.of(tokens, 0)))
 
     def without_gradients(self, tokens: int) -> int:
         """The peak of a pass that keeps nothing, up to the head. It is no more than one layer's when recomputing."""
         keys = min(tokens, self.longest)
-        return int(self.working_recomputing.of(tokens, keys) + self.in_one_call.of(keys, keys))
+        in_layer = self.working_recomputing.of(tokens, keys) + self.in_one_call.of(keys, keys)
+        return int(max(in_layer, tokens * self.mixing.alone))
 
 
 @dataclass(frozen=True)
@@ -117,23 +137,29 @@ def estimate(
     stream = next(model.get_input_embeddings().parameters()).itemsize
 
     unshared = sum((_adapter(layer, path, size, device) for layer in adapters), Cost()) + _rounded_copies(modules, size)
-    layer = _attention(model, widths, path, size) + (unshared + _norms(modules, widths, stream)) * (1 / widths.layers)
-    layer += Cost(per_token=(3 * widths.inner + 2 * widths.experts * widths.hidden) * size)
+    found = mixers.find(model)
+    in_mixers = {part for mixer in found for part in mixer.modules()}
+    norms = _norms({name: module for name, module in modules.items() if module not in in_mixers}, widths, stream)
+    attention = _attention(model, widths, path, size)
     inputs, remade = _linear_inputs(widths, size, stream, shared=not unshared.per_token)
-    layer += inputs
+    mlp = inputs + Cost(per_token=(3 * widths.inner + 2 * widths.experts * widths.hidden) * size)
+    rest = (unshared + norms + _projection_inputs(found, size, not unshared.per_token)) * (1 / widths.layers)
     if widths.experts or not path.saves_memory:
         remade = Cost()
-    scores = Cost(per_pair=layer.per_pair)
+    with_attention, with_mlp = mixers.layer_shares(model, found) if found else (1, 1)
+    layer = attention * with_attention + (mlp + remade * -1) * with_mlp + rest
+    scores = Cost(per_pair=attention.per_pair)
     backward = _backward(modules, adapters, widths, path, size)
     if not path.packed:
         backward += scores
     layers = widths.layers - _frozen_layers(model)
+    mixing = mixer_needs.estimate(found, widths.hidden, dtype, device)
     tower = tower_needs.estimate(model, size, pixel_values)
     return Needs(
-        kept=(layer + remade * -1) * layers + Cost(per_token=tower.kept),
+        kept=layer * layers + Cost(per_token=tower.kept),
         kept_recomputing=Cost(per_token=layers * widths.hidden * stream + tower.kept_recomputing),
         working=backward + remade * 0.5,
-        working_recomputing=backward + layer,
+        working_recomputing=backward + attention + mlp + rest,
         in_one_call=scores if path.packed else Cost(),
         scoring=_scoring(model, widths, size),
         # The head's output, its copy in fp32, and the log-probabilities; or all that and their gradients.
@@ -141,6 +167,8 @@ def estimate(
         chunk=head.chunk_logits(device) / outputs if path.head else float("inf"),
         longest=longest,
         seeing=Cost(per_token=tower.working + tower.kept_recomputing),
+        mixing=MixerNeeds(mixing.kept * layers / widths.layers, mixing.working, mixing.alone + rest.per_token),
+        mixer_chunk=path.mixing.chunk if path.mixing else 0,
     )
 
 
@@ -182,6 +210,12 @@ def _linear_inputs(widths: _Widths, size: int, stream: int, shared: bool) -> tup
     normed = (5 if stream > size else 2) * widths.hidden
     remade = 2 * widths.inner + (normed if size == _FP32 else 0)
     return Cost(per_token=(normed + widths.inner) * size), Cost(per_token=remade * size)
+
+
+def _projection_inputs(found: list[nn.Module], size: int, shared: bool) -> Cost:
+    """Those of a mixer's projections that are of one width read one tensor."""
+    widths = (width for mixer in found for width in {layer.in_features for layer in mixers.projections(mixer)})
+    return Cost(per_token=sum(widths) * size if shared else 0)
 
 
 def _adapter(layer: Any, path: ForwardPath, size: int, device: torch.device) -> Cost:

@@ -64,7 +64,7 @@ class Layout:
     """Where a packed row's tokens are in its rectangles. All layers share it."""
 
     def __init__(self, batch: Batch) -> None:
-        self.tokens = batch.input_ids.size
+        self._tokens = batch.input_ids.size
         self.rectangles = []
         places, start = {}, 0
         for numbers in batch.rectangles or [range(len(batch.segments))]:
@@ -74,6 +74,12 @@ class Layout:
                 places[number] = start + np.arange(shared, len(path))
                 start += self.rectangles[-1].shape[1]
         self._row = _Selection(np.concatenate([places[number] for number in sorted(places)]))
+
+    def is_row(self, value: object) -> bool:
+        """Whether an input has a value for each token, as hidden states and position embeddings do."""
+        if isinstance(value, tuple):
+            return all(map(self.is_row, value))
+        return isinstance(value, Tensor) and value.shape[:2] == (1, self._tokens)
 
     def packed(self, outputs: Sequence[Any]) -> Any:
         """From a mixer's output for each rectangle. What is not a value a token, such as a last state, is left out."""
@@ -97,16 +103,16 @@ class Switch:
     """Makes mixers read packed rows, and ordinary ones again."""
 
     def __init__(self, found: Sequence[nn.Module]) -> None:
-        self._mixers = found
+        self._mixers = {mixer: mixers.parameter_names(mixer) for mixer in found}
         self._projections = list(dict.fromkeys(layer for mixer in found for layer in mixers.projections(mixer)))
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         """The block must include the backward pass. Others' hooks see a mixer's row, and a projection's rectangle."""
         with ExitStack() as stack:
-            for mixer in self._mixers:
+            for mixer, names in self._mixers.items():
                 stack.callback(_restore_forward, mixer, vars(mixer).get("forward"))
-                mixer.forward = partial(_forward, type(mixer), mixer.forward)
+                mixer.forward = partial(_forward, type(mixer).__name__, names, mixer.forward)
             for layer in self._projections:
                 stack.enter_context(layer.register_forward_pre_hook(_fold_input))
                 stack.enter_context(layer.register_forward_hook(_unfold_output, prepend=True))
@@ -135,42 +141,33 @@ class _Call:
         return self.inputs[-1][0]
 
 
-def _forward(kind: type[nn.Module], forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+def _forward(kind: str, names: list[str], forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     layout = _layout.get()
     if layout is None:
-        raise RunError(f"a {kind.__name__} was run apart from its packed row. Set train.packing=off.")
-    names = mixers.parameter_names(kind)
+        raise RunError(f"a {kind} was run apart from its packed row. Set train.packing=off.")
     given = {**dict(zip(names[: len(arguments)], arguments, strict=True)), **options}
-    given |= {name: _no_mask(kind, value) for name, value in given.items() if "mask" in name}
-    rows = _for_each_row(attention.read, given, layout.tokens)
+    masks = [name for name in given if "mask" in name]
+    if not all(_is_for_padding(given[name]) for name in masks):
+        raise Unsupported(f"its {kind} takes attention's mask")
+    given |= dict.fromkeys(masks)  # Padding on the right needs none.
+    rows = {name: _each(attention.read, value) for name, value in given.items() if layout.is_row(value)}
     outputs = []
     for rectangle in layout.rectangles:
         call = _Call(rectangle)
-        inputs = given | _for_each_row(call.unfolded, rows)
+        inputs = given | {name: _each(call.unfolded, value) for name, value in rows.items()}
         positional = [inputs.pop(name) for name in names[: len(arguments)]]
         with holding(_call, call):
             outputs.append(forward(*positional, **inputs))
     return layout.packed(outputs)
 
 
-def _no_mask(kind: type[nn.Module], mask: object) -> None:
-    """Padding on the right needs none. A mask of queries by keys may hold a window, which no short probe would miss."""
-    if mask is not None and not (isinstance(mask, Tensor) and mask.ndim < 4):
-        raise Unsupported(f"its {kind.__name__} takes attention's mask")
+def _is_for_padding(mask: object) -> bool:
+    """Attention's mask may also hold a window, whose loss no short probe would show."""
+    return mask is None or (isinstance(mask, Tensor) and mask.ndim < 4)
 
 
-def _for_each_row(change: Callable[[Tensor], Tensor], inputs: dict[str, Any], tokens: int = 0) -> dict[str, Any]:
-    """Those inputs that have a value for each of a row's tokens, changed. With no count of tokens, all."""
-
-    def is_row(value: object) -> bool:
-        if isinstance(value, tuple):
-            return bool(value) and all(map(is_row, value))
-        return not tokens or (isinstance(value, Tensor) and value.shape[:2] == (1, tokens))
-
-    def changed(value: Any) -> Any:
-        return tuple(map(changed, value)) if isinstance(value, tuple) else change(value)
-
-    return {name: changed(value) for name, value in inputs.items() if is_row(value)}
+def _each(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    return tuple(_each(change, item) for item in value) if isinstance(value, tuple) else change(value)
 
 
 def _fold_input(layer: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:

@@ -75,7 +75,7 @@ def plan_for(
     if reserved is None:
         return plan_to_score(options, needs, free, lengths, device.type)
     chosen = plan(options, needs, free, lengths, device.type, model.supports_gradient_checkpointing)
-    check_fits(chosen, needs, options, lengths.largest, reserved)
+    check_fits(chosen, needs, options, needs.held(lengths.largest), reserved)
     return chosen
 
 
@@ -93,6 +93,7 @@ def plan(
         raise UserError("train.gradient_checkpointing is on, but this model can't do that.")
     share = CPU_SHARE if device_type == "cpu" else ACCELERATOR_SHARE
     budget = largest_budget(options, device_type)
+    lengths = Lengths(*map(needs.held, lengths))
 
     def fits(tokens: int, recompute: bool) -> bool:
         fixed = needs.of(0, recompute)
