@@ -92,7 +92,7 @@ def _without_values(module: Any, dtype: torch.dtype) -> nn.Module:
             weight = nn.Parameter(torch.empty(whole_shape(weight), dtype=dtype, device="meta"), weight.requires_grad)
         copy.register_parameter(name, weight)
     for name, buffer in module.named_buffers(recurse=False):
-        copy.register_buffer(name, torch.empty_like(buffer, device="meta"))
+        copy.register_buffer(name, buffer.to("meta", dtype if buffer.is_floating_point() else None))
     for name, child in module.named_children():
         copy.add_module(name, _without_values(child, dtype))
     return copy.train()
