@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -148,9 +148,9 @@ def clear_partial(folder: Path, pattern: str) -> None:
             path.unlink()
 
 
-def flush(folder: Path) -> None:
-    """Put a new folder's files on the disk."""
-    for written in [*folder.rglob("*"), folder]:
+def flush(folder: Path, done: Collection[str] = ()) -> None:
+    """Put a new folder's files on the disk, but for those that are `done`."""
+    for written in [*sorted({*folder.rglob("*")} - {folder / name for name in done}), folder]:
         if written.is_file():  # safetensors makes its files private, whatever the umask says.
             written.chmod(folder.stat().st_mode & 0o666)
         sync(written)

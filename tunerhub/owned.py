@@ -65,12 +65,12 @@ def replacing(
     """Yield a scratch folder that takes the place of `path` once it is complete and on the disk.
 
     `check` may refuse that at the last moment. Someone else's file moves into the new folder if `stays` says so and its
-    name is free. `checksums` are those that the block has worked out by its end, which saves reading the files again.
+    name is free. `checksums` are of the files that the block has itself put on the disk and summed, by its end.
     """
     with disk.scratch_folder(path) as partial:
         yield partial
         _write_record(partial, checksums or {})
-        disk.flush(partial)
+        disk.flush(partial, done=checksums or ())
         check()
         _dispose(path)
         if os.path.lexists(path):

@@ -46,7 +46,7 @@ def check_shared(folder: Path) -> None:
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     marker = folder / ranks.on_main(lambda: _leave_marker(folder))
     try:
-        blind = [str(rank) for rank, seen in enumerate(ranks.gather(_appears(marker))) if not seen]
+        blind = [str(rank) for rank, seen in enumerate(ranks.gather(appears(marker))) if not seen]
     finally:
         if ranks.is_main():
             marker.unlink()
@@ -70,11 +70,12 @@ def _leave_marker(folder: Path) -> str:
     return name
 
 
-def _appears(marker: Path) -> bool:
+def appears(path: Path) -> bool:
+    """Whether this node sees what another has just made."""
     deadline = time.monotonic() + SEEN_WITHIN
-    while not marker.exists() and time.monotonic() < deadline:
-        for parent in marker.parents:
+    while not path.exists() and time.monotonic() < deadline:
+        for parent in path.parents:
             with suppress(OSError):
                 os.scandir(parent).close()  # Opening a folder makes NFS ask its server again.
         time.sleep(0.2)
-    return marker.exists()
+    return path.exists()

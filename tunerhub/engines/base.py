@@ -1,7 +1,7 @@
 """What the executor needs of an engine, and how a config names one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from tunerhub.component import Component
 from tunerhub.config.schema import Settings
 from tunerhub.distributed import ranks
-from tunerhub.distributed.sharded import whole_shape
 from tunerhub.engines.footprint import Sharding
+from tunerhub.engines.pieces import Piece, Stored
 from tunerhub.errors import UserError, some
 from tunerhub.models import placement
 from tunerhub.models.placement import Placement
@@ -127,33 +127,33 @@ class Engine(ABC):
         """The tensors from which this rank's model reads its trained weights, or its part of them, between calls."""
         return [weight.data for weight in self.trained.values()]
 
+    def piece(self, tensor: Tensor) -> Piece:
+        """What this rank holds of one of the model's tensors: its master copy, if it has one."""
+        return Piece.whole(tensor)
+
+    def weight_pieces(self) -> dict[str, Piece]:
+        return {name: self.piece(tensor) for name, tensor in self.saved.items()}
+
     @torch.no_grad()
-    def load_weights(self, saved: Mapping[str, Tensor]) -> None:
-        different = saved.keys() ^ self.saved.keys()
+    def load_weights(self, saved: Stored) -> None:
+        """An engine whose model reads copies of its pieces goes on to renew those."""
+        different = saved.outline.keys() ^ self.saved.keys()
         if different:
             raise UserError(f"the checkpoint and the model don't train the same weights: {some(sorted(different))}.")
-        for name, tensor in self.saved.items():
-            stored = saved[name]
-            shape = whole_shape(tensor)
-            if stored.shape != shape:
-                raise UserError(f"{name} is {tuple(stored.shape)} in the checkpoint, but {tuple(shape)} now.")
-            self.assign(tensor, stored)
+        saved.fill(self.weight_pieces())
         self.forget_gradients()  # An update may have been abandoned half way.
 
     def forget_gradients(self) -> None:
         for parameter in self.trained.values():
             parameter.grad = None
 
-    def assign(self, tensor: Tensor, value: Tensor) -> None:
-        tensor.copy_(value)
-
     def optimizer_state(self) -> Iterator[tuple[str, Any]]:
-        """Whole tensors, one at a time, and JSON values. A parameter's are named `parameter/key`."""
+        """This rank's pieces, and JSON values. A parameter's are named `parameter/key`."""
         yield "loss_scale", [self.loss_scale, self.steps_at_scale]
 
-    def load_optimizer_state(self, saved: Mapping[str, Any]) -> None:
-        if self.dtype == torch.float16 and "loss_scale" in saved:
-            self.loss_scale, self.steps_at_scale = saved["loss_scale"]
+    def load_optimizer_state(self, saved: Stored) -> None:
+        if self.dtype == torch.float16 and "loss_scale" in saved.outline:
+            self.loss_scale, self.steps_at_scale = saved.outline["loss_scale"]
 
     def close(self) -> None:  # noqa: B027 (most engines hold nothing)
         """Let go of whatever would outlive the run."""

@@ -1,8 +1,7 @@
 """Each rank holds the whole model: one process, or data-parallel training in several."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from tunerhub.distributed import ranks
+from tunerhub.engines import pieces
 from tunerhub.engines.base import Engine, Stepped
 from tunerhub.engines.footprint import trained_as
 from tunerhub.models import parts
@@ -75,20 +75,11 @@ class Replicated(Engine):
 
     def optimizer_state(self) -> Iterator[tuple[str, Any]]:
         yield from super().optimizer_state()
-        for name, parameter in self.trained.items():
-            for key, value in self.optimizer.state.get(parameter, {}).items():
-                yield f"{name}/{key}", value
+        yield from pieces.of_optimizer(self.optimizer, self.trained, self.piece)
 
-    def load_optimizer_state(self, saved: Mapping[str, Any]) -> None:
+    def load_optimizer_state(self, saved: pieces.Stored) -> None:
         super().load_optimizer_state(saved)
-        in_order = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        numbers = {parameter: number for number, parameter in enumerate(in_order)}
-        state: dict[int, dict[str, Any]] = defaultdict(dict)
-        for full_name in saved:
-            name, _, key = full_name.rpartition("/")
-            if name:
-                state[numbers[self.trained[name]]][key] = saved[full_name]
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": dict(state)})
+        pieces.load_optimizer(self.optimizer, self.trained, self.piece, saved)
 
     def _sum_gradients(self) -> None:
         """A weight that no rank used keeps no gradient, as in one process."""

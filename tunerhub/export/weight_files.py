@@ -1,21 +1,19 @@
 """Writing a whole model as transformers does, with one tensor in memory at a time."""
 
 import json
-import math
-import struct
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
-from safetensors.torch import save
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from tunerhub.models import deferred
+from tunerhub.runs import shards
 from tunerhub.tuners.base import Tuner, blank_generation_config
 
 SHARD_BYTES = 5 * 10**9
@@ -87,23 +85,8 @@ def _save_all_but_weights(model: Any, folder: Path) -> None:
 
 
 def _write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    """A safetensors file. That library writes only tensors that are all in memory."""
-    ordered = sorted(tensors, key=lambda name: -tensors[name].itemsize)  # The widest come first, so all are aligned.
-    header: dict[str, object] = {"__metadata__": metadata}
-    start = 0
-    for name in ordered:
-        tensor = tensors[name]
-        end = start + tensor.nbytes
-        header[name] = {"dtype": _dtype_name(tensor.dtype), "shape": list(tensor.shape), "data_offsets": [start, end]}
-        start = end
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text = text.ljust(math.ceil(len(text) / 8) * 8)
+    header, starts = shards.header(tensors, metadata)
     with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        for name in ordered:
+        file.write(header)
+        for name in starts:
             file.write(as_bytes(tensors[name]))
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    """As safetensors spells it, in the header of an empty tensor's file."""
-    return str(json.loads(save({"": torch.empty(0, dtype=dtype)})[8:])[""]["dtype"])

@@ -3,22 +3,27 @@
 import itertools
 import json
 import re
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, TypeAdapter
 from torch import Tensor
 
 from tunerhub import console, disk, owned
+from tunerhub.distributed import agreement, ranks, sharing
 from tunerhub.engines.base import Engine
+from tunerhub.engines.pieces import Piece
 from tunerhub.errors import UserError, cause
 from tunerhub.runs import shards
+from tunerhub.runs.shard_writing import ShardWriter
 from tunerhub.runs.signature import Signature
 from tunerhub.runs.state import State
 from tunerhub.textfile import read_json_object
+
+Value = TypeVar("Value")
 
 FORMAT = 1
 MANIFEST = "state.json"
@@ -89,40 +94,51 @@ class Checkpoints:
         trainer_state: Mapping[str, Tensor],
         describe: Callable[[Path], None],
     ) -> None:
+        """All ranks write the engine's shards. The other arguments count as rank 0 gives them."""
+        path = self.path(state.step)
+        folder = disk.partial_name(path)
         checksums: dict[str, int] = {}
-        with owned.replacing(self.path(state.step), checksums=checksums) as folder:
-            weight_map, _ = shards.write(folder, "weights", engine.weights())
-            _, plain = shards.write(folder, "optimizer", engine.optimizer_state())
-            shards.write(folder, "trainer", trainer_state.items())
-            checksums.update({path.name: owned.checksum(path) for path in sorted(folder.iterdir())})
-            manifest = Manifest(FORMAT, state, signature, hooks, plain, checksums)
-            (folder / MANIFEST).write_text(json.dumps(_AS_JSON.dump_python(manifest, by_alias=True), indent=1), "utf-8")
-            describe(folder)
-            if (folder / "config.json").exists():
-                index = {"metadata": {}, "weight_map": weight_map}
-                (folder / "model.safetensors.index.json").write_text(json.dumps(index), "utf-8")
+
+        def begin() -> None:
+            replacing.enter_context(owned.replacing(path, checksums=checksums))
+
+        def finish() -> None:
+            with replacing:
+                writer.check_arrived()
+                checksums.update(sorted(writer.checksums.items()))
+                manifest = Manifest(FORMAT, state, signature, hooks, optimizer.plain, checksums)
+                text = json.dumps(_AS_JSON.dump_python(manifest, by_alias=True), indent=1)
+                (folder / MANIFEST).write_text(text, "utf-8")
+                describe(folder)
+                if (folder / "config.json").exists():
+                    index = {"metadata": {}, "weight_map": weights.files}
+                    (folder / "model.safetensors.index.json").write_text(json.dumps(index), "utf-8")
+
+        with ExitStack() as replacing:
+            ranks.on_main(begin)
+            writer = ShardWriter(folder, path)
+            weights = writer.write("weights", engine.weight_pieces().items())
+            optimizer = writer.write("optimizer", engine.optimizer_state())
+            writer.write("trainer", ((name, Piece.whole(tensor)) for name, tensor in trainer_state.items()))
+            ranks.on_main(finish)
 
     def read(self, step: int, verify: bool = True) -> Checkpoint:
+        """With `verify` all ranks call this together, and each checks its share of the shards."""
         path = self.path(step)
-        try:
-            stored = json.loads((path / MANIFEST).read_bytes())
-            if stored["format"] > FORMAT:
-                raise UserError(f"{path} has format {stored['format']}, from a newer tunerhub. Upgrade to resume it.")
-            manifest = _AS_JSON.validate_python(stored)
-            for name, checksum in manifest.checksums.items():
-                if verify and owned.checksum(path / name) != checksum:
-                    raise Damaged(f"{name} has changed since it was written")
-        except UserError:  # It is a ValueError.
-            raise
-        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
-            raise Damaged(cause(error)) from error
-        except OSError as error:
-            raise UserError(f"{path} can't be read: {error.strerror}.") from error
+        if not verify:
+            return Checkpoint(path, _manifest(path))
+        found = ranks.on_main(lambda: _or_damage(lambda: _with_sizes(path)))
+        if isinstance(found, Damaged):
+            raise found
+        manifest, sizes = found
+        own = {name: manifest.checksums[name] for name, rank in sharing.deal(sizes).items() if rank == ranks.rank()}
+        for damage in filter(None, sharing.on_each(lambda: _or_damage(lambda: _verify(path, own)))):
+            raise damage
         return Checkpoint(path, manifest)
 
     def newest(self, verify: bool = True) -> Checkpoint | None:
-        """The newest whole checkpoint. Without `verify` this is a quick look that reads no shard and says nothing."""
-        for step in reversed(self.steps()):
+        """The newest whole checkpoint. Without `verify` this is one rank's quick, silent look at the manifests."""
+        for step in reversed(ranks.on_main(self.steps) if verify else self.steps()):
             try:
                 return self.read(step, verify)
             except Damaged as reason:
@@ -151,3 +167,47 @@ class Checkpoints:
                     console.note(f"{self.path(step)} may have been changed since it was written, so it is not deleted.")
             except disk.InUse:
                 console.note(f"{self.path(step)} is in use, so it is not deleted yet.")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError:  # It is a ValueError.
+        raise
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
+        raise Damaged(cause(error)) from error
+    except OSError as error:
+        raise UserError(f"{path} can't be read: {error.strerror}.") from error
+
+
+def _manifest(path: Path) -> Manifest:
+    with _reading(path):
+        stored = json.loads((path / MANIFEST).read_bytes())
+        if stored["format"] > FORMAT:
+            raise UserError(f"{path} has format {stored['format']}, from a newer tunerhub. Upgrade to resume it.")
+        return _AS_JSON.validate_python(stored)
+
+
+def _with_sizes(path: Path) -> tuple[Manifest, dict[str, int]]:
+    manifest = _manifest(path)
+    with _reading(path):
+        return manifest, {name: (path / name).stat().st_size for name in manifest.checksums}
+
+
+def _verify(path: Path, checksums: Mapping[str, int]) -> None:
+    """Rank 0 has seen these files. If another doesn't, that is its disk's fault and not the checkpoint's."""
+    for name, checksum in checksums.items():
+        if not agreement.appears(path / name):
+            raise UserError(f"{path / name} can't be seen from this node. Put the run on a disk that all nodes share.")
+        with _reading(path):
+            if owned.checksum(path / name) != checksum:
+                raise Damaged(f"{name} has changed since it was written")
+
+
+def _or_damage(work: Callable[[], Value]) -> Value | Damaged:
+    """As a value, for the other ranks to hear of."""
+    try:
+        return work()
+    except Damaged as damage:
+        return damage

@@ -1,8 +1,8 @@
 """A run's state to the disk and back."""
 
 import json
-from collections import deque
-from itertools import chain
+
+from torch import Tensor
 
 from tunerhub import disk
 from tunerhub.distributed import ranks
@@ -18,17 +18,18 @@ def save_checkpoint(run: Run) -> None:
     with ranks.timed(False):
         if run.step == 0 or ranks.on_main(lambda: run.step in checkpoints.steps()):
             return
-        if run.is_main:
+        hooks: dict[str, dict[str, object]] = {}
+        trainer_state: dict[str, Tensor] = {}
+
+        def begin() -> None:
             with disk.writing(run.folder.metrics):
                 disk.sync(run.folder.metrics)  # A resume keeps the rows up to its checkpoint, so they must be there.
-            trainer_state = run.executor.trainer.state_dict()
-            checkpoints.write(
-                run.state, run.signature, _hook_states(run), run.engine, trainer_state, run.writer.describe
-            )
-            checkpoints.prune(run.keep_checkpoints, run.state.spared)
-        else:
-            deque(chain(run.engine.weights(), run.engine.optimizer_state()), maxlen=0)  # Each gives its part.
-        ranks.gather(None)
+            trainer_state.update(run.executor.trainer.state_dict())
+            hooks.update(_hook_states(run))
+
+        ranks.on_main(begin)
+        checkpoints.write(run.state, run.signature, hooks, run.engine, trainer_state, run.writer.describe)
+        ranks.on_main(lambda: checkpoints.prune(run.keep_checkpoints, run.state.spared))
 
 
 def restore(run: Run, checkpoint: Checkpoint) -> None:
@@ -47,7 +48,7 @@ def restore(run: Run, checkpoint: Checkpoint) -> None:
 def save_model(run: Run) -> int:
     """Write model/, and return the step whose weights it holds."""
     try:
-        best = ranks.on_main(lambda: _earlier_best(run))
+        best = _earlier_best(run)
     except RunError:
         save_checkpoint(run)  # Or the last weights would be lost with the best.
         raise
@@ -72,10 +73,11 @@ def _earlier_best(run: Run) -> Checkpoint | None:
     except Damaged as reason:
         best = run.folder.checkpoints.path(step)
         last = run.folder.checkpoints.path(run.step)
-        raise RunError(
+        error = RunError(
             f"the best checkpoint, {best}, is damaged ({reason}), so {run.folder.model} can't be written. Restore it "
             f"and resume, or take the last weights: {last} opens wherever a model does."
-        ) from reason
+        )
+        raise ranks.on_all(error) from reason
 
 
 def _hook_states(run: Run) -> dict[str, dict[str, object]]:

@@ -23,9 +23,11 @@ from tunerhub.training.run import Run
 
 def execute(run: Run, resume: bool) -> Result:
     with ExitStack() as lock:
-        start = ranks.on_main(lambda: _claim(run, resume, lock))
-        if isinstance(start, Result):
-            return start
+        result = ranks.on_main(lambda: _claim(run, resume, lock))
+        if result:
+            return result
+        start = run.folder.checkpoints.newest()
+        ranks.on_main(lambda: _check_start(run, start))
         seconds = _prepare_trainer(run, start)
         if start:
             saving.restore(run, start)
@@ -43,19 +45,18 @@ def execute(run: Run, resume: bool) -> Result:
     return ranks.on_main(run.folder.result)
 
 
-def _claim(run: Run, resume: bool, lock: ExitStack) -> Result | Checkpoint | None:
+def _claim(run: Run, resume: bool, lock: ExitStack) -> Result | None:
     folder = run.folder
     lock.enter_context(folder.locked())
     folder.check_free(resume)  # Another run may have come and gone while the model loaded.
-    result = resuming.finished(folder, run.signature, run.config)
-    if result:
-        return result
-    checkpoint = folder.checkpoints.newest()
-    resuming.check(folder, checkpoint, run.signature, run.config, run.data)
-    folder.check_model_replaceable()
+    return resuming.finished(folder, run.signature, run.config)
+
+
+def _check_start(run: Run, checkpoint: Checkpoint | None) -> None:
+    resuming.check(run.folder, checkpoint, run.signature, run.config, run.data)
+    run.folder.check_model_replaceable()
     if run.status != "ready" and not checkpoint:
         raise UserError("this trainer stopped before its first checkpoint. Build a new one to start again.")
-    return checkpoint
 
 
 def _prepare_trainer(run: Run, start: Checkpoint | None) -> float:

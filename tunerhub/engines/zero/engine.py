@@ -1,7 +1,7 @@
 """ZeRO stages 1 to 3. DeepSpeed is driven directly, since under accelerate its backward pass also takes the step."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -16,6 +16,7 @@ from tunerhub.distributed import ranks
 from tunerhub.distributed.sharded import is_sharded, whole_shape
 from tunerhub.engines.base import Engine, Stepped, Value
 from tunerhub.engines.footprint import Sharding
+from tunerhub.engines.pieces import Piece, Stored
 from tunerhub.engines.zero import experts, partitioning, state
 from tunerhub.engines.zero.library import deepspeed, started
 from tunerhub.errors import UserError, cause
@@ -83,12 +84,10 @@ class Zero(Engine):
         stored_as = torch.bfloat16 if self.sharding.rounds_weights(model, self.dtype) else torch.float32
         self._full_config = self._completed(model.config, stored_as, count)
         self._full_config["gradient_clipping"] = max_grad_norm or 0.0
-        unrounded: dict[Tensor, Tensor] = {}
-        for parameter in trained:
-            if "bf16" not in self._full_config:
+        unrounded = state.Unrounded(self.trained if "bf16" in self._full_config else {})
+        if "bf16" not in self._full_config:
+            for parameter in trained:
                 parameter.data = parameter.data.float()
-            elif parameter.dtype == torch.float32 and not is_sharded(parameter):
-                unrounded[parameter] = parameter.data.cpu()
         experts.keep_in_step(model, self.stage)
         with started():
             self.engine, self.zero, *_ = deepspeed.initialize(
@@ -96,8 +95,7 @@ class Zero(Engine):
             )
         if not self.partitioned:
             state.check_addresses(self.trained, self.config.name)
-        while unrounded:
-            state.assign(*unrounded.popitem())  # DeepSpeed takes its master copies after rounding.
+        unrounded.restore(self.zero)
         self._known = partitioning.known_to_transformers(self._full_config) if self.partitioned else nullcontext
         if self.partitioned:
             partitioning.hold_borrowed_weights(root, model)
@@ -132,7 +130,7 @@ class Zero(Engine):
         if tensor.requires_grad:
             return deepspeed.utils.safe_get_full_fp32_param(tensor)
         value = partitioning.gathered(tensor) if is_sharded(tensor) else tensor
-        return value.float() if "bf16" in self._full_config and value.is_floating_point() else value
+        return value.float() if self._is_rounded(value) else value
 
     def own_weights(self) -> list[Tensor]:
         if not self.partitioned:
@@ -141,19 +139,35 @@ class Zero(Engine):
         self.zero.invalidate_secondary_tensor()
         return [getattr(weight, "ds_tensor", weight).data for weight in self.trained.values()]
 
-    def assign(self, tensor: Tensor, value: Tensor) -> None:
-        state.overwrite(tensor, value)
+    def piece(self, tensor: Tensor) -> Piece:
+        if tensor.requires_grad:
+            return state.piece(self.zero, tensor)
+        own = state.of_partition(tensor, tensor.ds_tensor) if is_sharded(tensor) else Piece.whole(tensor)  # type: ignore[attr-defined]
+        return replace(own, saved_as=torch.float32) if self._is_rounded(tensor) else own
+
+    def load_weights(self, saved: Stored) -> None:
+        super().load_weights(saved)
+        if not self.partitioned:
+            self.zero.update_lp_params()
+            return
+        for own, parameter in zip(self.own_weights(), self.trained.values(), strict=True):
+            master = self.piece(parameter).values
+            own[: len(master)].copy_(master)
 
     def optimizer_state(self) -> Iterator[tuple[str, Any]]:
         yield from super().optimizer_state()
-        yield from state.read(self.zero, self.trained)
+        yield from state.pieces(self.zero, self.trained)
 
-    def load_optimizer_state(self, saved: Mapping[str, Any]) -> None:
+    def load_optimizer_state(self, saved: Stored) -> None:
         super().load_optimizer_state(saved)
         state.load(self.zero, self.trained, saved)
 
     def close(self) -> None:
         self.engine.destroy()
+
+    def _is_rounded(self, frozen: Tensor) -> bool:
+        """Such a tensor is saved in fp32, as it is under other engines."""
+        return "bf16" in self._full_config and frozen.is_floating_point()
 
     def _completed(self, model_config: Any, dtype: torch.dtype, trained: float = math.inf) -> dict[str, Any]:
         hidden = getattr(model_config.get_text_config(), "hidden_size", None) or 1024

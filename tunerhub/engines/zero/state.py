@@ -1,4 +1,4 @@
-"""Master weights and optimizer state, between ZeRO's flat partitions and whole tensors by name."""
+"""Master weights and optimizer state, between ZeRO's flat partitions and pieces of tensors by name."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -6,39 +6,59 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from tunerhub.distributed import ranks
-from tunerhub.distributed.sharded import is_sharded
+from tunerhub.distributed import ranks, sharing
+from tunerhub.distributed.sharded import is_sharded, whole_shape
+from tunerhub.engines.pieces import Piece, Stored, has_dimensions
 from tunerhub.engines.zero.library import deepspeed
 from tunerhub.errors import UserError
 
 
-def assign(parameter: Tensor, value: Tensor, key: str | None = None) -> None:
-    """Set this rank's part of a weight's fp32 master copy, or of its optimizer state under a key."""
-    tools = deepspeed.utils
-    part = getattr(parameter, "ds_tensor", None)
-    if part is None:
-        if key:
-            tools.safe_set_full_optimizer_state(parameter, value, key)
-        else:
-            tools.safe_set_full_fp32_param(parameter, value)
-        return
-    # DeepSpeed's own setter of whole values fails on a size that the number of ranks doesn't divide.
-    local = value.flatten()[ranks.rank() * part.numel() :][: part.numel()]
-    local = functional.pad(local, (0, part.numel() - len(local)))
-    if key:
-        tools.safe_set_local_optimizer_state(parameter, local, key)
-    else:
-        tools.safe_set_local_fp32_param(parameter, local)
+def piece(zero: Any, parameter: Any, key: str | None = None) -> Piece:
+    """This rank's part of a weight's fp32 master copy, or of its optimizer state under a key.
+
+    Not public. DeepSpeed's own getters gather the whole, or at stage 3 copy an offloaded part to the device.
+    """
+    if is_sharded(parameter):
+        part, _ = zero._get_fp32_opt_state_partition(parameter, release_swap_buffers=False, optim_state_key=key)
+        return of_partition(parameter, part)
+    fragment = parameter._hp_mapping
+    if fragment is None:
+        return Piece(parameter.shape, 0, torch.empty(0, dtype=torch.float32))
+    return Piece(parameter.shape, fragment.lp_fragment_address.start, fragment.get_hp_fragment(key).detach())
 
 
-def overwrite(tensor: Tensor, value: Tensor) -> None:
-    """Set a weight as the model reads it, and its master copy if it has one."""
-    with deepspeed.zero.GatheredParameters([tensor], modifier_rank=0, enabled=is_sharded(tensor)):
-        tensor.data.copy_(value)
-    if tensor.requires_grad:
-        assign(tensor, value)
+def of_partition(parameter: Tensor, part: Tensor) -> Piece:
+    """Stage 3 pads a weight, so that all ranks' parts of it are as long."""
+    shape = whole_shape(parameter)
+    start = min(ranks.rank() * len(part), shape.numel())
+    return Piece(shape, start, part.detach()[: shape.numel() - start])
+
+
+def set_master(zero: Any, parameter: Tensor, value: Tensor) -> None:
+    own = piece(zero, parameter)
+    own.values.copy_(value.flatten()[own.span.start : own.span.stop])
+
+
+class Unrounded:
+    """Weights in fp32, kept while DeepSpeed rounds them and then takes its master copies. Each rank keeps a share."""
+
+    def __init__(self, trained: Mapping[str, nn.Parameter]) -> None:
+        self.weights = {
+            name: one for name, one in trained.items() if one.dtype == torch.float32 and not is_sharded(one)
+        }
+        self.shapes = {name: weight.shape for name, weight in self.weights.items()}
+        self.keepers = sharing.deal({name: weight.nbytes for name, weight in self.weights.items()})
+        self.kept = {name: self.weights[name].data.cpu() for name, rank in self.keepers.items() if rank == ranks.rank()}
+
+    def restore(self, zero: Any) -> None:
+        for name, keeper in self.keepers.items():
+            device = deepspeed.accelerator.get_accelerator().current_device_name()
+            value = torch.empty(self.shapes[name], dtype=torch.float32, device=device)
+            if name in self.kept:
+                value.copy_(self.kept.pop(name))
+            sharing.spread(value, keeper)
+            set_master(zero, self.weights[name], value)
 
 
 def check_addresses(trained: Mapping[str, nn.Parameter], config: str) -> None:
@@ -49,25 +69,26 @@ def check_addresses(trained: Mapping[str, nn.Parameter], config: str) -> None:
             raise UserError(f"with {config}, DeepSpeed can't find {name} in its partitions. Use a plainer config.")
 
 
-def read(zero: Any, trained: Mapping[str, nn.Parameter]) -> Iterator[tuple[str, Any]]:
+def pieces(zero: Any, trained: Mapping[str, nn.Parameter]) -> Iterator[tuple[str, Any]]:
+    """The optimizer's state."""
     _link(zero)
     flat = _partitions(zero)[0]
     for name, parameter in trained.items():
         for key, value in zero.optimizer.state.get(flat, {}).items():
-            if isinstance(value, Tensor) and value.ndim:
-                yield f"{name}/{key}", deepspeed.utils.safe_get_full_optimizer_state(parameter, key)
+            if has_dimensions(value):
+                yield f"{name}/{key}", piece(zero, parameter, key)
             else:
-                yield f"{name}/{key}", value
+                yield f"{name}/{key}", Piece.whole(value) if isinstance(value, Tensor) else value
 
 
-def load(zero: Any, trained: Mapping[str, nn.Parameter], saved: Mapping[str, Any]) -> None:
+def load(zero: Any, trained: Mapping[str, nn.Parameter], saved: Stored) -> None:
     """A weight that has had no gradient yet has no state, and starts from zeros. Counters are shared by all."""
     by_key: dict[str, list[str]] = {}
-    for name, _, key in (full_name.rpartition("/") for full_name in saved):
+    for name, _, key in (full_name.rpartition("/") for full_name in saved.outline):
         if name:
             by_key.setdefault(key, []).append(name)
-    first = {key: saved[f"{names[0]}/{key}"] for key, names in by_key.items()}
-    shaped = {key for key, value in first.items() if isinstance(value, Tensor) and value.ndim}
+    first = {key: saved.outline[f"{names[0]}/{key}"] for key, names in by_key.items()}
+    shaped = [key for key in by_key if any(has_dimensions(saved.outline[f"{name}/{key}"]) for name in by_key[key])]
     on_device = any(group.get("fused") or group.get("capturable") for group in zero.optimizer.param_groups)
     for flat in _partitions(zero):
         state = zero.optimizer.state[flat]
@@ -79,9 +100,7 @@ def load(zero: Any, trained: Mapping[str, nn.Parameter], saved: Mapping[str, Any
             else:
                 state[key] = value
     _link(zero)
-    for key in sorted(shaped):
-        for name in by_key[key]:
-            assign(trained[name], saved[f"{name}/{key}"], key)
+    saved.fill({f"{name}/{key}": piece(zero, trained[name], key) for key in shaped for name in by_key[key]})
 
 
 class IdleWeights:
@@ -101,14 +120,19 @@ class IdleWeights:
         unused = unused.intersection(*ranks.gather(unused))
         idle = {name: self.trained[name] for name in sorted(unused)}
         weights = {name: deepspeed.utils.safe_get_full_fp32_param(weight).clone() for name, weight in idle.items()}
-        moments = read(self.zero, idle) if idle else ()
-        kept = {key: value.clone() for key, value in moments if isinstance(value, Tensor) and value.ndim}
+        kept = {name: values.clone() for name, values in self._moments(idle).items()}
         yield
         for name, value in weights.items():
-            overwrite(idle[name], value)
-        for full_name, value in kept.items():
-            name, _, key = full_name.rpartition("/")
-            assign(idle[name], value, key)
+            with deepspeed.zero.GatheredParameters([idle[name]], modifier_rank=0, enabled=is_sharded(idle[name])):
+                idle[name].data.copy_(value)
+            set_master(self.zero, idle[name], value)
+        after = self._moments(idle)
+        for name, values in kept.items():
+            after[name].copy_(values)
+
+    def _moments(self, idle: Mapping[str, nn.Parameter]) -> dict[str, Tensor]:
+        state = pieces(self.zero, idle) if idle else ()
+        return {name: own.values for name, own in state if isinstance(own, Piece) and own.values.ndim}
 
 
 def _link(zero: Any) -> None:
