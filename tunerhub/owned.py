@@ -40,7 +40,7 @@ _AS_JSON = TypeAdapter(dict[str, _Written])
 def checksum(file: Path) -> int:
     value = 0
     with file.open("rb") as stream:
-        while block := stream.read(1 << 22):
+        while block := stream.read(1 << 20):
             value = zlib.crc32(block, value)
     return value
 

@@ -71,7 +71,7 @@ def plan(stem: str, held: Sequence[Mapping[str, Held]], writers: Sequence[int], 
     dealt = sharing.deal({name: tensor.nbytes for name, tensor in tensors.items()}, among)
     shards: list[Shard] = []
     size = 0
-    for name in sorted(tensors, key=dealt.__getitem__):
+    for name in sorted(tensors, key=lambda name: (dealt[name], name)):
         size += tensors[name].nbytes
         if not shards or shards[-1].writer != dealt[name] or size > shard_bytes:
             shards.append(Shard(f"{stem}-{len(shards) + 1:05}.safetensors", dealt[name], {}, holders))

@@ -116,13 +116,13 @@ class _File(ExitStack):
 
     def finish(self) -> dict[str, tuple[int, int]]:
         """Its size and checksum, by its name, once it is on the disk."""
-        if self._error:
-            raise self._error
-        if not self._path:
-            return {}
         with disk.writing(self._checkpoint):
-            os.fsync(self._stream.fileno())
-            self.close()
+            with self:
+                if self._error:
+                    raise self._error
+                if not self._path:
+                    return {}
+                os.fsync(self._stream.fileno())
             return {self._path.name: (self._path.stat().st_size, owned.checksum(self._path))}
 
     def _open(self, path: Path, header: bytes) -> None:

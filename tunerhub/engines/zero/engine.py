@@ -148,7 +148,7 @@ class Zero(Engine):
     def load_weights(self, saved: Stored) -> None:
         super().load_weights(saved)
         if not self.partitioned:
-            self.zero.update_lp_params()
+            state.renew_copies(self.zero, self.trained)
             return
         for own, parameter in zip(self.own_weights(), self.trained.values(), strict=True):
             master = self.piece(parameter).values

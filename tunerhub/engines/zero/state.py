@@ -40,6 +40,17 @@ def set_master(zero: Any, parameter: Tensor, value: Tensor) -> None:
     own.values.copy_(value.flatten()[own.span.start : own.span.stop])
 
 
+def renew_copies(zero: Any, trained: Mapping[str, nn.Parameter]) -> None:
+    """Below stage 3, set every rank's weights from the masters. DeepSpeed's own way copies them all once more on gloo."""
+    masters = {name: piece(zero, parameter) for name, parameter in trained.items()}
+    for rank, spans in enumerate(ranks.gather({name: own.span for name, own in masters.items() if own.span})):
+        for name, span in spans.items():
+            values = trained[name].data.view(-1)[span.start : span.stop]
+            if rank == ranks.rank():
+                values.copy_(masters[name].values)
+            sharing.spread(values, rank)
+
+
 class Unrounded:
     """Weights in fp32, kept while DeepSpeed rounds them and then takes its master copies. Each rank keeps a share."""
 
