@@ -1,8 +1,9 @@
-"""Hooks for test_checkpoints.py. Importing them makes shards and the buffer so small that a tiny model fills many."""
+"""Hooks for test_checkpoints.py. On ranks, shards and the buffer are made so small that a tiny model fills many."""
 
 import json
 import os
 import resource
+import shutil
 import signal
 from collections import Counter
 from contextlib import ExitStack
@@ -15,7 +16,8 @@ from tunerhub import disk, owned
 from tunerhub.distributed import ranks, sharing
 from tunerhub.runs import shard_writing, shards
 
-shards.BUFFER_BYTES, shards.SHARD_BYTES = 12_000, 60_000
+if "RANK" in os.environ:
+    shards.BUFFER_BYTES, shards.SHARD_BYTES = 12_000, 60_000
 
 
 class Patching(tunerhub.Hook):
@@ -60,6 +62,14 @@ class Counting(Patching):
     def after_train(self, run):
         super().after_train(run)
         (run.work_dir / f"bytes.{ranks.rank()}").write_text(json.dumps(self.bytes))
+
+
+class Forking(tunerhub.Hook):
+    """Copies the run as it is during step 3, with the checkpoint of step 2, for a later case to resume."""
+
+    def after_step(self, run):
+        if run.step == 3 and run.is_main:
+            shutil.copytree(run.work_dir, f"{run.work_dir}-resumed")
 
 
 class Failing(Patching):

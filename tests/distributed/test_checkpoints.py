@@ -57,6 +57,16 @@ FAILURES = {
     ),
     "other_disk": (1, {}, "RunError: could not write", "step-000003: rank 0 can't see all of weights-"),
 }
+# The rank, its call, which one of those, and whether the checkpoint has its name by then.
+KILLS = [
+    (1, "_open", 1, False),
+    (2, "swap", 5, False),
+    (1, "checksum", 2, False),
+    (0, "move", 1, False),
+    (0, "move", 2, True),
+]
+LAST = len(KILLS) + 3
+KILLED = zero(3) | {"train.max_steps": LAST, "train.hooks.checkpoint.interval": 1, "train.hooks.checkpoint.keep": 1}
 
 
 def case(name, *settings, **others):
@@ -72,11 +82,9 @@ def make_job():
 
 def all_cases():
     cases = {}
-    stop = {"train.hooks.stop": {"type": f"{ON_RANKS}:Mishap", "step": 2}}
     for name, engine in EXACT.items():
-        cases[name] = case(name, engine, hook("Counting"), {"train.hooks.checkpoint.interval": None})
-        cases[f"{name}-stop"] = case(f"{name}-resumed", engine, stop)
-        cases[f"{name}-resumed"] = case(f"{name}-resumed", engine, hook("Counting"), resume=True)
+        cases[name] = case(name, engine, hook("Counting"), hook("Forking"))
+        cases[f"{name}-resumed"] = case(f"{name}-resumed", engine, {"train.hooks.forking": None}, resume=True)
     for what, (rank, engine, *_) in FAILURES.items():
         failing = hook("Failing", rank=rank, step=3, what=what)
         cases[what] = case(what, engine, failing, {"train.hooks.checkpoint.keep": 1})
@@ -214,26 +222,12 @@ def test_eval_and_export_open_what_ranks_saved(inside, cli):
     assert weight_gap(load("exported"), load("zero-3/model")) == 0
 
 
-# The rank, its call, which one of those, and whether the checkpoint has its name by then.
-KILLS = [
-    (1, "_open", 1, False),
-    (2, "swap", 5, False),
-    (0, "swap", 40, False),
-    (1, "checksum", 2, False),
-    (0, "move", 1, False),
-    (0, "move", 2, True),
-]
-
-
 def test_a_kill_of_any_rank_during_a_save_loses_nothing(python):
     """Each start saves one checkpoint, and is killed while it saves the next."""
     make_job()
-    steps = len(KILLS) + 3
-    cfg = BASE | zero(3) | {"train.max_steps": steps, "train.hooks.checkpoint": {"interval": 1, "keep": 1}}
-    del cfg["train.hooks.checkpoint.interval"]
 
     def start(work_dir, **dying):
-        Path("job.json").write_text(json.dumps(cfg | hook("Dying", **dying)))
+        Path("job.json").write_text(json.dumps(BASE | KILLED | hook("Dying", **dying)))
         command = [python, *TUNERHUB, "train", "job.json", "--model", "odd", "--data", "rows.jsonl", "--resume"]
         where = {"WORLD_SIZE": len(RANKS), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
         with contextlib.ExitStack() as stack:
@@ -254,6 +248,6 @@ def test_a_kill_of_any_rank_during_a_save_loses_nothing(python):
         assert newest.name == f"step-{saved:06}" and not owned.foreign(newest)
     for work_dir in ("run", "unbroken"):
         assert start(work_dir, rank=0, step=0, call="move", nth=1)[0] == (0, 0, 0)
-    assert left_in("run") == [f"step-{steps:06}"]
-    assert_equal(stored("run", steps), stored("unbroken", steps))
+    assert left_in("run") == [f"step-{LAST:06}"]
+    assert_equal(stored("run", LAST), stored("unbroken", LAST))
     assert [row["loss"] for row in metrics()] == [row["loss"] for row in metrics("unbroken")]

@@ -41,7 +41,7 @@ def set_master(zero: Any, parameter: Tensor, value: Tensor) -> None:
 
 
 def renew_copies(zero: Any, trained: Mapping[str, nn.Parameter]) -> None:
-    """Below stage 3, set every rank's weights from the masters. DeepSpeed's own way copies them all once more on gloo."""
+    """Below stage 3, set all ranks' weights from the masters. DeepSpeed's way makes a whole copy on gloo."""
     masters = {name: piece(zero, parameter) for name, parameter in trained.items()}
     for rank, spans in enumerate(ranks.gather({name: own.span for name, own in masters.items() if own.span})):
         for name, span in spans.items():
