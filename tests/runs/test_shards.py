@@ -7,7 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from support import train
 
+import tunerhub
+from tunerhub import registry
 from tunerhub.distributed import ranks
 from tunerhub.engines.pieces import Piece
 from tunerhub.errors import RunError, UserError
@@ -52,6 +55,42 @@ def test_tensors_of_every_kind_are_written_and_read_in_place(device):
     assert not blank["transposed"].is_contiguous()
     shards.Shards(Path(), "weights").fill({name: Piece.whole(tensor) for name, tensor in blank.items()})
     assert as_bytes(blank) == as_bytes(tensors)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("optimizer", ["adamw", "adamw_8bit", "paged_adamw_8bit", "adamw_bf16"])
+def test_a_resume_puts_back_what_the_optimizer_held_and_where(llama, chats, device, optimizer, monkeypatch):
+    monkeypatch.setattr(shards, "BUFFER_BYTES", 1 << 14)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 1 << 20)
+    seen = []
+
+    @tunerhub.register("hooks", "looking")
+    class Looking(tunerhub.Hook):
+        def before_train(self, run):
+            state = run.engine.optimizer.state
+            held = {(name, key): one for name, own in run.engine.trained.items() for key, one in state[own].items()}
+            tensors = (held | run.engine.trained).items()
+            seen.append({name: one.detach().clone() if torch.is_tensor(one) else one for name, one in tensors})
+
+        after_last_step = before_train
+
+    cfg = {"tuner.type": "full", "train.optimizer.type": optimizer, "train.device": device, "train.hooks.looking": {}}
+    cfg["model.dtype"] = "bf16" if optimizer == "adamw_bf16" else "auto"
+    train(llama, chats, cfg, {"train.max_steps": 2})
+    assert train(llama, chats, cfg, {"train.max_steps": 3}, resume=True).steps == 3
+    start, saved, resumed, _ = seen
+    assert len(saved) > 3 * len(start)
+    torch.testing.assert_close(resumed, saved, rtol=0, atol=0)
+
+
+def test_a_trainers_state_that_is_no_tensor_is_refused_and_not_dropped(llama, chats):
+    @tunerhub.register("trainers", "counting")
+    class Counting(registry.resolve("trainers", "sft")):
+        def state_dict(self):
+            return {"count": 3}
+
+    with pytest.raises(RunError, match="must return tensors, but has other values for count"):
+        train(llama, chats, {"trainer.type": "counting"})
 
 
 def test_a_piece_may_be_saved_wider_than_it_is_held():

@@ -2,6 +2,7 @@
 
 Each file has one writer, since network disks may lose writes that several nodes make to a file, and whole tensors,
 so that transformers can open it. The pieces that a writer lacks come from the other ranks, a buffer at a time.
+torch.distributed.checkpoint stores the pieces themselves, which open as a model only after all is written once more.
 """
 
 import itertools
@@ -108,9 +109,8 @@ class _File(ExitStack):
     def put(self, batch: list[Stretch], buffer: Tensor) -> None:
         def write() -> None:
             for stretch, place in _places(batch, buffer):
-                self._write(
-                    self._starts[stretch.name] + stretch.span.start * stretch.dtype.itemsize, place.numpy().data
-                )
+                offset = self._starts[stretch.name] + stretch.span.start * stretch.dtype.itemsize
+                self._write(offset, place.numpy().data)
 
         self._try(write)
 

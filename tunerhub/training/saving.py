@@ -1,12 +1,13 @@
 """A run's state to the disk and back."""
 
 import json
+from collections.abc import Mapping
 
 from torch import Tensor
 
 from tunerhub import disk
 from tunerhub.distributed import ranks
-from tunerhub.errors import RunError
+from tunerhub.errors import RunError, some
 from tunerhub.runs import shards
 from tunerhub.runs.checkpoint import Checkpoint, Damaged
 from tunerhub.training.gathering import save_from_parts
@@ -24,7 +25,7 @@ def save_checkpoint(run: Run) -> None:
         def begin() -> None:
             with disk.writing(run.folder.metrics):
                 disk.sync(run.folder.metrics)  # A resume keeps the rows up to its checkpoint, so they must be there.
-            trainer_state.update(run.executor.trainer.state_dict())
+            trainer_state.update(_trainer_state(run))
             hooks.update(_hook_states(run))
 
         ranks.on_main(begin)
@@ -78,6 +79,14 @@ def _earlier_best(run: Run) -> Checkpoint | None:
             f"and resume, or take the last weights: {last} opens wherever a model does."
         )
         raise ranks.on_all(error) from reason
+
+
+def _trainer_state(run: Run) -> Mapping[str, Tensor]:
+    state = run.executor.trainer.state_dict()
+    others = [name for name, value in state.items() if not isinstance(value, Tensor)]
+    if others:
+        raise RunError(f"the trainer's state_dict must return tensors, but has other values for {some(others)}.")
+    return state
 
 
 def _hook_states(run: Run) -> dict[str, dict[str, object]]:
