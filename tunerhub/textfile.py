@@ -4,6 +4,7 @@ import codecs
 import io
 import json
 import lzma
+import os
 import re
 import sys
 import zlib
@@ -11,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal, Protocol
 
 import chardet
 
@@ -42,6 +43,20 @@ _NOT_WESTERN = re.compile(rb"(?:([\x80-\xff])(?!\1)){6}")
 _NAME_THE_ENCODING = "Save it as UTF-8, or name a data file's encoding, as in {name: FILE, encoding: shift_jis}."
 
 
+class File(Protocol):
+    """As much of a `Path` as reading needs. A file on a hub has that too."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def parent(self) -> Path: ...
+
+    def open(self, mode: Literal["rb"]) -> io.BufferedReader: ...
+
+    def stat(self) -> os.stat_result: ...
+
+
 class RepeatedKeyError(ValueError):
     """An object has a key twice, so one of its values would be lost."""
 
@@ -56,7 +71,7 @@ def unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+def open_bytes(path: File) -> Iterator[IO[bytes]]:
     """The file's bytes, unpacked if it is compressed."""
     with path.open("rb") as file:
         start = file.peek(10)
@@ -70,13 +85,13 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             yield unpacked
 
 
-def most_characters(path: Path) -> int:
+def most_characters(path: File) -> int:
     """How much of a file may be held as one piece. Only a compressed file can have more."""
     return max(MAX_CHARACTERS, MAX_EXPANSION * path.stat().st_size)
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: File) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, zlib.error, lzma.LZMAError, ZstdError) as error:
@@ -84,7 +99,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None = None, newline: str | None = None) -> Iterator[IO[str]]:
+def open_text(path: File, encoding: str | None = None, newline: str | None = None) -> Iterator[IO[str]]:
     encoding = encoding or detect_encoding(path)
     codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     with reading(path):
@@ -124,8 +139,9 @@ def read_json_object(path: Path, strict: bool = False) -> dict[str, Any]:
     return value
 
 
-def detect_encoding(path: Path) -> str:
-    sample = _sample(path)
+def detect_encoding(path: File, by_start: bool = False) -> str:
+    """With `by_start`, a file that starts in ASCII is taken for UTF-8."""
+    sample = _sample(path, _SAMPLE_BYTES if by_start else _SEARCHED_BYTES)
     guesses = chardet.detect_all(
         sample, ignore_threshold=True, prefer_superset=True, compat_names=False, no_match_encoding=None
     )
@@ -147,10 +163,10 @@ def detect_encoding(path: Path) -> str:
     return best
 
 
-def _sample(path: Path) -> bytes:
+def _sample(path: File, searched: int) -> bytes:
     """The bytes from where the file stops being ASCII, which tells no encoding from another. Empty reads as UTF-8."""
     with reading(path), open_bytes(path) as file:
-        while file.tell() < _SEARCHED_BYTES and (block := file.read(_BLOCK)):
+        while file.tell() < searched and (block := file.read(_BLOCK)):
             # UTF-16 and UTF-32 spell ASCII with zeros, which a stray one among text is too few for.
             if not block.isascii() or block.count(0) > len(block) // 16:
                 return block + file.read(_SAMPLE_BYTES)
@@ -165,7 +181,7 @@ def _is_damaged_utf8(sample: bytes) -> bool:
     return good_characters > bad_bytes
 
 
-def _undecodable(path: Path, encoding: str) -> UserError:
+def _undecodable(path: File, encoding: str) -> UserError:
     """The error for the first bad byte. Finding its line takes another reading."""
     decoder = codecs.getincrementaldecoder(encoding)()
     line = 1

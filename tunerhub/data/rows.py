@@ -34,6 +34,10 @@ class Place(NamedTuple):
         return f"{self.origin} {self.number}"
 
 
+Mark = tuple[int, ...]
+"""Where a row starts in its file. Only the reader that made it knows what the numbers are."""
+
+
 class Row(NamedTuple):
     place: Place
     data: dict[str, Any]
@@ -45,6 +49,8 @@ class Row(NamedTuple):
     """That of its file, where its images' relative paths start."""
     size: int = 0
     """In characters and bytes, once that has been counted."""
+    mark: Mark = ()
+    """Some rows have one, from which their reader can start again."""
 
 
 class Number(float):

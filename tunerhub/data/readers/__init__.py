@@ -8,7 +8,7 @@ from tunerhub.data.readers import columnar, delimited, json_rows, plain_text, wo
 from tunerhub.data.readers.request import Request
 from tunerhub.data.rows import MAX_ROW_CHARACTERS, Row
 from tunerhub.errors import UserError
-from tunerhub.textfile import COMPRESSED_SUFFIXES, detect_encoding, open_bytes, open_text, reading
+from tunerhub.textfile import COMPRESSED_SUFFIXES, File, detect_encoding, open_bytes, open_text, reading
 
 PROSE = (".txt", ".text", ".md", ".rst")
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".feather", *PROSE)
@@ -16,7 +16,7 @@ SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".parquet", "
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*(\{\s*["}]|\[\s*\{|\]\s*$|"[^\n]*"\s*[,\]]))')
 
 
-def suffix(path: Path) -> str:
+def suffix(path: File) -> str:
     """The extension, under that of any compression."""
     name = Path(path.name.lower())
     return Path(name.stem).suffix if name.suffix in COMPRESSED_SUFFIXES else name.suffix
@@ -27,7 +27,7 @@ def read(request: Request) -> Iterator[Row]:
         with reading(request.path):
             folder = request.path.parent
             for row in _read(request):
-                yield Row(row.place, row.data, row.problem, row.divisible, folder)
+                yield Row(row.place, row.data, row.problem, row.divisible, folder, mark=row.mark)
     except MemoryError:
         # Arrow unpacks a batch whole, and tells its size only afterwards.
         raise UserError(
@@ -51,7 +51,7 @@ def _read(request: Request) -> Iterator[Row]:
 
 
 def _read_text_file(request: Request) -> Iterator[Row]:
-    encoding = request.source.encoding or detect_encoding(request.path)
+    encoding = request.source.encoding or detect_encoding(request.path, request.streamed)
     if not request.source.encoding and not encoding.startswith("utf"):
         request.report("note", f"{request.label} is not UTF-8, and was read as {encoding}")
     with open_text(request.path, encoding) as file:

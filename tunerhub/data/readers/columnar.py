@@ -2,31 +2,36 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
 from typing import IO, Any
 
 from tunerhub import libraries
 from tunerhub.data.readers.request import Request
-from tunerhub.data.rows import MAX_ROW_BYTES, Number, Place, Row, too_long
+from tunerhub.data.rows import MAX_ROW_BYTES, Mark, Number, Place, Row, too_long
 from tunerhub.errors import UserError, cause
 from tunerhub.textfile import open_bytes, unique_keys
 
 _MOST_BYTES = 2 * MAX_ROW_BYTES  # A token id may take eight bytes.
+_BUFFER_BYTES = 1 << 16
+
+_Batch = tuple[Any, int | None]
+"""A batch of rows, and if reading can start with it, the index to start from."""
 
 
 def read_parquet(request: Request) -> Iterator[Row]:
     parquet = libraries.require("pyarrow.parquet", f"reading {request.path}")
 
-    def batches(file: IO[bytes]) -> Iterator[Any]:
-        reader = parquet.ParquetFile(file)
-        first = 1
-        for index in range(reader.num_row_groups):
+    def batches(file: IO[bytes]) -> Iterator[_Batch]:
+        # Unbuffered, it would hold a whole group, which may be the whole file.
+        reader = parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+        first_group, first = _start(request)
+        for index in range(first_group, reader.num_row_groups):
             group = reader.metadata.row_group(index)
             # Parquet states its unpacked sizes, so a group whose average row is too long need not be unpacked.
             values = sum(group.column(column).num_values for column in range(group.num_columns))
             if group.num_rows and max(group.total_byte_size, 4 * values) > group.num_rows * _MOST_BYTES:
                 raise too_long(request.place(first, "row"))
-            yield from reader.iter_batches(256, row_groups=[index])
+            for count, batch in enumerate(reader.iter_batches(256, row_groups=[index])):
+                yield batch, None if count else index
             first += group.num_rows
 
     return _rows(request, batches)
@@ -35,15 +40,20 @@ def read_parquet(request: Request) -> Iterator[Row]:
 def read_arrow(request: Request) -> Iterator[Row]:
     ipc = libraries.require("pyarrow.ipc", f"reading {request.path}")
 
-    def batches(file: IO[bytes]) -> Iterable[Any]:
+    def batches(file: IO[bytes]) -> Iterable[_Batch]:
         is_stream = file.read(6) != b"ARROW1"
         file.seek(0)
         if is_stream:
-            return ipc.open_stream(file)
+            return ((batch, None) for batch in ipc.open_stream(file))
         reader = ipc.open_file(file)
-        return map(reader.get_batch, range(reader.num_record_batches))
+        return ((reader.get_batch(index), index) for index in range(_start(request)[0], reader.num_record_batches))
 
     return _rows(request, batches)
+
+
+def _start(request: Request) -> Mark:
+    """The index of a group of rows, and the number of its first."""
+    return request.start or (0, 1)
 
 
 def plain_row(record: dict[str, Any]) -> dict[str, Any]:
@@ -90,19 +100,26 @@ def _row(record: dict[str, Any], with_json: dict[str, Any], place: Place) -> Row
     return Row(place, plain_row(record) | decoded)
 
 
-def _rows(request: Request, batches: Callable[[IO[bytes]], Iterable[Any]]) -> Iterator[Row]:
+def _batch_rows(batch: Any, request: Request, number: int) -> Iterator[Row]:
+    for part in _small_parts(batch):
+        if part.nbytes > _MOST_BYTES:
+            raise too_long(request.place(number, "row"))
+        with_json = {field.name: field.type for field in part.schema if "arrow.json" in str(field.type)}
+        for record in part.to_pylist():
+            yield _row(record, with_json, request.place(number, "row"))
+            number += 1
+
+
+def _rows(request: Request, batches: Callable[[IO[bytes]], Iterable[_Batch]]) -> Iterator[Row]:
     import pyarrow
 
     try:
         with open_bytes(request.path) as file:
-            number = 1
-            for part in chain.from_iterable(map(_small_parts, batches(file))):
-                if part.nbytes > _MOST_BYTES:
-                    raise too_long(request.place(number, "row"))
-                with_json = {field.name: field.type for field in part.schema if "arrow.json" in str(field.type)}
-                for record in part.to_pylist():
-                    yield _row(record, with_json, request.place(number, "row"))
-                    number += 1
+            _, number = _start(request)
+            for batch, index in batches(file):
+                for count, row in enumerate(_batch_rows(batch, request, number)):
+                    yield row if count or index is None else row._replace(mark=(index, number))
+                number += len(batch)
     except MemoryError:
         raise
     except (pyarrow.ArrowException, OSError) as error:

@@ -4,16 +4,19 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from itertools import islice, pairwise
+from functools import partial
+from itertools import chain, islice, pairwise, takewhile
 from typing import Final
 
 from tunerhub.data.readers import table
 from tunerhub.data.readers.request import Request
-from tunerhub.data.rows import MAX_ROW_CHARACTERS, Row, too_long
+from tunerhub.data.rows import MAX_ROW_CHARACTERS, Mark, Row, too_long
 from tunerhub.errors import UserError
 from tunerhub.textfile import open_text
 
 _DELIMITERS = ",\t;|"
+_RECORDS_A_MARK = 64
+_RECORDS_THAT_DECIDE = 1000
 _FORMULA = re.compile(r"'*(?![+-]\d+([.,]\d+)?([eE][+-]?\d+)?\Z)[\t\r\n ]*[=+\-@]")
 # The header of a file that `tunerhub predict` wrote. In any other file, an apostrophe is the user's text.
 _PREDICTIONS = re.compile(r'\ufeff?("([^"]|"")*",)*"prediction(_\d+)?","truncated(_\d+)?","error(_\d+)?"')
@@ -39,10 +42,18 @@ def read(request: Request, encoding: str) -> Iterator[Row]:
     newline = None if re.match(r"[^\n]*\r", start) else ""
     quoted = delimiter != "\t" or request.source.format == "csv" or _tsv_is_quoted(request, encoding)
     spaced = _is_spaced(start, delimiter, request)
-    records = _records(request, encoding, delimiter, newline, quoted, spaced)
+    marks: dict[int, Mark] = {}
+    read_records = partial(_records, request, encoding, delimiter, newline, quoted, spaced)
+    records = read_records(request.start, marks if request.streamed else None)
+    first_line = request.start[1] if request.start else 1
+    if request.start:  # The header is found as ever, among the file's first records.
+        above = takewhile(lambda record: record[0].number < first_line, read_records())
+        records = chain(table.header_candidates(above), records)
     if _PREDICTIONS.match(start):
         records = ((place, list(map(_unguarded, cells))) for place, cells in records)
-    return table.rows(records, request)
+    for row in table.rows(records, request):
+        if row.place.number >= first_line:
+            yield row._replace(mark=marks.pop(row.place.number, ()))
 
 
 def guarded(text: str) -> str:
@@ -58,7 +69,8 @@ def _tsv_is_quoted(request: Request, encoding: str) -> bool:
     """Spreadsheets quote a TSV's cells, and scripts mostly don't. A quote that no writer would need is text."""
     width = 0  # It stays 0 until a line has a tab, since titles have none.
     needless = False
-    for _, cells in _records(request, encoding, "\t", None, quoted=False):
+    records = _records(request, encoding, "\t", None, quoted=False)
+    for _, cells in islice(records, _RECORDS_THAT_DECIDE if request.streamed else None):
         opening = [cell for cell in cells if cell.startswith('"')]
         needless = needless or any("," not in cell or not cell.endswith('"') for cell in opening)
         broken_line = needless and cells and len(cells) != width
@@ -73,11 +85,21 @@ def _tsv_is_quoted(request: Request, encoding: str) -> bool:
 
 
 def _records(
-    request: Request, encoding: str, delimiter: str, newline: str | None, quoted: bool, spaced: bool = False
+    request: Request,
+    encoding: str,
+    delimiter: str,
+    newline: str | None,
+    quoted: bool,
+    spaced: bool = False,
+    start: Mark = (),
+    marks: dict[int, Mark] | None = None,
 ) -> Iterator[table.Record]:
+    """`marks` gets those of some of the records, by their lines."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with open_text(request.path, encoding, newline) as file:
-        line = 1
+        cookie, line = start or (0, 1)
+        file.seek(cookie)
+        first_line = line
         size = 0
 
         def lines() -> Iterator[str]:
@@ -91,11 +113,13 @@ def _records(
         quoting: Final = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
         reader = csv.reader(lines(), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True)
         try:
-            for cells in reader:
+            for count, cells in enumerate(reader, 1):
                 if cells != ["\x1a"]:
                     yield request.place(line), cells
-                line = reader.line_num + 1
+                line = first_line + reader.line_num
                 size = 0
+                if marks is not None and count % _RECORDS_A_MARK == 0:
+                    marks[line] = file.tell(), line
         except csv.Error as error:
             raise UserError(
                 f"{request.place(line)}: a quoted cell is not closed properly ({error}). "

@@ -7,13 +7,14 @@ from contextlib import suppress
 from typing import IO, Any
 
 from tunerhub.data.readers.json_wrappers import unwrap
+from tunerhub.data.readers.marks import MarkedText
 from tunerhub.data.readers.request import Request
-from tunerhub.data.rows import MAX_ROW_CHARACTERS, Number, Place, Row, as_row, is_message, too_deep, too_long
+from tunerhub.data.rows import MAX_ROW_CHARACTERS, Mark, Number, Place, Row, as_row, is_message, too_deep, too_long
 from tunerhub.errors import UserError
 from tunerhub.textfile import MAX_EXPANSION, RepeatedKeyError, most_characters, open_text, unique_keys
 
 MAX_WRAPPER_CHARACTERS = 1 << 30
-_BLOCK = 1 << 20
+_BLOCK = 1 << 16
 # Joining files leaves byte order marks between rows, and DOS tools end a file with Ctrl-Z.
 _CONTENT = re.compile(r"[^\s,\ufeff\x1a]")
 _DECODER = json.JSONDecoder(
@@ -30,7 +31,7 @@ class _Stream:
     """A window on the file that grows only as far as one value needs."""
 
     def __init__(self, file: IO[str], request: Request) -> None:
-        self.file = file
+        self.file = MarkedText(file)
         self.request = request
         self.text = ""
         self.position = 0
@@ -39,6 +40,12 @@ class _Stream:
     @property
     def place(self) -> Place:
         return self.request.place(self.line)
+
+    def mark(self, *within_array: int) -> Mark:
+        """Of the next value. Inside an array, it also has the line that opened that, and the rows so far."""
+        if not self.request.streamed:
+            return ()
+        return (*self.file.mark(len(self.text) - self.position), self.line, *within_array)
 
     def advance(self, to: int) -> None:
         self.line += self.text.count("\n", self.position, to)
@@ -78,7 +85,7 @@ class _Stream:
                 if cut_short and len(self.text) - error.pos > MAX_ROW_CHARACTERS:
                     raise too_long(self.request.place(self.line + lines)) from None
                 if cut_short and len(self.text) - self.position > limit:
-                    raise (too_long if limit == MAX_ROW_CHARACTERS else _too_large)(self.place) from None
+                    raise self._too_large(limit) from None
                 if not (cut_short and self.grow(limit)):
                     where = f"line {self.line + lines}" if lines else f"column {error.colno}"
                     raise _Malformed(f"not valid JSON ({error.msg.removesuffix(' at')}, at {where})") from None
@@ -91,6 +98,17 @@ class _Stream:
             else:
                 self.advance(end)
                 return value
+
+    def _too_large(self, limit: int) -> UserError:
+        error = too_long(self.place)
+        if self.request.streamed:
+            return UserError(f"{error} An object that holds all the rows can't be streamed. Write one row a line.")
+        if limit == MAX_ROW_CHARACTERS:
+            return error
+        return UserError(
+            f"{error} An object that holds the rows may have {MAX_WRAPPER_CHARACTERS:,}, and at most "
+            f"{MAX_EXPANSION} times the size of a compressed file. Unpack the file, or write one row a line."
+        )
 
     def at_line_end(self) -> bool:
         return self.text[self.position : self.position + 1] in ("", "\n")
@@ -113,21 +131,23 @@ class _Stream:
         self.advance(match.end())
 
 
-def _too_large(place: Place) -> UserError:
-    return UserError(
-        f"{too_long(place)} An object that holds the rows may have {MAX_WRAPPER_CHARACTERS:,}, and at most "
-        f"{MAX_EXPANSION} times the size of a compressed file. Unpack the file, or write one row a line."
-    )
-
-
 def read(request: Request, encoding: str) -> Iterator[Row]:
     # A bare list of messages is one row, not an array of rows.
     arrays_are_rows = _starts_with_conversation(request, encoding)
     with open_text(request.path, encoding) as file:
         stream = _Stream(file, request)
-        first = True
+        first = not request.start
+        if request.start:
+            cookie, characters, stream.line, *within_array = request.start
+            stream.file.go_to(cookie, characters)
+            if within_array:
+                yield from _array(stream, *within_array)
         while start := stream.peek():
-            yield from _array(stream) if start == "[" and not arrays_are_rows else _top_value(stream, first)
+            if start == "[" and not arrays_are_rows:
+                stream.advance(stream.position + 1)
+                yield from _array(stream, stream.line, 0)
+            else:
+                yield from _top_value(stream, first)
             first = False
 
 
@@ -145,7 +165,9 @@ def _starts_with_conversation(request: Request, encoding: str) -> bool:
 def _top_value(stream: _Stream, first: bool) -> Iterator[Row]:
     place = stream.place
     request = stream.request
-    limit = min(MAX_WRAPPER_CHARACTERS, most_characters(request.path)) if first else MAX_ROW_CHARACTERS
+    mark = () if first else stream.mark()
+    may_be_large = first and not request.streamed
+    limit = min(MAX_WRAPPER_CHARACTERS, most_characters(request.path)) if may_be_large else MAX_ROW_CHARACTERS
     try:
         value = stream.value(limit)
         if isinstance(value, str) and not stream.at_line_end():
@@ -159,22 +181,21 @@ def _top_value(stream: _Stream, first: bool) -> Iterator[Row]:
         return
     inner = unwrap(value, request) if first and not stream.peek() else None
     if inner is None:
-        yield as_row(value, place)
+        yield as_row(value, place)._replace(mark=mark)
     else:
         yield from (as_row(item, request.place(number, "row")) for number, item in enumerate(inner, 1))
 
 
-def _array(stream: _Stream) -> Iterator[Row]:
-    stream.advance(stream.position + 1)
-    opening_line = stream.line
-    number = 0
+def _array(stream: _Stream, opening_line: int, number: int) -> Iterator[Row]:
+    """The rows after the first `number`."""
     while (start := stream.peek()) != "]":
+        mark = stream.mark(opening_line, number)
         number += 1
         place = stream.place if stream.line > opening_line else stream.request.place(number, "row")
         if not start:
             raise UserError(f"{stream.place}: the file ends before its array does. Was it cut short?")
         try:
-            yield as_row(stream.value(MAX_ROW_CHARACTERS), place)
+            yield as_row(stream.value(MAX_ROW_CHARACTERS), place)._replace(mark=mark)
         except RepeatedKeyError as problem:
             yield Row(place, {}, str(problem))
         except _Malformed as problem:

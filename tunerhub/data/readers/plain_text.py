@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tunerhub.data.readers.marks import MarkedText
 from tunerhub.data.readers.request import Request
 from tunerhub.data.rows import Row, too_long
 from tunerhub.textfile import most_characters, open_text
@@ -11,9 +12,13 @@ DOCUMENT_CHARACTERS = 2_000_000
 
 
 def read(request: Request, encoding: str) -> Iterator[Row]:
-    with open_text(request.path, encoding) as file:
+    with open_text(request.path, encoding) as opened:
+        file = MarkedText(opened)
         limit = most_characters(request.path)
         line = 1
+        if request.start:
+            cookie, characters, line = request.start
+            file.go_to(cookie, characters)
         text = ""
         unbroken = 0
         while text := text + file.read(DOCUMENT_CHARACTERS - len(text)):
@@ -21,8 +26,9 @@ def read(request: Request, encoding: str) -> Iterator[Row]:
             unbroken = 0 if "\n" in text else unbroken + end
             if unbroken > limit:
                 raise too_long(request.place(line))
+            mark = (*file.mark(len(text)), line)
             if text[:end].strip():
-                yield Row(request.place(line), {"text": text[:end]}, divisible=True)
+                yield Row(request.place(line), {"text": text[:end]}, divisible=True, mark=mark)
             line += text.count("\n", 0, end)
             text = text[end:]
 

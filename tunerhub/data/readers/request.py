@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunerhub.config.schema import Source
-from tunerhub.data.rows import Place
+from tunerhub.data.rows import Mark, Place
 from tunerhub.data.stats import Level
 from tunerhub.errors import UserError
+from tunerhub.textfile import File
 
 SPLIT_NAMES = {"train": ("train",), "val": ("validation", "val", "valid", "dev", "eval", "test")}
 
 
 @dataclass(frozen=True)
 class Request:
-    path: Path
+    path: File
     label: str
     """The file's name in messages."""
     source: Source
@@ -25,6 +26,10 @@ class Request:
     """The column names that the preprocessor can use. They tell a header from a title."""
     report: Callable[[Level, str], None]
     """Tells the user of a choice made in reading. It is cached with the examples, so every start shows it."""
+    streamed: bool = False
+    """The file may be of any size, so only its start tells how to read it."""
+    start: Mark = ()
+    """That of the row to begin with."""
 
     @property
     def is_json_lines(self) -> bool:

@@ -27,11 +27,15 @@ def header_index(records: Sequence[Sequence[str]], columns: frozenset[str]) -> i
     return next(known, first)
 
 
+def header_candidates(records: Iterable[Record]) -> list[Record]:
+    return list(islice((record for record in records if _filled(record[1])), HEADER_SEARCH))
+
+
 def rows(records: Iterable[Record], request: Request, pad: bool = False) -> Iterator[Row]:
     """With `pad`, cells that a record lacks at its end are empty; else the record was cut short."""
     columns = request.columns
     filled = (record for record in records if _filled(record[1]))
-    first = list(islice(filled, HEADER_SEARCH))
+    first = header_candidates(filled)
     if not first:
         return
     skipped = header_index([cells for _, cells in first], columns)
