@@ -23,6 +23,8 @@ class Hub(ThreadingHTTPServer):
         self.commits = {}
         # Files by name that can't be had: refused here, refused by Xet's storage, or sent on to https for a proxy.
         self.forbidden, self.on_xet, self.on_https = set(), set(), set()
+        # For ranges of files: whether they are served, which of the coming requests are cut off, and what was sent.
+        self.serves_ranges, self.cut_off, self.sent = True, [], []
         shutil.rmtree(self.cache, ignore_errors=True)
 
     def environment(self):
@@ -67,6 +69,8 @@ class Handler(BaseHTTPRequestHandler):
                 return self.answer(302, b"", {"Location": self.server.url.replace("http:", "https:") + self.path})
             if match["path"] in self.server.on_xet:
                 headers |= {"X-Xet-Hash": "1" * 64, "X-Xet-Refresh-Route": f"{self.server.url}/xet-token"}
+            if "Range" in self.headers and match["path"] not in self.server.forbidden:
+                return self.answer_range(files[match["path"]], headers)
             return self.answer(403 if match["path"] in self.server.forbidden else 200, files[match["path"]], headers)
         listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": tags[name]} for name in files]
         listing += [{"type": "directory", "path": name, "oid": commit} for name in sorted(folders)]
@@ -79,6 +83,16 @@ class Handler(BaseHTTPRequestHandler):
         return self.answer(200, json.dumps(listing if match["call"] in ("tree", "paths-info") else about).encode(), {})
 
     do_HEAD = do_POST = do_GET
+
+    def answer_range(self, content, headers):
+        first, _, last = self.headers["Range"].removeprefix("bytes=").partition("-")
+        part = content[int(first) : int(last or len(content)) + 1] if self.server.serves_ranges else content
+        self.server.sent.append(len(part))
+        if self.server.serves_ranges:
+            headers |= {"Content-Range": f"bytes {first}-{int(first) + len(part) - 1}/{len(content)}"}
+        if self.server.cut_off and self.server.cut_off.pop(0):
+            headers, part = headers | {"Content-Length": len(part)}, part[: len(part) // 2]
+        self.answer(206 if self.server.serves_ranges else 200, part, headers)
 
     def answer(self, status, body, headers):
         self.send_response(status)

@@ -358,3 +358,10 @@ def test_a_data_set_file_keeps_each_entrys_hub_whatever_the_runs_is():
     Path("mix.json").write_text(json.dumps([{"dataset": one, "column_mapping": {}, "usage": "train"} for one in loads]))
     found = tunerhub.load_config(cfg={"hub": "modelscope", "dataset_json_file": "mix.json"}).dataset.train
     assert [entry["name"] for entry in found] == ["huggingface://me/set", "modelscope://modelscope/set"]
+
+
+def test_a_streamed_set_is_fetched_a_file_at_a_time(hub, llama):
+    files = {f"train-{number:02}.csv": table(*range(200 * number, 200 * (number + 1))) for number in range(20)}
+    hub.push("me/set", files, "dataset")
+    assert train(llama, SET, {"dataset.streaming": True, "dataset.shuffle_buffer": 9, "train.max_steps": 1}).steps == 1
+    assert 8 <= len(hub.served) <= 17

@@ -220,10 +220,10 @@ def test_in_data_without_images_a_rare_placeholder_is_text(base, chats):
 
 
 def test_rows_that_hold_images_are_encoded_a_few_at_a_time(base, monkeypatch):
-    sizes, encode = [], encoding.DataEncoder._encode_batch
+    sizes, encode = [], encoding.DataEncoder.encode_batch
     monkeypatch.setattr(row_stream, "BATCH_BYTES", 3 * len(PNG))
     monkeypatch.setattr(
-        encoding.DataEncoder, "_encode_batch", lambda *given: sizes.append(len(given[1])) or encode(*given)
+        encoding.DataEncoder, "encode_batch", lambda *given: sizes.append(len(given[1])) or encode(*given)
     )
     assert len(prepared(base, [SHAPES["ms-swift"] | {"images": [PNG]}] * 7).train) == 7
     assert sizes == [3, 3, 1]

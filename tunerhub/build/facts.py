@@ -16,6 +16,8 @@ from tunerhub.config.layers import Layer, Trust, from_python
 from tunerhub.config.schema import ModelOptions, Source
 from tunerhub.config.tree import subject
 from tunerhub.data import sources
+from tunerhub.data.stream.corpus import open_corpus
+from tunerhub.data.stream.reader import first_rows
 from tunerhub.distributed import ranks
 from tunerhub.errors import RowError, UserError
 from tunerhub.models import family, parts
@@ -210,24 +212,28 @@ def _column_layers(source: ModelSource) -> list[Layer]:
 
 def _first_rows(asked: Asked, objects: Objects, may_download: bool, scoring: Scoring | None) -> list[cells.Columns]:
     if scoring:
-        return _telling_rows(scoring.data, "val", asked.get("hub"))
+        return _telling_rows(scoring.data, "val", asked)
     names_answers = asked.typed("preprocessor.tgt_txt") or asked.typed("preprocessor.rejected_txt")
     if asked.get("trainer.type") != "auto" or asked.get("preprocessor.type") not in ("auto", "chat") or names_answers:
         return []
     entries, rows = asked.get("dataset.train") or [], objects.rows_to_inspect
     if rows is None and not (may_download or all(map(sources.is_local, entries))):
         return []
-    return _telling_rows(entries, "train", asked.get("hub"), rows)
+    return _telling_rows(entries, "train", asked, rows)
 
 
 def _telling_rows(
-    entries: Sequence[str | Source], side: str, hub: str, rows: Iterable[Any] | None = None
+    entries: Sequence[str | Source], side: str, asked: Asked, rows: Iterable[Any] | None = None
 ) -> list[cells.Columns]:
     """Each source's first row, or a pair soon after it. None if a source can't be read, which encoding reports."""
+    hub = asked.get("hub")
     try:
         with console.silenced():
             if rows is not None:
                 opened = [sources.from_memory(rows, side)]
+            elif side == "train" and asked.get("dataset.streaming"):
+                corpus = open_corpus(entries, side, _COLUMNS, hub, _ROWS_LOOKED_AT, asked.get("dataset.retries"))
+                opened = [first_rows(corpus, index, _ROWS_LOOKED_AT) for index in range(len(entries))]
             else:
                 opened = [sources.open_source(entry, side, _COLUMNS, hub, _ROWS_LOOKED_AT) for entry in entries]
             return list(filter(None, map(_telling_row, opened)))

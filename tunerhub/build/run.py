@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 from tunerhub import __version__, console
+from tunerhub.build import feeding
 from tunerhub.build.builder import Builder
 from tunerhub.build.job import Job
 from tunerhub.build.saved_model import SavedModel
 from tunerhub.build.teacher import fingerprint, load_readout, open_teacher
 from tunerhub.build.tuning import tune_for_training
 from tunerhub.config.schema import Choice, Settings
-from tunerhub.data.sampler import Sampler
+from tunerhub.data.feed import Feed
 from tunerhub.distributed import agreement, joining, ranks
 from tunerhub.distributed.sharded import whole_shape
 from tunerhub.engines.base import Engine, EngineChoice
@@ -45,7 +46,7 @@ class RunPlan:
     engine: Engine
     hooks: dict[str, Hook]
     data: Data
-    sampler: Sampler
+    feed: Feed
     schedule: Schedule
     signature: Signature
     teacher: SavedModel | None
@@ -67,7 +68,7 @@ def plan_run(job: Job, resume: bool) -> RunPlan:
 
     with resuming.explaining(folder, checkpoint, job.config):
         builder = Builder(job)
-        data = builder.training_data(saved.contents.get("dataset.val") if saved else None, has_begun=bool(saved))
+        data, feed = feeding.open_data(builder, checkpoint)
     if getattr(job.objects.model, "dtype", None) != torch.float16:  # Such an object computes in fp16 regardless.
         engine.compute_in(builder.precision_on(engine.device))
     _check_router(builder)
@@ -75,14 +76,13 @@ def plan_run(job: Job, resume: bool) -> RunPlan:
     builder.trainer.check(job.settings, data)
     teacher = open_teacher(builder)
 
-    sampler = builder.sampler_of(data)
     schedule: Schedule = options.lr_scheduler.build()
-    schedule.fit(Timeline.of(options, sampler.total_steps, sampler.steps_per_epoch))
+    schedule.fit(Timeline.of(options, feed.total_steps, feed.steps_per_epoch))
 
-    now = _signature(builder, teacher, data, sampler.total_steps, saved)
+    now = _signature(builder, teacher, data, feed.total_steps, saved)
     agreement.check_same(now.described(), "Give every node the same files.")
     ranks.on_main(lambda: resuming.check(folder, checkpoint, now, job.config, data))
-    return RunPlan(builder, folder, engine, hooks, data, sampler, schedule, now, teacher)
+    return RunPlan(builder, folder, engine, hooks, data, feed, schedule, now, teacher)
 
 
 def build_run(plan: RunPlan) -> Run:
@@ -107,7 +107,7 @@ def build_run(plan: RunPlan) -> Run:
         settings=settings,
         config=builder.job.config,
         data=data,
-        sampler=plan.sampler,
+        feed=plan.feed,
         policy=LivePolicy(executor, data.preprocessor, Snapshot(engine) if builder.trainer.keeps_start else None),
         schedule=plan.schedule,
         hooks=plan.hooks,
@@ -186,7 +186,7 @@ def _signature(
     builder: Builder, teacher: SavedModel | None, data: Data, total_steps: int, saved: Signature | None
 ) -> Signature:
     config = builder.job.config
-    examples = {"dataset.train": data.train.fingerprint(), "dataset.val": data.val.fingerprint() if data.val else None}
+    examples = {"dataset.train": feeding.fingerprint(data), "dataset.val": data.val.fingerprint() if data.val else None}
     return Signature(
         settings={entry.node: entry.compared() for entry in signature.fixed_on_resume(config)},
         contents=signature.weights(builder.source, config.get("tuner.init_from")) | fingerprint(teacher) | examples,
@@ -201,7 +201,8 @@ def _signature(
 def _announce(run: Run) -> None:
     engine, passes = run.engine, run.executor.memory_plan
     held_out = f", {len(run.data.val):,} for validation" if run.data.val else ""
-    console.say(f"plan: {len(run.data.train):,} examples{held_out}; {run.total_steps:,} steps")
+    examples = "streamed examples" if run.data.stream else f"{len(run.data.train):,} examples"
+    console.say(f"plan: {examples}{held_out}; {run.total_steps:,} steps")
     trained = sum(whole_shape(weight).numel() for weight in engine.trained.values())
     precision = str(engine.dtype).removeprefix("torch.")
     line = f"{run.settings.tuner.name}: {trained:,} weights train, on {engine.device} in {precision}; "

@@ -91,6 +91,8 @@ def preview(given: list[Layer], resume: bool = False) -> Preview:
     with quiet_libraries():
         job = configure(completed(peek(given), resume), resume=resume)
         builder = Builder(job)
+        if job.settings.dataset.streaming:
+            builder.trainer.expect_stream(job.settings)
         data = builder.training_data()
         builder.trainer.check(job.settings, data)
         open_teacher(builder)

@@ -4,7 +4,7 @@ import codecs
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from tunerhub.component import BaseOptions, Component, Mark, MaybePath
 from tunerhub.config.spans import SpanOrZero
@@ -119,7 +119,7 @@ class Source(BaseOptions):
     limit: PositiveInt | None = None
     """Read only this many rows."""
     weight: PositiveFloat = 1.0
-    """How often an epoch sees each row: 2 repeats them, 0.5 takes half."""
+    """How often an epoch sees each row: 2 repeats them, 0.5 takes half. Streamed, its share of the examples."""
     image_folder: str | None = None
     """Where the relative paths of its images start. If that is relative too, it starts at the data file's folder."""
     format: Literal["json", "csv", "text"] | None = None
@@ -151,6 +151,14 @@ class DatasetOptions(BaseOptions):
     """Where encoded examples are kept; null is tunerhub/ under $XDG_CACHE_HOME or ~/.cache."""
     cache_gb: Annotated[float, Field(ge=0), ON_RESUME] = 20.0
     """The most gigabytes that the cache keeps. The least recently used entries go first, and never one in use."""
+    streaming: bool = False
+    """Read and encode the training data as the run goes, and never whole. It needs train.max_steps."""
+    shuffle_buffer: PositiveInt = 10_000
+    """How many streamed rows are shuffled together. They take at most 2,000 characters each on average."""
+    retries: Annotated[NonNegativeInt, ON_RESUME] = 6
+    """How often a stream's failed read is tried again, after 1, 2, 4 and so on up to 60 seconds."""
+    changed_files: Annotated[Literal["error", "accept"], ON_RESUME] = "error"
+    """accept resumes a stream although its files have changed, as when a bad row has been mended."""
 
 
 class PreprocessorOptions(BaseOptions):

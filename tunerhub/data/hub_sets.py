@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from tunerhub.data.readers.request import choose_split
 from tunerhub.data.rows import Row
 from tunerhub.errors import UserError, cause
 from tunerhub.hub.failures import explained
+from tunerhub.hub.remote_file import data_file
+from tunerhub.textfile import File
 
 # `datasets` guesses types in these formats, and turns "007" into 7. We let it find the files, and read them ourselves.
 _READ_HERE = ("json", "csv", "parquet", "arrow")
@@ -29,9 +32,15 @@ class Remote(NamedTuple):
 
     names: list[str]
     fetch: Callable[[list[str]], list[Path]]
+    revision: str
+    open: Callable[[str], File]
+    """For streaming. It downloads no more than it must."""
 
 
-def from_disk(folder: Path, source: Source, side: str) -> Iterable[Any]:
+Load = Callable[[], Iterable[Any]]
+
+
+def from_disk(folder: Path, source: Source, side: str) -> Any:
     datasets = libraries.require("datasets", f"dataset.{side}: the save_to_disk folder {source.name}")
     try:
         loaded = datasets.load_from_disk(str(folder))
@@ -40,8 +49,8 @@ def from_disk(folder: Path, source: Source, side: str) -> Iterable[Any]:
     return loaded[choose_split(loaded, source, side)] if isinstance(loaded, dict) else loaded
 
 
-def from_hub(repo: str, source: Source, side: str) -> Remote | Iterable[Any]:
-    """The split's files, or else its rows."""
+def from_hub(repo: str, source: Source, side: str) -> Remote | Load:
+    """The split's files, or else what gives its rows."""
     datasets = libraries.require(
         "datasets", f"dataset.{side}: {source.name!r} is not a file or folder, and a hub's set"
     )
@@ -60,9 +69,16 @@ def from_hub(repo: str, source: Source, side: str) -> Remote | Iterable[Any]:
             disk.write_text(listing, json.dumps(urls))
             return _remote(urls, source, side)
         split = source.split or (choose_split(splits, source, side) if splits else None)
-        streaming = bool(source.limit and not sliced and not offline)
-        loaded = datasets.load_dataset(repo, source.subset, split=split, revision=source.revision, streaming=streaming)
-    return loaded[choose_split(loaded, source, side)] if isinstance(loaded, dict) else loaded
+    streaming = bool(source.limit and not sliced and not offline)
+
+    def load() -> Iterable[Any]:
+        with _asking_the_hub(source, side):
+            loaded = datasets.load_dataset(
+                repo, source.subset, split=split, revision=source.revision, streaming=streaming
+            )
+        return loaded[choose_split(loaded, source, side)] if isinstance(loaded, dict) else loaded
+
+    return load
 
 
 def undecoded(rows: Any) -> Iterable[Any]:
@@ -120,7 +136,8 @@ def _remote(urls: list[str], source: Source, side: str) -> Remote:
         with _asking_the_hub(source, side), ThreadPoolExecutor(_DOWNLOADS) as pool:
             return list(pool.map(download, names))
 
-    return Remote([url.partition(f"@{commit}/")[2] for url in urls], fetch)
+    names = [url.partition(f"@{commit}/")[2] for url in urls]
+    return Remote(names, fetch, commit, partial(data_file, repo, commit))
 
 
 @contextmanager

@@ -47,7 +47,7 @@ def split_files(repo: str, source: Source, side: str) -> Remote:
         folder = repository.fetch(wanted)
         return [folder / name for name in wanted]
 
-    return Remote(list(dict.fromkeys(chosen)), fetch)
+    return Remote(list(dict.fromkeys(chosen)), fetch, repository.folder.name, lambda name: fetch([name])[0])
 
 
 def _named_after(repository: Repository, suffix: str) -> str:

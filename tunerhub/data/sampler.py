@@ -7,6 +7,14 @@ from numpy.typing import NDArray
 
 from tunerhub import console
 from tunerhub.config.schema import TrainOptions
+from tunerhub.errors import UserError
+
+
+def streamed_steps(options: TrainOptions) -> tuple[int, int]:
+    """The steps of a streamed run, and of what counts as its epoch."""
+    if not options.max_steps:
+        raise UserError("dataset.streaming needs train.max_steps, since the size of a streamed corpus is not known.")
+    return options.max_steps, options.steps_per_epoch or options.max_steps
 
 
 class Sampler:

@@ -40,19 +40,24 @@ class Opened:
         unseen = set(map(column_key, self.source.columns))
         row = None
         for row in islice(self.read(), self.source.limit):
-            if self.source.image_folder:
-                row = row._replace(folder=row.folder / Path(self.source.image_folder).expanduser())
-            if self.source.columns:
+            if unseen:
                 unseen -= set(map(column_key, row.data))
-                kept, moved = renamed(row.data, self.source)
-                yield row._replace(data=kept | moved if self.source.other_columns == "keep" else moved)
-            else:
-                yield row
+            yield adapted(row, self.source)
         if row is None:
             raise UserError(f"{self.source.name} has no rows.")
         if unseen:
             old = min(unseen)
             raise UserError(f"{self.source.name} has no column {old!r} to rename. {suggest(old, map(str, row.data))}")
+
+
+def adapted(row: Row, source: Source) -> Row:
+    """With the columns and the folder of images that the source gives it."""
+    if source.image_folder:
+        row = row._replace(folder=row.folder / Path(source.image_folder).expanduser())
+    if not source.columns:
+        return row
+    kept, moved = renamed(row.data, source)
+    return row._replace(data=kept | moved if source.other_columns == "keep" else moved)
 
 
 def renamed(row: dict[str, Any], source: Source) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -80,22 +85,37 @@ def open_source(
     entry: str | Source, side: str, columns: frozenset[str], hub: str = HUGGING_FACE, limit: int | None = None
 ) -> Opened:
     """`limit` is the most rows that will be read, besides the source's own."""
-    source = Source(name=entry) if isinstance(entry, str) else entry
-    source = source.model_copy(update={"limit": min(filter(None, (source.limit, limit)), default=None)})
-    chosen, repo = split_prefix(source.name, f"dataset.{side}: {source.name!r}")
+    source = as_source(entry, limit)
     path = Path(source.name).expanduser()
-    if any((path / marker).is_file() for marker in ("state.json", "dataset_dict.json")):
+    if is_saved_to_disk(path):
         data_set = from_memory(hub_sets.from_disk(path, source, side), source.name)
         return Opened(source, data_set.read, partial(_digests, sorted(path.rglob("*.*"))))
+    found = find_files(source, side, hub)
+    if isinstance(found, Remote):
+        return _from_files(source, side, columns, _fetch_needed(found, source, side, columns))
+    if isinstance(found, dict):
+        return _from_files(source, side, columns, found)
+    read = from_memory(found(), source.name).read
+    return Opened(source, partial(hub_sets.while_downloading, read, source, side), None)
+
+
+def as_source(entry: str | Source, limit: int | None) -> Source:
+    source = Source(name=entry) if isinstance(entry, str) else entry
+    return source.model_copy(update={"limit": min(filter(None, (source.limit, limit)), default=None)})
+
+
+def is_saved_to_disk(path: Path) -> bool:
+    return any((path / marker).is_file() for marker in ("state.json", "dataset_dict.json"))
+
+
+def find_files(source: Source, side: str, hub: str) -> dict[str, Path] | Remote | hub_sets.Load:
+    """Local files by their names in messages, or those on a hub, or what loads a set that only `datasets` can read."""
+    chosen, repo = split_prefix(source.name, f"dataset.{side}: {source.name!r}")
     files = None if chosen else _local_files(source, side)
     if files is not None:
-        return _from_files(source, side, columns, files)
+        return files
     find = modelscope_sets.split_files if (chosen or hub) == MODELSCOPE else hub_sets.from_hub
-    split = find(repo, source, side)
-    if isinstance(split, Remote):
-        return _from_files(source, side, columns, _fetch_needed(split, source, side, columns))
-    read = from_memory(split, source.name).read
-    return Opened(source, partial(hub_sets.while_downloading, read, source, side), None)
+    return find(repo, source, side)
 
 
 def _from_files(source: Source, side: str, columns: frozenset[str], files: Mapping[str, Path]) -> Opened:

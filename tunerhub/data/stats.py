@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tunerhub.console import printable
+from tunerhub.errors import UserError
 
 Level = Literal["shape", "note", "warning", "incomplete", "dropped", "removed"]
 """`incomplete` rows are trained, but lack a part of what they were for. `removed` ones went at the user's request."""
@@ -55,6 +56,19 @@ class DataStats:
         self.system_prompts = set(sorted(self.system_prompts | other.system_prompts)[:2])
         self.layouts = set(sorted(self.layouts | other.layouts)[:2])
         self.highest_id = max(self.highest_id, other.highest_id)
+
+    def check_dropped(self, side: str, most: float) -> None:
+        if self.lost > most * self.rows:
+            reasons = "; ".join(f"{loss.rows} {loss.message} (first: {loss.first})" for loss in self.of(*LOSSES))
+            fate = "dropped or incomplete" if self.of("incomplete") else "dropped"
+            raise UserError(
+                f"dataset.{side}: {self.lost} of {self.rows} rows would be {fate}, more than dataset.max_dropped = "
+                f"{most:g} allows: {reasons}. Mend the rows or preprocessor.sequence_length, or raise "
+                "dataset.max_dropped."
+            )
+
+    def dropped(self) -> dict[str, int]:
+        return {finding.message: finding.rows for finding in self.of("dropped", "removed")}
 
     def of(self, *levels: Level) -> list[Finding]:
         return [finding for finding in self.findings if finding.level in levels]

@@ -54,6 +54,8 @@ class Examples:
 
     stores: Sequence[_Store]
     records: NDArray[np.void]
+    bound: int = 0
+    """For the sample of a stream, the most positions that an example yet to be read may need."""
 
     def __len__(self) -> int:
         return len(self.records)
@@ -73,12 +75,12 @@ class Examples:
     @property
     def longest(self) -> int:
         """The most positions that a model needs: for either half of an encoder-decoder, or either side of a pair."""
-        return int(self.records["positions"].max(initial=0))
+        return int(self.records["positions"].max(initial=self.bound))
 
     @property
     def largest(self) -> int:
         """The most tokens that must go through the model at once."""
-        return int(self.records["length"].max()) if self.are_pairs else self.longest
+        return int(self.records["length"].max(initial=2 * self.bound)) if self.are_pairs else self.longest
 
     @property
     def are_pairs(self) -> bool:
@@ -109,7 +111,8 @@ class Examples:
         room = np.minimum(tokens, np.maximum(0, limit - records["positions"])) if limit else np.asarray(tokens)
         for field in ("length", "positions"):
             records[field] += room
-        return Examples(self.stores, records)
+        grown = self.bound and self.bound + int(np.max(tokens))
+        return Examples(self.stores, records, max(self.bound, min(grown, limit or grown)))
 
     def extras(self, index: int) -> Extras:
         """Without the cost of reading the example's tokens."""
@@ -150,13 +153,13 @@ def load(key: str | None, options: DatasetOptions, fill: Fill) -> tuple[Examples
     """The examples under a key, made by `fill` if they aren't there. With no key they are not kept."""
     cache = Cache.open(options.cache_dir) if key else None
     if key is None or cache is None:
-        return _write_unkept(fill)
+        return write_unkept(fill)
     folder = cache.root / key
     # One process on a node encodes, and the others wait and then read its result.
     with cache.lock(key):
         found = _read(folder, if_current=True)
         if found is None:
-            found = _write(folder, fill) if cache.remove(key) else _write_unkept(fill)
+            found = _write(folder, fill) if cache.remove(key) else write_unkept(fill)
     cache.trim(options.cache_gb * 1e9)
     return found
 
@@ -169,10 +172,10 @@ def unkept(examples: Sequence[Example]) -> Examples:
             writer.add(example, Place("", number), source=0, unit=number)
         return DataStats()
 
-    return _write_unkept(fill)[0]
+    return write_unkept(fill)[0]
 
 
-def _write_unkept(fill: Fill) -> tuple[Examples, DataStats]:
+def write_unkept(fill: Fill) -> tuple[Examples, DataStats]:
     # The mapped files outlive their names, so nothing is left behind even if the process is killed later.
     with tempfile.TemporaryDirectory(prefix="tunerhub-") as scratch:
         return _write(Path(scratch) / "examples", fill)

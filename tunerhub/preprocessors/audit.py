@@ -33,8 +33,16 @@ def findings(data: Data) -> list[Finding]:
     repeats = np.setdiff1d(np.arange(len(train)), firsts)
     found = [*data.stats.findings, *_few_answers(train.select(np.sort(firsts)))]
     if len(repeats):
-        message = "duplicate of an earlier training example; preprocessor.plugins.dedupe={} removes equal rows"
+        message = "duplicate of an earlier training example"
+        if not data.stream:
+            message += "; preprocessor.plugins.dedupe={} removes equal rows"
         found.append(Finding("warning", message, len(repeats), str(train.place(repeats[0]))))
+    if data.stream:
+        message = (
+            f"the data is streamed, so these counts are of its first {data.stream.sampled_rows:,} rows. Memory is "
+            f"planned for examples of up to preprocessor.sequence_length = {data.train.bound:,} tokens."
+        )
+        found.append(Finding("note", message, 0, ""))
     return found
 
 

@@ -185,7 +185,7 @@ class Preprocessor(Component):
         return None
 
     def finish(self, stats: DataStats) -> None:
-        """Called once all rows are encoded, or read from the cache."""
+        """Called once all rows are encoded, or read from the cache. For a stream, again after each new finding."""
 
     def adopt_end_token(self, index: int) -> None:
         """Make the token that ends all trained answers the tokenizer's own. Called after `finish`."""
@@ -212,6 +212,8 @@ class PreprocessorPlugin(Component):
     """The most tokens that `edit_example` adds. A document's windows leave room for them."""
     only_removes_rows: ClassVar[bool] = False
     """True promises that `edit_rows` changes no row. It is then not asked about rows to predict."""
+    needs_all_rows: ClassVar[bool] = False
+    """True if what `edit_rows` does with a row depends on the others. It is then refused with `dataset.streaming`."""
     named_tokens: Collection[str] = ()
     """Special tokens that a row's text may hold although the tokenizer had them already. Set in `edit_tokenizer`."""
 
@@ -219,7 +221,7 @@ class PreprocessorPlugin(Component):
         """Called before any row is encoded."""
 
     def edit_rows(self, rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        """Change, remove or add rows. Called once for the training data and once for the validation data."""
+        """Change, remove or add rows. Called once for each side of the data, or for each buffer of a stream."""
         return rows
 
     def edit_example(self, example: Example, preprocessor: Preprocessor) -> Example:

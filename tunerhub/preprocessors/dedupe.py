@@ -21,6 +21,7 @@ class Dedupe(PreprocessorPlugin):
 
     cacheable = True
     only_removes_rows = True
+    needs_all_rows = True
 
     class Options(PreprocessorPlugin.Options):
         columns: list[str] = Field(default_factory=list)

@@ -1,7 +1,7 @@
 """Encoding all the rows of one side of the data, in batches, on every core."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import chain
 from typing import Any, ClassVar, NamedTuple
@@ -24,7 +24,7 @@ from tunerhub.preprocessors.row_stream import Sourced
 from tunerhub.preprocessors.workers import map_in_order
 
 
-class _EncodedRow(NamedTuple):
+class EncodedRow(NamedTuple):
     source: int
     place: Place
     divisible: bool
@@ -46,14 +46,21 @@ class DataEncoder:
 
     def write(self, sources: Sequence[Opened], writer: Writer) -> DataStats:
         stats = DataStats()
-        unit = 0  # A unit's examples stay together when validation data is held out.
         with console.counting("encoding rows") as show:
-            for row in _joined(self._encode_rows(sources, stats, show, writer), self.preprocessor.length):
-                for number, example in enumerate(row.examples):
-                    if row.divisible or number == 0:
-                        unit += 1
-                    writer.add(example, row.place, row.source, unit)
+            write_rows(joined(self._encode_rows(sources, stats, show, writer), self.preprocessor.length), writer)
         return stats
+
+    def screened(
+        self, rows: Iterator[Sourced], stats: DataStats, kinds: dict[str, str] | None = None
+    ) -> Iterator[Sourced]:
+        """The rows as they are to be encoded. They must come in their files' order. `kinds` is as in `of_one_kind`."""
+        rows = _counted(rows, stats)
+        for name, plugin in self.plugins.items():
+            if type(plugin).edit_rows is not PreprocessorPlugin.edit_rows:
+                rows = row_stream.edited(name, plugin, rows, stats)
+        ignored = self.preprocessor.options.ignore
+        rows = ((source, row._replace(data=cells.without(row.data, ignored))) for source, row in rows)
+        return row_stream.of_one_kind(rows, self.preprocessor, kinds)
 
     def encode_row(self, row: Row) -> list[Example]:
         try:
@@ -78,15 +85,10 @@ class DataEncoder:
 
     def _encode_rows(
         self, sources: Sequence[Opened], stats: DataStats, show: Callable[[int], None], writer: Writer
-    ) -> Iterator[_EncodedRow]:
-        rows = self._read(sources, stats)
-        for name, plugin in self.plugins.items():
-            if type(plugin).edit_rows is not PreprocessorPlugin.edit_rows:
-                rows = row_stream.edited(name, plugin, rows, stats)
-        ignored = self.preprocessor.options.ignore
-        rows = ((source, row._replace(data=cells.without(row.data, ignored))) for source, row in rows)
-        batches = row_stream.batches(row_stream.of_one_kind(rows, self.preprocessor))
-        for encoded, batch_stats, stamps in map_in_order(self._encode_batch, batches):
+    ) -> Iterator[EncodedRow]:
+        rows = self.screened(self._read(sources, stats), stats)
+        batches = row_stream.batches(rows, row_stream.BATCH_ROWS, row_stream.BATCH_BYTES)
+        for encoded, batch_stats, stamps in map_in_order(self.encode_batch, batches):
             writer.watch(stamps)
             stats.add(batch_stats)
             show(stats.rows)
@@ -95,14 +97,11 @@ class DataEncoder:
     def _read(self, sources: Sequence[Opened], stats: DataStats) -> Iterator[Sourced]:
         for index, source in enumerate(sources):
             for row in source.rows():
-                size = check_limits(row.data, row.place)
-                if row.problem or not all(map(is_blank, row.data.values())):
-                    stats.rows += 1
-                    yield index, row._replace(size=size)
+                yield index, row._replace(size=check_limits(row.data, row.place))
             for level, message in source.findings:
                 stats.count(level, message, first="", rows=0)
 
-    def _encode_batch(self, batch: list[Sourced]) -> tuple[list[_EncodedRow], DataStats, list[Stamp]]:
+    def encode_batch(self, batch: list[Sourced]) -> tuple[list[EncodedRow], DataStats, list[Stamp]]:
         encoded = []
         stats = DataStats()
         reader = self.preprocessor.image_reader
@@ -126,7 +125,7 @@ class DataEncoder:
             fitted = [self._fit_sides(example, row.place) for example in examples]
             kept = [example for example in fitted if example is not None]
             if kept:
-                encoded.append(_EncodedRow(source, row.place, row.divisible, kept))
+                encoded.append(EncodedRow(source, row.place, row.divisible, kept))
             self._report_losses(examples, kept)
             for level, message in sorted(self.preprocessor.findings):
                 stats.count(level, message, row.place)
@@ -232,10 +231,26 @@ def is_blank(value: object) -> bool:
     return cells.is_null(value) or (isinstance(value, str) and not value)
 
 
-def _joined(rows: Iterator[_EncodedRow], length: int) -> Iterator[_EncodedRow]:
+def _counted(rows: Iterator[Sourced], stats: DataStats) -> Iterator[Sourced]:
+    for source, row in rows:
+        if row.problem or not all(map(is_blank, row.data.values())):
+            stats.rows += 1
+            yield source, row
+
+
+def write_rows(rows: Iterable[EncodedRow], writer: Writer) -> None:
+    unit = 0  # A unit's examples stay together when validation data is held out.
+    for row in rows:
+        for number, example in enumerate(row.examples):
+            if row.divisible or number == 0:
+                unit += 1
+            writer.add(example, row.place, row.source, unit)
+
+
+def joined(rows: Iterator[EncodedRow], length: int) -> Iterator[EncodedRow]:
     """Joinable examples become full windows. No window holds two sources."""
     joiner = Joiner(length)
-    last = _EncodedRow(-1, Place("", 0), True, [])
+    last = EncodedRow(-1, Place("", 0), True, [])
     for row in rows:
         if not row.examples[0].joinable:
             yield row
@@ -243,6 +258,6 @@ def _joined(rows: Iterator[_EncodedRow], length: int) -> Iterator[_EncodedRow]:
         if row.source != last.source:
             yield last._replace(examples=joiner.flush())
         windows = [window for example in row.examples for window in joiner.add(example)]
-        last = _EncodedRow(row.source, row.place, True, windows)
+        last = EncodedRow(row.source, row.place, True, windows)
         yield last
     yield last._replace(examples=joiner.flush())

@@ -13,7 +13,7 @@ from tunerhub.config.schema import DatasetOptions, Settings
 from tunerhub.data import splits, store
 from tunerhub.data.image_reader import ImageReader
 from tunerhub.data.sources import Opened, from_memory, open_source
-from tunerhub.data.stats import LOSSES, DataStats
+from tunerhub.data.stats import DataStats
 from tunerhub.data.store import Examples
 from tunerhub.errors import UserError
 from tunerhub.models.labels import Labels
@@ -21,6 +21,8 @@ from tunerhub.models.processor import Processor
 from tunerhub.preprocessors.base import Preprocessor, PreprocessorPlugin
 from tunerhub.preprocessors.encoding import DataEncoder
 from tunerhub.preprocessors.pooling import PooledEncoder
+from tunerhub.preprocessors.stream import sample
+from tunerhub.preprocessors.stream.sample import Stream
 from tunerhub.preprocessors.unanswered import EitherEncoder, PromptEncoder
 
 if TYPE_CHECKING:
@@ -49,6 +51,8 @@ class Data:
     stats: DataStats
     labels: Labels | None = None
     """For a classifier or a reward model, what its head's outputs stand for."""
+    stream: Stream | None = None
+    """With `dataset.streaming`. `train` and `stats` are then of a sample of the first rows."""
 
     @property
     def sets(self) -> list[Examples]:
@@ -56,7 +60,7 @@ class Data:
         return [self.train, self.val] if self.val else [self.train]
 
     def dropped(self) -> dict[str, int]:
-        return {finding.message: finding.rows for finding in self.stats.of("dropped", "removed")}
+        return self.stats.dropped()
 
 
 def build_encoder(
@@ -99,20 +103,53 @@ def prepare(
     preprocessor = encoder.preprocessor
     if options.val_size and (options.val or val_rows is not None):
         raise UserError("dataset.val and dataset.val_size are both set. To validate on the first, set the second to 0.")
+    if options.streaming:
+        return _prepare_stream(settings, encoder, train_rows, val_rows)
     train_sources = _open(settings, "train", train_rows, encoder)
     val_sources = _open(settings, "val", val_rows, encoder)
     stats = DataStats()
     train = _encode(train_sources, "train", options, encoder, stats)
-    if preprocessor.model_config.is_encoder_decoder and not train.records["has_encoder_ids"].all():
-        raise UserError(
-            f"the model is an encoder-decoder, but preprocessor.type = {settings.preprocessor.name!r} gives its "
-            "encoder nothing to read. Use seq2seq."
-        )
+    _check_encoder_ids(settings, preprocessor, train)
     val = _weighed_val(val_sources, options, encoder, stats) if val_sources else None
     encoded = splits.Unsplit(train, val, [opened.source for opened in train_sources], options)
     train, val = encoded.divide(stats, validated_on)
     preprocessor.finish(stats)
     return Data(preprocessor, encoder.plugins, train, val, stats)
+
+
+def _prepare_stream(
+    settings: Settings, encoder: DataEncoder, train_rows: Iterable[Any] | None, val_rows: Iterable[Any] | None
+) -> Data:
+    preprocessor = encoder.preprocessor
+    if train_rows is not None:
+        raise UserError("dataset.streaming needs files, since rows that are passed in Python can't be found again.")
+    if preprocessor.length == UNLIMITED:
+        raise UserError("dataset.streaming needs preprocessor.sequence_length, since the model states no limit.")
+    for name, plugin in encoder.plugins.items():
+        if plugin.needs_all_rows:
+            raise UserError(
+                f"preprocessor.plugins.{name} needs all the rows at once, but dataset.streaming never has those. Set "
+                "it to null, and do its work on the files beforehand."
+            )
+    _check_image_folders(settings.dataset, "train")
+
+    def read_val(stats: DataStats) -> Examples | None:
+        sources = _open(settings, "val", val_rows, encoder)
+        return _weighed_val(sources, settings.dataset, encoder, stats) if sources else None
+
+    stats = DataStats()
+    train, val, stream = sample.draw(settings, encoder, read_val, stats)
+    _check_encoder_ids(settings, preprocessor, train)
+    preprocessor.finish(stats)
+    return Data(preprocessor, encoder.plugins, train, val, stats, stream=stream)
+
+
+def _check_encoder_ids(settings: Settings, preprocessor: Preprocessor, train: Examples) -> None:
+    if preprocessor.model_config.is_encoder_decoder and not train.records["has_encoder_ids"].all():
+        raise UserError(
+            f"the model is an encoder-decoder, but preprocessor.type = {settings.preprocessor.name!r} gives its "
+            "encoder nothing to read. Use seq2seq."
+        )
 
 
 def validation(settings: Settings, encoder: DataEncoder) -> tuple[Examples, DataStats]:
@@ -128,24 +165,18 @@ def _weighed_val(
     return splits.weigh(examples, [opened.source.weight for opened in sources])
 
 
-def _check_dropped(stats: DataStats, side: str, most: float) -> None:
-    if stats.lost > most * stats.rows:
-        reasons = "; ".join(f"{loss.rows} {loss.message} (first: {loss.first})" for loss in stats.of(*LOSSES))
-        fate = "dropped or incomplete" if stats.of("incomplete") else "dropped"
-        raise UserError(
-            f"dataset.{side}: {stats.lost} of {stats.rows} rows would be {fate}, more than dataset.max_dropped = "
-            f"{most:g} allows: {reasons}. Mend the rows or preprocessor.sequence_length, or raise dataset.max_dropped."
-        )
-
-
 def _open(settings: Settings, side: str, rows: Iterable[Any] | None, encoder: DataEncoder) -> list[Opened]:
     options = settings.dataset
     if rows is not None:
         return [from_memory(rows, f"{side}_dataset", options.limit)]
-    if options.image_folder and any(getattr(entry, "image_folder", None) for entry in getattr(options, side)):
-        raise UserError(f"dataset.image_folder is set, and so is that of a source in dataset.{side}. Keep either.")
+    _check_image_folders(options, side)
     columns = encoder.preprocessor.columns()
     return [open_source(entry, side, columns, settings.hub, options.limit) for entry in getattr(options, side)]
+
+
+def _check_image_folders(options: DatasetOptions, side: str) -> None:
+    if options.image_folder and any(getattr(entry, "image_folder", None) for entry in getattr(options, side)):
+        raise UserError(f"dataset.image_folder is set, and so is that of a source in dataset.{side}. Keep either.")
 
 
 def _encode(
@@ -153,7 +184,7 @@ def _encode(
 ) -> Examples:
     key = _cache_key(sources, side, encoder)
     examples, stats = store.load(key, options, lambda writer: encoder.write(sources, writer))
-    _check_dropped(stats, side, options.max_dropped)
+    stats.check_dropped(side, options.max_dropped)
     if not len(examples):
         raise UserError(f"dataset.{side}: no row gave an example with a token to train on.")
     total.add(stats)

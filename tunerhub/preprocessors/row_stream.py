@@ -49,26 +49,31 @@ def edited(name: str, plugin: PreprocessorPlugin, rows: Iterator[Sourced], stats
         stats.count("removed", f"removed by {name}", first_removed or last_row.place, taken - yielded)
 
 
-def batches(rows: Iterator[Sourced]) -> Iterator[list[Sourced]]:
+def batches(rows: Iterator[Sourced], most_rows: int, most_size: int) -> Iterator[list[Sourced]]:
     batch: list[Sourced] = []
     size = 0
     for source, row in rows:
         batch.append((source, row))
         size += row.size
-        if len(batch) == BATCH_ROWS or size >= BATCH_BYTES:
+        if len(batch) == most_rows or size >= most_size:
             yield batch
             batch, size = [], 0
     if batch:
         yield batch
 
 
-def of_one_kind(rows: Iterator[Sourced], preprocessor: Preprocessor) -> Iterator[Sourced]:
-    """A row that lacks a column must not train as something else, so it must be of its file's usual kind."""
-    for (source, _), file_rows in groupby(rows, lambda sourced: (sourced[0], sourced[1].place.origin)):
+def of_one_kind(rows: Iterator[Sourced], preprocessor: Preprocessor, known: dict[str, str] | None) -> Iterator[Sourced]:
+    """A row that lacks a column must not train as something else, so it must be of its file's usual kind.
+
+    For files that come a piece at a time, `known` keeps their kinds from one call to the next.
+    """
+    for (source, origin), file_rows in groupby(rows, lambda sourced: (sourced[0], sourced[1].place.origin)):
         judged = ((row, _kind(row, preprocessor)) for _, row in file_rows)
         first = list(islice(judged, _ROWS_THAT_DECIDE))
         counts = Counter(kind for _, kind in first if kind)
         usual = max(counts, key=counts.__getitem__, default=None)
+        if known is not None and usual:
+            usual = known.setdefault(origin, usual)
         for row, kind in chain(first, judged):
             if usual and kind and kind != usual:
                 problem = (

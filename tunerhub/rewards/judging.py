@@ -73,9 +73,18 @@ class Judge:
             if count == len(rows):
                 raise UserError(f"{firsts[key]}.")
         if unjudged:
-            raise UserError(f"{unjudged}. No other reward judges it. Fill it in, or remove the row.")
+            raise _unjudged(unjudged)
         for key, count in refused.items():
             console.warn(f"{firsts[key]}. It does not apply to {count:,} of the {len(rows):,} rows.")
+
+    def check_judged(self, rows: Examples) -> None:
+        """Refuse only a row that no reward can judge. For rows that are a part of the data."""
+        with redirect_stdout(sys.stderr):
+            for index in range(len(rows)):
+                sample = unanswered(rows, index)
+                problems = [_problem(key, reward, sample) for key, reward in self.rewards.items()]
+                if all(problems):
+                    raise _unjudged(problems[0])
 
     def load(self) -> None:
         for key, reward in self.rewards.items():
@@ -105,6 +114,10 @@ class Judge:
         own = set(map(column_key, sample.row))
         row = sample.row | {name: None for key, name in self._columns.items() if key not in own}
         return replace(sample, row=row, total_steps=self.total_steps, steps_per_epoch=self.steps_per_epoch)
+
+
+def _unjudged(problem: str) -> UserError:
+    return UserError(f"{problem}. No other reward judges it. Fill it in, or remove the row.")
 
 
 def _before_run(key: str, call: Callable[..., Any], *arguments: Any) -> Any:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from tunerhub.data.stream.position import Position
+
 
 @dataclass(frozen=True)
 class Update:
@@ -41,6 +43,8 @@ class State:
     """The loss and any evaluation of the last step and of the best one."""
     higher_is_better: dict[str, bool] = field(default_factory=dict)
     """Of each metric so far, for whoever reads the folder without its plugin."""
+    stream: Position | None = None
+    """With `dataset.streaming`, where the next update's rows are."""
 
     @property
     def spared(self) -> list[int]:

@@ -13,6 +13,7 @@ from tunerhub.component import Component
 from tunerhub.config.schema import Settings
 from tunerhub.data.examples import Example
 from tunerhub.data.store import Examples
+from tunerhub.errors import UserError
 from tunerhub.forward.divergence import Teacher
 from tunerhub.forward.readout import LOG_PROBS, POOLED_LOGITS, Readout, Scores
 from tunerhub.metrics.base import Answer
@@ -113,6 +114,17 @@ class Trainer(Component):
 
     def check_rows(self, rows: Examples) -> None:
         """What `eval` calls in place of `check`."""
+
+    def expect_stream(self, settings: Settings) -> None:
+        """Called first with `dataset.streaming`. `check` then gets only a sample of the rows, and `prepare` none."""
+        if type(self).prepare is not Trainer.prepare:
+            raise UserError(
+                f"trainer.type = {settings.trainer.name!r} goes through all its rows before the first step, so it "
+                "can't take dataset.streaming."
+            )
+
+    def check_streamed(self, rows: Examples) -> None:
+        """Raise `UserError` for rows of a stream that `check` would have refused. Every rank calls it."""
 
     def load_helpers(self) -> None:
         """Load any other models that it asks. Called before memory is planned."""

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from tunerhub import console
 from tunerhub.component import Mark
+from tunerhub.config.schema import Settings
 from tunerhub.data.examples import Example
 from tunerhub.data.store import Examples
 from tunerhub.errors import UserError, brief, did_you_mean, some, suggest
@@ -42,6 +43,12 @@ class Classify(Trainer):
     options: Options
     labels: Labels
     _weights: np.ndarray | None = None
+
+    def expect_stream(self, settings: Settings) -> None:
+        raise UserError(
+            f"trainer.type = {settings.trainer.name!r} takes its labels from all the rows, so it can't take "
+            "dataset.streaming."
+        )
 
     def choose_labels(self, data: Data, stored: Labels | None) -> Labels:
         train = LabelCounts(data.train)

@@ -50,7 +50,11 @@ class Distill(SamplingTrainer):
         self._share = Fraction(0 if options.on_policy == "auto" else str(options.on_policy))
 
     def check(self, settings: Settings, data: Data) -> None:
-        rows, share = data.train, self.options.on_policy
+        self.check_streamed(data.train)
+        super().check(settings, data)
+
+    def check_streamed(self, rows: Examples) -> None:
+        share = self.options.on_policy
         if share not in ("auto", 1) and rows.are_unanswered.any():
             place = rows.place(int(rows.are_unanswered.argmax()))
             raise UserError(
@@ -63,7 +67,6 @@ class Distill(SamplingTrainer):
                     f"trainer.on_policy = {share:g} needs prompts to answer, but every token of {rows.place(index)} "
                     "has loss. Set it to 0."
                 )
-        super().check(settings, data)
 
     def new_tokens(self, rows: Examples) -> ArrayLike:
         return np.where(rows.are_unanswered | (self._share > 0), self.options.max_new_tokens, 0)

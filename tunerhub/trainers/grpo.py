@@ -14,7 +14,7 @@ from torch import Tensor
 from tunerhub import console
 from tunerhub.config.schema import Choice, Settings, Slots
 from tunerhub.data.examples import Example
-from tunerhub.data.sampler import Sampler
+from tunerhub.data.sampler import Sampler, streamed_steps
 from tunerhub.data.store import Examples
 from tunerhub.distributed import ranks
 from tunerhub.forward.divergence import Teacher
@@ -118,11 +118,16 @@ class Grpo(SamplingTrainer):
         with console.silenced():  # The run makes its own, and says what there is to say.
             steps = Sampler(settings.train, len(data.train), self.updates_per_batch)
         self.judge.total_steps, self.judge.steps_per_epoch = steps.total_steps, steps.steps_per_epoch
+        if data.stream and settings.train.max_steps:
+            self.judge.total_steps, self.judge.steps_per_epoch = streamed_steps(settings.train)
         self.check_rows(data.train + data.val if data.val else data.train)
         super().check(settings, data)
 
     def check_rows(self, rows: Examples) -> None:
         ranks.on_main(lambda: self.judge.check(rows))
+
+    def check_streamed(self, rows: Examples) -> None:
+        ranks.on_main(lambda: self.judge.check_judged(rows))
 
     def load_helpers(self) -> None:
         ranks.on_main(self.judge.load)

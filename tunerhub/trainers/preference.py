@@ -11,12 +11,15 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid, relu
 
 from tunerhub import console
+from tunerhub.config.schema import Settings
 from tunerhub.data.examples import Example
+from tunerhub.data.store import Examples
 from tunerhub.forward.readout import Scores
 from tunerhub.models.labels import REWARD, Labels
 from tunerhub.models.placement import sent
 from tunerhub.preprocessors.pipeline import Data
-from tunerhub.trainers.base import Score, Trainer
+from tunerhub.samplers.policy import Policy
+from tunerhub.trainers.base import Prepared, Score, Trainer
 from tunerhub.tuners.base import Tuner
 
 _PAIRS_AT_ONCE = 256
@@ -81,6 +84,27 @@ class Dpo(Preferring):
         super().__init__(options)
         self.reference: dict[int, list[float]] = {}
         """By a pair's digest, its two sides' log-probabilities at the start."""
+        self._is_streamed = False
+        self._of_last_update: list[int] = []
+        """The digests that `reference` has only for a stream's latest update."""
+
+    @classmethod
+    def takes_images(cls) -> bool:
+        return cls.examples_for is Dpo.examples_for
+
+    def expect_stream(self, settings: Settings) -> None:
+        self._is_streamed = self.keeps_start = True
+
+    def examples_for(self, rows: Examples, step: int, policy: Policy) -> Prepared:
+        """A stream's pairs get their reference as they come."""
+        pairs = list(rows)
+        if self._is_streamed:
+            for digest in self._of_last_update:
+                del self.reference[digest]
+            self._of_last_update = list({pair.digest() for pair in pairs} - self.reference.keys())
+            with policy.as_it_began():
+                self.prepare(pairs, policy.score)
+        return Prepared(pairs)
 
     def prepare(self, examples: Iterable[Example], score: Score) -> None:
         new = (example for example in examples if example.digest() not in self.reference)
@@ -109,6 +133,8 @@ class Dpo(Preferring):
         return (losses - options.sft_weight * _totals(scores, per_token=True)[0]).sum()
 
     def state_dict(self) -> dict[str, Tensor]:
+        if self._is_streamed:  # Only the validation pairs' would be of use, and `prepare` makes those again.
+            return {}
         digests = np.fromiter(self.reference, np.uint64).view(np.int64)
         return {"digests": torch.from_numpy(digests), "reference": torch.tensor(list(self.reference.values()))}
 

@@ -85,7 +85,7 @@ class Clock:
     def is_due(self, run: "Run") -> bool:
         match = _TIME.fullmatch(str(self.interval))
         if not match:
-            return run.step % in_steps(self.interval, run.sampler.steps_per_epoch) == 0
+            return run.step % in_steps(self.interval, run.feed.steps_per_epoch) == 0
         seconds = float(match.group(1)) * {"s": 1, "m": 60, "h": 3600}[match.group(2)]
         if ranks.on_main(lambda: time.monotonic() - self.since < seconds):
             return False

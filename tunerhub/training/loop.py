@@ -2,14 +2,16 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from tunerhub import disk
 from tunerhub.cpu import allocator
 from tunerhub.data.store import Examples
 from tunerhub.distributed import ranks
-from tunerhub.errors import RunError, some
+from tunerhub.errors import RunError, UserError, some
 from tunerhub.runs.folder import finite
 from tunerhub.runs.state import Update
-from tunerhub.trainers.base import Prepared
 from tunerhub.training import memory, saving
 from tunerhub.training.executor import Outcome
 from tunerhub.training.run import Run
@@ -39,10 +41,11 @@ def train(run: Run, signals: Signals) -> None:
 def _step(run: Run, signals: Signals) -> Update:
     started = time.perf_counter()
     step = run.step + 1
-    selected = run.data.train.select(run.sampler.update(step))
-    prepared = _prepare(run, selected, step, signals)
-    if run.executor.vision and step < run.total_steps:
-        run.executor.look_ahead(run.data.train.select(run.sampler.update(step + 1)))
+    with _saving_on_failure(run, signals):
+        selected, position = run.feed.update(step, run.state.stream)
+        prepared = run.executor.trainer.examples_for(selected, step, run.policy)
+        if run.executor.vision and step < run.total_steps:
+            run.executor.look_ahead(run.feed.update(step + 1, position).rows)
     outcome = run.executor.update(prepared.examples, step, run.schedule.factor(step))
     if not math.isfinite(outcome.grad_norm):
         raise _not_finite(step, outcome, selected)
@@ -50,23 +53,35 @@ def _step(run: Run, signals: Signals) -> Update:
     tokens = sum(map(len, prepared.examples))
     seconds = time.perf_counter() - started
 
+    if position:
+        _record_trained(run, selected)
     run.peak_memory = max(peaks)
     run.rollouts = prepared.rollouts
     run.state.step = step
+    run.state.stream = position
     run.state.examples += len(selected)
     run.state.tokens += tokens
     run.state.target_tokens += sum(example.targets for example in prepared.examples)
     run.state.computed_tokens += sum(computed)
     run.state.train_seconds += seconds
-    epoch = step / run.sampler.steps_per_epoch
+    epoch = step / run.feed.steps_per_epoch
     measures = {**prepared.measures, **outcome.measures}
     return Update(step, epoch, outcome.loss, outcome.lr, outcome.grad_norm, tokens / seconds, measures)
 
 
-def _prepare(run: Run, rows: Examples, step: int, signals: Signals) -> Prepared:
+def _record_trained(run: Run, rows: Examples) -> None:
+    """For `eval`. A stored set's are all recorded at the start."""
+    if run.is_main:
+        with disk.writing(run.folder.trained), run.folder.trained.open("ab") as file:
+            file.write(rows.identities.tobytes())
+
+
+@contextmanager
+def _saving_on_failure(run: Run, signals: Signals) -> Iterator[None]:
+    """Such as of a stream's read or row, a reward or a server. The steps so far need not be made again."""
     try:
-        return run.executor.trainer.examples_for(rows, step, run.policy)
-    except RunError as error:  # Such as a reward's or a server's. The steps so far need not be made again.
+        yield
+    except (RunError, UserError) as error:
         if not ranks.is_on_all(error):
             raise
         saving.save_checkpoint(run)

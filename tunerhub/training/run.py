@@ -8,8 +8,10 @@ from typing import Any, Literal, get_args
 
 from transformers import PreTrainedTokenizerBase
 
+from tunerhub import console
 from tunerhub.config.schema import Settings
 from tunerhub.config.tree import Section
+from tunerhub.data.feed import Feed
 from tunerhub.data.sampler import Sampler
 from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
@@ -37,7 +39,7 @@ class Run:
     config: Section
     """The same as a tree, with where each value came from."""
     data: Data
-    sampler: Sampler
+    feed: Feed
     policy: LivePolicy
     schedule: Schedule
     hooks: dict[str, Hook]
@@ -67,6 +69,11 @@ class Run:
         return self.policy.executor
 
     @property
+    def sampler(self) -> Sampler:
+        with console.silenced():
+            return Sampler(self.settings.train, len(self.data.train), self.executor.trainer.updates_per_batch)
+
+    @property
     def engine(self) -> Engine:
         return self.executor.engine
 
@@ -90,7 +97,7 @@ class Run:
 
     @property
     def at_epoch_end(self) -> bool:
-        return self.step % self.sampler.steps_per_epoch == 0
+        return self.step % self.feed.steps_per_epoch == 0
 
     @property
     def model(self) -> Any:

@@ -2,17 +2,20 @@
 
 import json
 import platform
-from dataclasses import asdict, astuple
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
 import tunerhub
 from tunerhub import disk, libraries, registry
 from tunerhub.config.layers import DEFAULT
+from tunerhub.data.stats import Finding
+from tunerhub.data.stream.position import Position
 from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
 from tunerhub.preprocessors import audit
 from tunerhub.preprocessors.pipeline import Data
+from tunerhub.preprocessors.stream.sample import Stream
 from tunerhub.training import memory
 from tunerhub.training.run import Run
 
@@ -22,7 +25,7 @@ _LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "accelerate", "bits
 def write(run: Run, model_step: int | None = None, hooks_done: bool = False) -> None:
     if not run.is_main:
         return
-    state = asdict(run.state)
+    state = vars(run.state)
     summary = {
         "status": run.status,
         "hooks_done": hooks_done,
@@ -49,6 +52,8 @@ def write(run: Run, model_step: int | None = None, hooks_done: bool = False) -> 
         "origins": _origins(run),
         "audit": _audit(run.data),
     }
+    if run.data.stream and run.state.stream:
+        _count_stream(summary, run.data.stream, run.state.stream)
     disk.write_text(run.folder.summary, json.dumps(summary, indent=2) + "\n")
 
 
@@ -71,8 +76,28 @@ def _audit(data: Data) -> dict[str, Any]:
         "tokens": int(records["length"].sum()),
         "target_tokens": int(records["targets"].sum()),
         "lengths": [astuple(bucket) for bucket in audit.histogram(data.train, 20)],
-        "findings": [[finding.level, audit.describe(finding)] for finding in audit.findings(data)],
+        "findings": _described(audit.findings(data)),
     }
+
+
+def _count_stream(summary: dict[str, Any], stream: Stream, position: Position) -> None:
+    """What has been read so far takes the place of the sample's counts."""
+    stats = position.stats()
+    stats.add(stream.val_stats)
+    note = f"the data is streamed. The lengths are those of its first {stream.sampled_rows:,} rows."
+    findings = [*stats.findings, Finding("note", note, 0, "")]
+    summary["dropped"] = stats.dropped()
+    summary["audit"] |= {key: summary[key] for key in ("examples", "tokens", "target_tokens")}
+    summary["audit"] |= {"rows": stats.rows, "findings": _described(findings)}
+    names = [[stream.corpus.sources[index].name for index in sources] for sources, _ in stream.corpus.mixture()]
+    summary["stream"] = [
+        {"sources": sources, "examples": at.examples, "passes": at.bookmark.passes}
+        for sources, at in zip(names, position.strands, strict=True)
+    ]
+
+
+def _described(findings: list[Finding]) -> list[list[str]]:
+    return [[finding.level, audit.describe(finding)] for finding in findings]
 
 
 def versions(engine: Engine) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""Reading a corpus that is too large to be read whole."""

@@ -1,0 +1,124 @@
+"""A stream's updates: each strand's share of them, and the count of what became of the rows."""
+
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+
+import numpy as np
+
+from tunerhub.config.schema import Settings
+from tunerhub.data.feed import Served
+from tunerhub.data.sampler import streamed_steps
+from tunerhub.data.stats import DataStats
+from tunerhub.data.store import Examples
+from tunerhub.data.stream.corpus import ACCEPT_CHANGES
+from tunerhub.data.stream.position import Position, StrandPosition
+from tunerhub.distributed import ranks
+from tunerhub.errors import UserError
+from tunerhub.preprocessors import audit, unshown
+from tunerhub.preprocessors.encoding import DataEncoder
+from tunerhub.preprocessors.pipeline import Data
+from tunerhub.preprocessors.row_stream import Sourced
+from tunerhub.preprocessors.stream import portions, surprises
+from tunerhub.preprocessors.stream.strand import Strand
+
+
+class StreamFeed:
+    """A `Feed`."""
+
+    def __init__(
+        self, settings: Settings, data: Data, encoder: DataEncoder, repeats: int, check: Callable[[Examples], None]
+    ) -> None:
+        """Each batch makes `repeats` updates in a row. `check` refuses examples that the trainer can't take.
+
+        The encoder is not the one that made `data`, which has been told that all rows are done and may have changed.
+        """
+        assert data.stream is not None
+        self._settings, self._data, self._stream = settings, data, data.stream
+        self._encoder, self._repeats, self._check = encoder, repeats, check
+        self.total_steps, self.steps_per_epoch = streamed_steps(settings.train)
+        corpus = data.stream.corpus
+        self._strands = [
+            Strand(settings, corpus, sources, share, encoder, self._encode) for sources, share in corpus.mixture()
+        ]
+        self._start = Position((StrandPosition(),) * len(self._strands), ranks.on_main(lambda: corpus.stamps))
+        self._said = {(finding.level, finding.message) for finding in data.stats.findings}
+        self._said.add(("removed", portions.HELD_OUT))
+        self._latest: tuple[Position, Served] | None = None
+
+    def update(self, step: int, position: Position | None) -> Served:
+        position = position or self._start
+        if self._latest is None or self._latest[0] is not position:
+            try:
+                with ranks.timed(False):  # A read may be tried again for minutes.
+                    self._latest = position, self._batch_at(position)
+            except UserError as error:
+                if step > 1 and ACCEPT_CHANGES not in str(error):
+                    error.args = (f"{error} If you mend a file, {ACCEPT_CHANGES}.",)
+                raise
+        served = self._latest[1]
+        return served._replace(position=position) if step % self._repeats else served
+
+    def to_come(self, steps: range) -> Examples:
+        return self._data.train.select(np.arange(0))
+
+    def catch_up(self, stats: DataStats) -> None:
+        """Say what is new in the audit. The saved template gets what any row so far has needed."""
+        new = [finding for finding in stats.findings if (finding.level, finding.message) not in self._said]
+        if not new:
+            return
+        self._said.update((finding.level, finding.message) for finding in new)
+        audit.announce(new)
+        so_far = DataStats()
+        so_far.add(self._data.stats)
+        so_far.add(stats)
+        self._data.preprocessor.finish(so_far)
+
+    def _batch_at(self, position: Position) -> Served:
+        stats = position.stats()
+        parts: list[Examples] = []
+        reached = []
+        for strand, at, count in zip(self._strands, position.strands, self._counts(position), strict=True):
+            taken, after = strand.take(at, count, stats)
+            parts += taken
+            reached.append(after)
+        self._check_losses(stats)
+        self.catch_up(stats)
+        after_all = Position(tuple(reached), self._start.stamps, stats.rows, stats.lost, tuple(stats.findings))
+        return Served(reduce(operator.add, parts), after_all)
+
+    def _counts(self, position: Position) -> list[int]:
+        """Each example in turn comes from the strand that is furthest behind its share."""
+        shares = np.array([strand.share for strand in self._strands])
+        before = np.array([at.examples for at in position.strands])
+        after = before.copy()
+        for _ in range(self._settings.train.batch_size):
+            after[np.argmin((after + 0.5) / shares)] += 1
+        return (after - before).tolist()
+
+    def _encode(self, rows: list[Sourced]) -> tuple[Examples, DataStats]:
+        examples, stats = portions.encode_together(self._encoder, rows, self._stream.held_out)
+        if len(examples):
+            with _on_all_ranks():
+                self._check(examples)
+                surprises.refuse(self._data, examples, stats)
+            surprises.count(self._data, stats)
+        return examples, stats
+
+    def _check_losses(self, stats: DataStats) -> None:
+        """A share of a few rows says little, so it is of at least as many as the sample had."""
+        among = DataStats(max(stats.rows, self._stream.sampled_rows), stats.findings, lost=stats.lost)
+        most = self._settings.dataset.max_dropped
+        with _on_all_ranks():
+            among.check_dropped("train", most)
+            unshown.check(among, self._data.train.has_images, most)
+
+
+@contextmanager
+def _on_all_ranks() -> Iterator[None]:
+    """Around checks of what every rank has."""
+    try:
+        yield
+    except UserError as error:
+        raise ranks.on_all(error) from None
