@@ -202,6 +202,16 @@ def test_a_fault_in_the_file_itself_is_not_tried_again(name, content, message, m
 def test_a_file_that_changes_during_the_run_is_noticed():
     Path("a.jsonl").write_text(as_lines(some_rows(5)), "utf-8")
     corpus = corpus_of("a.jsonl")
+    is_open = Reader(corpus, [0], None)
+    bookmark = is_open.read(Bookmark(), 2).end
     Path("a.jsonl").write_text(as_lines(some_rows(4)), "utf-8")
-    with pytest.raises(RunError, match=r"a\.jsonl has changed while it was being streamed"):
-        one_pass(corpus, 10)
+    for reading in (is_open, Reader(corpus, [0], None)):
+        with pytest.raises(RunError, match=r"a\.jsonl has changed while it was being streamed"):
+            reading.read(bookmark, 10)
+
+
+def test_a_tsvs_late_quotes_are_text_and_the_user_is_told():
+    Path("a.tsv").write_text("prompt\tcompletion\n" + "Q\tA\n" * 1500 + '"Hi" he said\t"Hello"\n')
+    buffer = Reader(corpus_of("a.tsv"), [0], None).read(Bookmark(), 2000)
+    assert plain(row for _, row in buffer.rows) == plain(open_source("a.tsv", "train", shapes.KNOWN).rows())
+    assert buffer.rows[-1][1].data["completion"] == '"Hello"' and "kept as text" in buffer.stats.findings[0].message

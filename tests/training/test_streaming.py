@@ -1,11 +1,13 @@
 """Whole runs on a stream: against the textbook, stopped and resumed, and through failures."""
 
 import json
+import math
 import random
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from image_support import picture_rows
 from pair_support import feedback_rows, preference_rows, textbook_on_pairs
 from sampled_support import grpo, prompts, talkative_model
@@ -65,6 +67,18 @@ def test_streamed_dpo_equals_the_textbook_loop_across_a_resume(llama):
     assert weight_gap(load("run/model"), expected) < 1e-5
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+def test_on_a_gpu_a_streams_reference_is_that_of_a_stored_set(llama):
+    data = write_rows("a.jsonl", preference_rows(12))
+    settings = IN_ORDER, {"train.device": "cuda", "model.dtype": "fp32"}
+    train(llama, data, *settings, {"dataset.streaming": False}, work_dir="stored")
+    train(llama, data, *settings)
+    losses = [row["loss"] for row in metrics()]
+    assert losses[0] == pytest.approx(math.log(2), abs=1e-3)
+    assert losses == pytest.approx([row["loss"] for row in metrics("stored")], abs=1e-3)
+
+
 @pytest.mark.parametrize("kind", ["kto", "grpo", "distill", "reward", "seq2seq", "images"])
 def test_other_trainers_learn_the_same_from_a_stream_as_from_a_stored_set(kind, llama, seeing):
     model, rows, cfg = {
@@ -94,7 +108,8 @@ def test_other_trainers_learn_the_same_from_a_stream_as_from_a_stored_set(kind, 
 def test_a_resume_ends_with_the_same_weights_and_counts_wherever_the_corpus_has_moved(llama):
     shards("corpus", 3, 9)
     write_rows("corpus/long.jsonl", [chat("one " * 200, "two")])
-    data = [{"name": "corpus", "weight": 3}, write_rows("other.jsonl", conversations(5))]
+    data = [{"name": "corpus", "weight": 3}, write_rows("other.jsonl", conversations(15))]
+    Path("other.jsonl").write_text(Path("other.jsonl").read_text("utf-8"), "utf-16")  # Its marks are over 64 bits.
     settings = SHUFFLED, {"dataset.val_size": 2, "preprocessor.sequence_length": 128, "dataset.max_dropped": 1}
     train(llama, data, *settings, steps(12), work_dir="whole")
     for count in (3, 7):
@@ -103,7 +118,7 @@ def test_a_resume_ends_with_the_same_weights_and_counts_wherever_the_corpus_has_
     train(llama, [{"name": "moved", "weight": 3}, "other.jsonl"], *settings, steps(12), resume=True)
     assert weight_gap(load("run/model"), load("whole/model")) == 0
     assert summary()["dropped"] == summary("whole")["dropped"] and len(summary()["dropped"]) == 2
-    assert [(one["examples"], one["passes"]) for one in summary()["stream"]] == [(36, 1), (12, 3)]
+    assert [(one["examples"], one["passes"]) for one in summary()["stream"]] == [(36, 1), (12, 0)]
 
 
 def test_a_resume_reads_little_of_what_has_been_trained_on(llama, monkeypatch):
@@ -166,6 +181,21 @@ def test_a_bad_row_late_in_a_run_loses_no_work(cli, llama, way_out):
     assert status == 0, err
     assert weight_gap(load("run/model"), textbook(llama, rows[:36], lora=True)[0]) < 1e-5
     assert summary()["dropped"] == ({"bad row": 1} if way_out == "skip" else {})
+
+
+@pytest.mark.parametrize("method", ["edit_rows", "edit_example"])
+def test_a_plugin_that_trips_over_a_late_row_loses_no_work(llama, method):
+    def edit_rows(self, rows):
+        return (row if "sum 22" not in str(row) else row["nothing"] for row in rows)
+
+    def edit_example(self, example, preprocessor):
+        return example if "sum 22" not in preprocessor.tokenizer.decode(example.input_ids) else {}["nothing"]
+
+    edit = {"edit_rows": edit_rows, "edit_example": edit_example}[method]
+    tunerhub.register("preprocessors", "tripping")(type("Tripping", (tunerhub.PreprocessorPlugin,), {method: edit}))
+    with pytest.raises(RunError, match=r"(?s)test_streaming\.py.*KeyError: 'nothing'"):
+        train(llama, write_rows("a.jsonl", numbered(40)), IN_ORDER, steps(9), {"preprocessor.plugins.tripping": {}})
+    assert Path("run/checkpoints/step-000005").is_dir()
 
 
 def test_a_read_that_keeps_failing_leaves_a_checkpoint(llama, monkeypatch):

@@ -116,7 +116,7 @@ class Trainer(Component):
         """What `eval` calls in place of `check`."""
 
     def expect_stream(self, settings: Settings) -> None:
-        """Called first with `dataset.streaming`. `check` then gets only a sample of the rows, and `prepare` none."""
+        """Called first with `dataset.streaming`. `check` then gets a sample, and `prepare` no training rows."""
         if type(self).prepare is not Trainer.prepare:
             raise UserError(
                 f"trainer.type = {settings.trainer.name!r} goes through all its rows before the first step, so it "

@@ -45,6 +45,8 @@ def read(request: Request, encoding: str) -> Iterator[Row]:
     marks: dict[int, Mark] = {}
     read_records = partial(_records, request, encoding, delimiter, newline, quoted, spaced)
     records = read_records(request.start, marks if request.streamed else None)
+    if request.streamed and not quoted:
+        records = _noting_quotes(records, request)
     first_line = request.start[1] if request.start else 1
     if request.start:  # The header is found as ever, among the file's first records.
         above = takewhile(lambda record: record[0].number < first_line, read_records())
@@ -68,10 +70,11 @@ def _unguarded(text: str) -> str:
 def _tsv_is_quoted(request: Request, encoding: str) -> bool:
     """Spreadsheets quote a TSV's cells, and scripts mostly don't. A quote that no writer would need is text."""
     width = 0  # It stays 0 until a line has a tab, since titles have none.
-    needless = False
+    needless = has_quotes = False
     records = _records(request, encoding, "\t", None, quoted=False)
     for _, cells in islice(records, _RECORDS_THAT_DECIDE if request.streamed else None):
         opening = [cell for cell in cells if cell.startswith('"')]
+        has_quotes = has_quotes or bool(opening)
         needless = needless or any("," not in cell or not cell.endswith('"') for cell in opening)
         broken_line = needless and cells and len(cells) != width
         if any('""' in cell for cell in opening) or (opening and not width) or broken_line:
@@ -79,9 +82,21 @@ def _tsv_is_quoted(request: Request, encoding: str) -> bool:
         if not width and len(cells) > 1:
             width = len(cells)
     if needless:
-        advice = f"If they only mark cells, use {{name: {request.label}, format: csv}}"
-        request.report("note", f"the quotes in {request.label} were kept as text. {advice}")
-    return not needless
+        _note_quotes(request)
+    return not needless and (has_quotes or not request.streamed)
+
+
+def _note_quotes(request: Request) -> None:
+    advice = f"If they only mark cells, use {{name: {request.label}, format: csv}}"
+    request.report("note", f"the quotes in {request.label} were kept as text. {advice}")
+
+
+def _noting_quotes(records: Iterator[table.Record], request: Request) -> Iterator[table.Record]:
+    """For a streamed file, whose first quote may come after the records that decided."""
+    for place, cells in records:
+        if any(cell.startswith('"') for cell in cells):
+            _note_quotes(request)
+        yield place, cells
 
 
 def _records(

@@ -68,7 +68,7 @@ class Corpus:
 
     def described(self) -> object:
         """What decides the order and the meaning of the rows, apart from the files' contents."""
-        free = {"name", "revision", "encoding", "image_folder"}
+        free = {"name", "revision", "encoding", "format", "image_folder"}
         options = [source.model_dump(exclude=free, exclude_defaults=True) for source in self.sources]
         return options, list(map(len, self.shards))
 

@@ -114,7 +114,10 @@ class _Lane:
         for failures in count():
             try:
                 self._rows = self._rows or self._open(shard, stats)
-                return next(self._rows, None)
+                row = next(self._rows, None)
+                if row is None:
+                    _check_size(shard)
+                return row
             except UserError as error:
                 self._rows = None
                 if not isinstance(error.__cause__, OSError):  # It is in the file, and would come again.
@@ -143,11 +146,17 @@ class _Lane:
 
 
 def _file_of(shard: Shard) -> File:
+    _check_size(shard)
     try:
-        file = shard.open()
+        return shard.open()
     except UserError as error:
         raise error from OSError(error.__cause__)  # Whatever stopped a download may pass.
+
+
+def _check_size(shard: Shard) -> None:
+    if shard.size is None:
+        return
+    file = shard.open()
     with reading(file):
-        if shard.size is not None and file.stat().st_size != shard.size:
+        if file.stat().st_size != shard.size:
             raise RunError(f"{shard.label} has changed while it was being streamed. Restore it, and resume.")
-    return file

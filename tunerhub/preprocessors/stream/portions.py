@@ -1,6 +1,8 @@
 """Encoding some of a stream's rows, without those that are for validation."""
 
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +13,7 @@ from tunerhub.data.stats import DataStats
 from tunerhub.data.store import Examples
 from tunerhub.data.store_files import Writer
 from tunerhub.distributed import ranks
-from tunerhub.errors import UserError
+from tunerhub.errors import RunError, UserError
 from tunerhub.preprocessors.encoding import DataEncoder, EncodedRow, joined, write_rows
 from tunerhub.preprocessors.long_text import windows
 from tunerhub.preprocessors.row_stream import Sourced
@@ -71,19 +73,31 @@ def to_train_on(rows: Iterable[EncodedRow], length: int) -> Examples:
 
 def encode_together(encoder: DataEncoder, rows: list[Sourced], held_out: HeldOut) -> tuple[Examples, DataStats]:
     """Each rank encodes its share of the rows, and all get what one process would."""
-    own: tuple[list[EncodedRow], DataStats] | UserError
+    own: tuple[list[EncodedRow], DataStats] | UserError | RunError
     try:
-        own = encoded(encoder, _own_share(rows))
-    except UserError as error:
+        with faults_as_run_errors():
+            own = encoded(encoder, _own_share(rows))
+    except (UserError, RunError) as error:
         own = error
     found: list[EncodedRow] = []
     stats = DataStats(rows=len(rows))
     for part in ranks.gather(own):
-        if isinstance(part, UserError):
+        if isinstance(part, UserError | RunError):
             raise ranks.on_all(part)
         found += part[0]
         stats.add(part[1])
     return to_train_on(held_out.removed_from(found, stats), encoder.preprocessor.length), stats
+
+
+@contextmanager
+def faults_as_run_errors() -> Iterator[None]:
+    """An odd row may trip a plugin up hours into a run. All ranks hear of a `RunError`, and save before they end."""
+    try:
+        yield
+    except (UserError, RunError):
+        raise
+    except Exception as error:
+        raise RunError(f"preparing the stream's rows failed.\n{traceback.format_exc()}") from error
 
 
 def _own_share(rows: Sequence[Sourced]) -> list[Sourced]:

@@ -20,7 +20,7 @@ from tunerhub.errors import UserError, some
 from tunerhub.preprocessors import row_stream
 from tunerhub.preprocessors.encoding import DataEncoder
 from tunerhub.preprocessors.row_stream import Sourced
-from tunerhub.preprocessors.stream.portions import PORTION_ROWS
+from tunerhub.preprocessors.stream.portions import PORTION_ROWS, faults_as_run_errors
 
 Encode = Callable[[list[Sourced]], tuple[Examples, DataStats]]
 _UPDATES_A_PORTION = 4
@@ -103,7 +103,8 @@ class Strand:
     def _rows(self, at: StrandPosition) -> tuple[list[Sourced], DataStats, int, StrandPosition]:
         if self._buffer is None or self._buffer.number != at.buffer:
             self._buffer = None  # Two are never held at once.
-            self._buffer = self._filled(at)
+            with faults_as_run_errors():
+                self._buffer = self._filled(at)
         buffer = self._buffer
         rows = buffer.portions[at.portion] if at.portion < len(buffer.portions) else []
         after = replace(at, portion=at.portion + 1, used=0, checksum=buffer.checksum)
