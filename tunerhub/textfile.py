@@ -1,6 +1,8 @@
 """Opening text files in the encodings and compressions that editors, spreadsheets and shells save them in."""
 
+import bz2
 import codecs
+import gzip
 import io
 import json
 import lzma
@@ -9,7 +11,7 @@ import re
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Literal, Protocol
@@ -19,20 +21,20 @@ import chardet
 from tunerhub.errors import UserError, brief, cause
 
 if sys.version_info >= (3, 14):
-    from compression.zstd import ZstdError
+    from compression import zstd
 else:
-    from backports.zstd import ZstdError
+    from backports import zstd
 
 MAX_CHARACTERS = 16_000_000
 MAX_EXPANSION = 16
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 
-# How a compressed file starts, by fsspec's names.
-_SIGNATURES = {
-    "gzip": rb"\x1f\x8b",
-    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
-    "xz": rb"\xfd7zXZ\x00",
-    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+# What opens a compressed file, and how such a file starts.
+_SIGNATURES: dict[Callable[..., Any], bytes] = {
+    gzip.open: rb"\x1f\x8b",
+    bz2.open: rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
+    lzma.open: rb"\xfd7zXZ\x00",
+    zstd.open: rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
 }
 _BLOCK = 1 << 12
 _SAMPLE_BYTES = 1 << 17
@@ -75,13 +77,11 @@ def open_bytes(path: File) -> Iterator[IO[bytes]]:
     """The file's bytes, unpacked if it is compressed."""
     with path.open("rb") as file:
         start = file.peek(10)
-        compression = next((name for name, signature in _SIGNATURES.items() if re.match(signature, start)), None)
-        if compression is None:
+        unpack = next((opener for opener, signature in _SIGNATURES.items() if re.match(signature, start)), None)
+        if unpack is None:
             yield file
             return
-        from fsspec.compression import compr  # Slow to import, and most files don't need it.
-
-        with compr[compression](file, mode="rb") as unpacked:
+        with unpack(file, "rb") as unpacked:
             yield unpacked
 
 
@@ -94,7 +94,7 @@ def most_characters(path: File) -> int:
 def reading(path: File) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, ZstdError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise UserError(f"{path} can't be read: {getattr(error, 'strerror', None) or error}.") from error
 
 
