@@ -140,6 +140,11 @@ def test_named_validation_rows_are_never_trained_on(llama):
         assert len(planned(llama, data, {"dataset.val": val, "dataset.val_fallback": 4}).data.val) == 4
 
 
+def test_one_json_file_may_hold_both_splits(llama):
+    Path("a.json").write_text(json.dumps({"train": numbered(30), "validation": numbered(5, 30)}))
+    assert len(planned(llama, "a.json", {"dataset.val": "a.json"}).data.val) == 5
+
+
 def test_what_is_cut_or_dropped_is_counted_once_as_for_a_stored_set(llama):
     rows = [*numbered(40), chat("one", story(90)), chat(story(90), "two"), {"messages": 7}, {}, *numbered(40, 40)]
     data = write_rows("a.jsonl", rows)

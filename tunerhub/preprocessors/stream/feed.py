@@ -44,7 +44,6 @@ class StreamFeed:
         ]
         self._start = Position((StrandPosition(),) * len(self._strands), ranks.on_main(lambda: corpus.stamps))
         self._said = {(finding.level, finding.message) for finding in data.stats.findings}
-        self._said.add(("removed", portions.HELD_OUT))
         self._latest: tuple[Position, Served] | None = None
 
     def update(self, step: int, position: Position | None) -> Served:

@@ -19,7 +19,7 @@ from tunerhub.preprocessors.long_text import windows
 from tunerhub.preprocessors.row_stream import Sourced
 
 PORTION_ROWS = 1024
-HELD_OUT = "kept out of training, since the validation data has it"
+_HELD_OUT = "kept out of training, since the validation data has it"
 _CHARACTERS_AS_SLOW_AS_A_ROW = 1000
 
 
@@ -37,7 +37,7 @@ class HeldOut:
         for row in rows:
             kept = [example for example in row.examples if not self.has(example)]
             if len(kept) < len(row.examples):
-                stats.count("removed", HELD_OUT, row.place)
+                stats.count("removed", _HELD_OUT, row.place)
             if len(kept) == len(row.examples) or (kept and row.divisible):
                 yield row._replace(examples=kept)
 

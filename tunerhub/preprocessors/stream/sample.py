@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from tunerhub.config.schema import DatasetOptions, Settings
-from tunerhub.data import splits
+from tunerhub.data import readers, splits
 from tunerhub.data.rows import Row
 from tunerhub.data.sources import Opened, adapted
 from tunerhub.data.stats import DataStats
@@ -44,8 +45,9 @@ def draw(
     columns = encoder.preprocessor.columns()
     open_side = partial(open_corpus, columns=columns, hub=settings.hub, limit=options.limit, retries=options.retries)
     corpus = open_side(options.train, "train")
-    if options.val == options.train and open_side(options.val, "val").labels == corpus.labels:
-        options, read_val = _without_val(options, stats), lambda _: None
+    may_hold_splits = any(readers.suffix(Path(label)) == ".json" for label in corpus.labels)
+    if options.val == options.train and not may_hold_splits and open_side(options.val, "val").labels == corpus.labels:
+        options, read_val = _without_val(options, stats), lambda _: None  # Or all of the corpus would be encoded.
     rows = [row for index in range(len(corpus.sources)) for row in _first_rows(corpus, index, options, encoder, stats)]
     sampled_rows = stats.rows
     stats.check_dropped("train", options.max_dropped)
