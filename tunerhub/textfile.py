@@ -1,37 +1,40 @@
 """Opening text files in the encodings and compressions that editors, spreadsheets and shells save them in."""
 
+import bz2
 import codecs
+import gzip
 import io
 import json
 import lzma
+import os
 import re
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal, Protocol
 
 import chardet
 
 from tunerhub.errors import UserError, brief, cause
 
 if sys.version_info >= (3, 14):
-    from compression.zstd import ZstdError
+    from compression import zstd
 else:
-    from backports.zstd import ZstdError
+    from backports import zstd
 
 MAX_CHARACTERS = 16_000_000
 MAX_EXPANSION = 16
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 
-# How a compressed file starts, by fsspec's names.
-_SIGNATURES = {
-    "gzip": rb"\x1f\x8b",
-    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
-    "xz": rb"\xfd7zXZ\x00",
-    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+# What opens a compressed file, and how such a file starts.
+_SIGNATURES: dict[Callable[..., Any], bytes] = {
+    gzip.open: rb"\x1f\x8b",
+    bz2.open: rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
+    lzma.open: rb"\xfd7zXZ\x00",
+    zstd.open: rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
 }
 _BLOCK = 1 << 12
 _SAMPLE_BYTES = 1 << 17
@@ -40,6 +43,20 @@ _CLEAR_LEAD = 1.5
 _NOT_WESTERN = re.compile(rb"(?:([\x80-\xff])(?!\1)){6}")
 """Western text has its accents and marks in ones and twos."""
 _NAME_THE_ENCODING = "Save it as UTF-8, or name a data file's encoding, as in {name: FILE, encoding: shift_jis}."
+
+
+class File(Protocol):
+    """As much of a `Path` as reading needs. A file on a hub has that too."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def parent(self) -> Path: ...
+
+    def open(self, mode: Literal["rb"]) -> io.BufferedReader: ...
+
+    def stat(self) -> os.stat_result: ...
 
 
 class RepeatedKeyError(ValueError):
@@ -56,35 +73,33 @@ def unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+def open_bytes(path: File) -> Iterator[IO[bytes]]:
     """The file's bytes, unpacked if it is compressed."""
     with path.open("rb") as file:
         start = file.peek(10)
-        compression = next((name for name, signature in _SIGNATURES.items() if re.match(signature, start)), None)
-        if compression is None:
+        unpack = next((opener for opener, signature in _SIGNATURES.items() if re.match(signature, start)), None)
+        if unpack is None:
             yield file
             return
-        from fsspec.compression import compr  # Slow to import, and most files don't need it.
-
-        with compr[compression](file, mode="rb") as unpacked:
+        with unpack(file, "rb") as unpacked:
             yield unpacked
 
 
-def most_characters(path: Path) -> int:
+def most_characters(path: File) -> int:
     """How much of a file may be held as one piece. Only a compressed file can have more."""
     return max(MAX_CHARACTERS, MAX_EXPANSION * path.stat().st_size)
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: File) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, ZstdError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise UserError(f"{path} can't be read: {getattr(error, 'strerror', None) or error}.") from error
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None = None, newline: str | None = None) -> Iterator[IO[str]]:
+def open_text(path: File, encoding: str | None = None, newline: str | None = None) -> Iterator[IO[str]]:
     encoding = encoding or detect_encoding(path)
     codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     with reading(path):
@@ -124,8 +139,9 @@ def read_json_object(path: Path, strict: bool = False) -> dict[str, Any]:
     return value
 
 
-def detect_encoding(path: Path) -> str:
-    sample = _sample(path)
+def detect_encoding(path: File, by_start: bool = False) -> str:
+    """With `by_start`, a file that starts in ASCII is taken for UTF-8."""
+    sample = _sample(path, _SAMPLE_BYTES if by_start else _SEARCHED_BYTES)
     guesses = chardet.detect_all(
         sample, ignore_threshold=True, prefer_superset=True, compat_names=False, no_match_encoding=None
     )
@@ -147,10 +163,10 @@ def detect_encoding(path: Path) -> str:
     return best
 
 
-def _sample(path: Path) -> bytes:
+def _sample(path: File, searched: int) -> bytes:
     """The bytes from where the file stops being ASCII, which tells no encoding from another. Empty reads as UTF-8."""
     with reading(path), open_bytes(path) as file:
-        while file.tell() < _SEARCHED_BYTES and (block := file.read(_BLOCK)):
+        while file.tell() < searched and (block := file.read(_BLOCK)):
             # UTF-16 and UTF-32 spell ASCII with zeros, which a stray one among text is too few for.
             if not block.isascii() or block.count(0) > len(block) // 16:
                 return block + file.read(_SAMPLE_BYTES)
@@ -165,7 +181,7 @@ def _is_damaged_utf8(sample: bytes) -> bool:
     return good_characters > bad_bytes
 
 
-def _undecodable(path: Path, encoding: str) -> UserError:
+def _undecodable(path: File, encoding: str) -> UserError:
     """The error for the first bad byte. Finding its line takes another reading."""
     decoder = codecs.getincrementaldecoder(encoding)()
     line = 1
