@@ -1,5 +1,6 @@
 """Making a loaded base ready to train: rows for new tokens, the tokens that end answers, and the tuner."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +12,31 @@ from tunerhub.engines.base import Engine
 from tunerhub.errors import UserError, some
 from tunerhub.generation import stopping
 from tunerhub.models import classifier, embeddings, end_tokens, padding, parts
+from tunerhub.models.family import ModelFamily, loading
 from tunerhub.preprocessors.pipeline import Data
 from tunerhub.runs.signature import Signature
+from tunerhub.tuners import experts
 from tunerhub.tuners.full import Full
+
+
+def check_experts(builder: Builder) -> None:
+    """Refuse what would keep adapters off the experts, before any weights load."""
+    options = builder.settings.model
+    if not getattr(builder.tuner.options, "experts", False):
+        return
+    if options.use_kernels:
+        raise UserError("tuner.experts is true, but the kernels of model.use_kernels would pass over those adapters.")
+    is_as_configured = type(builder.family) is ModelFamily and builder.job.objects.model is None
+    if builder.source.adapter or not is_as_configured:
+        return
+    stored = dict(getattr(builder.model_config, "quantization_config", None) or {})
+    # bitsandbytes leaves experts alone, and transformers undoes MXFP4 unless it has kernels for it.
+    if stored.get("quant_method") not in (None, "bitsandbytes", "mxfp4") and not stored.get("dequantize"):
+        raise experts.quantised_error()
+    with torch.device("meta"), loading("architecture", str(options.name)):
+        auto_class = parts.auto_class(builder.model_config)
+        shapes = auto_class.from_config(copy.deepcopy(builder.model_config), trust_remote_code=options.trust_remote_code)
+    experts.target_parameters(shapes)
 
 
 def tune_for_training(builder: Builder, engine: Engine, data: Data, signature: Signature, model: Any) -> Any:

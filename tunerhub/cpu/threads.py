@@ -20,6 +20,7 @@ MOST_THREADS = 4
 # Each thread has gradients of its own.
 MOST_TRAINED = 2**26
 _STATELESS_PACKAGES = ("tunerhub.", "torch.", "transformers.", "peft.", "bitsandbytes.")
+_STATEFUL = {("bitsandbytes", "Linear8bitLt"), ("peft", "ParamWrapper")}
 
 
 def available(model: nn.Module, device: torch.device) -> int:
@@ -30,7 +31,7 @@ def available(model: nn.Module, device: torch.device) -> int:
 
 
 def are_safe(model: nn.Module, trainer: object) -> bool:
-    """A plugin's module, hook or loss may keep state from one call to the next, and so may an int8 layer."""
+    """A plugin's module, hook or loss may keep state from one call to the next, and so do some known layers."""
     if any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in model.parameters()):
         return False
     return all(map(_is_stateless, [trainer, *model.modules()]))
@@ -39,7 +40,8 @@ def are_safe(model: nn.Module, trainer: object) -> bool:
 def _is_stateless(part: object) -> bool:
     """torch has no public way to ask for a module's hooks."""
     changes = ("forward", "loss", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    is_known = type(part).__module__.startswith(_STATELESS_PACKAGES) and type(part).__name__ != "Linear8bitLt"
+    module = type(part).__module__
+    is_known = module.startswith(_STATELESS_PACKAGES) and (module.partition(".")[0], type(part).__name__) not in _STATEFUL
     return is_known and not any(map(vars(part).get, changes))
 
 

@@ -18,6 +18,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
 from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES as MULTIMODAL
 
+from tunerhub.distributed.sharded import whole_shape
+
 HeadKind = Literal["causal", "seq2seq", "encoder"]
 _CLASSIFIER = "ForSequenceClassification"
 # What a projector is called where it is inside the tower.
@@ -140,3 +142,15 @@ def any_trains(modules: Iterable[nn.Module]) -> bool:
 
 def expert_blocks(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if "experts" in dict(module.named_children())]
+
+
+def fused_experts(model: PreTrainedModel) -> dict[str, nn.Parameter]:
+    """By name, the language model's weights that are a stack of matrices, one for each expert."""
+    text = language_model(model)
+    return {
+        f"{name}.{key}": weight
+        for name, module in model.named_modules()
+        if module in text and "Experts" in type(module).__name__
+        for key, weight in module.named_parameters(recurse=False)
+        if len(whole_shape(weight)) == 3
+    }

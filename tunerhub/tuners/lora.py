@@ -5,10 +5,10 @@ import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from safetensors.torch import save_file
 from torch import nn
 from transformers import PreTrainedModel
@@ -20,7 +20,7 @@ from tunerhub.errors import UserError
 from tunerhub.libraries.peft import keep_bitsandbytes_optional, keeping_layers, misread_layers
 from tunerhub.models import deferred, embeddings, parts
 from tunerhub.models.source import ADAPTER_CONFIG, ModelSource
-from tunerhub.tuners import adapter_files, rslora, targets
+from tunerhub.tuners import adapter_files, experts, rslora, targets
 from tunerhub.tuners.base import Tuner, VisionOptions
 
 keep_bitsandbytes_optional()
@@ -43,6 +43,8 @@ class Lora(Tuner):
             "all-linear"
         )
         """The ends of layers' names. all-linear is the language model's linear layers: no head, router or vision."""
+        experts: Annotated[bool, Mark.IN_BUNDLE] = False
+        """Also give each of a mixture's fused experts adapters of its own. The router gets none."""
         init: Annotated[Literal["default", "gaussian"], Mark.IN_BUNDLE] = "default"
         """How the down-projections start: peft's Kaiming-uniform, or Gaussian."""
         dora: Annotated[bool, Mark.IN_BUNDLE] = False
@@ -56,6 +58,15 @@ class Lora(Tuner):
         init_from: Annotated[str | None, MaybePath(), Mark.ON_RESUME] = None
         """An adapter to continue: a folder, a run, a checkpoint, a hub id, or a file of tensors."""
 
+        @model_validator(mode="after")
+        def _peft_can_adapt_experts(self) -> Self:
+            for option in ("dropout", "dora"):
+                if self.experts and getattr(self, option):
+                    raise ValueError(
+                        f"peft has no {option} for adapters on fused experts. Unset tuner.{option} or tuner.experts."
+                    )
+            return self
+
     options: Options
 
     def apply(self, model: PreTrainedModel, token_ids: Sequence[int], source: ModelSource) -> nn.Module:
@@ -66,6 +77,8 @@ class Lora(Tuner):
         whole = targets.whole_modules(model, [*self.options.modules_to_save, *unadaptable], self.layout)
         gains_head = bool(stored and parts.classifies(model.config) and stored.task_type != "SEQ_CLS")
         config = self._continued(stored, model, whole) if stored else self._new(model, whole)
+        if not (start or self.options.experts):
+            experts.note_left_out(model, whole)
         tensors, rows = {}, {}
         if start:
             tensors = self.layout.convert(adapter_files.read_weights(start))
@@ -112,6 +125,7 @@ class Lora(Tuner):
             lora_alpha=self.options.alpha,
             lora_dropout=self.options.dropout,
             target_modules=self._targets(model, whole),
+            target_parameters=experts.target_parameters(model, whole) if self.options.experts else None,
             use_dora=self.options.dora,
             use_rslora=self.options.rslora,
             modules_to_save=whole or None,
@@ -128,7 +142,7 @@ class Lora(Tuner):
         if math.isclose(scale, rslora.scale(stored.lora_alpha, stored.r, stored.use_rslora)):
             # An export spells rsLoRA's scale the other way.
             theirs |= {"alpha": options.alpha, "rslora": options.rslora}
-        for key in ("rank", "alpha", "dora", "rslora", "modules_to_save", "target_modules"):
+        for key in ("rank", "alpha", "experts", "dora", "rslora", "modules_to_save", "target_modules"):
             given = getattr(options, key)
             if given != theirs[key] and not self._same_modules(model, key, theirs[key], whole):
                 raise UserError(
@@ -157,6 +171,7 @@ def options_of(config: LoraConfig) -> dict[str, Any]:
         "alpha": config.lora_alpha,
         "dropout": config.lora_dropout,
         "target_modules": listed,
+        "experts": bool(config.target_parameters),
         "dora": config.use_dora,
         "rslora": config.use_rslora,
         "modules_to_save": list(config.modules_to_save or ()),
@@ -178,6 +193,7 @@ def _with_adapters(model: PreTrainedModel, config: LoraConfig) -> Any:
         tuned = get_peft_model(model, config)
     # peft shortens a long list, and on loading would then match the short names to fused experts.
     config.target_modules, config.modules_to_save = adapted, whole
+    experts.keep_factors_apart(tuned)
     return tuned
 
 

@@ -13,6 +13,7 @@ from tunerhub.models.layout import Layout
 
 ALL_LINEAR = "all-linear"
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
+_OF_EXPERTS = {"experts", "gate_up_proj", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
 
 
 def linear_layers(model: PreTrainedModel) -> list[str]:
@@ -51,13 +52,14 @@ def resolve(
         matches = layers if target == ALL_LINEAR else matching(layers, target) or matching(names, target)
         if not matches:
             known = dict.fromkeys([*(name.rpartition(".")[2] for name in names), *layout.fused, ALL_LINEAR])
-            raise UserError(f"tuner.target_modules: {target!r} matches no layer of the model. {suggest(target, known)}")
+            hint = _hint(model, target, known)
+            raise UserError(f"tuner.target_modules: {target!r} matches no layer of the model. {hint}")
         chosen += matches
     # torch's own attention reads its layer's weights without calling it.
     unread = {module.out_proj for module in also if isinstance(module, nn.MultiheadAttention)}
     linear = {module for module in also if isinstance(module, nn.Linear)} - unread
     chosen += [name for name, module in model.named_modules() if module in linear]
-    left = [name for name in dict.fromkeys(chosen) if not any(f".{outer}." in f".{name}." for outer in whole)]
+    left = outside(list(dict.fromkeys(chosen)), whole)
     if not left:
         raise UserError("tuner.modules_to_save holds every layer of tuner.target_modules, so no adapter is left.")
     return _shortened(model, left)
@@ -101,6 +103,16 @@ def has_embeddings(model: PreTrainedModel, names: Iterable[str]) -> bool:
 
 def matching(names: Sequence[str], target: str) -> list[str]:
     return [name for name in names if name == target or name.endswith(f".{target}")]
+
+
+def outside(names: Sequence[str], modules: Sequence[str]) -> list[str]:
+    return [name for name in names if not any(f".{outer}." in f".{name}." for outer in modules)]
+
+
+def _hint(model: PreTrainedModel, target: str, known: Collection[str]) -> str:
+    if target.rpartition(".")[2] in _OF_EXPERTS and parts.fused_experts(model):
+        return "Its experts are fused, and get adapters with tuner.experts=true."
+    return suggest(target, known)
 
 
 def _can_adapt(module: nn.Module) -> bool:
