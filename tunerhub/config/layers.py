@@ -52,6 +52,8 @@ class Layer:
 DELETED = object()
 """As a value: forget what weaker layers gave this key."""
 DEFAULT = Layer("default", trust=Trust.DEFAULTS)
+ADAPTER = "the adapter"
+"""The source of the layer that holds an adapter's own shape."""
 
 
 def from_file(path: Path) -> Layer:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tunerhub.component import Mark
-from tunerhub.config.layers import DEFAULT
+from tunerhub.config.layers import ADAPTER, DEFAULT
 from tunerhub.config.tree import Entry, Section, subject
 from tunerhub.errors import UserError, brief
 from tunerhub.hub import identity
@@ -75,14 +75,19 @@ def fixed_on_resume(root: Section) -> list[Entry]:
 def check_settings(saved: Signature, root: Section, checkpoint: object) -> None:
     now = {entry.node: entry for entry in fixed_on_resume(root)}
     for node, entry in now.items():
-        # An option that the checkpoint lacks is newer than it, and its default keeps the old behaviour.
-        newer = node not in saved.settings and entry.layer is DEFAULT and not node.endswith(".type")
+        newer = node not in saved.settings and _keeps_old_behaviour(entry) and not node.endswith(".type")
         if not newer and saved.settings.get(node) != entry.compared():
             was = brief(saved.settings.get(node))
             raise _refusal(f"{subject(node, entry.shown(), entry.layer)} was {was} in {checkpoint}")
     for node in saved.settings:
         if node.endswith(".type") and node not in now:
             raise _refusal(f"{node.removesuffix('.type')} is removed, but was there in {checkpoint}")
+
+
+def _keeps_old_behaviour(entry: Entry) -> bool:
+    """For an option that is newer than a checkpoint. A resume writes the default into the run's config."""
+    is_default = entry.layer is DEFAULT or entry.value == entry.info.get_default(call_default_factory=True)
+    return is_default or entry.layer.source == ADAPTER
 
 
 def check_weights(saved: Signature, now: Signature, checkpoint: object) -> None:
