@@ -22,6 +22,7 @@ from tunerhub.forward import head
 from tunerhub.forward.scorer import ForwardPath, Scorer
 from tunerhub.testing import tiny_tokenizer
 from tunerhub.trainers.sft import Sft
+from tunerhub.tuners import experts
 
 _LLAMA_3 = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192}
 EIGHT = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
@@ -36,6 +37,14 @@ KINDS = {
     "DoRA, dropout": ({"tuner.dora": True, "tuner.dropout": 0.1}, {"use_dora": True, "lora_dropout": 0.1}),
     "full": ({"tuner.type": "full"}, {"tuner": "full"}),
 }
+_ON_EXPERTS = {"target_modules": ["q_proj", "v_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
+_EXPERT_NODES = {"tuner": {"experts": True, "target_modules": _ON_EXPERTS["target_modules"]}}
+EXPERT_KINDS = {
+    "experts": (_EXPERT_NODES, _ON_EXPERTS),
+    "peft's experts": (_EXPERT_NODES, _ON_EXPERTS | {"saves_memory": False}),
+}
+_QWEN3_MOE = {"num_hidden_layers": 48, "num_attention_heads": 32, "head_dim": 128}
+MIXTURES = {"Qwen3-30B-A3B": ("qwen3_moe", _QWEN3_MOE), "Mixtral 8x7B": ("mixtral", {})}
 
 
 class Watch(TorchDispatchMode):
@@ -82,7 +91,10 @@ def trace(
     """A pass in bf16 within a run, with a GPU's chunks and dropout. Reading a value on the host would raise."""
     with torch.device("meta"):
         base = AutoModelForCausalLM.from_config(config, dtype=torch.float32 if tuner == "full" else torch.bfloat16)
-        model = base if tuner == "full" else get_peft_model(base, LoraConfig(r=16, target_modules="all-linear", **lora))
+        adapters = LoraConfig(r=16, **{"target_modules": "all-linear"} | lora)
+        model = base if tuner == "full" else get_peft_model(base, adapters)
+    if saves_memory:
+        experts.keep_factors_apart(model)
     if tuner == "qlora":
         _warm_bitsandbytes()
     chunks = mock.patch.dict(head.CHUNK_LOGITS, cpu=chunk_logits)
@@ -118,7 +130,7 @@ def without_weights(folder, model_type="llama", **config):
 
 def planned_and_traced(folder, kind, tokens, recompute, model_type="llama", **config):
     """The forecast for one pass of four rows behind a short prefix, and the trace of that pass."""
-    model, (nodes, options) = without_weights(folder, model_type, **config), KINDS[kind]
+    model, (nodes, options) = without_weights(folder, model_type, **config), (KINDS | EXPERT_KINDS)[kind]
     rows = [[*range(3, 35), *[50 + row_number] * (tokens // 4 - 8)] for row_number in range(4)]
     (model / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
     nodes = nodes | {

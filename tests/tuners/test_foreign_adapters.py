@@ -82,5 +82,10 @@ def test_experts_under_their_names_in_transformers_4(kind, block, names):
     Path("adapter").mkdir()
     save_file(tensors, "adapter/adapter_model.safetensors")
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": alpha, "target_modules": names}
+    config["lora_dropout"] = 0.05 if kind == "mixtral" else 0.0  # Which peft can't give to fused experts.
     Path("adapter/adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": str(base)}))
     assert_opens_merges_and_continues(logits(model, [5, 6, 7, 8]), [5, 6, 7, 8])
+    torch.testing.assert_close(*(logits(one, [5, 6, 7, 8]) for one in (tunerhub.load_model("run")[0], model)))
+    Path("adapter/adapter_config.json").write_text(json.dumps(config | {"use_dora": True}))
+    with pytest.raises(tunerhub.UserError, match="has DoRA on its experts"):
+        tunerhub.load_model("adapter", cfg={"model.base": str(base)})

@@ -1,18 +1,19 @@
 """Making a loaded base ready to train: rows for new tokens, the tokens that end answers, and the tuner."""
 
-import copy
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from tunerhub import console
+from tunerhub.build import sketch
 from tunerhub.build.builder import Builder
 from tunerhub.engines.base import Engine
 from tunerhub.errors import UserError, some
 from tunerhub.generation import stopping
 from tunerhub.models import classifier, embeddings, end_tokens, padding, parts
-from tunerhub.models.family import ModelFamily, loading
+from tunerhub.models.family import ModelFamily
+from tunerhub.models.placement import Placement
 from tunerhub.preprocessors.pipeline import Data
 from tunerhub.runs.signature import Signature
 from tunerhub.tuners import experts
@@ -33,9 +34,8 @@ def check_experts(builder: Builder) -> None:
     # bitsandbytes leaves experts alone, and transformers undoes MXFP4 unless it has kernels for it.
     if stored.get("quant_method") not in (None, "bitsandbytes", "mxfp4") and not stored.get("dequantize"):
         raise experts.quantised_error()
-    with torch.device("meta"), loading("architecture", str(options.name)):
-        auto_class = parts.auto_class(builder.model_config)
-        shapes = auto_class.from_config(copy.deepcopy(builder.model_config), trust_remote_code=options.trust_remote_code)
+    with console.silenced():
+        shapes = sketch.model_of(builder.model_config, options, Placement(torch.device("meta"), torch.float32))
     experts.target_parameters(shapes)
 
 

@@ -189,6 +189,11 @@ def _adapter_remarks(folder: Path, saved: SavedModel) -> Iterator[str]:
             f"This adapter carries {' and '.join(carried)}, which vLLM and llama.cpp can't take in an adapter. "
             f"For those, merge it first, with {code('tunerhub export --merge')}."
         )
+    elif adapter.get("target_parameters"):
+        yield (
+            "This adapter is on fused experts, in peft's layout. vLLM expects that only of some architectures, such as "
+            f"gpt-oss and Qwen3.5. For others, merge it first, with {code('tunerhub export --merge')}."
+        )
     if getattr(saved.tuner.options, "rslora", False):
         yield "It was trained with rsLoRA, whose scale is written into `lora_alpha`, for llama.cpp's sake."
 

@@ -41,7 +41,9 @@ def _is_stateless(part: object) -> bool:
     """torch has no public way to ask for a module's hooks."""
     changes = ("forward", "loss", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     module = type(part).__module__
-    is_known = module.startswith(_STATELESS_PACKAGES) and (module.partition(".")[0], type(part).__name__) not in _STATEFUL
+    is_known = (
+        module.startswith(_STATELESS_PACKAGES) and (module.partition(".")[0], type(part).__name__) not in _STATEFUL
+    )
     return is_known and not any(map(vars(part).get, changes))
 
 

@@ -88,7 +88,7 @@ def _merged_layer(adapted: Any) -> nn.Module:
     layer = _deferred_copy(adapted.get_base_layer())
     changes_bias = any(adapted.lora_bias.values())
     for name, weight in list(layer.named_parameters(recurse=False)):
-        if weight.ndim > 1 or changes_bias:
+        if (weight.ndim > 1 or changes_bias) and _changing(adapted, name):
             make = partial(_merged_weight, adapted, name)
             setattr(layer, name, nn.Parameter(deferred.computed(weight.shape, torch.float32, weight.device, make)))
     return layer
@@ -97,13 +97,18 @@ def _merged_layer(adapted: Any) -> nn.Module:
 def _merged_weight(adapted: Any, name: str) -> Tensor:
     """peft merges a copy of the layer, in fp32."""
     copied = _deferred_copy(adapted).float()
-    for layer in list(copied.modules()):
-        if isinstance(layer, LoraLayer):
-            _by_peft(layer.merge)
+    for layer in _changing(copied, name):
+        _by_peft(layer.merge)
     weight = deferred.read(getattr(copied.get_base_layer(), name))
     if not is_finite(weight):
         raise UserError("peft can't merge this adapter (the merged weights are not finite).")
     return weight
+
+
+def _changing(adapted: nn.Module, name: str) -> list[Any]:
+    """The adapters that change a layer's weight of this name. Fused experts have one for each of their stacks."""
+    layers = (layer for layer in adapted.modules() if isinstance(layer, LoraLayer))
+    return [layer for layer in layers if getattr(layer, "parameter_name", name) == name]
 
 
 def _deferred_copy(layer: Any) -> Any:

@@ -1,5 +1,6 @@
 """What differs between peft's releases, and what it has no public way to ask for."""
 
+import re
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,6 +10,8 @@ from peft import LoraConfig
 from peft.tuners.lora import model as lora_model
 from peft.utils import transformers_weight_conversion as conversion
 from torch import nn
+
+_MISREAD_WEIGHT = re.compile(r".+\.\d+\..+\.(gate|up|down)_proj\.weight")
 
 
 def misread_layers(model: nn.Module, config: LoraConfig) -> set[str]:
@@ -38,6 +41,31 @@ def keeping_layers(names: set[str]) -> AbstractContextManager[object]:
         config.target_modules |= names
 
     return mock.patch.object(conversion, convert.__name__, convert_others) if names else nullcontext()
+
+
+def can_name_weights(model: nn.Module, config: LoraConfig, names: set[str]) -> bool:
+    """Whether peft would make the same adapters of `target_parameters` that name these layers' weights."""
+    is_plain = config.target_parameters and not (config.rank_pattern or config.alpha_pattern)
+    are_known = all(_MISREAD_WEIGHT.fullmatch(f"{name}.weight") for name in names)
+    are_unquantised = all(type(model.get_submodule(name)) is nn.Linear for name in names)
+    return bool(is_plain) and are_known and are_unquantised
+
+
+def name_weights(config: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    """A config to save, in which no release misreads these layers. Their tensors have the same keys either way."""
+    if not names:
+        return config
+    weights = {*config["target_parameters"], *(f"{name}.weight" for name in names)}
+    return config | {"target_modules": set(config["target_modules"]) - names, "target_parameters": weights}
+
+
+def name_layers(config: LoraConfig) -> LoraConfig:
+    """Undo that, since an adapter on a layer is the cheaper."""
+    weights = set(filter(_MISREAD_WEIGHT.fullmatch, config.target_parameters or ()))
+    if weights and not (isinstance(config.target_modules, str) or config.rank_pattern or config.alpha_pattern):
+        config.target_modules = {*(config.target_modules or ()), *(name.removesuffix(".weight") for name in weights)}
+        config.target_parameters = sorted(set(config.target_parameters) - weights)
+    return config
 
 
 def keep_bitsandbytes_optional() -> None:

@@ -11,7 +11,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from tunerhub import console
 from tunerhub.errors import UserError, cause, some
+from tunerhub.libraries.peft import name_layers
 from tunerhub.models import embeddings, parts, streaming
 from tunerhub.models.layout import Layout
 from tunerhub.models.source import ADAPTER_CONFIG
@@ -31,7 +33,7 @@ def read_config(folder: Path) -> LoraConfig:
     if stored.get("megatron_config"):
         raise UserError(f"{folder} is a Megatron adapter, which would make peft import a module that it names.")
     try:
-        return rslora.unfolded(LoraConfig.from_pretrained(str(folder)), folder)
+        return name_layers(rslora.unfolded(LoraConfig.from_pretrained(str(folder)), folder))
     except (TypeError, ValueError) as error:
         raise UserError(f"{folder / ADAPTER_CONFIG} is not a valid LoRA config ({cause(error)}).") from error
 
@@ -104,6 +106,17 @@ def fit_embeddings(tensors: dict[str, Tensor], config: LoraConfig, model: PreTra
         keys = [f"{_PREFIX}{name}.weight" for name in layers]
         for key in tensors.keys() & keys:
             tensors |= {other: tensors[key] for other in keys if other not in tensors}
+
+
+def fit_listed_experts(tensors: dict[str, Tensor], config: LoraConfig, model: PreTrainedModel, folder: Path) -> None:
+    """In transformers 4 each expert was linear layers, whose adapters could have what those on fused experts can't."""
+    if not (any(map(_ONE_EXPERT.search, tensors)) and parts.fused_experts(model)):
+        return
+    if config.use_dora:
+        raise UserError(f"{folder} has DoRA on its experts, which peft can't open now that transformers fuses them.")
+    if config.lora_dropout:
+        console.note(f"{folder} opens without dropout, since peft has none for adapters on fused experts.")
+        config.lora_dropout = 0.0
 
 
 def take_rows(

@@ -14,7 +14,7 @@ from tunerhub.distributed.sharded import whole_shape
 from tunerhub.errors import UserError
 from tunerhub.models import parts, quantised
 from tunerhub.tuners import targets
-from tunerhub.tuners.factored import Factored
+from tunerhub.tuners.factored import Factored, admit_to_linear
 
 _PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _IN_TORCH = (None, "auto", "eager", "grouped_mm", "batched_mm")
@@ -22,14 +22,14 @@ _IN_TORCH = (None, "auto", "eager", "grouped_mm", "batched_mm")
 
 def target_parameters(model: PreTrainedModel, whole: Sequence[str] = ()) -> list[str]:
     """peft's names for the stacks of experts, less those in modules that train `whole`."""
+    if any(map(_are_quantised, model.modules())):
+        raise quantised_error()
     stacks = parts.fused_experts(model)
     if not stacks:
         raise UserError(
-            f"tuner.experts is true, but this {model.config.model_type} model has no fused experts. Leave it unset: "
-            "experts that are linear layers are among tuner.target_modules."
+            f"tuner.experts is true, but this {model.config.model_type} model has no fused experts that peft can "
+            "adapt. Leave it unset; experts that are linear layers are among tuner.target_modules."
         )
-    if any(stack.dtype not in _PLAIN_DTYPES for stack in stacks.values()):
-        raise quantised_error()
     chosen = targets.outside(list(stacks), whole)
     if not chosen:
         raise UserError("tuner.experts is true, but tuner.modules_to_save holds every expert, so none gets an adapter.")
@@ -39,6 +39,11 @@ def target_parameters(model: PreTrainedModel, whole: Sequence[str] = ()) -> list
         full = targets.matching(chosen, short)
         names += [short] if full == targets.matching(everything, short) else full
     return names
+
+
+def _are_quantised(module: nn.Module) -> bool:
+    """A quantiser puts a class of its own in the place of the model's."""
+    return "Experts" in type(module).__name__ and type(module).__module__.startswith("transformers.integrations.")
 
 
 def quantised_error() -> UserError:
@@ -62,7 +67,7 @@ def _weight_count(model: nn.Module) -> int:
     return sum(map(quantised.weights_in, packed)) + sum(whole_shape(weight).numel() for weight in others)
 
 
-def keep_factors_apart(tuned: nn.Module) -> None:
+def keep_factors_apart(tuned: Any) -> None:
     """Wherever the experts' code is transformers' own. Other code might not take a `Factored` for a tensor."""
     for layer in tuned.modules():
         if type(layer) is lora.ParamWrapper and _multiplies_in_torch(layer.get_base_layer()):
@@ -77,7 +82,7 @@ def _multiplies_in_torch(experts: Any) -> bool:
     return type(experts).__module__.startswith("transformers.models.") and implementation in _IN_TORCH
 
 
-class ParamWrapper(lora.ParamWrapper):
+class ParamWrapper(lora.ParamWrapper):  # type: ignore[misc]
     """peft knows its layers of this kind by their class's name.
 
     Its own forward pass adds the update to a copy of all the experts, keeps that for the backward pass, and takes its
@@ -85,11 +90,12 @@ class ParamWrapper(lora.ParamWrapper):
     meanwhile, so two threads can't run it.
     """
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        layers = nested(self)
+        layers = _nested(self)
         if "adapter_names" in kwargs or not all(map(_has_one_adapter_on, layers)):
             return super().forward(x, *args, **kwargs)
+        admit_to_linear()
         stand_ins = {
             layer.parameter_name: Factored(layer.get_param(), *layer.get_delta_factors(*layer.active_adapters))
             for layer in layers
@@ -105,9 +111,9 @@ class ParamWrapper(lora.ParamWrapper):
                 del vars(experts)[name]
 
 
-def nested(layer: Any) -> list[Any]:
+def _nested(layer: Any) -> list[Any]:
     """peft wraps a module once for each of its weights that has an adapter."""
-    return [layer, *nested(layer.base_layer)] if isinstance(layer, lora.ParamWrapper) else []
+    return [layer, *_nested(layer.base_layer)] if isinstance(layer, lora.ParamWrapper) else []
 
 
 def _has_one_adapter_on(layer: Any) -> bool:

@@ -58,7 +58,7 @@ class Factored:
         options = {key: value for key, value in (kwargs or {}).items() if value is not None}
         name = getattr(function, "__name__", None)
         match args:
-            case (Tensor() as rows, Factored() as weight, *bias) if function is functional.linear:
+            case (Tensor() as rows, Factored() as weight, *bias) if name == "linear":
                 low_rank = function(rows, weight.right) * weight.scale
                 return function(rows, weight.base, *bias, **options).add_(function(low_rank, weight.left))
             case (Tensor() as rows, Factored() as weight) if name in _GROUPED_PRODUCTS and set(options) == {"offs"}:
@@ -82,3 +82,15 @@ class Factored:
             left, right = functional.pad(left, (0, missing)), functional.pad(right, (0, 0, 0, missing))
         left, right = (part if part.mT.is_contiguous() else part.contiguous() for part in (left, right))
         return Factored(self.base, left, right, self.scale)
+
+
+def admit_to_linear() -> None:
+    """ZeRO-3 replaces `functional.linear` for good, by a function that takes only tensors. torch's own is private."""
+    stock, current = torch._C._nn.linear, functional.linear
+    if current is stock or current.__module__ == __name__:
+        return
+
+    def linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
+        return (stock if isinstance(weight, Factored) else current)(input, weight, bias)
+
+    functional.linear = linear

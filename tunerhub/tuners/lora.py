@@ -17,13 +17,20 @@ from transformers.pytorch_utils import Conv1D
 from tunerhub import console
 from tunerhub.component import Mark, MaybePath
 from tunerhub.errors import UserError
-from tunerhub.libraries.peft import keep_bitsandbytes_optional, keeping_layers, misread_layers
+from tunerhub.libraries.peft import (
+    can_name_weights,
+    keep_bitsandbytes_optional,
+    keeping_layers,
+    misread_layers,
+    name_weights,
+)
 from tunerhub.models import deferred, embeddings, parts
 from tunerhub.models.source import ADAPTER_CONFIG, ModelSource
 from tunerhub.tuners import adapter_files, experts, rslora, targets
 from tunerhub.tuners.base import Tuner, VisionOptions
 
 keep_bitsandbytes_optional()
+_BY_WEIGHT = "layers_saved_by_weight"
 
 
 class Lora(Tuner):
@@ -87,6 +94,7 @@ class Lora(Tuner):
             if stored:
                 adapter_files.translate_config(config, self.layout, tensors)
                 adapter_files.fit_embeddings(tensors, config, model, start)
+                adapter_files.fit_listed_experts(tensors, config, model, start)
             rows = adapter_files.take_rows(tensors, config if stored else None, model)
         ids = sorted(set(token_ids).union(*rows.values()))
         config.trainable_token_indices = _trainable_rows(model, ids, config)
@@ -104,6 +112,7 @@ class Lora(Tuner):
 
     def describe(self, model: Any, folder: Path) -> None:
         config = model.peft_config["default"].to_dict() | {"inference_mode": True}
+        config = name_weights(config, vars(model).get(_BY_WEIGHT, set()))
         text = json.dumps(config, indent=2, sort_keys=True, default=sorted)
         (folder / ADAPTER_CONFIG).write_text(text + "\n", "utf-8")
 
@@ -184,7 +193,8 @@ def _with_adapters(model: PreTrainedModel, config: LoraConfig) -> Any:
     config.auto_mapping = None if config.task_type else by_class
     adapted, whole = copy.copy(config.target_modules), copy.copy(config.modules_to_save)
     misread = misread_layers(model, config)
-    if misread:
+    by_weight = misread if can_name_weights(model, config, misread) else set()
+    if misread - by_weight:
         console.warn(
             f"outside tunerhub, this release of peft would load the adapter of {min(misread)} and its like onto the "
             "experts. Open it there with peft 0.22 or later, or export it with --merge."
@@ -193,6 +203,7 @@ def _with_adapters(model: PreTrainedModel, config: LoraConfig) -> Any:
         tuned = get_peft_model(model, config)
     # peft shortens a long list, and on loading would then match the short names to fused experts.
     config.target_modules, config.modules_to_save = adapted, whole
+    vars(tuned)[_BY_WEIGHT] = by_weight
     experts.keep_factors_apart(tuned)
     return tuned
 
