@@ -5,7 +5,7 @@ from peft import LoraConfig, get_peft_model
 from support import PLAIN_SGD, load
 
 from tunerhub.libraries.peft import keeping_layers, misread_layers
-from tunerhub.testing import tiny_model, tiny_tokenizer
+from tunerhub.testing import tiny_model
 
 _ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _QWEN = _ROUTED | {"num_experts": 4}
@@ -38,8 +38,7 @@ IDS = torch.arange(5, 25)[None]
 
 def mixture(folder, kind="mixtral", **config):
     """Its experts' biases, which transformers starts at zero, are random too."""
-    tokenizer = tiny_tokenizer()
-    path = tiny_model(folder, kind, tokenizer, **MIXTURES[kind] | config)
+    path = tiny_model(folder, kind, **MIXTURES[kind] | config)
     if kind == "gpt_oss":
         model = load(path)
         for name, weight in model.named_parameters():

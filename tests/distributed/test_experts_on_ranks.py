@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("experts on ranks")]
 
 ROWS = conversations(5)  # The last update has one row, so a rank has none.
 LAYERS = {"mixtral": ["o_proj"], "gpt_oss": ["o_proj"], "llama4_text": ["o_proj"], "jetmoe": ["kv_proj"]}
+LAYERS["glm4_moe"] = ["model.layers.1.mlp.shared_experts.down_proj"]
 FRUGAL = {f"stage3_{key}": 0 for key in ("param_persistence_threshold", "max_reuse_distance", "prefetch_bucket_size")}
 COUNTING = {"train.hooks.a.type": f"{Path(__file__).with_name('expert_hooks.py')}:CountingWhole"}
 
@@ -28,6 +29,7 @@ ADAPTED = {
     "stage-3": ("mixtral", zero(3) | COUNTING),
     "recomputed": ("gpt_oss", zero(3) | {"train.gradient_checkpointing": True}),
     "dense-products": ("llama4_text", zero(3) | COUNTING),
+    "one-block": ("glm4_moe", zero(3)),
     "without-a-block": ("jetmoe", zero(3)),
 }
 OTHERS = {tuner: ("mixtral", PLAIN_SGD | {"tuner.type": tuner} | zero(3) | COUNTING) for tuner in ("lora", "full")}

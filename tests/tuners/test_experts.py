@@ -50,6 +50,7 @@ def assert_close(found, expected):
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", MIXTURES)
 def test_the_update_is_the_textbooks_and_the_result_opens_in_stock_peft_and_merges(chats, kind):
     base, rows, tokenizer = mixture("base", kind), chats[:4], tiny_tokenizer()

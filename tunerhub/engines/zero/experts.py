@@ -23,6 +23,18 @@ def keep_in_step(model: nn.Module, stage: int) -> None:
         _release_between_passes(parts.without_adapter(model))
 
 
+def forget_probes(zero: Any) -> None:
+    """Before a backward pass at stage 3. The buckets are not public.
+
+    Any gradient that goes through a leaf, such as the probe's, leaves zeros for its weights waiting in a bucket.
+    DeepSpeed would then reduce such a weight twice, and in 0.19 the zero would take its gradient's place.
+    """
+    for bucket in zero.ipg_buckets.values():
+        for weight in bucket.params:
+            weight.grad = None
+        bucket.clear_params()
+
+
 def _blocks(model: nn.Module) -> list[nn.Module]:
     """JetMoE's attention is none: it gets its input by name, which a leaf can't, and every rank calls all its stacks.
 
