@@ -6,14 +6,37 @@ from typing import Any
 import torch
 
 from tunerhub import console
+from tunerhub.build import sketch
 from tunerhub.build.builder import Builder
 from tunerhub.engines.base import Engine
 from tunerhub.errors import UserError, some
 from tunerhub.generation import stopping
 from tunerhub.models import classifier, embeddings, end_tokens, padding, parts
+from tunerhub.models.family import ModelFamily
+from tunerhub.models.placement import Placement
 from tunerhub.preprocessors.pipeline import Data
 from tunerhub.runs.signature import Signature
+from tunerhub.tuners import experts
 from tunerhub.tuners.full import Full
+
+
+def check_experts(builder: Builder) -> None:
+    """Refuse what would keep adapters off the experts, before any weights load."""
+    options = builder.settings.model
+    if not getattr(builder.tuner.options, "experts", False):
+        return
+    if options.use_kernels:
+        raise UserError("tuner.experts is true, but the kernels of model.use_kernels would pass over those adapters.")
+    is_as_configured = type(builder.family) is ModelFamily and builder.job.objects.model is None
+    if builder.source.adapter or not is_as_configured:
+        return
+    stored = dict(getattr(builder.model_config, "quantization_config", None) or {})
+    # bitsandbytes leaves experts alone, and transformers undoes MXFP4 unless it has kernels for it.
+    if stored.get("quant_method") not in (None, "bitsandbytes", "mxfp4") and not stored.get("dequantize"):
+        raise experts.quantised_error()
+    with console.silenced():
+        shapes = sketch.model_of(builder.model_config, options, Placement(torch.device("meta"), torch.float32))
+    experts.target_parameters(shapes)
 
 
 def tune_for_training(builder: Builder, engine: Engine, data: Data, signature: Signature, model: Any) -> Any:
