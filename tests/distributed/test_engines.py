@@ -165,6 +165,8 @@ SAME = {
             ("dpo", "qwen2_5_vl", 3, FEW | ALL, {"trainer.type": "dpo"}),
         )
     },
+    "hybrid-lora-3": ("hybrid", FEW | ANSWERS | RECOMPUTED, zero(3)),
+    "hybrid-full-3": ("hybrid", FULL | {"train.micro_batch_tokens": 200}, zero(3)),
     "frozen-tower": ("gemma3", FULL, zero(3)),
     "best": (
         "llama",
@@ -254,6 +256,8 @@ def make_models():
     tiny_model("wide", hidden_size=128, intermediate_size=2048)
     tiny_model("tied", tie_word_embeddings=True)
     tiny_model("mixtral", "mixtral", num_local_experts=4)
+    state_space = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 16}
+    tiny_model("hybrid", "bamba", attn_layer_indices=[1], **state_space)
     tiny_model("t5", "t5", dropout_rate=0.0)
     tiny_model("gemma3", "gemma3", vision_config={"image_size": 32}, mm_tokens_per_image=4)
     for family in SEEING:

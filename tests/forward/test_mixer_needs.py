@@ -62,6 +62,13 @@ def test_the_plan_is_near_the_trace(monkeypatch, model_type, kind, recompute):
     assert 0.85 < plan / trace < 1.2
 
 
+@pytest.mark.slow
+def test_the_plan_counts_a_shared_prefix_for_each_sequence_in_a_mixer(monkeypatch):
+    rows = [[7] * 230 + [50 + number] * 26 for number in range(16)]
+    plan, trace = plan_and_trace(monkeypatch, "granitemoehybrid", rows)
+    assert 0.85 < plan / trace < 1.2
+
+
 def test_short_rows_are_planned_as_the_whole_chunks_that_they_take():
     """Sixteen rows of ten tokens take 16 chunks of 256."""
     short, long = ([[50 + number] * length for number in range(16)] for length in (10, 256))

@@ -226,3 +226,16 @@ def test_preview_and_plan_go_by_the_first_rows(cli, llama):
     assert "of its first 16 rows" in cli("preview", *arguments)[1]
     status, out, err = cli("plan", *arguments, "train.max_steps=500", "--json")
     assert (status, json.loads(out)["steps"]) == (0, 500), err
+
+
+def test_plan_counts_the_longest_row_that_may_come(cli, llama):
+    def activations(data, *nodes):
+        cfg = "train.batch_size=1", "train.max_steps=2", "preprocessor.sequence_length=500", *nodes
+        status, out, err = cli("plan", "--model", llama, "--data", data, "--gpu-memory=24GB", "--json", "--cfg", *cfg)
+        assert status == 0, err
+        return json.loads(out)["bytes"]["activations"]
+
+    short, long = write_rows("a.jsonl", [{"text": "one"}]), write_rows("b.jsonl", [{"text": story(900)}])
+    assert activations(short) < activations(long) == activations(short, "dataset.streaming=true")
+    status, _, err = cli("plan", "--model", llama, "--data", short, "--cfg", "dataset.streaming=true")
+    assert status == 2 and "needs train.max_steps" in err

@@ -9,13 +9,13 @@ import numpy as np
 import psutil
 import torch
 
-from tunerhub.build import sketch
+from tunerhub.build import feeding, sketch
 from tunerhub.build.builder import Builder
 from tunerhub.build.job import configure
 from tunerhub.build.peek import Asked
 from tunerhub.build.run import engine_choice
 from tunerhub.build.teacher import open_teacher
-from tunerhub.commands.plan_samples import largest_update, sampling_peak
+from tunerhub.commands.plan_samples import largest_update, longest_to_come, sampling_peak
 from tunerhub.commands.plan_teacher import TeacherSketch
 from tunerhub.config.schema import Settings
 from tunerhub.data.examples import Example
@@ -85,6 +85,8 @@ class Forecast:
 def forecast(asked: Asked, hardware: Hardware, resume: bool = False) -> Forecast:
     builder = Builder(configure(asked, resume=resume))
     settings, trainer, device = builder.settings, builder.trainer, hardware.device
+    if settings.dataset.streaming:
+        feeding.expect_stream(builder)
     data = builder.training_data()
     sampler = builder.sampler_of(data)
     options, largest = builder.at_their_largest(trainer, data.sets)
@@ -113,7 +115,8 @@ def forecast(asked: Asked, hardware: Hardware, resume: bool = False) -> Forecast
     free = hardware.memory * spread - process - held.total
     passes = memory.plan(options, needed, free, lengths, device.type, model.supports_gradient_checkpointing)
 
-    planner = PassPlanner(path, passes.budget, passes.recompute_above, bool(trainer.options.router_loss))
+    router_loss, lockstep = bool(trainer.options.router_loss), sharding.stage > 0
+    planner = PassPlanner(path, passes.budget, passes.recompute_above, router_loss, lockstep)
     updates = [largest_update(builder, rows) for rows in _updates(data.train, largest[0], sampler)]
     shares = [share for update in updates for share in planner.shares(update, ranks) if share]
     if teacher:
@@ -189,6 +192,8 @@ def _updates(rows: Examples, largest: Examples, sampler: Sampler) -> Iterator[Ex
         yield rows.select(sampler.update(step))
     lengths = np.where(sampler.used_in(range(1, steps + 1)), largest.records["length"], 0)
     yield rows.select(lengths.argmax(0, keepdims=True))
+    if rows.bound:
+        yield longest_to_come(rows)
 
 
 def _peak(plans: list[PassPlan], needed: needs.Needs, held: Footprint, device: torch.device) -> int:
@@ -202,7 +207,7 @@ def _peak_of_each_thread(plan: PassPlan, needed: needs.Needs, held: Footprint) -
     own_gradients = held.gradients if len(plan.queues) > 1 else 0
     peaks = []
     for queue in plan.passes():
-        sizes = (needed.of(pass_.batch.size, pass_.recomputes, _keys(pass_.batch)) for pass_ in queue)
+        sizes = (needed.of(one.batch.size, one.recomputes, _keys(one.batch), one.batch.held) for one in queue)
         peaks.append(max(sizes, default=0) + own_gradients)
     if plan.prefix:
         peaks[0] += int(needed.kept.of(plan.prefix.size, _keys(plan.prefix)))

@@ -1,6 +1,7 @@
 """For `plan`: the samples that a trainer may draw, and the memory that drawing them takes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,8 @@ import torch
 
 from tunerhub.build.builder import Builder
 from tunerhub.data import packing
-from tunerhub.data.examples import IGNORE, Example, last_answer
-from tunerhub.data.store import Examples
+from tunerhub.data.examples import IGNORE, Example, TokenSequence, last_answer
+from tunerhub.data.store import Examples, unkept
 from tunerhub.forward import needs
 from tunerhub.generation.cache import KEPT_TOKENS
 from tunerhub.generation.limits import Limits
@@ -35,6 +36,20 @@ def largest_update(builder: Builder, rows: Examples) -> list[Example]:
             sample = np.full(new, len(examples))
             examples.append(Example(np.r_[row.input_ids[:start], sample], np.r_[np.full(start, IGNORE), sample]))
     return examples
+
+
+def longest_to_come(sample: Examples) -> Examples:
+    """The longest example of a stream's sample, repeated to the length that a later one may have."""
+    example = sample[int(sample.records["length"].argmax())]
+
+    def stretched(part: TokenSequence) -> TokenSequence:
+        if len(part.encoder_ids):
+            return replace(part, encoder_ids=np.resize(part.encoder_ids, sample.bound))
+        ids, labels = (np.resize(values, sample.bound) for values in (part.input_ids, part.labels))
+        labels[-1] = part.labels[-1]  # What follows the last target is not computed.
+        return replace(part, input_ids=ids, labels=labels)
+
+    return unkept([Example.of(map(stretched, example.sequences), example.extras)])
 
 
 def sampling_peak(

@@ -8,11 +8,9 @@ from typing import Any, Literal, get_args
 
 from transformers import PreTrainedTokenizerBase
 
-from tunerhub import console
 from tunerhub.config.schema import Settings
 from tunerhub.config.tree import Section
 from tunerhub.data.feed import Feed
-from tunerhub.data.sampler import Sampler
 from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
 from tunerhub.errors import RunError, UserError
@@ -67,11 +65,6 @@ class Run:
     @property
     def executor(self) -> Executor:
         return self.policy.executor
-
-    @property
-    def sampler(self) -> Sampler:
-        with console.silenced():
-            return Sampler(self.settings.train, len(self.data.train), self.executor.trainer.updates_per_batch)
 
     @property
     def engine(self) -> Engine:

@@ -69,7 +69,7 @@ def _prepare_trainer(run: Run, start: Checkpoint | None) -> float:
 
     def to_come() -> Iterator[Example]:
         steps = range(start.manifest.state.step + 1 if start else 1, run.total_steps + 1)
-        yield from run.data.train.select(run.sampler.used_in(steps))
+        yield from run.feed.to_come(steps)
         yield from run.data.val or ()
 
     with allocator.keeping_freed_memory(run.engine.device.type):
