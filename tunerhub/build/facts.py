@@ -12,7 +12,7 @@ from tunerhub import console, registry
 from tunerhub.build.peek import Asked
 from tunerhub.compat.deepspeed_json import ZeroConfig
 from tunerhub.compat.deepspeed_layers import read_configs
-from tunerhub.config.layers import Layer, Trust, from_python
+from tunerhub.config.layers import ADAPTER, Layer, Trust, from_python
 from tunerhub.config.schema import ModelOptions, Source
 from tunerhub.config.tree import subject
 from tunerhub.data import sources
@@ -200,7 +200,7 @@ def _adapter_layers(source: ModelSource | None) -> list[Layer]:
     }
     if overrides:
         nodes["model.config_overrides"] = overrides
-    return [from_python("the adapter", nodes, Trust.LITERAL)]
+    return [from_python(ADAPTER, nodes, Trust.LITERAL)]
 
 
 def _column_layers(source: ModelSource) -> list[Layer]:

@@ -13,7 +13,7 @@ from tunerhub.build.builder import Builder
 from tunerhub.build.job import Job
 from tunerhub.build.saved_model import SavedModel
 from tunerhub.build.teacher import fingerprint, load_readout, open_teacher
-from tunerhub.build.tuning import tune_for_training
+from tunerhub.build.tuning import check_experts, tune_for_training
 from tunerhub.config.schema import Choice, Settings
 from tunerhub.data.feed import Feed
 from tunerhub.distributed import agreement, joining, ranks
@@ -72,6 +72,7 @@ def plan_run(job: Job, resume: bool) -> RunPlan:
     if getattr(job.objects.model, "dtype", None) != torch.float16:  # Such an object computes in fp16 regardless.
         engine.compute_in(builder.precision_on(engine.device))
     _check_router(builder)
+    check_experts(builder)
     _check_hooks(hooks, builder, data)
     builder.trainer.check(job.settings, data)
     teacher = open_teacher(builder)

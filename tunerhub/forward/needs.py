@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.utils.other import TrainableTokensWrapper
 from torch import nn
 
@@ -108,6 +108,8 @@ class _Widths:
     @classmethod
     def of(cls, whole: Any) -> Self:
         config = whole.get_text_config()
+        if getattr(config, "is_heterogeneous", False):  # As Gemma 4's, which won't name a width that differs by layer.
+            config = config.per_layer_config[0]
 
         def first(*names: str) -> int:
             values = (getattr(config, name, None) for name in names)
@@ -143,6 +145,8 @@ def estimate(
     attention = _attention(model, widths, path, size)
     inputs, remade = _linear_inputs(widths, size, stream, shared=not unshared.per_token)
     mlp = inputs + Cost(per_token=(3 * widths.inner + 2 * widths.experts * widths.hidden) * size)
+    if any(isinstance(adapter, ParamWrapper) for adapter in adapters):  # They keep each expert's copy of its tokens.
+        mlp += Cost(per_token=widths.experts * widths.hidden * size)
     rest = (unshared + norms + _projection_inputs(found, size, not unshared.per_token)) * (1 / widths.layers)
     if widths.experts or not path.saves_memory:
         remade = Cost()

@@ -114,6 +114,8 @@ class Zero(Engine):
     def backward(self, loss: Tensor) -> None:
         if self.dtype == torch.float16:
             self.zero.override_loss_scale(self.loss_scale)
+        if self.partitioned:
+            experts.forget_probes(self.zero)
         self.engine.backward(loss * ranks.size())  # DeepSpeed averages over the ranks.
 
     def step(self, factor: float) -> Stepped:
