@@ -28,7 +28,7 @@ class DeepSpeed(EngineChoice):
 
     options: Options
 
-    def sharding(self, settings: Settings, ranks: int) -> Sharding:
+    def sharding(self, settings: Settings, ranks: int, per_node: int = 1) -> Sharding:
         options, optimizer = self.options, settings.train.optimizer
         for key, least in (("offload_optimizer", 1), ("offload_param", 3)):
             if getattr(options, key) and options.stage < least:
