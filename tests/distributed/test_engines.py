@@ -265,6 +265,22 @@ def make_models():
     save_file({name: one for name, one in weights.items() if name != "model.norm.weight"}, file, {"format": "pt"})
 
 
+def make_data():
+    write_rows("rows.jsonl", ROWS)
+    write_rows("val.jsonl", conversations(3, seed=1))
+    write_rows("pairs.jsonl", preference_rows(9))
+    write_rows("val-pairs.jsonl", preference_rows(3, seed=1))
+    for name, rows in (("classify", labelled), ("kto", feedback_rows)):
+        write_rows(f"{name}.jsonl", rows(9))
+        write_rows(f"val-{name}.jsonl", rows(3, seed=1))
+    write_rows("prompts.jsonl", prompts(5))  # The second batch has one prompt, whose group the ranks share.
+    write_rows("val-prompts.jsonl", prompts(3, seed=1))
+    pictures = [*picture_rows(), *conversations(4), picture_rows()[0]]  # One update has no image, and one has one.
+    write_rows("pictures.jsonl", pictures)
+    write_rows("picture-pairs.jsonl", [row | {"rejected_response": "a dog"} for row in pictures])
+    write_rows("same.jsonl", [{"input_ids": [5, 6, 7]}] * 400)
+
+
 def all_cases():
     cases = {name: case(name, *parts) for name, parts in (SAME | ROUNDED).items()}
     for name, (tuner, before, after) in RESUMED.items():
@@ -310,19 +326,7 @@ def launched(tmp_path_factory):
     with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(folder / ".cache"))
         make_models()
-        write_rows("rows.jsonl", ROWS)
-        write_rows("val.jsonl", conversations(3, seed=1))
-        write_rows("pairs.jsonl", preference_rows(9))
-        write_rows("val-pairs.jsonl", preference_rows(3, seed=1))
-        for name, rows in (("classify", labelled), ("kto", feedback_rows)):
-            write_rows(f"{name}.jsonl", rows(9))
-            write_rows(f"val-{name}.jsonl", rows(3, seed=1))
-        write_rows("prompts.jsonl", prompts(5))  # The second batch has one prompt, whose group the ranks share.
-        write_rows("val-prompts.jsonl", prompts(3, seed=1))
-        pictures = [*picture_rows(), *conversations(4), picture_rows()[0]]  # One update has no image, and one has one.
-        write_rows("pictures.jsonl", pictures)
-        write_rows("picture-pairs.jsonl", [row | {"rejected_response": "a dog"} for row in pictures])
-        write_rows("same.jsonl", [{"input_ids": [5, 6, 7]}] * 400)
+        make_data()
         only = os.environ.get("ONLY_CASES", "")  # A pattern, to launch just the cases of the tests that -k picks.
         Path("cases.json").write_text(
             json.dumps({name: one for name, one in all_cases().items() if re.search(only, name)})
