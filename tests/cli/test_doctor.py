@@ -109,8 +109,8 @@ def test_a_gpu_that_torch_cannot_use_fails_and_nothing_passes_on_the_cpu_in_its_
 
 
 def test_ranks_agree_with_one_process(doctor):
-    status, checks = doctor("--nproc-per-node", 2, kinds=("ddp", "zero-3"))
-    assert status == 0 and list(checks) == ["device", "ranks", "ddp fp32", "zero-3 fp32"]
+    status, checks = doctor("--nproc-per-node", 2, kinds=("ddp", "fsdp", "zero-3"))
+    assert status == 0 and list(checks) == ["device", "ranks", "ddp fp32", "fsdp fp32", "zero-3 fp32"]
     assert statuses(checks) == ["ok"] * 4
 
 

@@ -152,10 +152,13 @@ def _resume(exam: Exam) -> str:
     return exam.judge(trial)
 
 
-def _together(stage: int, tuner: str, exam: Exam) -> str:
-    if stage:
-        _require("deepspeed")
-    trial = exam.trial(tuner, {"train.hooks.deepspeed.stage": stage} if stage else {}).train()
+def _zero(stage: int, tuner: str, exam: Exam) -> str:
+    _require("deepspeed")
+    return _together({"train.hooks.deepspeed.stage": stage}, tuner, exam)
+
+
+def _together(nodes: Mapping[str, Any], tuner: str, exam: Exam) -> str:
+    trial = exam.trial(tuner, nodes).train()
     digests = ranks.gather(hashlib.sha256(save(trial.weights[case.STEPS])).digest())
     for rank, digest in enumerate(digests):
         if digest != digests[0]:
@@ -175,8 +178,9 @@ _KINDS: dict[str, Callable[[Exam], str]] = {
     "packed": _packed,
     "flash": _flash,
     "resume": _resume,
-    "ddp": partial(_together, 0, "lora"),
-    "zero-1": partial(_together, 1, "lora"),
-    "zero-2": partial(_together, 2, "full"),
-    "zero-3": partial(_together, 3, "full"),
+    "ddp": partial(_together, {}, "lora"),
+    "fsdp": partial(_together, {"train.hooks.fsdp": {}}, "full"),
+    "zero-1": partial(_zero, 1, "lora"),
+    "zero-2": partial(_zero, 2, "full"),
+    "zero-3": partial(_zero, 3, "full"),
 }

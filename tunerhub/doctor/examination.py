@@ -26,7 +26,7 @@ from tunerhub.doctor.findings import Check, Findings, shareable
 
 PRECISIONS = ("fp32", "bf16", "fp16")
 ALONE = ("lora", "qlora", "full", "packed", "flash", "resume")
-TOGETHER = ("ddp", "zero-1", "zero-2", "zero-3")
+TOGETHER = ("ddp", "fsdp", "zero-1", "zero-2", "zero-3")
 PATIENCE_SECONDS = 300.0
 # Once a rank has ended, this is how long the others have to say why.
 GRACE_SECONDS = 5.0
@@ -59,7 +59,7 @@ def _checks(folder: Path, processes: int, findings: Findings) -> Generator[Check
     alone = [name for name in _in_each_precision(ALONE) if name != "flash fp32"]
     yield from _group(folder, ["device", *alone], 1, findings)
     if processes == 1:
-        yield Check("ranks", "skipped", "this is one process; --nproc-per-node N checks DDP and ZeRO")
+        yield Check("ranks", "skipped", "this is one process; --nproc-per-node N checks DDP, FSDP and ZeRO")
     elif findings.checks[0].status == "failed":
         yield Check("ranks", "skipped", "the check 'device' failed")
     else:
