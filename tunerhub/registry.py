@@ -69,6 +69,7 @@ BUILT_IN = {
         "evaluation": "hooks.evaluation:Evaluating",
         "early_stop": "hooks.early_stop:EarlyStop",
         "deepspeed": "engines.zero.options:DeepSpeed",
+        "fsdp": "engines.fsdp.options:Fsdp",
         "report": "hooks.report:Reporting",
         "rollouts": "hooks.rollouts:Rollouts",
         "export": "hooks.export:Exporting",

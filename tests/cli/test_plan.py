@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 import tracing
 from support import NO_REPORT, conversations, summary, train, write_rows
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from tunerhub.testing import tiny_model
 from tunerhub.training import memory
@@ -83,6 +84,43 @@ def test_experts_that_qlora_cannot_shrink_are_spread_instead(plan):
     assert assert_advice_fits(plan, model, *arguments) == ["tuner.type=lora train.hooks.deepspeed.stage=3"]
 
 
+@pytest.mark.slow
+def test_a_frozen_base_that_does_not_fit_is_sharded(plan):
+    model = tracing.without_weights("wide", **tracing.SIZES["70B"] | {"num_hidden_layers": 12})
+    assert assert_advice_fits(plan, model, "--gpu-memory", "24GB", "--gpus", "8")[0] == "train.hooks.fsdp={}"
+
+
+def test_fsdp_shares_the_state_among_the_ranks_of_a_copy_or_moves_it_to_the_host(plan):
+    model = tracing.without_weights("model", **SMALL | {"num_hidden_layers": 4})
+    with torch.device("meta"):
+        weights = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).num_parameters()
+
+    def with_fsdp(options, *ranks):
+        return plan(model, "--gpu-memory", "80GB", *ranks, "--cfg", "tuner.type=full", f"train.hooks.fsdp={options}")
+
+    def held(found):
+        return found["bytes"]["total"] - found["bytes"]["activations"]
+
+    offloaded = with_fsdp("{offload: true}", "--gpus", 16)
+    assert offloaded["offloaded_bytes"] == 16 * weights // 16 and offloaded["bytes"]["optimizer"] == 0
+    assert held(with_fsdp("{}", "--gpus", 16)) - held(offloaded) == 16 * weights // 16
+    assert held(with_fsdp("{shard_over: node}", "--gpus", 16)) - held(offloaded) == 16 * weights // 8
+    assert held(with_fsdp("{shard_over: node}", "--nnodes", 4, "--nproc-per-node", 4)) - held(offloaded) == 4 * weights
+
+
+def test_fsdp_gives_a_rank_no_less_than_one_of_a_layers_experts(plan):
+    model = tracing.without_weights("experts", "mixtral", **SMALL, num_local_experts=8)
+    found = plan(model, "--gpu-memory", "80GB", "--gpus", 32, "--cfg", "tuner.type=full", "train.hooks.fsdp={}")
+    assert found["bytes"]["optimizer"] == pytest.approx(8 * 2 * 3 * 2048 * 8192, rel=0.06)
+
+
+@pytest.mark.slow
+def test_under_fsdp_advice_spreads_the_copies_first(plan, small):
+    nodes = ("tuner.type=full", "train.hooks.fsdp.shard_over=1")
+    advice = assert_advice_fits(plan, small, "--gpu-memory", "5GB", "--gpus", "8", "--cfg", *nodes)
+    assert advice[0] == "train.hooks.fsdp.shard_over=all" and "tuner.type=qlora train.hooks.fsdp=null" in advice
+
+
 def test_no_advice_is_what_training_would_refuse(plan, small):
     """Cutting every row loses more than dataset.max_dropped allows."""
     found = plan(small, "--gpu-memory", "4GB", data=long_rows(60000, 60000))
@@ -136,6 +174,7 @@ def test_an_adapter_is_planned_at_its_own_rank(plan, llama, chats):
         (["--gpus", "2"], "no GPU here"),
         (["--gpu-memory", "24GB", "--gpus", "2", "--nproc-per-node", "4"], "the launch flags start 4 ranks"),
         (["--gpu-memory", "24GB", "--cfg", "train.hooks.deepspeed={}", "train.optimizer=adafactor"], "ZeRO cuts"),
+        (["--gpu-memory", "24GB", "--cfg", "train.hooks.fsdp={}", "tuner=qlora"], "can't shard quantised weights"),
     ],
 )
 def test_bad_arguments(cli, llama, chats, arguments, message):

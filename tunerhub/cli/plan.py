@@ -4,6 +4,7 @@ import json
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
+from dataclasses import replace
 
 import psutil
 import torch
@@ -24,6 +25,7 @@ from tunerhub.preprocessors import audit
 
 # What the driver, its libraries' workspaces and loaded kernels take of a GPU, outside torch's own count.
 DRIVER_BYTES = 700_000_000
+USUAL_NODE = 8
 
 
 def plan(arguments: Namespace) -> None:
@@ -31,6 +33,7 @@ def plan(arguments: Namespace) -> None:
         count = _device_count(arguments)
         asked = completed(peek(layers_from(arguments), count), arguments.resume)
         hardware = _hardware(arguments, asked.get("train.device"), count)
+        hardware = replace(hardware, per_node=_per_node(arguments, count))
         planned = forecast(asked, hardware, arguments.resume)
 
         def with_nodes(nodes: Nodes) -> Forecast:
@@ -40,6 +43,8 @@ def plan(arguments: Namespace) -> None:
         advice = {} if planned.fits else advise(planned, with_nodes)
     if arguments.json:
         shown = {"fits": planned.fits, "bytes": _bytes(planned) | {"total": planned.total}, "steps": planned.steps}
+        if planned.held.offloaded:
+            shown["offloaded_bytes"] = planned.held.offloaded
         if planned.rows.has_images:
             shown |= {key: int(planned.rows.records[key].sum()) for key in ("images", "image_tokens")}
         print(json.dumps(shown | {"advice": [" ".join(nodes) for nodes in advice]}, indent=2))
@@ -52,6 +57,16 @@ def _device_count(arguments: Namespace) -> int:
     if arguments.gpus and launched not in (None, arguments.gpus):
         raise UserError(f"--gpus is {arguments.gpus}, but the launch flags start {launched} ranks. Leave one out.")
     return arguments.gpus or launched or 1
+
+
+def _per_node(arguments: Namespace, count: int) -> int:
+    """Unless the launch flags say, nodes are taken to be of the usual size, or as near as divides the devices."""
+    per_node, nodes = arguments.nproc_per_node or "", arguments.nnodes or ""
+    if per_node.isdecimal():
+        return int(per_node)
+    if nodes.isdecimal():
+        return max(1, count // int(nodes))
+    return max(size for size in range(1, USUAL_NODE + 1) if count % size == 0)
 
 
 def _hardware(arguments: Namespace, named: str, count: int) -> Hardware:
@@ -97,6 +112,11 @@ def _show(planned: Forecast, advice: dict[Nodes, Forecast]) -> None:
     }
     parts = [(f"  {part}", _gb(size).rjust(9), notes.get(part, "")) for part, size in _bytes(planned).items()]
     columns(parts, ("cyan", "", "dim"))
+    if planned.held.offloaded and hardware.device.type != "cpu":
+        each, node = planned.held.offloaded, planned.held.offloaded * hardware.per_node
+        stdout.print(
+            f"offloaded to the host: {_gb(each)} for each GPU, so {_gb(node)} on a node of {hardware.per_node}"
+        )
     precision = str(planned.dtype).removeprefix("torch.")
     passes = f"; {planned.passes}" if planned.fits else ""
     stdout.print(f"{planned.settings.tuner.name}: {planned.steps:,} steps in {precision}{passes}")

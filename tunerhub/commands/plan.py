@@ -22,6 +22,7 @@ from tunerhub.data.examples import Example
 from tunerhub.data.packing import Batch
 from tunerhub.data.sampler import Sampler
 from tunerhub.data.store import Examples
+from tunerhub.distributed.sharded import note_gathered_as
 from tunerhub.engines.footprint import Footprint, Sharding, footprint, placed, trained_as
 from tunerhub.forward import needs
 from tunerhub.generation.limits import Limits
@@ -46,6 +47,7 @@ class Hardware:
     memory: int
     """What a run may take of one device."""
     count: int = 1
+    per_node: int = 1
 
 
 @dataclass(frozen=True)
@@ -95,11 +97,15 @@ def forecast(asked: Asked, hardware: Hardware, resume: bool = False) -> Forecast
     spread = hardware.count if settings.model.device_map else 1
     ranks = hardware.count // spread
     engine = engine_choice(settings)
-    sharding = engine.sharding(settings, ranks) if engine else Sharding(ranks)
+    sharding = engine.sharding(settings, ranks, hardware.per_node) if engine else Sharding(ranks)
+    if engine:
+        engine.check_model(builder.model_config, ranks)
     dtype = builder.precision_on(device)
     optimizer: Optimizer = options.optimizer.build()
     model = _tuned_sketch(builder, data, Placement(device, dtype), optimizer, sharding)
     held = footprint(model, optimizer, sharding, dtype)
+    if device.type == "cpu" and sharding.by_layer:  # The host is the device.
+        held = footprint(model, optimizer, replace(sharding, offload_optimizer=False, offload_param=False), dtype)
     teachers = teacher.weights if teacher else 0
     start = _snapshot_bytes(model, sharding) if trainer.keeps_start and device.type == "cpu" else 0
     held = replace(held, weights=held.weights + teachers + start + trainer.helper_bytes(device))
@@ -167,10 +173,12 @@ def _tuned_sketch(builder: Builder, data: Data, where: Placement, optimizer: Opt
         model = tuner.tune(model, rows, replace(builder.source, adapter=None), builder.family)
     is_rounded = sharding.rounds_weights(model, where.dtype)
     for weight in model.parameters():
-        if is_rounded:
+        if is_rounded and not sharding.by_layer:
             weight.data = weight.to(where.dtype)
         elif weight.requires_grad:
             weight.data = weight.to(trained_as(weight.dtype, optimizer, where.dtype))
+    if is_rounded:
+        note_gathered_as(model, where.dtype)
     return model
 
 

@@ -11,6 +11,7 @@ Nodes = tuple[str, ...]
 _SHORTEST = 256
 _FEWEST_NEW_TOKENS = 64
 _ZERO = "train.hooks.deepspeed.stage"
+_FSDP = "train.hooks.fsdp"
 
 
 def advise(planned: Forecast, with_nodes: Callable[[Nodes], Forecast]) -> dict[Nodes, Forecast]:
@@ -62,19 +63,25 @@ def _changes(planned: Forecast) -> Iterator[Nodes]:
     has_ranks = planned.hardware.count > 1 and not planned.settings.model.device_map
     is_adapter = getattr(tuner.component, "continues_adapters", False)
     bits = getattr(tuner.options, "bits", None)
-    if has_ranks and not bits:  # ZeRO-3 would keep a quantised base whole, and add a part.
+    hooks = planned.settings.train.hooks
+    if "fsdp" in hooks:  # Copies of the model are all that is left to spread.
+        sharded: list[Nodes] = [(f"{_FSDP}.shard_over=all",)]
+    else:
+        without_zero = ("train.hooks.deepspeed=null",) if "deepspeed" in hooks else ()
+        sharded = [(*without_zero, f"{_FSDP}={{}}"), (f"{_ZERO}=3",)]
+    if has_ranks and not bits:  # FSDP refuses a quantised base. ZeRO-3 would keep it whole, and add a part.
         if not is_adapter:
             yield (f"{_ZERO}=2",)
-        yield (f"{_ZERO}=3",)
+        yield from sharded
     if not is_adapter:
         yield from [("train.optimizer.type=adamw_8bit",), ("train.optimizer.type=adamw_bf16",), ("tuner.type=lora",)]
     if has_ranks and (bits or not is_adapter):
-        yield ("tuner.type=lora", f"{_ZERO}=3")
+        yield from (("tuner.type=lora", *nodes) for nodes in sharded)
     turned_off = {"dora": "tuner.dora=false", "dropout": "tuner.dropout=0"}
     plain = tuple(node for option, node in turned_off.items() if getattr(tuner.options, option, None))
     quantised: Nodes = ()
     if not bits:
-        quantised = ("tuner.type=qlora",)
+        quantised = ("tuner.type=qlora", *([f"{_FSDP}=null"] if "fsdp" in hooks else []))
     elif bits == 8:
         quantised = ("tuner.bits=4",)
     yield from (plain, quantised, quantised + plain)

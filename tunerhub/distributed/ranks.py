@@ -190,6 +190,12 @@ def start_backend(store: distributed.Store, rank: int, size: int) -> None:
     atexit.register(_leave)
 
 
+def adopt_groups() -> None:
+    """Groups that a library has just made wait as long as the others, in place of torch's default."""
+    if _world:
+        _set_patience(_world, _world.patience)
+
+
 def _join() -> _World | None:
     global _world
     rank, size = launchers.identity()
@@ -213,7 +219,7 @@ def _leave() -> None:
 
 
 def _set_patience(world: _World, patience: datetime.timedelta) -> None:
-    """There is no public way to reach the groups that DeepSpeed makes, and it gives them no timeout of ours."""
+    """There is no public way to reach the groups that libraries make, and they give them no timeout of ours."""
     world.patience = patience
     for group in list(distributed.distributed_c10d._world.pg_map):
         distributed.distributed_c10d._set_pg_timeout(patience, group)

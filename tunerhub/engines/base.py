@@ -67,16 +67,22 @@ class Engine(ABC):
 
     def prepare(self, model: Any, tuner: Tuner, optimizer: Optimizer, max_grad_norm: float | None) -> None:
         """Take charge of the model."""
+        self.model, self.tuner = model, tuner
         self.saved = tuner.state(model)
         parameters = {name: tensor for name, tensor in self.saved.items() if isinstance(tensor, nn.Parameter)}
         self.trained = {name: weight for name, weight in parameters.items() if weight.requires_grad}
         self._multiples = {name: tuner.rate_multiple(name) for name in self.trained}
 
-    def build_optimizer(self, optimizer: Optimizer) -> torch.optim.Optimizer:
-        """With a group for each multiple of the rate. The first group's rate is the one that is logged."""
+    def build_optimizer(
+        self, optimizer: Optimizer, shards: dict[str, nn.Parameter] | None = None
+    ) -> torch.optim.Optimizer:
+        """With a group for each multiple of the rate. The first group's rate is the one that is logged.
+
+        It updates the trained weights, or `shards` of them by the same names.
+        """
         groups: dict[float, list[nn.Parameter]] = {}
         for name in sorted(self.trained, key=lambda name: self._multiples[name] != 1):
-            groups.setdefault(self._multiples[name], []).append(self.trained[name])
+            groups.setdefault(self._multiples[name], []).append((shards or self.trained)[name])
         (multiple, first), *others = groups.items()
         built = optimizer.build(first)
         rate = built.param_groups[0]["lr"]
@@ -164,9 +170,12 @@ class EngineChoice(Component):
 
     kind = "hooks"
 
-    def sharding(self, settings: Settings, ranks: int) -> Sharding:
+    def sharding(self, settings: Settings, ranks: int, per_node: int) -> Sharding:
         """What the engine would spread over this many ranks. `tunerhub plan` asks this, and builds no engine."""
         raise NotImplementedError
+
+    def check_model(self, config: Any, ranks: int) -> None:
+        """For `tunerhub plan`: refuse a model that the engine would, by its config."""
 
     def engine(self, settings: Settings) -> Engine:
         raise NotImplementedError

@@ -1,5 +1,6 @@
 """What one rank's device holds from update to update: weights, gradients and the optimizer's state."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from tunerhub import console
-from tunerhub.distributed.sharded import whole_shape
-from tunerhub.models import quantised
+from tunerhub.distributed.sharded import used_itemsize, whole_shape
+from tunerhub.models import layers, quantised
 from tunerhub.models.placement import Placement
 from tunerhub.optim.optimizers import Optimizer
 from tunerhub.tuners.base import Tuner
@@ -23,13 +24,22 @@ class Sharding:
     """What an engine spreads over the ranks, in ZeRO's terms."""
 
     ranks: int = 1
+    """Those that share one copy of what is spread."""
     stage: int = 0
     offload_optimizer: bool = False
     offload_param: bool = False
+    by_layer: bool = False
+    """At stage 3: a layer's weights are gathered together, as by FSDP, and not each when its own module is called."""
+
+    @property
+    def needs_each_module_called(self) -> bool:
+        """Whether a weight is missing to code that reads it past its module."""
+        return self.stage == 3 and not self.by_layer
 
     def rounds_weights(self, model: nn.Module, dtype: torch.dtype) -> bool:
-        """DeepSpeed's 16-bit modes round every weight, adapters too, so they serve only where the base trains."""
-        return self.stage > 0 and dtype == torch.bfloat16 and not hasattr(model, "peft_config")
+        """The libraries' 16-bit modes round every weight, adapters too, so they serve only where the base trains."""
+        is_narrow = dtype != torch.float32 if self.by_layer else dtype == torch.bfloat16
+        return self.stage > 0 and is_narrow and not hasattr(model, "peft_config")
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,8 @@ class Footprint:
     optimizer: int
     to_come: int
     """How much of all that is allocated only once training starts."""
+    offloaded: int = 0
+    """What the host holds besides, in the device's place."""
 
     @property
     def total(self) -> int:
@@ -63,6 +75,8 @@ def placed(where: Placement, tuner: Tuner, optimizer: Optimizer) -> Placement:
 
 def footprint(model: Any, optimizer: Optimizer, sharding: Sharding, dtype: torch.dtype) -> Footprint:
     """For a model whose weights have the precision that they train in, whether or not they are partitioned yet."""
+    if sharding.by_layer:
+        return _by_layer(model, optimizer.state_bytes, sharding)
     packed, whole = stored_bytes(model)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     count = sum(whole_shape(weight).numel() for weight in trained)
@@ -91,14 +105,46 @@ def footprint(model: Any, optimizer: Optimizer, sharding: Sharding, dtype: torch
     else:
         gradients, at_start = in_own_precision + fp32_shard, 0
     to_come = gathered + gradients - at_start + state * on_device
-    return Footprint(int(weights + gathered), int(gradients), int(masters + state * on_device), int(to_come))
+    offloaded = (2 * count * _FP32 + state) * (share - on_device) + (packed + whole) * share * sharding.offload_param
+    return Footprint(*map(int, (weights + gathered, gradients, masters + state * on_device, to_come, offloaded)))
+
+
+def _by_layer(model: nn.Module, state_bytes: int, sharding: Sharding) -> Footprint:
+    """Beside the shards, a pass has what is outside the layers whole, and a layer or two at a time."""
+    outside = layers.weights_outside(model)
+    each_layer = [list(layer.parameters()) for layer in layers.separable(model)]
+
+    def share(weight: Tensor) -> int:
+        """Ranks have whole rows, and are padded to the most. Of a stack of experts, a row is an expert."""
+        return math.ceil(len(weight) / sharding.ranks) * weight.shape[1:].numel() if weight.ndim else 1
+
+    def gathered(weights: list[nn.Parameter]) -> int:
+        return sharding.ranks * sum(share(weight) * used_itemsize(weight) for weight in weights)
+
+    def gradients(weights: list[nn.Parameter]) -> int:
+        return sum(weight.numel() * used_itemsize(weight) for weight in weights if weight.requires_grad)
+
+    def summed(weights: list[nn.Parameter]) -> int:
+        return sharding.ranks * sum(share(weight) * _FP32 for weight in weights if weight.requires_grad)
+
+    # The layer that runs, the buffer that it came in, and the next one's.
+    in_use = gathered(outside) + 3 * max(map(gathered, each_layer), default=0)
+    # Gradients are copied to a buffer to be summed, which lasts until the next layer's are ready.
+    of_a_layer = max((gradients(layer) + summed(layer) for layer in each_layer), default=0)
+    in_flight = gradients(outside) + max(of_a_layer, summed(outside))
+    weights = sum(share(weight) * weight.itemsize for weight in model.parameters())
+    trained = sum(share(weight) for weight in model.parameters() if weight.requires_grad)
+    sums, state = trained * _FP32, trained * state_bytes
+    if sharding.offload_param:
+        return Footprint(in_use, in_flight, 0, in_use + in_flight, offloaded=weights + sums + state)
+    return Footprint(weights + in_use, sums + in_flight, state, in_use + in_flight + sums + state)
 
 
 def stored_bytes(model: nn.Module) -> tuple[int, int]:
     """The bytes of the quantised layers, and of all other weights."""
-    layers = {module: bits for module in model.modules() if (bits := quantised.bits_of(module))}
-    packed = sum(quantised.weights_in(layer) * quantised.bytes_a_weight(bits) for layer, bits in layers.items())
-    others = set(model.parameters()) - {layer.get_parameter("weight") for layer in layers}
+    narrow = {module: bits for module in model.modules() if (bits := quantised.bits_of(module))}
+    packed = sum(quantised.weights_in(layer) * quantised.bytes_a_weight(bits) for layer, bits in narrow.items())
+    others = set(model.parameters()) - {layer.get_parameter("weight") for layer in narrow}
     return int(packed), sum(map(_size, others))
 
 

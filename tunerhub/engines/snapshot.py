@@ -7,7 +7,7 @@ from tunerhub.engines.base import Engine
 
 
 class Snapshot:
-    """A copy on the host of only what trains, and under ZeRO-3 of only this rank's part of that."""
+    """A copy on the host of only what trains, and under ZeRO-3 or FSDP of only this rank's part of that."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine

@@ -80,7 +80,7 @@ class LivePolicy:
         )
         self._sampler = None  # One that fails is not used again.
         sampler.reset(limits)
-        # Autocast keeps its casts of the weights until it ends. Under ZeRO-3 those would be whole copies.
+        # Autocast keeps its casts of the weights until it ends. Of sharded weights those would be whole copies.
         with nullcontext() if engine.lockstep else autocast(engine.device, engine.dtype):
             yield sampler
         sampler.reset(limits)
