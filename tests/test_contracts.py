@@ -28,8 +28,8 @@ CHECKS = {
     "metrics": testing.check_metric,
     "rewards": testing.check_reward,
 }
-# One names an engine, one draws a new id for each run, and one needs samples, with which its own test checks it.
-APART = ("deepspeed", "wandb", "rollouts")
+# Two name engines, one draws a new id for each run, and one needs samples, with which its own test checks it.
+APART = ("deepspeed", "fsdp", "wandb", "rollouts")
 BUILT_IN = [(kind, name) for kind in CHECKS for name in registry.BUILT_IN[kind] if name not in APART]
 ARGUMENTS = {
     "text": {"rows": [{"text": "The quick brown fox"}, {"text": "and the lazy dog."}]},

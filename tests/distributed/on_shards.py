@@ -26,6 +26,10 @@ class Watching(tunerhub.Hook):
         self.rises["loading"] = self.resident("VmHWM") - self.before
         held = footprint(run.model, run.settings.train.optimizer.build(), run.engine.sharding, run.engine.dtype)
         self.rises["planned"] = held.total - held.to_come
+        self.rises["planned_peak"] = held.total
+
+    def after_step(self, run):
+        self.rises["training"] = self.resident("VmHWM") - self.before
 
     def after_last_step(self, run):
         self.usual, shards.SHARD_BYTES = shards.SHARD_BYTES, 1 << 20  # A gigabyte is more than this whole model.

@@ -243,6 +243,10 @@ def test_no_rank_holds_the_whole_model_while_loading_or_writing(name):
     for rises in found:
         assert rises["planned"] == pytest.approx(whole / 4, rel=0.05)
         assert rises["planned"] < rises["loading"] < whole * 2 / 3 and rises["writing"] < 0.25 * whole, found
+        if name == "watched-full":
+            assert rises["training"] == pytest.approx(rises["planned_peak"], rel=0.25)
+        else:
+            assert rises["training"] < whole * 2 / 3
 
 
 @pytest.mark.parametrize("name", ROUNDED)

@@ -150,7 +150,7 @@ def forecast(asked: Asked, hardware: Hardware, resume: bool = False) -> Forecast
 def _snapshot_bytes(model: Any, sharding: Sharding) -> int:
     """The host's copy of the weights that train, as the run began."""
     whole = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
-    return whole // sharding.ranks if sharding.stage == 3 else whole
+    return whole // sharding.ranks if sharding.splits_weights else whole
 
 
 def _pass_plans(
@@ -158,7 +158,7 @@ def _pass_plans(
 ) -> list[PassPlan]:
     has_dropout = any(isinstance(module, torch.nn.Dropout) and module.p for module in model.modules())
     threads = 1 if has_dropout else executor.usable_threads(model, planner.path, device, sharding)
-    return [planner.simple(share) if sharding.stage else planner.cheapest(share, threads) for share in shares]
+    return [planner.simple(share) if sharding.sums_each_pass else planner.cheapest(share, threads) for share in shares]
 
 
 def _tuned_sketch(builder: Builder, data: Data, where: Placement, optimizer: Optimizer, sharding: Sharding) -> Any:

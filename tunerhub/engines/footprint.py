@@ -32,9 +32,19 @@ class Sharding:
     """At stage 3: a layer's weights are gathered together, as by FSDP, and not each when its own module is called."""
 
     @property
+    def splits_weights(self) -> bool:
+        """Whether any pass needs the other ranks, for their parts of the weights."""
+        return self.stage == 3
+
+    @property
+    def sums_each_pass(self) -> bool:
+        """Whether a backward pass needs the other ranks, since gradients are summed as they come."""
+        return self.stage > 0
+
+    @property
     def needs_each_module_called(self) -> bool:
         """Whether a weight is missing to code that reads it past its module."""
-        return self.stage == 3 and not self.by_layer
+        return self.splits_weights and not self.by_layer
 
     def rounds_weights(self, model: nn.Module, dtype: torch.dtype) -> bool:
         """The libraries' 16-bit modes round every weight, adapters too, so they serve only where the base trains."""
