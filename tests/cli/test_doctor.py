@@ -111,7 +111,7 @@ def test_a_gpu_that_torch_cannot_use_fails_and_nothing_passes_on_the_cpu_in_its_
 def test_ranks_agree_with_one_process(doctor):
     status, checks = doctor("--nproc-per-node", 2, kinds=("ddp", "fsdp", "zero-3"))
     assert status == 0 and list(checks) == ["device", "ranks", "ddp fp32", "fsdp fp32", "zero-3 fp32"]
-    assert statuses(checks) == ["ok"] * 4
+    assert statuses(checks) == ["ok"] * 5
 
 
 def test_ranks_that_part_ways_die_or_average_their_gradients_fail(doctor):
