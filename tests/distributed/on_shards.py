@@ -70,11 +70,11 @@ class OnTwoNodes(tunerhub.Hook):
 
 
 class Picky(registry.resolve("tuners", "full")):
-    """The last layer's MLP runs only in passes of an even length, so ranks use different weights."""
+    """The last layer's MLP runs only where 4 divides the length, so ranks use different weights."""
 
     def apply(self, model, token_ids, source):
         mlp = model.model.layers[-1].mlp
-        mlp.forward = lambda hidden, whole=mlp.forward: hidden if hidden.shape[1] % 2 else whole(hidden)
+        mlp.forward = lambda hidden, whole=mlp.forward: hidden if hidden.shape[1] % 4 else whole(hidden)
         return super().apply(model, token_ids, source)
 
 

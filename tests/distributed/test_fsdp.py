@@ -53,6 +53,7 @@ ON_SHARDS = ON_RANKS.with_name("on_shards.py")
 FSDP = {"train.hooks.fsdp": {}}
 OFFLOAD = {"train.hooks.fsdp": {"offload": True}}
 SLOWLY = {"train.optimizer.lr": 0.02}
+FROZEN_EMBEDDINGS = {"preprocessor.plugins.special_tokens.add": []}
 HOLDING = {"train.hooks.holding.type": f"{ON_SHARDS}:Holding"}
 
 
@@ -77,7 +78,7 @@ ON_TWO = {
     "listed-experts": ("switch_transformers", FULL | ADAMW, FSDP),
     "encoder-decoder": ("t5", FULL | ANSWERS, FSDP),
     "tower": ("sees-llava", FULL | ALL | RECOMPUTED | ADAMW, FSDP),
-    "tower-lora": ("sees-qwen2_5_vl", FEW | ALL | SLOWLY, FSDP),
+    "tower-lora": ("sees-qwen2_5_vl", FEW | ALL | SLOWLY | FROZEN_EMBEDDINGS, FSDP),
     "frozen-tower": ("sees-smolvlm", FEW | SLOWLY, FSDP),
     "dpo": ("llama", FULL | SLOWLY | {"trainer.type": "dpo"}, FSDP),
     "kto": ("llama", FEW | KTO, FSDP),
