@@ -40,11 +40,12 @@ def hook(name, **options):
     return {f"train.hooks.{name.lower()}": {"type": f"{HOOKS}:{name}", **options}}
 
 
-ENGINES = {"ddp": {}, "zero-1": zero(1), "zero-2": zero(2), "zero-3": zero(3)}
+ENGINES = {"ddp": {}, "zero-1": zero(1), "zero-2": zero(2), "zero-3": zero(3), "fsdp": {"train.hooks.fsdp": {}}}
 EXACT = ENGINES | {
     "bf16-1": BF16 | zero(1),
     "bf16-2": BF16 | zero(2, offload_optimizer=True),
     "bf16-3": BF16 | zero(3, offload_optimizer=True, offload_param=True),
+    "bf16-fsdp": BF16 | {"train.hooks.fsdp": {"offload": True}},
     "8-bit": {"train.optimizer": {"type": "adamw_8bit"}},
 }
 FAILURES = {

@@ -40,8 +40,10 @@ class Shown(NamedTuple):
 
 
 class Vision:
-    def __init__(self, model: Any, processor: Processor, stage: int = 0) -> None:
-        """`stage` is ZeRO's."""
+    def __init__(
+        self, model: Any, processor: Processor, splits_weights: bool = False, sums_each_pass: bool = False
+    ) -> None:
+        """The last two say what the engine does over the ranks."""
         stock = parts.without_adapter(model)
         self.processor = processor
         self.loader = PixelLoader(processor)
@@ -49,8 +51,8 @@ class Vision:
         self._owner = stock.base_model if hasattr(stock.base_model, "get_image_features") else stock
         self._tower: Any = getattr(self._owner, "get_image_features", None)
         self.trains = parts.any_trains(parts.vision_modules(stock))
-        # ZeRO-3 gathers the tower's weights on all ranks at once, and every stage reduces its gradients so.
-        self._in_step = stage == 3 or (stage > 0 and self.trains)
+        # All ranks gather the tower's weights at once, and sum its gradients so.
+        self._in_step = splits_weights or (sums_each_pass and self.trains)
 
     @contextmanager
     def installed(self) -> Iterator[None]:

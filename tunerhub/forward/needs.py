@@ -13,7 +13,7 @@ from peft.utils.other import TrainableTokensWrapper
 from torch import nn
 
 from tunerhub.data import rectangles
-from tunerhub.distributed.sharded import whole_shape
+from tunerhub.distributed.sharded import used_itemsize, whole_shape
 from tunerhub.forward import head, mixer_needs, mixers, tower_needs
 from tunerhub.forward.mixer_needs import MixerNeeds
 from tunerhub.forward.scorer import ForwardPath
@@ -136,7 +136,7 @@ def estimate(
     text = parts.language_model(model)
     modules = {name: module for name, module in model.named_modules() if module in text}
     adapters = [module for module in modules.values() if isinstance(module, LoraLayer) and module.lora_A]
-    stream = next(model.get_input_embeddings().parameters()).itemsize
+    stream = used_itemsize(next(model.get_input_embeddings().parameters()))
 
     unshared = sum((_adapter(layer, path, size, device) for layer in adapters), Cost()) + _rounded_copies(modules, size)
     found = mixers.find(model)
@@ -243,7 +243,7 @@ def _rounded_copies(modules: dict[str, nn.Module], size: int) -> Cost:
     """Autocast rounds each fp32 matrix that it multiplies by, and the backward pass needs that copy."""
     in_layers = (module for name, module in modules.items() if _layer_number(name) is not None)
     weights = (weight for module in in_layers for weight in module.parameters(recurse=False))
-    return Cost(sum(whole_shape(weight).numel() * size for weight in weights if weight.itemsize > size))
+    return Cost(sum(whole_shape(weight).numel() * size for weight in weights if used_itemsize(weight) > size))
 
 
 def _backward(
@@ -270,7 +270,7 @@ def _scoring(model: Any, widths: _Widths, size: int) -> Cost:
     else:
         weights = [weight for layer in layers if layer is not None for weight in layer.parameters()]
         trained = [weight for weight in weights if weight.requires_grad]
-        whole = max((whole_shape(weight).numel() * (weight.itemsize + size) for weight in trained), default=0)
+        whole = max((whole_shape(weight).numel() * (used_itemsize(weight) + size) for weight in trained), default=0)
     return Cost(whole, widths.hidden * (_FP32 + 3 * size))
 
 

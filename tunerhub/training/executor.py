@@ -66,7 +66,8 @@ class Executor:
         self.engine, self.model, self.trainer, self.options = engine, model, trainer, options
         self.readout = readout
         has_images = any(examples.has_images for examples in data)
-        self.vision = Vision(model, processor, engine.sharding.stage) if processor and has_images else None
+        needs_others = engine.sharding.splits_weights, engine.sharding.sums_each_pass
+        self.vision = Vision(model, processor, *needs_others) if processor and has_images else None
         self._next_images: list[Image] = []
         self._tower_is_idle = False
         longest = max(examples.longest for examples in data)
@@ -239,7 +240,7 @@ class Executor:
         recomputed = failed is not None and failed.recomputes
         can_recompute = self.options.gradient_checkpointing == "auto" and self.model.supports_gradient_checkpointing
         can_divide = len(batch.examples) > 1 and planner.budget.most > 1
-        if self.engine.lockstep or not (can_divide or (can_recompute and not recomputed)):  # ZeRO can't be turned back.
+        if self.engine.lockstep or not (can_divide or (can_recompute and not recomputed)):  # Its sums can't be undone.
             node = "train.micro_batch_tokens" if len(batch.examples) > 1 else "preprocessor.sequence_length"
             if batch.images and len(batch.examples) == 1:
                 node = "preprocessor.max_pixels"
@@ -260,11 +261,11 @@ class Executor:
 
 def may_save_memory(options: TrainOptions, sharding: Sharding) -> bool:
     """ZeRO-3 needs each of an adapter's parts to be called, and the compiler makes savings of its own."""
-    return options.packing != "off" and not options.compile and sharding.stage < 3
+    return options.packing != "off" and not options.compile and not sharding.needs_each_module_called
 
 
 def usable_threads(model: Any, path: ForwardPath, device: torch.device, sharding: Sharding) -> int:
-    return threads.available(model, device) if path.packed and path.saves_memory and not sharding.stage else 1
+    return threads.available(model, device) if path.packed and path.saves_memory and not sharding.sums_each_pass else 1
 
 
 def _images_in(plan: PassPlan) -> list[Image]:

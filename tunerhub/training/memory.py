@@ -123,7 +123,7 @@ def check_fits(chosen: Plan, needs: Needs, options: TrainOptions, largest: int, 
     if options.gradient_checkpointing is False:
         ways.append("set train.gradient_checkpointing=auto")
     ways.append("use tuner.type=lora or qlora" if state > needed else "use tuner.type=qlora")
-    ways.append("spread the model with train.hooks.deepspeed")
+    ways.append("spread the model with train.hooks.fsdp or deepspeed")
     raise UserError(
         f"this run doesn't fit: {(chosen.free + state) / 1e9:.1f} GB are free beside the weights, but gradients and "
         f"optimizer take about {state / 1e9:.1f} GB, and a pass of {tokens:,} tokens {needed / 1e9:.1f} GB. "

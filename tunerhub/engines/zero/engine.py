@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tunerhub.compat.deepspeed_json import ZeroConfig
 from tunerhub.config.schema import Settings
 from tunerhub.distributed import ranks
-from tunerhub.distributed.sharded import is_sharded, whole_shape
+from tunerhub.distributed.sharded import is_sharded, refuse_partial_state_dict, whole_shape
 from tunerhub.engines.base import Engine, Stepped, Value
 from tunerhub.engines.footprint import Sharding
 from tunerhub.engines.pieces import Piece, Stored
@@ -99,7 +99,7 @@ class Zero(Engine):
         self._known = partitioning.known_to_transformers(self._full_config) if self.partitioned else nullcontext
         if self.partitioned:
             partitioning.hold_borrowed_weights(root, model)
-            partitioning.refuse_partial_state_dict(model)
+            refuse_partial_state_dict(model, self.name)
         self._idle = state.IdleWeights(self.zero, self.trained)
         self.peak_rates = [group["lr"] for group in self.zero.optimizer.param_groups]
 

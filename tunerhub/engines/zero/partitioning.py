@@ -9,9 +9,8 @@ from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, set_hf_deepspeed_config, unset_hf_deepspeed_config
 
-from tunerhub.distributed.sharded import is_sharded
+from tunerhub.distributed.sharded import is_sharded, swap_weights
 from tunerhub.engines.zero.library import deepspeed
-from tunerhub.errors import UserError
 from tunerhub.models import embeddings
 from tunerhub.models.parts import head_modules
 
@@ -56,10 +55,7 @@ def make_embeddings_whole(model: Any) -> None:
     layers = [*embeddings.layers(model), model.get_output_embeddings(), *head_modules(model).values()]
     parts = dict.fromkeys(weight for layer in layers if layer is not None for weight in layer.parameters())
     wholes = {part: nn.Parameter(gathered(part), part.requires_grad) for part in parts if is_sharded(part)}
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            if parameter in wholes:
-                setattr(module, name, wholes[parameter])
+    swap_weights(model, wholes)
 
 
 def hold_borrowed_weights(root: nn.Module, model: Any) -> None:
@@ -71,18 +67,6 @@ def hold_borrowed_weights(root: nn.Module, model: Any) -> None:
     for module, holder in holders.items():
         for parameter in module.parameters():
             deepspeed.zero.register_external_parameter(holder, parameter)
-
-
-def refuse_partial_state_dict(model: Any) -> None:
-    """`save_pretrained` would write tensors of shape (0,) without a word."""
-
-    def check(module: nn.Module, *_: object) -> None:
-        if any(weight.requires_grad and not weight.numel() for weight in module.parameters()):
-            raise UserError("under ZeRO-3 a rank holds only a part of the model. The whole is in the run's model/.")
-
-    model.register_state_dict_pre_hook(check)
-    if hasattr(model, "get_base_model"):
-        model.get_base_model().register_state_dict_pre_hook(check)
 
 
 @contextmanager
