@@ -17,6 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install quickstart test test-fast test-oldest test-oldest-libraries check-gpu lint docs bench bench-answers bench-data bench-memory
 .PHONY: bench-trl bench-grpo bench-grpo-learning bench-distill bench-classify bench-images
+.PHONY: bench-hybrids bench-experts bench-saving bench-streaming
 
 # Fills the target's folder, at the versions in the file $(1). Python's own pip takes twice as long. torch goes first
 # and alone, so that nothing else gets to choose its build. Python compiles the few modules that are used, once; pip
@@ -90,6 +91,18 @@ bench-classify: install
 
 bench-images: install
 	$(BIN)/python benchmarks/pictures.py
+
+bench-hybrids: install
+	$(BIN)/python benchmarks/hybrids.py $(OPTIONS)
+
+bench-experts: install
+	$(BIN)/python benchmarks/expert_adapters.py speed $(OPTIONS)
+
+bench-saving: install
+	$(BIN)/python benchmarks/saving.py $(OPTIONS)
+
+bench-streaming: install
+	$(BIN)/python benchmarks/streaming.py $(OPTIONS)
 
 bench-memory: install
 	$(BIN)/python benchmarks/partitioning.py
