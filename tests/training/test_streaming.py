@@ -28,6 +28,7 @@ from support import (
 from transformers import AutoTokenizer
 
 import tunerhub
+from tunerhub.data.readers import delimited, json_rows
 from tunerhub.data.stream import reader
 from tunerhub.errors import RunError, UserError
 from tunerhub.preprocessors.stream import sample, strand
@@ -183,6 +184,24 @@ def test_a_bad_row_late_in_a_run_loses_no_work(cli, llama, way_out):
     assert summary()["dropped"] == ({"bad row": 1} if way_out == "skip" else {})
 
 
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+@pytest.mark.parametrize("stops", [(6,), (6, 7)])
+def test_a_file_that_was_saved_anew_goes_on_from_the_same_row(llama, monkeypatch, suffix, stops):
+    """Its bytes have moved, as when Excel adds a byte order mark and Windows' line ends."""
+    monkeypatch.setattr(delimited, "_RECORDS_A_MARK", 2)
+    monkeypatch.setattr(json_rows, "_BLOCK", 64)
+    rows = [{"prompt": f"sum {number}", "completion": f"answer {number}"} for number in range(60)]
+    as_table = ["prompt,completion", *(",".join(row.values()) for row in rows)]
+    lines = as_table if suffix == "csv" else list(map(json.dumps, rows))
+    (data := Path(f"a.{suffix}")).write_text("\n".join(lines))
+    whole = train(llama, str(data), SHUFFLED, steps(12), work_dir="whole")
+    train(llama, str(data), SHUFFLED, steps(stops[0]))
+    data.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    for stop in (*stops[1:], 12):
+        resumed = train(llama, str(data), SHUFFLED, steps(stop), {"dataset.changed_files": "accept"}, resume=True)
+    assert weight_gap(load(resumed.model_dir), load(whole.model_dir)) == 0
+
+
 @pytest.mark.parametrize("method", ["edit_rows", "edit_example"])
 def test_a_plugin_that_trips_over_a_late_row_loses_no_work(llama, method):
     def edit_rows(self, rows):
@@ -233,7 +252,7 @@ def test_eval_and_the_report_know_a_streamed_run(cli, llama):
     data = write_rows("a.jsonl", numbered(60))
     result = train(llama, data, IN_ORDER, steps(8), SHORT_REPORT, {"dataset.val_size": 2, "train.steps_per_epoch": 4})
     assert [row["step"] for row in metrics(key="eval_loss")] == [4, 8]
-    assert "gave 32 training examples, and 2 for validation" in " ".join(Path("run/report.html").read_text().split())
+    assert "took 32 training examples, and 2 for validation" in " ".join(Path("run/report.html").read_text().split())
     status, out, err = cli("eval", "run", "--json")
     assert status == 0 and json.loads(out)["metrics"]["loss"] == pytest.approx(result.metrics["eval_loss"]), err
     status, out, err = cli("eval", "run", "--data", write_rows("seen.jsonl", numbered(10, 30)))

@@ -78,6 +78,12 @@ class Corpus:
         stride = math.ceil(len(shards) / _FILES_LOOKED_INTO)
         return tuple(_stamp(shard, look_inside=number % stride == 0) for number, shard in enumerate(shards))
 
+    def differing(self, earlier: Sequence[Stamp], later: Sequence[Stamp]) -> set[str]:
+        """The labels of the shards whose stamps differ."""
+        if earlier is later:  # As at every step but the first after a resume.
+            return set()
+        return {label for label, was, now in zip(self.labels, earlier, later, strict=True) if was != now}
+
     def check_unchanged(self, saved: Sequence[Stamp], checkpoint: object, accepts_changes: bool) -> None:
         if len(saved) != len(self.stamps):
             raise UserError(

@@ -17,6 +17,8 @@ class Cursor:
     """How many rows have been read from the mark on, or without one, from the start of the shard."""
     rows: int = 0
     """How many the part has given."""
+    in_shard: int = 0
+    """How many of those are the shard's. This still finds the row once an edit has moved the mark's bytes."""
 
 
 @dataclass(frozen=True)

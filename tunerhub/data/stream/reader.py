@@ -2,7 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from itertools import count, islice
 from typing import NamedTuple
 
@@ -77,6 +78,16 @@ class Reader:
         in_order = [(self._parts[part].source, row) for part in sorted(by_part) for row in by_part[part]]
         return Buffer(in_order, stats, self._reached)
 
+    def by_count(self, start: Bookmark, edited: Collection[str]) -> Bookmark:
+        """The same place, to be found in the shards with these labels by counting rows from their starts."""
+        cursors = [
+            replace(cursor, mark=(), skip=cursor.in_shard)
+            if self._parts[cursor.part].shards[cursor.shard].label in edited
+            else cursor
+            for cursor in start.cursors
+        ]
+        return replace(start, cursors=tuple(cursors))
+
     def _lane(self, cursor: Cursor) -> "_Lane":
         return _Lane(self._corpus, self._parts[cursor.part], cursor)
 
@@ -93,11 +104,11 @@ class _Lane:
     def __init__(self, corpus: Corpus, part: Part, cursor: Cursor) -> None:
         self._corpus, self._shards, self._source = corpus, part.shards, corpus.sources[part.source]
         self.number, self._shard, self._given = cursor.part, cursor.shard, cursor.rows
-        self._mark, self._skip = cursor.mark, cursor.skip
+        self._mark, self._skip, self._in_shard = cursor.mark, cursor.skip, cursor.in_shard
         self._rows: Iterator[Row] | None = None
 
     def cursor(self) -> Cursor:
-        return Cursor(self.number, self._shard, self._mark, self._skip, self._given)
+        return Cursor(self.number, self._shard, self._mark, self._skip, self._given, self._in_shard)
 
     def next_row(self, stats: DataStats) -> Row | None:
         while self._shard < len(self._shards) and self._given != self._source.limit:
@@ -105,9 +116,10 @@ class _Lane:
             if row is not None:
                 self._mark, self._skip = (row.mark, 1) if row.mark else (self._mark, self._skip + 1)
                 self._given += 1
+                self._in_shard += 1
                 items = sum(len(value) for value in row.data.values() if isinstance(value, list))
                 return row._replace(size=check_limits(row.data, row.place) + items * _CHARACTERS_AN_ITEM)
-            self._shard, self._mark, self._skip, self._rows = self._shard + 1, (), 0, None
+            self._shard, self._mark, self._skip, self._in_shard, self._rows = self._shard + 1, (), 0, 0, None
         return None
 
     def _next_of(self, shard: Shard, stats: DataStats) -> Row | None:

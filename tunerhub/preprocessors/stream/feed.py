@@ -78,8 +78,9 @@ class StreamFeed:
         stats = position.stats()
         parts: list[Examples] = []
         reached = []
+        edited = self._stream.corpus.differing(position.stamps, self._start.stamps)
         for strand, at, count in zip(self._strands, position.strands, self._counts(position), strict=True):
-            taken, after = strand.take(at, count, stats)
+            taken, after = strand.take(strand.after_edits(at, edited), count, stats)
             parts += taken
             reached.append(after)
         self._check_losses(stats)

@@ -1,7 +1,7 @@
 """The examples of one source of a stream, or of several that are read as one, pass after pass."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -89,6 +89,10 @@ class Strand:
             if at.used >= len(portion.examples):
                 at = portion.after
         return taken, replace(at, examples=total)
+
+    def after_edits(self, at: StrandPosition, edited: Collection[str]) -> StrandPosition:
+        """Without the marks in these files. Unless changes are accepted, they only have new dates, as copies do."""
+        return replace(at, bookmark=self._reader.by_count(at.bookmark, edited)) if self._accepts_changes else at
 
     def _portion(self, at: StrandPosition) -> _Portion:
         key = at.buffer, at.portion
