@@ -58,9 +58,8 @@ def test_a_mistake_is_said_once_and_a_restart_does_not_take_over_another_run(pyt
     tunerhub.train("job.yaml", work_dir="run", cfg={"train.max_epochs": 1})
     status, out, err = completed([python, *TUNERHUB, *RUN, "--nproc_per_node=2", "--max-restarts", 1])
     assert (status, out, summary()["steps"]) == (2, "", 3)
-    assert err.splitlines() == 2 * [
-        "error: run already holds a run. Continue it with --resume, or name another --work-dir."
-    ]
+    refusal = "error: run already holds a run. Continue it with --resume, or name another --work-dir."
+    assert err.splitlines() == [refusal, "note: restarting the ranks. Restarts left after this one: 0.", refusal]
 
 
 def test_the_reason_is_said_although_another_rank_has_left_first(python):

@@ -1,6 +1,7 @@
 """Whatever happens to one node ends or restarts the whole job."""
 
 import signal
+import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -75,3 +76,17 @@ def test_a_node_that_dies_whole_ends_the_others(python, node):
         status, _, said = outcome(nodes[1 - node], 90)
     reason = "node 1 has been silent for 10 s" if node else "the host's launcher has ended"
     assert (status, reason in said, "Traceback" in said) == (1, True, False), said
+
+
+def test_the_ranks_of_a_launcher_that_is_killed_save_and_end_the_job(python):
+    """That node starts a real Python, since the warm one's processes don't outlive their parents."""
+    flags = ["--nnodes=2", "--max-restarts=1", "--cfg", mishap(1, 1, 3)]
+    host, other = ([*TUNERHUB, *RUN, *own, *flags] for own in numbered("timeout=10"))
+    with started([sys.executable, *other], PYTHON_EXEC=sys.executable) as second, ExitStack() as stack:
+        assert "is waiting for node 0" in second.stderr.readline()
+        first = stack.enter_context(started([python, *host]))
+        wait_for("run/mishap", first, second)
+        second.kill()
+        (status, _, said), (_, _, orphans) = (outcome(one, 90) for one in (first, second))
+    assert status == 1 and "node 1 has been silent" in said and "the launcher of rank 1 has died" in orphans
+    assert (summary()["status"], summary()["steps"]) == ("stopped", 1) and Path("run/checkpoints/step-000001").is_dir()

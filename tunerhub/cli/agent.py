@@ -86,6 +86,7 @@ class Agent(LocalElasticAgent):  # type: ignore[misc]
             self._nodes.restart_together(self.silence)
         if self._nodes and self._nodes.ending:
             raise JobEnded(self._nodes.ending.status)
+        console.note(f"restarting the ranks. Restarts left after this one: {max(0, self._remaining_restarts)}.")
         super()._restart_workers(worker_group)
 
     @property

@@ -3,6 +3,7 @@
 import datetime
 import json
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -46,6 +47,7 @@ class Watchdog:
         self._to_post: dict[int, Failure] = {}
         self._first_to_say: dict[int, bool] = {}
         self._neighbour_silent = self._store_silent = 0.0
+        self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._closed = threading.Event()
         self._talker = threading.Thread(target=self._talk, daemon=True)
         self._talker.start()
@@ -110,6 +112,7 @@ class Watchdog:
         while not self._closed.wait(TICK):
             self._neighbour_silent += TICK
             self._store_silent += TICK
+            self._stop_if_orphaned()
             section = self._section
             limit = self.timeout - self.grace if self.last_words else max(self.timeout, WHILE_LOADING)
             if self._watching and self._neighbour_silent > limit:
@@ -120,13 +123,19 @@ class Watchdog:
                 if cut_off:
                     self._failures.setdefault(section, self._to_post[section])
             if self._watching and not self._talker.is_alive():
-                message = (
-                    f"rank {self.rank} lost contact with its launcher or rank 0 at {self._address}, which has died."
-                )
+                message = f"rank {self.rank} lost contact with the job's host at {self._address}, which has died."
                 self._failures.setdefault(section, Failure(message))
             overdue = overdue + TICK if self._watching and section in self._failures else 0.0
             if overdue and overdue >= (WINDING_DOWN if self.noticed else self.grace - 2 * TICK):
                 self._end(self._failures[section])
+
+    def _stop_if_orphaned(self) -> None:
+        """torchrun's ranks outlive it when it is killed, with nothing left to stop or restart them."""
+        if self._watching and self._launcher not in (None, os.getppid()):
+            self._launcher = None
+            os.kill(os.getpid(), signal.SIGTERM)
+            with suppress(OSError):  # Its terminal may have gone with it.
+                console.error(f"the launcher of rank {self.rank} has died, so the run stops.")
 
     def _end(self, failure: Failure) -> None:
         try:

@@ -114,9 +114,7 @@ def _say_how_to_resume(run: Run) -> None:
     command = console.command_line("tunerhub", "train", str(run.folder.config), "--resume")
     console.say(f"the last checkpoint is of step {steps[-1]}. Go on with: {command}")
     if ranks.size() > 1:
-        may_restart = run.status == "failed" and restarts.are_possible()
-        again = " The launcher does that itself while it has restarts left." if may_restart else ""
-        console.say(f"add the launch flags to go on with {ranks.size()} ranks.{again}")
+        console.say(f"add the launch flags to go on with {ranks.size()} ranks.")
 
 
 def _failed(run: Run, status: Literal["stopped", "failed"] = "failed") -> None:
