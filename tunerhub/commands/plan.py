@@ -121,7 +121,7 @@ def forecast(asked: Asked, hardware: Hardware, resume: bool = False) -> Forecast
     free = hardware.memory * spread - process - held.total
     passes = memory.plan(options, needed, free, lengths, device.type, model.supports_gradient_checkpointing)
 
-    router_loss, lockstep = bool(trainer.options.router_loss), sharding.stage > 0
+    router_loss, lockstep = bool(trainer.options.router_loss), sharding.sums_each_pass
     planner = PassPlanner(path, passes.budget, passes.recompute_above, router_loss, lockstep)
     updates = [largest_update(builder, rows) for rows in _updates(data.train, largest[0], sampler)]
     shares = [share for update in updates for share in planner.shares(update, ranks) if share]

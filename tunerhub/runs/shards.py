@@ -1,5 +1,6 @@
 """Named tensors in safetensors shards, which are read a tensor or a piece at a time."""
 
+import itertools
 import json
 import math
 import struct
@@ -55,32 +56,25 @@ def _dtype_name(dtype: torch.dtype) -> str:
     return str(json.loads(save({"": torch.empty(0, dtype=dtype)})[_LENGTH.size :])[""]["dtype"])
 
 
-def write(folder: Path, stem: str, items: Iterable[tuple[str, Any]]) -> tuple[dict[str, str], dict[str, Any]]:
-    """From one process. Returns each tensor's file, and the values that are not tensors."""
-    files: dict[str, str] = {}
-    plain: dict[str, Any] = {}
+def write(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """From one process."""
     shard: dict[str, Tensor] = {}
     size = 0
+    numbers = itertools.count(1)
 
     def flush() -> None:
-        name = f"{stem}-{len(set(files.values())) + 1:05}.safetensors"
-        save_file(shard, folder / name, metadata={"format": "pt"})
-        files.update(dict.fromkeys(shard, name))
+        save_file(shard, folder / f"{stem}-{next(numbers):05}.safetensors", metadata={"format": "pt"})
         shard.clear()
 
-    for name, value in items:
-        if not isinstance(value, Tensor):
-            plain[name] = value
-            continue
-        check_finite(name, value)
-        if shard and size + value.nbytes > SHARD_BYTES:
+    for name, tensor in tensors:
+        check_finite(name, tensor)
+        if shard and size + tensor.nbytes > SHARD_BYTES:
             flush()
             size = 0
-        shard[name] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        size += value.nbytes
+        shard[name] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        size += tensor.nbytes
     if shard:
         flush()
-    return files, plain
 
 
 def check_finite(name: str, tensor: Tensor) -> None:
