@@ -136,6 +136,18 @@ def divided(monkeypatch):
 
 
 @pytest.fixture
+def true_fp32():
+    """Some containers turn TF32 on, which has only the digits of fp16."""
+    import torch
+
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    yield
+    torch.set_float32_matmul_precision(before)
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture
 def cli(capsys):
     """Run the command in this process. Returns its status, stdout and stderr."""
 

@@ -1,6 +1,8 @@
 """Starting processes from a test."""
 
+import json
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -66,3 +68,12 @@ def outcome(process, seconds=300):
 def completed(command, seconds=300, **options):
     with started(command, **options) as process:
         return outcome(process, seconds)
+
+
+def run_cases(cases, ranks, seconds, **variables):
+    """In one launch of on_ranks.py. ONLY_CASES is a pattern, to launch just the cases of the tests that -k picks."""
+    only = os.environ.get("ONLY_CASES", "")
+    Path("cases.json").write_text(json.dumps({name: one for name, one in cases.items() if re.search(only, name)}))
+    command = [sys.executable, *TORCHRUN, f"--nproc-per-node={ranks}", ON_RANKS, "cases.json"]
+    status, out, err = completed(command, seconds, **variables)
+    assert status == 0, f"{out[-200:]}\n{err[-6000:]}"

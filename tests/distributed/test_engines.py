@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import sys
 from itertools import cycle
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import pytest
 import torch
 from head_support import encoder, labelled, with_head
 from image_support import picture_rows, tiny_seeing_model
-from launching import ON_RANKS, TORCHRUN, completed
+from launching import ON_RANKS, run_cases
 from pair_support import feedback_rows, preference_rows
 from safetensors.torch import load_file, save_file
 from sampled_support import grpo, prompts, talkative_model
@@ -331,12 +330,7 @@ def launched(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(folder / ".cache"))
         make_models()
         make_data()
-        only = os.environ.get("ONLY_CASES", "")  # A pattern, to launch just the cases of the tests that -k picks.
-        Path("cases.json").write_text(
-            json.dumps({name: one for name, one in all_cases().items() if re.search(only, name)})
-        )
-        status, out, err = completed([sys.executable, *TORCHRUN, "--nproc-per-node=2", ON_RANKS, "cases.json"], 1200)
-        assert status == 0, f"{out[-200:]}\n{err[-6000:]}"
+        run_cases(all_cases(), 2, 1200)
     return folder
 
 

@@ -2,13 +2,12 @@
 
 import contextlib
 import json
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from expert_support import ON_EXPERTS, mixture, stock_adapters
-from launching import ON_RANKS, TORCHRUN, completed
+from launching import run_cases
 from support import PLAIN_SGD, conversations, load, textbook, weight_gap, write_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("experts on ranks")]
@@ -51,9 +50,7 @@ def launched(tmp_path_factory):
             name: {"model": kind, "data": rows, "work_dir": name, "cfg": cfg}
             for name, (kind, cfg) in (adapted | OTHERS).items()
         }
-        Path("cases.json").write_text(json.dumps(cases))
-        status, _, err = completed([sys.executable, *TORCHRUN, "--nproc-per-node=2", ON_RANKS, "cases.json"], 600)
-        assert status == 0, err[-6000:]
+        run_cases(cases, 2, 600)
     return folder
 
 

@@ -2,9 +2,6 @@
 
 import contextlib
 import json
-import os
-import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -41,7 +38,7 @@ from distributed.test_engines import (
     share_of_the_update,
     zero,
 )
-from launching import ON_RANKS, TORCHRUN, completed
+from launching import ON_RANKS, run_cases
 from support import load, summary, weight_gap
 
 import tunerhub
@@ -149,14 +146,6 @@ def cases_on_two():
     }
 
 
-def launch(count, cases, **variables):
-    only = os.environ.get("ONLY_CASES", "")  # As in test_engines.py.
-    Path("cases.json").write_text(json.dumps({name: one for name, one in cases.items() if re.search(only, name)}))
-    command = [sys.executable, *TORCHRUN, f"--nproc-per-node={count}", ON_RANKS, "cases.json"]
-    status, out, err = completed(command, 900, **variables)
-    assert status == 0, f"{out[-200:]}\n{err[-6000:]}"
-
-
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fsdp")
@@ -171,9 +160,9 @@ def launched(tmp_path_factory):
         tunerhub.train(**case("adapter", "tied", FEW, {"tuner.dora": True}))
         with pytest.raises(SystemExit):
             tunerhub.train(**case("from-one", "odd", FEW, ADAMW, mishap()))
-        launch(4, cases_on_four(), MALLOC_MMAP_THRESHOLD_=1 << 15)  # What is freed is no longer resident.
+        run_cases(cases_on_four(), 4, 900, MALLOC_MMAP_THRESHOLD_=1 << 15)  # What is freed is no longer resident.
         Path("moved", "mishap").unlink(missing_ok=True)
-        launch(2, cases_on_two())
+        run_cases(cases_on_two(), 2, 900)
     return folder
 
 

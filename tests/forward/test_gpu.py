@@ -12,18 +12,12 @@ from tunerhub.doctor import hardware
 from tunerhub.forward import varlen
 from tunerhub.testing import tiny_model
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
+pytestmark = [
+    pytest.mark.usefixtures("true_fp32"),
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device"),
+]
 DEVICE = torch.device("cuda")
-
-
-@pytest.fixture(autouse=True)
-def true_fp32():
-    """Some containers turn TF32 on, which has only the digits of fp16."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    yield
-    torch.set_float32_matmul_precision(before)
-    torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="module")

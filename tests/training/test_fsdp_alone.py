@@ -15,20 +15,14 @@ from tunerhub.engines.fsdp.engine import FullySharded
 from tunerhub.models.family import ModelFamily
 from tunerhub.testing import tiny_model, tiny_tokenizer
 
+pytestmark = pytest.mark.usefixtures("true_fp32")
+
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
 DEVICES = ["cpu", pytest.param("cuda", marks=ON_GPU)]
 ROWS = conversations(8)
 FSDP = PLAIN_SGD | {"train.hooks.fsdp": {}, "train.micro_batch_tokens": 64, "model.dtype": "fp32"}
 FULL = {"tuner.type": "full"}
 ADAMW = {"lr": 1e-3, "eps": 1e-4, "weight_decay": 0.1}
-
-
-@pytest.fixture(autouse=True)
-def true_fp32():
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    yield
-    torch.set_float32_matmul_precision(before)
 
 
 @pytest.mark.parametrize("device", DEVICES)
