@@ -31,3 +31,12 @@ def test_the_named_layers_train_and_reopen_and_stock_pefts_misreading_is_said(ch
     assert saved.keys() == {f"base_model.model.{layer}.lora_{side}.weight" for layer in layers for side in "AB"}
     assert ("peft 0.22" not in " ".join(capsys.readouterr().err.split())) == stock_peft_adapts(load(base), layers)
     assert torch.equal(tunerhub.load_model(folder)[0](IDS).logits, trainer.model(IDS).logits)
+
+
+def test_all_linear_leaves_out_a_layer_that_is_a_row_of_blocks(chats):
+    base = tiny_model("base", "deepseek_v4", **SMALL, q_lora_rank=8)
+    trainer = tunerhub.build_trainer(PLAIN_SGD, model=base, train_dataset=chats[:2])
+    folder = trainer.train().model_dir
+    adapted = {key.split(".")[-3] for key in load_file(folder / "adapter_model.safetensors")}
+    assert "o_b_proj" in adapted and "o_a_proj" not in adapted
+    torch.testing.assert_close(load(folder)(IDS).logits, trainer.model(IDS).logits, atol=1e-5, rtol=0)

@@ -1,4 +1,4 @@
-"""Reading an adapter to continue. peft ignores keys that don't fit; here any such key is an error."""
+"""Writing an adapter, and reading one to continue. peft ignores keys that don't fit; here any such key is an error."""
 
 import pickle
 import re
@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from tunerhub import console
 from tunerhub.errors import UserError, cause, some
+from tunerhub.libraries import peft_keys
 from tunerhub.libraries.peft import name_layers
 from tunerhub.models import embeddings, parts, streaming
 from tunerhub.models.layout import Layout
@@ -51,6 +53,19 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         except (SafetensorError, pickle.UnpicklingError, RuntimeError, OSError, EOFError, TypeError) as error:
             raise UserError(f"{file} is not a file of tensors ({cause(error)}).") from error
     return {_saved_name(key): tensor for key, tensor in tensors.items()}
+
+
+def write_weights(model: Any, tensors: dict[str, Tensor], folder: Path) -> None:
+    """Under the keys by which stock peft finds each tensor's layer."""
+    names = peft_keys.misplaced(model, tensors)
+    lost = [key.removeprefix(_PREFIX).partition(".lora_")[0] for key, name in names.items() if not name]
+    if lost:
+        console.warn(
+            f"outside tunerhub, peft would open the result without the adapters of {some(dict.fromkeys(lost), 1)}. "
+            "Export it with --merge."
+        )
+    stored = {names.get(key) or key: tensor for key, tensor in tensors.items()}
+    save_file(stored, folder / WEIGHTS, metadata={"format": "pt"})
 
 
 def translate_config(config: LoraConfig, layout: Layout, tensors: dict[str, Tensor]) -> None:
@@ -156,8 +171,9 @@ def embedding_layers(model: PreTrainedModel) -> dict[str, Any]:
 def load(model: Any, tensors: dict[str, Tensor], rows: dict[str, dict[int, Tensor]], path: Path) -> None:
     """Copy an adapter into a new peft model, which may have more trainable rows."""
     expected = get_peft_model_state_dict(model, save_embedding_layers=False)
-    if any(_ONE_EXPERT.search(key) for key in tensors.keys() - expected.keys()):
-        tensors = _with_fused_experts(model, tensors)
+    # Such as those of transformers 4, which had layers for each expert.
+    older = {key: tensors.pop(key) for key in sorted(tensors.keys() - expected.keys())}
+    tensors |= peft_keys.converted(model, older)
     for key in [key for key in expected if key.endswith(_ROWS)]:
         layer = key.removeprefix(_PREFIX).removesuffix(_ROWS)
         ids = _for_layer(model.peft_config["default"].trainable_token_indices, layer)
@@ -173,17 +189,10 @@ def load(model: Any, tensors: dict[str, Tensor], rows: dict[str, dict[int, Tenso
     if any(problems.values()):
         listed = "; and it ".join(f"{what} {some(sorted(keys), 2)}" for what, keys in problems.items() if keys)
         raise UserError(f"the adapter {path} does not fit the model: it {listed}.")
-    # peft renames keys by transformers' rules for old checkpoints, which for some models misses the layer.
-    missed = set_peft_model_state_dict(model, tensors).unexpected_keys
+    with peft_keys.converting_nothing():
+        missed = set_peft_model_state_dict(model, tensors).unexpected_keys
     if missed:
         raise UserError(f"peft could not load {some(missed, 2)} of the adapter {path} into this architecture.")
-
-
-def _with_fused_experts(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """transformers 4 had layers for each expert. peft converts them as it loads, too late for keys to be checked."""
-    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
-
-    return convert_peft_adapter_state_dict_for_transformers(model, model.peft_config["default"], tensors)
 
 
 def _saved_name(key: str) -> str:

@@ -9,7 +9,6 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
-from safetensors.torch import save_file
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -121,7 +120,7 @@ class Lora(Tuner):
         # Left to itself, peft would save the whole embeddings after a resize.
         tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
         tensors = {name: deferred.read(tensor).detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-        save_file(tensors, folder / adapter_files.WEIGHTS, metadata={"format": "pt"})
+        adapter_files.write_weights(model, tensors, folder)
 
     def _targets(self, model: PreTrainedModel, whole: list[str]) -> list[str]:
         wanted = self.options.target_modules

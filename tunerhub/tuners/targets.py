@@ -28,9 +28,7 @@ def linear_layers(model: PreTrainedModel) -> list[str]:
             inside -= {part for name in children.keys() & _ROUTERS for part in children[name].modules()}
         if "conv1d" in children and hasattr(module, "D"):  # A Mamba mixer reads these weights without calling them.
             inside -= {children.get(name) for name in ("out_proj", "dt_proj")}
-    return [
-        name for name, module in model.named_modules() if module in inside and isinstance(module, nn.Linear | Conv1D)
-    ]
+    return [name for name, module in model.named_modules() if module in inside and _is_linear(module)]
 
 
 def resolve(
@@ -116,7 +114,12 @@ def _hint(model: PreTrainedModel, target: str, known: Collection[str]) -> str:
 
 
 def _can_adapt(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear | nn.Embedding | nn.Conv1d | Conv1D)
+    return _is_linear(module) or isinstance(module, nn.Embedding | nn.Conv1d)
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """A grouped layer, as DeepSeek-V4 has, is a row of blocks that each read other inputs."""
+    return isinstance(module, nn.Linear | Conv1D) and not hasattr(module, "n_groups")
 
 
 def _shortened(model: PreTrainedModel, chosen: list[str]) -> list[str]:
