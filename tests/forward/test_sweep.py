@@ -6,14 +6,17 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from peft import get_peft_model
 from support import PLAIN_SGD, behind_one_prefix, load, textbook, weight_gap
-from torch import manual_seed
 from torch.optim import SGD
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 import tunerhub
+from tunerhub.build import sketch
+from tunerhub.config.schema import ModelOptions
 from tunerhub.libraries.peft import keeping_layers, misread_layers
+from tunerhub.models.placement import Placement
 from tunerhub.testing import tiny_model, tiny_tokenizer
 
 TABLE = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
@@ -61,6 +64,7 @@ OWN = {
     "bailing_hybrid": KIMI | {"num_expert_group": 1, "head_dim": 4, "mlp_layer_types": ["dense", "sparse"]},
     "zamba": ZAMBA,
     "zamba2": ZAMBA | {"chunk_size": 16},
+    "inkling_text": {"logits_mup_width_multiplier": 1.0},
     "zaya": {"num_experts_per_tok": 1},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"], "lru_width": 32},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
@@ -84,7 +88,7 @@ def check(name, rows, tuner):
     trainer = tunerhub.build_trainer(cfg, model=load(folder), tokenizer=tokenizer, train_dataset=rows)
     stock = load(folder)
     if tuner == "lora":
-        manual_seed(42)
+        torch.manual_seed(42)
         config = copy.deepcopy(trainer.model.peft_config["default"])
         with keeping_layers(misread_layers(stock, config)):
             stock = get_peft_model(stock, config)
@@ -117,3 +121,12 @@ def test_the_update_is_the_textbooks_on_the_listed_path(chats, name, request):
     divided = request.getfixturevalue("divided")
     assert check(name, behind_one_prefix(chats[:6]), "lora") == path
     assert all(work.prefix for work in divided) == (path == "packed path")
+
+
+@pytest.mark.parametrize("name", PATHS)
+def test_a_plan_foresees_the_listed_path_without_weights(name):
+    if name not in CONFIG_MAPPING:
+        pytest.skip("this release of transformers doesn't have it")
+    config = AutoConfig.from_pretrained(tiny_model(name, name, **settings(name)))
+    model = sketch.model_of(config, ModelOptions(name=name), Placement(torch.device("cpu"), torch.float32))
+    assert str(sketch.likely_path(model, "auto", longest=100, budget=1000)) == expected_path(name)

@@ -4,16 +4,19 @@ import copy
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from tunerhub import console
 from tunerhub.config.schema import ModelOptions
+from tunerhub.data import packing
+from tunerhub.data.examples import Example
 from tunerhub.forward import classifier_probe, mixers, probe
 from tunerhub.forward.attention import Unsupported
 from tunerhub.forward.head import Head
-from tunerhub.forward.scorer import ForwardPath
+from tunerhub.forward.scorer import ForwardPath, Scorer
 from tunerhub.models import embeddings, parts, quantised
 from tunerhub.models.family import loading
 from tunerhub.models.placement import Placement
@@ -39,9 +42,9 @@ def model_of(config: Any, options: ModelOptions, placement: Placement) -> Any:
     return model
 
 
-def likely_path(model: Any, packing: str, longest: int, budget: int) -> ForwardPath:
-    """What the probe would find, as far as the config and the model's class tell."""
-    if packing == "off":
+def likely_path(model: Any, mode: str, longest: int, budget: int) -> ForwardPath:
+    """What the probe would find, as far as a model without weights can tell. `mode` is train.packing."""
+    if mode == "off":
         return ForwardPath()
     if parts.classifies(model.config):
         with suppress(Unsupported):
@@ -49,14 +52,27 @@ def likely_path(model: Any, packing: str, longest: int, budget: int) -> ForwardP
                 return classifier_probe.packed_path(model, longest, budget)
         return ForwardPath()
     head = Head(model.get_output_embeddings(), embeddings.size(model))
+    if not model.config.is_encoder_decoder:
+        with suppress(Unsupported):
+            probe.check_config(model.config.get_text_config(), longest, budget)
+            packed = ForwardPath(packed=True, head=head, mixing=mixers.mixing_of(model))
+            if packed.mixing or mixers.attends(model):
+                _rehearse(model, packed)
+                return packed
+    return ForwardPath(head=head)
+
+
+@torch.no_grad()
+def _rehearse(model: Any, path: ForwardPath) -> None:
+    """Begin a pass without values, since what a model gives its attention or its mixers only shows there."""
+    scorer = Scorer(model, path)
     try:
-        probe.check_config(model.config.get_text_config(), longest, budget)
-        mixing = mixers.mixing_of(model)
+        with scorer.mode(training=False):
+            scorer.states(packing.tree([Example(np.arange(3))]))
     except Unsupported:
-        return ForwardPath(head=head)
-    if mixing:
-        return ForwardPath(packed=True, head=head, mixing=mixing)
-    return ForwardPath(packed=model.is_backend_compatible() and not model.config.is_encoder_decoder, head=head)
+        raise
+    except Exception:
+        return  # It has come to a kernel, or whatever else needs values, and was not refused on the way.
 
 
 def _bits(quantization: dict[str, Any]) -> int | None:

@@ -45,7 +45,7 @@ def mixing_of(model: Any) -> Mixing | None:
         return None
     usual = _USUAL_CHUNK if "linear_attention" in types else 1
     chunk = max(getattr(mixer, "chunk_size", usual) for mixer in found)
-    return Mixing(chunk, attends=bool(types & _ATTENDING) or any(map(_attends, _layers(model))))
+    return Mixing(chunk, attends=bool(types & _ATTENDING) or any(map(attends, _layers(model))))
 
 
 def find(model: Any) -> list[nn.Module]:
@@ -56,7 +56,7 @@ def find(model: Any) -> list[nn.Module]:
         for child in module.children():
             is_layer = isinstance(child, GradientCheckpointingLayer | nn.ModuleList | nn.ModuleDict)
             is_mixer = _convolves(child) or (is_hybrid and not _CACHES.isdisjoint(parameter_names(child)))
-            if is_mixer and not is_layer and not _attends(child):
+            if is_mixer and not is_layer and not attends(child):
                 yield child
             elif is_mixer or is_layer:
                 yield from inside(child)
@@ -71,7 +71,11 @@ def layer_shares(model: Any, found: Sequence[nn.Module]) -> tuple[float, float]:
     mixing = [*found, *(module for module in modules if _uses_attention_interface(module))]
     theirs = {weight for module in mixing for weight in module.parameters()}
     with_mlp = sum(any(len(whole_shape(one)) > 1 for one in set(layer.parameters()) - theirs) for layer in layers)
-    return sum(map(_attends, layers)) / len(layers), with_mlp / len(layers)
+    return sum(map(attends, layers)) / len(layers), with_mlp / len(layers)
+
+
+def attends(module: nn.Module) -> bool:
+    return any(map(_uses_attention_interface, module.modules()))
 
 
 def is_projection(module: nn.Module) -> bool:
@@ -103,10 +107,6 @@ def _layers(model: Any) -> list[nn.Module]:
 
 def _convolves(module: nn.Module) -> bool:
     return any(isinstance(part, nn.Conv1d) for part in module.modules())
-
-
-def _attends(module: nn.Module) -> bool:
-    return any(map(_uses_attention_interface, module.modules()))
 
 
 def _uses_attention_interface(module: nn.Module) -> bool:
