@@ -53,9 +53,10 @@ def read(request: Request, encoding: str) -> Iterator[Row]:
         records = chain(table.header_candidates(above), records)
     if _PREDICTIONS.match(start):
         records = ((place, list(map(_unguarded, cells))) for place, cells in records)
-    for row in table.rows(records, request):
-        if row.place.number >= first_line:
-            yield row._replace(mark=marks.pop(row.place.number, ()))
+    rows = table.rows(records, request)
+    if not request.streamed:
+        return rows
+    return (row._replace(mark=marks.pop(row.place.number, ())) for row in rows if row.place.number >= first_line)
 
 
 def guarded(text: str) -> str:

@@ -181,7 +181,7 @@ def _top_value(stream: _Stream, first: bool) -> Iterator[Row]:
         return
     inner = unwrap(value, request) if first and not stream.peek() else None
     if inner is None:
-        yield as_row(value, place)._replace(mark=mark)
+        yield _marked(as_row(value, place), mark)
     else:
         yield from (as_row(item, request.place(number, "row")) for number, item in enumerate(inner, 1))
 
@@ -195,10 +195,15 @@ def _array(stream: _Stream, opening_line: int, number: int) -> Iterator[Row]:
         if not start:
             raise UserError(f"{stream.place}: the file ends before its array does. Was it cut short?")
         try:
-            yield as_row(stream.value(MAX_ROW_CHARACTERS), place)._replace(mark=mark)
+            yield _marked(as_row(stream.value(MAX_ROW_CHARACTERS), place), mark)
         except RepeatedKeyError as problem:
             yield Row(place, {}, str(problem))
         except _Malformed as problem:
             # Inside an array there is no telling where the next row starts, so this can't be skipped.
             raise UserError(f"{place}: {problem}.") from None
     stream.advance(stream.position + 1)
+
+
+def _marked(row: Row, mark: Mark) -> Row:
+    """Only a stream's rows have marks, and the others are not worth a copy."""
+    return row._replace(mark=mark) if mark else row
