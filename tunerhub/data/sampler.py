@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from tunerhub import console
 from tunerhub.config.schema import TrainOptions
+from tunerhub.data.shuffling import permutation
 from tunerhub.errors import UserError
 
 
@@ -36,8 +37,7 @@ class Sampler:
         """The indices for a step, counted from 1. An epoch's last update takes what is left."""
         epoch, within = divmod(step - 1, self.steps_per_epoch)
         if self.shuffle and epoch != self._epoch:
-            # NumPy promises that RandomState, unlike Generator, gives the same numbers in every release.
-            self._order = np.random.RandomState([self.seed, epoch]).permutation(self.size)
+            self._order = permutation(self.size, [self.seed, epoch])
             self._epoch = epoch
         start = within // self.repeats * self.batch_size
         return self._order[start : start + self.batch_size]

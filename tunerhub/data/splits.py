@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunerhub.config.schema import DatasetOptions, Source
+from tunerhub.data.shuffling import permutation
 from tunerhub.data.stats import DataStats
 from tunerhub.data.store import Examples
 from tunerhub.errors import UserError
@@ -120,5 +121,4 @@ def weigh(examples: Examples, weights: Sequence[float]) -> Examples:
 
 
 def _shuffled(values: NDArray[np.int64]) -> NDArray[np.int64]:
-    # NumPy promises that RandomState, unlike Generator, gives the same numbers in every release.
-    return np.random.RandomState(0).permutation(values)
+    return values[permutation(len(values), seed=0)]

@@ -12,8 +12,8 @@ from tunerhub.errors import RunError, UserError
 Value = TypeVar("Value")
 
 
-def on_each(work: Callable[[], Value]) -> list[Value]:
-    """Every rank's result, by rank. If some fail, all raise the first one's error."""
+def on_each(work: Callable[[], Value], names_rank: bool = True) -> list[Value]:
+    """Every rank's result, by rank. If some fail, all raise the first one's error, which may say whose it is."""
     if ranks.size() == 1:
         return [work()]
     outcome: Value | UserError | RunError
@@ -25,7 +25,7 @@ def on_each(work: Callable[[], Value]) -> list[Value]:
     for rank, theirs in enumerate(ranks.gather(outcome)):
         if isinstance(theirs, UserError | RunError):
             kind = UserError if isinstance(theirs, UserError) else RunError
-            raise ranks.on_all(kind(f"rank {rank}: {theirs}") if rank else theirs)
+            raise ranks.on_all(kind(f"rank {rank}: {theirs}") if rank and names_rank else theirs)
         results.append(theirs)
     return results
 

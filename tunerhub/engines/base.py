@@ -31,6 +31,20 @@ class Stepped(NamedTuple):
     """Before clipping. If it isn't finite, nothing was updated."""
 
 
+class Rates:
+    """Scales the rate of each of an optimizer's groups from the one that it began with."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._peaks = [group["lr"] for group in optimizer.param_groups]
+
+    def set(self, factor: float) -> float:
+        """Returns the first group's, which is the one that is logged."""
+        for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
+            group["lr"] = peak * factor
+        return self._peaks[0] * factor
+
+
 class Engine(ABC):
     """Exists before the model is loaded, so that it can decide how that happens. All ranks make the same calls."""
 

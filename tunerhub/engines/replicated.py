@@ -10,7 +10,7 @@ from torch import Tensor, distributed, nn
 
 from tunerhub.distributed import ranks
 from tunerhub.engines import pieces
-from tunerhub.engines.base import Engine, Stepped
+from tunerhub.engines.base import Engine, Rates, Stepped
 from tunerhub.engines.footprint import trained_as
 from tunerhub.models import parts
 from tunerhub.optim.optimizers import Optimizer
@@ -44,7 +44,7 @@ class Replicated(Engine):
         self._experts = [weight for block in blocks for weight in block.parameters() if weight.requires_grad]
         # torch's fused optimizers take GradScaler's `found_inf`, and leave out an update without asking the host.
         self._skips_on_device = type(self.optimizer) in _FUSABLE and bool(self.optimizer.defaults["fused"])
-        self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self._rates = Rates(self.optimizer)
 
     def backward(self, loss: Tensor) -> None:
         (loss * self.loss_scale).backward()
@@ -59,8 +59,7 @@ class Replicated(Engine):
         if self.loss_scale != 1 and gradients:
             torch._foreach_div_(gradients, self.loss_scale)
         norm = _norm(gradients)
-        for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
-            group["lr"] = peak * factor
+        rate = self._rates.set(factor)
         if self._skips_on_device:
             self.optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
         if self._skips_on_device or norm.isfinite():
@@ -71,7 +70,7 @@ class Replicated(Engine):
         grad_norm = float(norm)  # Only here does the host wait, with the whole update queued.
         if math.isfinite(grad_norm):
             self.count_update()
-        return Stepped(self.peak_rates[0] * factor, grad_norm)
+        return Stepped(rate, grad_norm)
 
     def optimizer_state(self) -> Iterator[tuple[str, Any]]:
         yield from super().optimizer_state()

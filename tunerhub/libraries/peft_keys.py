@@ -14,7 +14,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
 _convert = conversion.convert_peft_adapter_state_dict_for_transformers
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 
 
 def converted(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -38,6 +38,6 @@ def misplaced(model: Any, tensors: dict[str, Tensor]) -> dict[str, str | None]:
 def _older_names(model: Any, key: str) -> Iterator[str]:
     for rule in get_model_conversion_mapping(model.get_base_model()):
         if isinstance(rule, WeightRenaming):
-            old, pattern = rule.reverse_transform().rename_source_key(key.removeprefix(_PREFIX))
+            old, pattern = rule.reverse_transform().rename_source_key(key.removeprefix(PREFIX))
             if pattern:
-                yield _PREFIX + old
+                yield PREFIX + old

@@ -16,6 +16,7 @@ from tunerhub import console
 from tunerhub.errors import UserError, cause, some
 from tunerhub.libraries import peft_keys
 from tunerhub.libraries.peft import name_layers
+from tunerhub.libraries.peft_keys import PREFIX
 from tunerhub.models import embeddings, parts, streaming
 from tunerhub.models.layout import Layout
 from tunerhub.models.source import ADAPTER_CONFIG
@@ -24,7 +25,6 @@ from tunerhub.tuners import rslora
 
 WEIGHTS = "adapter_model.safetensors"
 _ROWS = ".token_adapter.trainable_tokens_delta"
-_PREFIX = "base_model.model."
 _ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
@@ -58,7 +58,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 def write_weights(model: Any, tensors: dict[str, Tensor], folder: Path) -> None:
     """Under the keys by which stock peft finds each tensor's layer."""
     names = peft_keys.misplaced(model, tensors)
-    lost = [key.removeprefix(_PREFIX).partition(".lora_")[0] for key, name in names.items() if not name]
+    lost = [_adapted_layer(key) for key, name in names.items() if not name]
     if lost:
         console.warn(
             f"outside tunerhub, peft would open the result without the adapters of {some(dict.fromkeys(lost), 1)}. "
@@ -73,7 +73,7 @@ def translate_config(config: LoraConfig, layout: Layout, tensors: dict[str, Tens
     if layout == Layout():
         return
     if isinstance(config.target_modules, str):  # A pattern can't be translated, but the weights show what it matched.
-        adapted = {key.removeprefix(_PREFIX).partition(".lora_")[0] for key in tensors if ".lora_" in key}
+        adapted = {_adapted_layer(key) for key in tensors if ".lora_" in key}
         config.target_modules = adapted
     for option in ("target_modules", "exclude_modules", "modules_to_save"):
         names = getattr(config, option)
@@ -90,12 +90,12 @@ def translate_config(config: LoraConfig, layout: Layout, tensors: dict[str, Tens
 
 def swap_head(tensors: dict[str, Tensor], config: LoraConfig, model: PreTrainedModel) -> None:
     """For a language model's adapter on a classifier: what it had trained of its own head goes, and the new trains."""
-    for key in [key for key in tensors if key.startswith(f"{_PREFIX}lm_head.")]:
+    for key in [key for key in tensors if key.startswith(f"{PREFIX}lm_head.")]:
         del tensors[key]
     head = parts.head_modules(model)
     config.modules_to_save = sorted({*(config.modules_to_save or ()), *head})
     for name, module in head.items():
-        tensors |= {f"{_PREFIX}{name}.{key}": weight.detach() for key, weight in module.named_parameters()}
+        tensors |= {f"{PREFIX}{name}.{key}": weight.detach() for key, weight in module.named_parameters()}
 
 
 def fit_embeddings(tensors: dict[str, Tensor], config: LoraConfig, model: PreTrainedModel, folder: Path) -> None:
@@ -104,7 +104,7 @@ def fit_embeddings(tensors: dict[str, Tensor], config: LoraConfig, model: PreTra
     layers = embeddings.input_and_head(model)
     is_untied = embeddings.is_tied(model) and any(name.endswith(whole) for name in layers)
     for name, layer in layers.items():
-        stem = f"{_PREFIX}{name}"
+        stem = f"{PREFIX}{name}"
         matrix = layer.weight.detach()
         tensors.pop(f"{stem}.original_module.weight", None)  # What the trained copy has replaced.
         if f"{stem}.modules_to_save.weight" in tensors:
@@ -118,7 +118,7 @@ def fit_embeddings(tensors: dict[str, Tensor], config: LoraConfig, model: PreTra
         if is_untied and not name.endswith(whole) and f"{stem}.weight" in tensors and not config.ensure_weight_tying:
             config.modules_to_save = [*whole, name]
     if is_untied and config.ensure_weight_tying:  # A checkpoint holds the shared matrix under one of its names.
-        keys = [f"{_PREFIX}{name}.weight" for name in layers]
+        keys = [f"{PREFIX}{name}.weight" for name in layers]
         for key in tensors.keys() & keys:
             tensors |= {other: tensors[key] for other in keys if other not in tensors}
 
@@ -142,7 +142,7 @@ def take_rows(
     indices = (config.trainable_token_indices if config else None) or {}
     whole = tuple(config.modules_to_save or ()) if config else ()
     for name, layer in embedding_layers(model).items():
-        stem = f"{_PREFIX}{name}"
+        stem = f"{PREFIX}{name}"
         ids = _for_layer(indices, name) if isinstance(indices, dict) else indices
         delta = tensors.pop(f"{stem}{_ROWS}", None)
         if delta is not None:
@@ -156,7 +156,7 @@ def take_rows(
                 rows[name] = _changed_rows(tensors.pop(key), layer.weight, key) | rows.get(name, {})
     if model.get_output_embeddings() is not None and embeddings.is_tied(model) and not whole:
         head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
-        tensors.pop(f"{_PREFIX}{head}.weight", None)
+        tensors.pop(f"{PREFIX}{head}.weight", None)
     return rows
 
 
@@ -175,7 +175,7 @@ def load(model: Any, tensors: dict[str, Tensor], rows: dict[str, dict[int, Tenso
     older = {key: tensors.pop(key) for key in sorted(tensors.keys() - expected.keys())}
     tensors |= peft_keys.converted(model, older)
     for key in [key for key in expected if key.endswith(_ROWS)]:
-        layer = key.removeprefix(_PREFIX).removesuffix(_ROWS)
+        layer = key.removeprefix(PREFIX).removesuffix(_ROWS)
         ids = _for_layer(model.peft_config["default"].trainable_token_indices, layer)
         kept = rows.get(layer, {})
         fresh = expected[key].float().cpu()
@@ -193,6 +193,10 @@ def load(model: Any, tensors: dict[str, Tensor], rows: dict[str, dict[int, Tenso
         missed = set_peft_model_state_dict(model, tensors).unexpected_keys
     if missed:
         raise UserError(f"peft could not load {some(missed, 2)} of the adapter {path} into this architecture.")
+
+
+def _adapted_layer(key: str) -> str:
+    return key.removeprefix(PREFIX).partition(".lora_")[0]
 
 
 def _saved_name(key: str) -> str:

@@ -7,12 +7,11 @@ from dataclasses import replace
 from itertools import count, islice
 from typing import NamedTuple
 
-import numpy as np
-
 from tunerhub import console
 from tunerhub.data import readers
 from tunerhub.data.readers.request import Request
 from tunerhub.data.rows import Row, check_limits, column_key
+from tunerhub.data.shuffling import permutation
 from tunerhub.data.sources import Opened
 from tunerhub.data.stats import DataStats
 from tunerhub.data.stream.corpus import Corpus, Part, Shard
@@ -94,8 +93,7 @@ class Reader:
     def _order(self, passes: int) -> list[int]:
         if self._seed is None:
             return list(range(len(self._parts)))
-        # NumPy promises that RandomState, unlike Generator, gives the same numbers in every release.
-        return np.random.RandomState([*self._seed, passes]).permutation(len(self._parts)).tolist()
+        return permutation(len(self._parts), [*self._seed, passes]).tolist()
 
 
 class _Lane:

@@ -14,7 +14,7 @@ from tunerhub.config.schema import Settings
 from tunerhub.distributed import ranks
 from tunerhub.distributed.sharded import is_sharded, note_gathered_as, refuse_partial_state_dict
 from tunerhub.engines import pieces
-from tunerhub.engines.base import Engine, Stepped, Value
+from tunerhub.engines.base import Engine, Rates, Stepped, Value
 from tunerhub.engines.footprint import Sharding
 from tunerhub.engines.fsdp import in_step, loading, state
 from tunerhub.engines.fsdp.mesh import Mesh
@@ -74,7 +74,7 @@ class FullySharded(Engine):
         self._shards = {name: nn.Parameter(_own(weight)) for name, weight in self.trained.items()}
         self.optimizer = self.build_optimizer(optimizer, self._shards)
         self.max_grad_norm = max_grad_norm
-        self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self._rates = Rates(self.optimizer)
         in_blocks = {weight for block in parts.expert_blocks(model) for weight in block.parameters()}
         self._experts = {name for name, weight in self.trained.items() if weight in in_blocks}
         self._same_gradients = in_step.SameGradients(self._units) if ranks.size() > 1 else None
@@ -111,15 +111,14 @@ class FullySharded(Engine):
             torch._foreach_div_(gradients, self.loss_scale)
         own_norm = float(nn.utils.get_total_norm(gradients))
         norm = math.hypot(*ranks.gather(own_norm)[: self.sharding.ranks])  # Of one copy.
+        rate = self._rates.set(factor)
         if math.isfinite(norm):
-            for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
-                group["lr"] = peak * factor
             if self.max_grad_norm is not None:
                 nn.utils.clip_grads_with_norm_(self._shards.values(), self.max_grad_norm, torch.tensor(norm))
             self.optimizer.step()
             self.count_update()
         self.forget_gradients()
-        return Stepped(self.peak_rates[0] * factor, norm)
+        return Stepped(rate, norm)
 
     def forget_gradients(self) -> None:
         super().forget_gradients()

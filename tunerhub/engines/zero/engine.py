@@ -14,7 +14,7 @@ from tunerhub.compat.deepspeed_json import ZeroConfig
 from tunerhub.config.schema import Settings
 from tunerhub.distributed import ranks
 from tunerhub.distributed.sharded import is_sharded, refuse_partial_state_dict, whole_shape
-from tunerhub.engines.base import Engine, Stepped, Value
+from tunerhub.engines.base import Engine, Rates, Stepped, Value
 from tunerhub.engines.footprint import Sharding
 from tunerhub.engines.pieces import Piece, Stored
 from tunerhub.engines.zero import experts, partitioning, state
@@ -101,7 +101,7 @@ class Zero(Engine):
             partitioning.hold_borrowed_weights(root, model)
             refuse_partial_state_dict(model, self.name)
         self._idle = state.IdleWeights(self.zero, self.trained)
-        self.peak_rates = [group["lr"] for group in self.zero.optimizer.param_groups]
+        self._rates = Rates(self.zero.optimizer)
 
     def call(self, work: Callable[[], Value]) -> Value:
         # DeepSpeed turns off an autocast that surrounds it. Models ask transformers whether they must stay in step.
@@ -119,14 +119,13 @@ class Zero(Engine):
         self.engine.backward(loss * ranks.size())  # DeepSpeed averages over the ranks.
 
     def step(self, factor: float) -> Stepped:
-        for group, peak in zip(self.zero.optimizer.param_groups, self.peak_rates, strict=True):
-            group["lr"] = peak * factor
+        rate = self._rates.set(factor)
         with self._idle.held_still():
             self.engine.step()
         if not self.engine.was_step_applied():
-            return Stepped(self.peak_rates[0] * factor, math.nan)
+            return Stepped(rate, math.nan)
         self.count_update()
-        return Stepped(self.peak_rates[0] * factor, float(self.engine.get_global_grad_norm()))
+        return Stepped(rate, float(self.engine.get_global_grad_norm()))
 
     def whole(self, tensor: Tensor) -> Tensor:
         if tensor.requires_grad:

@@ -12,7 +12,7 @@ from tunerhub.data.examples import Example
 from tunerhub.data.stats import DataStats
 from tunerhub.data.store import Examples
 from tunerhub.data.store_files import Writer
-from tunerhub.distributed import ranks
+from tunerhub.distributed import ranks, sharing
 from tunerhub.errors import RunError, UserError
 from tunerhub.preprocessors.encoding import DataEncoder, EncodedRow, joined, write_rows
 from tunerhub.preprocessors.long_text import windows
@@ -73,19 +73,16 @@ def to_train_on(rows: Iterable[EncodedRow], length: int) -> Examples:
 
 def encode_together(encoder: DataEncoder, rows: list[Sourced], held_out: HeldOut) -> tuple[Examples, DataStats]:
     """Each rank encodes its share of the rows, and all get what one process would."""
-    own: tuple[list[EncodedRow], DataStats] | UserError | RunError
-    try:
+
+    def encode_own() -> tuple[list[EncodedRow], DataStats]:
         with faults_as_run_errors():
-            own = encoded(encoder, _own_share(rows))
-    except (UserError, RunError) as error:
-        own = error
+            return encoded(encoder, _own_share(rows))
+
     found: list[EncodedRow] = []
     stats = DataStats(rows=len(rows))
-    for part in ranks.gather(own):
-        if isinstance(part, UserError | RunError):
-            raise ranks.on_all(part)
-        found += part[0]
-        stats.add(part[1])
+    for share, its_stats in sharing.on_each(encode_own, names_rank=False):
+        found += share
+        stats.add(its_stats)
     return to_train_on(held_out.removed_from(found, stats), encoder.preprocessor.length), stats
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tunerhub.config.schema import Settings
+from tunerhub.data.shuffling import permutation
 from tunerhub.data.sources import adapted
 from tunerhub.data.stats import DataStats
 from tunerhub.data.store import Examples
@@ -139,5 +140,4 @@ class Strand:
     def _order(self, size: int, *numbers: int) -> NDArray[np.int64]:
         if self._seed is None:
             return np.arange(size)
-        # NumPy promises that RandomState, unlike Generator, gives the same numbers in every release.
-        return np.random.RandomState([*self._seed, *numbers]).permutation(size)
+        return permutation(size, [*self._seed, *numbers])
