@@ -8,10 +8,11 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 ON_RANKS = Path(__file__).parent / "distributed" / "on_ranks.py"
 TORCHRUN = ["-m", "torch.distributed.run"]
@@ -70,10 +71,19 @@ def completed(command, seconds=300, **options):
         return outcome(process, seconds)
 
 
-def run_cases(cases, ranks, seconds, **variables):
+@contextmanager
+def launch_folder(tmp_path_factory):
+    """For a launch that a module's tests share: a folder to work in, with a cache of its own."""
+    folder = tmp_path_factory.mktemp("ranks")
+    with chdir(folder), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(folder / ".cache"))
+        yield folder
+
+
+def run_cases(cases, ranks, seconds, python=sys.executable, flags=(), **variables):
     """In one launch of on_ranks.py. ONLY_CASES is a pattern, to launch just the cases of the tests that -k picks."""
     only = os.environ.get("ONLY_CASES", "")
     Path("cases.json").write_text(json.dumps({name: one for name, one in cases.items() if re.search(only, name)}))
-    command = [sys.executable, *TORCHRUN, f"--nproc-per-node={ranks}", ON_RANKS, "cases.json"]
+    command = [python, *TORCHRUN, f"--nproc-per-node={ranks}", *flags, ON_RANKS, "cases.json"]
     status, out, err = completed(command, seconds, **variables)
     assert status == 0, f"{out[-200:]}\n{err[-6000:]}"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from launching import ON_RANKS, TORCHRUN, TUNERHUB, completed, free_port, outcome, started
+from launching import TUNERHUB, free_port, launch_folder, outcome, run_cases, started
 from safetensors.torch import load_file
 from support import NO_REPORT, conversations, load, metrics, summary, weight_gap, write_rows
 from transformers import AutoModelForCausalLM
@@ -104,15 +104,10 @@ def all_cases():
 
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory, warm):
-    folder = tmp_path_factory.mktemp("saving")
-    with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(folder / ".cache"))
+    with launch_folder(tmp_path_factory) as folder:
         make_job()
         tunerhub.train(**case("alone"))
-        Path("cases.json").write_text(json.dumps(all_cases()))
-        command = [warm, *TORCHRUN, f"--nproc-per-node={len(RANKS)}", "--standalone", ON_RANKS, "cases.json"]
-        status, out, err = completed(command, 900, PYTHON_EXEC=warm)
-        assert status == 0, f"{out[-200:]}\n{err[-6000:]}"
+        run_cases(all_cases(), len(RANKS), 900, warm, ["--standalone"], PYTHON_EXEC=warm)
     return folder
 
 

@@ -1,6 +1,5 @@
 """Two ranks against one process, which other tests hold to the textbook. All the cases share one launch."""
 
-import contextlib
 import json
 import os
 import re
@@ -11,7 +10,7 @@ import pytest
 import torch
 from head_support import encoder, labelled, with_head
 from image_support import picture_rows, tiny_seeing_model
-from launching import ON_RANKS, run_cases
+from launching import ON_RANKS, launch_folder, run_cases
 from pair_support import feedback_rows, preference_rows
 from safetensors.torch import load_file, save_file
 from sampled_support import grpo, prompts, talkative_model
@@ -325,9 +324,7 @@ def all_cases():
 
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(folder / ".cache"))
+    with launch_folder(tmp_path_factory) as folder:
         make_models()
         make_data()
         run_cases(all_cases(), 2, 1200)

@@ -1,13 +1,12 @@
 """Adapters on fused experts on two ranks, against the textbook. All the cases share one launch."""
 
-import contextlib
 import json
 from pathlib import Path
 
 import pytest
 import torch
 from expert_support import ON_EXPERTS, mixture, stock_adapters
-from launching import run_cases
+from launching import launch_folder, run_cases
 from support import PLAIN_SGD, conversations, load, textbook, weight_gap, write_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("experts on ranks")]
@@ -36,9 +35,7 @@ OTHERS = {tuner: ("mixtral", PLAIN_SGD | {"tuner.type": tuner} | zero(3) | COUNT
 
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(folder / ".cache"))
+    with launch_folder(tmp_path_factory) as folder:
         for kind in LAYERS:
             mixture(kind, kind)
         rows = write_rows("rows.jsonl", ROWS)

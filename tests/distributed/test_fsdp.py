@@ -1,6 +1,5 @@
 """FSDP on four ranks and on two, against one process. tests/training/test_fsdp_alone.py holds it to the textbook."""
 
-import contextlib
 import json
 from pathlib import Path
 
@@ -38,7 +37,7 @@ from distributed.test_engines import (
     share_of_the_update,
     zero,
 )
-from launching import ON_RANKS, run_cases
+from launching import ON_RANKS, launch_folder, run_cases
 from support import load, summary, weight_gap
 
 import tunerhub
@@ -148,9 +147,7 @@ def cases_on_two():
 
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("fsdp")
-    with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(folder / ".cache"))
+    with launch_folder(tmp_path_factory) as folder:
         make_models()
         make_data()
         tiny_model(

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from launching import ON_RANKS, TORCHRUN, completed
+from launching import run_cases
 from pair_support import preference_rows
 from stream_support import STREAMED, numbered, shards
 from support import PLAIN_SGD, chat, conversations, load, summary, train, weight_gap, write_rows
@@ -44,9 +44,7 @@ def test_two_ranks_share_the_encoding_and_equal_one_process(llama, python):
         "bad": {"data": bad, "cfg": BASE | late},
     }
     named = {name: case | {"model": str(llama), "work_dir": name} for name, case in cases.items()}
-    Path("cases.json").write_text(json.dumps(named))
-    status, out, err = completed([python, *TORCHRUN, "--nproc-per-node=2", ON_RANKS, "cases.json"])
-    assert status == 0, f"{out[-200:]}\n{err[-6000:]}"
+    run_cases(named, 2, 300, python)
     outcomes = {
         name: {json.loads(Path(f"{name}.{rank}.json").read_text())["outcome"] for rank in (0, 1)} for name in cases
     }
