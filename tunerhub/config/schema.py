@@ -104,8 +104,8 @@ class Source(BaseOptions):
 
     name: str
     """A file, a folder, a glob or a hub id."""
-    subset: str | None = None
-    """A hub data set's subset, or a workbook's sheet."""
+    subset: str | list[str] | None = None
+    """A hub data set's subset, or a workbook's sheet. Several are read as one source."""
     split: str | None = None
     """The split, where the source has several. By default train, or for dataset.val validation, else test."""
     revision: str | None = None
@@ -118,12 +118,14 @@ class Source(BaseOptions):
     """Rows of this source to hold out, as dataset.val_size does for all of them."""
     limit: PositiveInt | None = None
     """Read only this many rows."""
+    sample: PositiveInt | None = None
+    """Take this many rows at random, any held-out ones included. A smaller source is repeated up to that number."""
     weight: PositiveFloat = 1.0
     """How often an epoch sees each row: 2 repeats them, 0.5 takes half. Streamed, its share of the examples."""
     image_folder: str | None = None
     """Where the relative paths of its images start. If that is relative too, it starts at the data file's folder."""
-    format: Literal["json", "csv", "text"] | None = None
-    """How to read a text file, where its content doesn't tell."""
+    format: Literal["json", "csv", "text", "lines"] | None = None
+    """How to read a text file, where its content doesn't tell. text is one document, and lines one for each line."""
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     """The text encoding, where it can't be recognised."""
 
@@ -137,6 +139,10 @@ class DatasetOptions(BaseOptions):
     """Training rows to hold out: a number, or a share below 1. The same rows whatever train.seed is."""
     val_fallback: Annotated[HeldOut, ON_RESUME] = 0
     """Takes the place of val_size if `val` has only training rows, as when both name a file with no splits."""
+    val_rounding: Literal["nearest", "down"] = "nearest"
+    """How a share to hold out becomes a number of rows. It is at least one."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Decides which rows are held out, and which a source's `sample` or `weight` takes."""
     limit: PositiveInt | None = None
     """Read at most this many rows of each source, for a quick trial."""
     max_dropped: Annotated[float, Field(ge=0, le=1), ON_RESUME] = 0.05
@@ -168,6 +174,8 @@ class PreprocessorOptions(BaseOptions):
     """What happens to a longer example."""
     ignore: Annotated[list[str], Mark.VERBATIM] = Field(default_factory=list)
     """Columns to train without, and keys of messages as `messages.KEY`. Others that nothing accounts for are errors."""
+    unused_columns: Literal["error", "warn"] = "error"
+    """warn trains without such columns, and names them. One that changes what a row means is still an error."""
     plugins: Annotated[dict[str, Choice], Slots("preprocessors", ("special_tokens",))] = Field(default_factory=dict)
     """Preprocessing plugins, in order. The key is the default type, and null removes one."""
 
@@ -186,14 +194,16 @@ class TrainOptions(BaseOptions):
     """Decides the adapter's first weights, the order of the rows, and dropout."""
     device: Annotated[str, ON_RESUME] = "auto"
     """A torch device, such as cpu or cuda:1. auto is the accelerator, if any; one that torch can't use is an error."""
-    max_epochs: Annotated[PositiveInt, IN_BUNDLE, ON_RESUME] = 1
-    """Passes over the data."""
+    max_epochs: Annotated[PositiveInt | PositiveFloat, IN_BUNDLE, ON_RESUME] = 1
+    """Passes over the data. A fraction of one is rounded up to a whole update."""
     max_steps: Annotated[PositiveInt | None, IN_BUNDLE, ON_RESUME] = None
     """Updates to make. Wins over max_epochs when set."""
     steps_per_epoch: Annotated[PositiveInt | None, IN_BUNDLE] = None
     """Cuts each epoch short after this many updates."""
     batch_size: Annotated[PositiveInt, IN_BUNDLE] = 16
     """Examples per update, over all ranks together. Left unset, it is at least one a rank."""
+    pack_length: Literal["auto"] | PositiveInt | None = None
+    """Makes batch_size count packs of examples, each of at most this many tokens; auto is the sequence length."""
     micro_batch_tokens: Annotated[Literal["auto"] | PositiveInt, IN_BUNDLE, ON_RESUME] = "auto"
     """The most tokens in a forward pass; auto follows the free memory. It doesn't change the objective."""
     shuffle: Annotated[bool, IN_BUNDLE] = True
@@ -210,6 +220,8 @@ class TrainOptions(BaseOptions):
     """Clip the gradient to this norm; null is no clipping."""
     optimizer: Annotated[Choice, Slot("optimizers", "adamw")]
     """The optimizer and its options."""
+    decay_norms_and_biases: bool = True
+    """false keeps weight decay off them, as transformers' Trainer does."""
     lr_scheduler: Annotated[Choice, Slot("lr_schedulers", "linear")]
     """How the learning rate moves after the warm-up."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1), IN_BUNDLE] = 0.03
@@ -218,6 +230,8 @@ class TrainOptions(BaseOptions):
     """The same in steps, or such as `2 epochs`. Wins over warmup_ratio when set."""
     warmup_curve: Annotated[WarmupCurve | None, IN_BUNDLE] = None
     """ModelScope's kind of warm-up, which scales a schedule that already runs. null rises from zero before it."""
+    warmup_as_transformers: bool = False
+    """Warm up as transformers' Trainer does: one step later, so that the first update has a rate of zero."""
     timeout: Annotated[PositiveFloat, ON_RESUME] = 600.0
     """Seconds to wait for other ranks during a step. One process never waits."""
     hooks: Annotated[dict[str, Choice], Slots("hooks", ("logging", "checkpoint", "evaluation", "report")), ON_RESUME]
