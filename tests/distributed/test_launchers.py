@@ -86,7 +86,7 @@ def test_config_counts_the_ranks_that_the_variables_ask_for(cli, llama, environm
 )
 def test_a_rank_knows_itself_under_any_launcher(environment, variables, local):
     environment(f"{variables} {MASTER}")
-    assert (launchers.identity(), launchers.local_rank(3), joining.planned_size()) == ((3, 4), local, 4)
+    assert (launchers.identity(), launchers.local_rank(3), launchers.planned_size()) == ((3, 4), local, 4)
 
 
 @pytest.mark.parametrize(

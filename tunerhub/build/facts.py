@@ -109,6 +109,7 @@ def inspect(asked: Asked, objects: Objects, resume: bool, must_find: bool, scori
     family_class, family_name = _family(asked, source)
     bundle = _read_bundle(source) if source and options.use_config else {}
     description: dict[str, Any] = {key: bundle.pop(key) for key in ("framework", "task", "pipeline") if key in bundle}
+    trains = not scoring and bool(asked.get("dataset.train") or objects.train_rows is not None)
     head = parts.head_kind(source.config | dict(options.config_overrides or {}) if source else {})
     return Facts(
         source=source,
@@ -119,6 +120,7 @@ def inspect(asked: Asked, objects: Objects, resume: bool, must_find: bool, scori
             from_python(f"the {family_name} family", family_class.defaults, Trust.DEFAULTS),
             Layer(BUNDLE, tuple(bundle.items()), Trust.BUNDLE),
             *_adapter_layers(source),
+            *(source.swift.layers(source.folders, trains) if source and options.use_config else ()),
             *(_column_layers(source) if source and scoring else ()),
         ],
         description=description,
@@ -190,7 +192,8 @@ def _adapter_layers(source: ModelSource | None) -> list[Layer]:
     if not (source and source.adapter):
         return []
     record = source.record()
-    kind = {"type": "qlora", "bits": record["bits"]} if record.get("bits") else {"type": "lora"}
+    bits = record.get("bits") or source.swift.bits
+    kind = {"type": "qlora", "bits": bits} if bits else {"type": "lora"}
     nodes = {"tuner": kind | lora.options_of(adapter_files.read_config(source.adapter.folder))}
     # The record may be a download, and these keys of a config make transformers fetch or run code.
     overrides = {

@@ -11,7 +11,7 @@ from tunerhub.config import values
 from tunerhub.config.layers import DEFAULT, Layer, Trust, from_python
 from tunerhub.config.merge import Problem, merge
 from tunerhub.config.tree import Section
-from tunerhub.distributed import joining
+from tunerhub.distributed import launchers
 from tunerhub.errors import UserError
 from tunerhub.runs.folder import RunFolder
 
@@ -56,7 +56,7 @@ class Asked:
 
 
 def peek(layers: Sequence[Layer], ranks: int | None = None) -> Asked:
-    ranks = ranks or joining.planned_size()
+    ranks = ranks or launchers.planned_size()
     translated = translate([*environment_layers(), *layers], ranks)
     merged = merge(translated.layers, translated.refused, forgiving=True)
     return Asked(layers, merged.root, merged.problems, ranks)

@@ -5,11 +5,13 @@ import io
 import os
 import signal
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 
 from tunerhub.cli.arguments import parse
+from tunerhub.compat.swift.table import TRAINING
 from tunerhub.cpu import allocator
 from tunerhub.errors import RunError, Stopped, UserError
 
@@ -20,22 +22,19 @@ _BROKEN_PIPE = 141  # As a shell reports SIGPIPE, which Windows lacks.
 def command() -> int:
     """What the script and `python -m tunerhub` run."""
     _choose_encodings()
-    if sys.argv[1:2] == ["train"]:
+    if sys.argv[1:2] == ["train"] or (sys.argv[1:2] == ["swift"] and set(sys.argv[2:3]) & set(TRAINING)):
         allocator.restart_without_cache()
     return main()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(sys.argv[1:] if argv is None else argv)
-    if "WORLD_SIZE" in os.environ or arguments.launch:
-        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Or a lost connection prints pages of C++ frames.
     from tunerhub import console  # --help and --version have exited by now, without waiting for rich.
 
     # Until training starts there is nothing to save, but the exit status and the clean-up should be the same.
     handlers = {number: signal.signal(number, _stop) for number in _STOP_SIGNALS}
     try:
-        module, function = arguments.handler.split(":")
-        getattr(_imported(f"tunerhub.cli.{module}"), function)(arguments)
+        dispatch(arguments)
         sys.stdout.flush()
     except (UserError, RunError) as error:
         console.error(str(error))
@@ -53,6 +52,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         for number, handler in handlers.items():
             signal.signal(number, handler)
     return 0
+
+
+def dispatch(arguments: Namespace) -> None:
+    if "WORLD_SIZE" in os.environ or arguments.launch:
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Or a lost connection prints pages of C++ frames.
+    module, function = arguments.handler.split(":")
+    getattr(_imported(f"tunerhub.cli.{module}"), function)(arguments)
 
 
 def _choose_encodings() -> None:

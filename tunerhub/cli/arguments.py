@@ -1,12 +1,14 @@
 """The commands and their flags. argparse, because `--cfg` and `--data` each take any number of values."""
 
 import argparse
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tunerhub import __version__
 from tunerhub.compat.modelscope import flags
+from tunerhub.compat.swift import table
 from tunerhub.distributed import launchers
 from tunerhub.errors import UserError, nearest
 from tunerhub.export import gguf
@@ -52,6 +54,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     return arguments
 
 
+def planned_ranks(arguments: argparse.Namespace) -> int | None:
+    """How many ranks the launch flags would start, where they are numbers."""
+    counts = [arguments.nproc_per_node or "1", arguments.nnodes or "1"]
+    return math.prod(map(int, counts)) if arguments.launch and all(map(str.isdecimal, counts)) else None
+
+
 def _take_launch_flags(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     """The flags for torchrun, and the other words, which each rank gets."""
     parser = argparse.ArgumentParser(prog=f"tunerhub {words[0]}", add_help=False, allow_abbrev=False)
@@ -80,9 +88,9 @@ def _parser() -> argparse.ArgumentParser:
     root.add_argument("--version", action="version", version=f"tunerhub {__version__}")
     commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    _run_arguments(
-        _command(commands, "train", "training:train", "fine-tune a model; with nothing named, the quickstart")
-    )
+    train = _command(commands, "train", "training:train", "fine-tune a model; with nothing named, the quickstart")
+    _run_arguments(train)
+    train.set_defaults(job=None)  # Another command may put what gives its layers here, in place of the flags'.
 
     config = _command(commands, "config", "training:config", "show the merged config, and which layer set each value")
     _run_arguments(config)
@@ -103,6 +111,8 @@ def _parser() -> argparse.ArgumentParser:
     _export_arguments(
         _command(commands, "export", "saved_models:export", "write a checked adapter or standalone model")
     )
+
+    _swift_arguments(_command(commands, "swift", "swift:swift", "run an ms-swift command line, with its defaults"))
 
     report = _command(commands, "report", "report:report", "write a run's report page, or one that compares runs")
     report.add_argument("runs", nargs="+", metavar="RUN", help="run folders")
@@ -182,7 +192,7 @@ def _decoding_arguments(add: Any) -> None:
 
 def _predict_arguments(command: argparse.ArgumentParser) -> None:
     add = _model_arguments(command)
-    add("--data", metavar="D", required=True, help="files, folders, globs or hub ids", **_SEVERAL)
+    add("--data", metavar="D", help="files, folders, globs or hub ids (the entries of dataset.val)", **_SEVERAL)
     add("--to", metavar="FILE", required=True, help="a new file that ends in .jsonl, .csv or .xlsx")
     _decoding_arguments(add)
     add("--seed", type=_count, default=0, metavar="S", help="with a row's number, it decides that row's sample (0)")
@@ -204,6 +214,7 @@ def _serve_arguments(command: argparse.ArgumentParser) -> None:
     add("models", nargs="+", metavar="MODEL", help="hub ids, model or adapter folders, runs or checkpoints")
     add("--host", default="127.0.0.1", metavar="H", help="any but the loopback needs TUNERHUB_API_KEY (127.0.0.1)")
     add("--port", type=_port, default=8000, metavar="P", help="0 takes a free one (8000)")
+    add("--names", metavar="NAME", help="what clients call each model (its folder's name)", **_SEVERAL)
     add("--base", metavar="M", help="the base of the adapters, where that has moved")
     add("--cfg", metavar="NODE=VALUE", help="set config nodes for all of them, such as model.dtype=bf16", **_SEVERAL)
 
@@ -219,6 +230,16 @@ def _export_arguments(command: argparse.ArgumentParser) -> None:
     add("--public", action="store_true", help="let everyone see that repository")
     add("--overwrite", action="store_true", help="replace an earlier export in the folder or the repository")
     add("--tolerance", type=_within(0, 100), metavar="GAP", help="the largest gap in logits that passes the check")
+
+
+def _swift_arguments(command: argparse.ArgumentParser) -> None:
+    command.epilog = "docs/swift.md lists what each flag becomes. --cfg NODE=VALUE sets any other node."
+    add = command.add_argument
+    add("command", choices=table.COMMANDS)
+    add(
+        "words", nargs=argparse.REMAINDER, metavar="FLAGS", help="ms-swift's flags, after any YAML or JSON file of them"
+    )
+    add("--print", action="store_true", help="run nothing, and write the job as a config or a command of tunerhub's")
 
 
 def _launch_arguments(command: argparse.ArgumentParser) -> None:

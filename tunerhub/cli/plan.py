@@ -13,8 +13,9 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from tunerhub import console
 from tunerhub.build.implied import completed
 from tunerhub.build.peek import peek
+from tunerhub.cli.arguments import planned_ranks
 from tunerhub.cli.output import columns, stdout
-from tunerhub.cli.training import layers_from, planned_ranks
+from tunerhub.cli.training import layers_from
 from tunerhub.commands.plan import Forecast, Hardware, forecast
 from tunerhub.commands.plan_advice import Nodes, advise
 from tunerhub.cpu import host

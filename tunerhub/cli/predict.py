@@ -14,6 +14,6 @@ from tunerhub.generation.samples import Decoding
 def predict(arguments: Namespace) -> None:
     sampling = Sampling(Decoding(arguments.max_new_tokens, arguments.temperature, arguments.top_p), arguments.seed)
     file = Path(arguments.to).expanduser()
-    request = to_file.Request(arguments.model, arguments.data, file, sampling, arguments.resume)
+    request = to_file.Request(arguments.model, arguments.data or (), file, sampling, arguments.resume)
     with redirect_stdout(sys.stderr):  # A plugin may print.
         to_file.predict(request, given_layers(arguments, {"model.base": arguments.base or None}))

@@ -33,7 +33,7 @@ def _run(arguments: Namespace, access: Access, listener: socket.socket) -> None:
 
     given = given_layers(arguments, {"model.base": arguments.base})
     with quiet_libraries():
-        served = open_models(arguments.models, given)
+        served = open_models(arguments.models, given, arguments.names)
         url = access.url(listener)
         console.say(f"serving {', '.join(model.name for model in served)}")
         console.say(f"the API is at {url}/v1, and a page to try them at {url}/. Ctrl-C stops the server.")

@@ -1,7 +1,6 @@
 """`tunerhub train` and `tunerhub config`."""
 
 import json
-import math
 import signal
 import sys
 from argparse import Namespace
@@ -14,6 +13,7 @@ from tunerhub.build.facts import Objects
 from tunerhub.build.implied import completed, user_layers
 from tunerhub.build.job import configure
 from tunerhub.build.peek import peek
+from tunerhub.cli.arguments import planned_ranks
 from tunerhub.cli.output import columns, stdout
 from tunerhub.cli.report import closing
 from tunerhub.commands.train import run_layers
@@ -53,7 +53,8 @@ def _stop_unless_explaining(number: int, frame: object) -> None:
 def train(arguments: Namespace) -> None:
     signal.signal(signal.SIGTERM, _stop_unless_explaining)
     with ranks.together():
-        result, answers = run_layers(layers_from(arguments), Objects(), arguments.resume)
+        given = arguments.job() if arguments.job else layers_from(arguments)
+        result, answers = run_layers(given, Objects(), arguments.resume)
     if not ranks.is_main():
         return
     closing(result)
@@ -61,12 +62,6 @@ def train(arguments: Namespace) -> None:
         stdout.print()
         for label, text in zip(("unseen prompt", "before", "after"), (quickstart.PROMPT, *answers), strict=True):
             stdout.print(Text.assemble((f"{label}: ".rjust(15), "bold"), printable(" ".join(text.split()))))
-
-
-def planned_ranks(arguments: Namespace) -> int | None:
-    """How many ranks the launch flags would start, where they are numbers."""
-    counts = [arguments.nproc_per_node or "1", arguments.nnodes or "1"]
-    return math.prod(map(int, counts)) if arguments.launch and all(map(str.isdecimal, counts)) else None
 
 
 def config(arguments: Namespace) -> None:

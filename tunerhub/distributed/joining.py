@@ -22,15 +22,6 @@ REMIND_SECONDS = 60.0
 QUIET_SECONDS = 10.0
 
 
-def planned_size() -> int:
-    """How many ranks a config is for. This is also asked where nothing is launched."""
-    size = os.environ.get("WORLD_SIZE", "")
-    if size.isdecimal():
-        return max(1, int(size))
-    outer = launchers.copies()
-    return outer.size if outer else 1
-
-
 def node() -> tuple[str, str | None]:
     """Equal for the ranks of one node. The second part is torchrun's or DeepSpeed's number for it."""
     return socket.gethostname(), os.environ.get("GROUP_RANK") or os.environ.get("CROSS_RANK")

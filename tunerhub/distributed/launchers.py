@@ -50,6 +50,15 @@ def copies() -> Copies | None:
     return None
 
 
+def planned_size() -> int:
+    """How many ranks a config is for. This is also asked where nothing is launched."""
+    size = os.environ.get("WORLD_SIZE", "")
+    if size.isdecimal():
+        return max(1, int(size))
+    outer = copies()
+    return outer.size if outer else 1
+
+
 def is_rank() -> bool:
     """Whether a launcher of ranks, rather than of nodes, started this process."""
     several = os.environ.get("WORLD_SIZE", "1") != "1"

@@ -21,13 +21,14 @@ PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json", "video_p
 # Enough to tell what a repository is and how to configure it. An adapter is small, so it comes whole.
 DESCRIBING_FILES = [
     *("config.json", "configuration.json", "generation_config.json", "tokenizer_config.json"),
-    *("adapter_config.json", "tunerhub.json", "chat_template.json"),
+    *("adapter_config.json", "tunerhub.json", "chat_template.json", "args.json"),
     *PROCESSOR_FILES,
 ]
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # What a model still works without, and what it then loses.
 _OPTIONAL_FILES = {
     "configuration.json": "any settings that it bundles are not used",
+    "args.json": "any system prompt that ms-swift trained it with is not used",
     **dict.fromkeys(PROCESSOR_FILES, "results get no copy of it"),
 }
 

@@ -2,9 +2,11 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tunerhub.compat.swift.checkpoint import SavedArguments
 from tunerhub.config.schema import ModelOptions
 from tunerhub.errors import UserError
 from tunerhub.hub import PROCESSOR_FILES, Location, locate
@@ -48,10 +50,19 @@ class ModelSource:
     named: Location
     """Whichever of the base and the adapter `model.name` named."""
 
+    @property
+    def folders(self) -> list[Path]:
+        """The adapter's, if there is one, and the base's."""
+        return [location.folder for location in (self.adapter, self.base) if location]
+
+    @cached_property
+    def swift(self) -> SavedArguments:
+        """What ms-swift noted, if it trained this model."""
+        return SavedArguments(self.folders[0])
+
     def file(self, name: str) -> Path | None:
         """A describing file: the adapter's if it has one, else the base's."""
-        folders = [location.folder for location in (self.adapter, self.base) if location]
-        return next((folder / name for folder in folders if (folder / name).is_file()), None)
+        return next((folder / name for folder in self.folders if (folder / name).is_file()), None)
 
     def processor_folder(self) -> Path:
         """The adapter's if it has a processor, else the base's."""
@@ -156,6 +167,9 @@ def _base_of(adapter: Location, moved_to: str | None, hub: str) -> Location:
     # peft's config can't say which hub it means. If its name has been edited since, the edit wins.
     if isinstance(on_hub, dict) and on_hub.get("in_peft") == name:
         name, revision = on_hub.get("name"), revision or on_hub.get("revision")
+    elif os.path.isabs(str(name)) and not os.path.isdir(str(name)):  # noqa: PTH112, PTH117
+        typed = SavedArguments(adapter.folder)
+        name, revision = (typed.base, typed.revision) if typed.base else (name, revision)
     try:
         return find_model(str(name), revision and str(revision), "the adapter's base model", adapter.hub or hub)
     except UserError as error:

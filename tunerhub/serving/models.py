@@ -34,9 +34,11 @@ class Served:
         return self.sampler.length_limit or _CONTEXT
 
 
-def open_models(typed: Sequence[str], given: Sequence[Layer]) -> list[Served]:
+def open_models(typed: Sequence[str], given: Sequence[Layer], names: Sequence[str] | None = None) -> list[Served]:
     """What can be refused of any of them is refused before the first one's weights load."""
-    names = names_of(typed)
+    names = names or names_of(typed)
+    if not len(typed) == len(names) == len(set(names)):
+        raise UserError(f"--names must give each of the {len(typed)} models a name of its own.")
     group: list[SharingModel] = []
     for model in typed:
         SharingModel(model, [*inherited_preprocessor(model, given, whole=False), *given], group).require_generation(

@@ -31,6 +31,7 @@ _DIGITS_THAT_EXCEL_DROPS = re.compile(r"0\d+|\d{16,}")
 class Request:
     model: str
     data: Sequence[str]
+    """With none, `dataset.val`."""
     to: Path
     sampling: Sampling
     resume: bool = False
@@ -119,7 +120,10 @@ def _same_day(progress: Progress) -> list[Layer]:
 def _survey(request: Request, predictor: Predictor, rows: _Rows) -> Survey:
     settings = predictor.saved.settings
     columns = predictor.columns()
-    opened = [sources.open_source(name, "val", columns, settings.hub, settings.dataset.limit) for name in request.data]
+    entries = request.data or settings.dataset.val
+    if not entries:
+        raise UserError("there are no rows to answer. Name them with --data.")
+    opened = [sources.open_source(entry, "val", columns, settings.hub, settings.dataset.limit) for entry in entries]
     survey = Survey(predictor)
     labels = predictor.saved.labels
     longest_scores = dict.fromkeys(labels.names, 1.2345678e-10) if labels else {}

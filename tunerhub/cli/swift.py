@@ -1,0 +1,110 @@
+"""`tunerhub swift`: an ms-swift command line, run as the command of ours that does the same job."""
+
+import os
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tunerhub import console, disk
+from tunerhub.cli import dispatch
+from tunerhub.cli.arguments import parse, planned_ranks
+from tunerhub.compat.swift import command_line, model, training, using
+from tunerhub.compat.swift.command_line import CommandLine
+from tunerhub.compat.swift.flags import Flags, Nodes
+from tunerhub.compat.swift.table import TRAINING
+from tunerhub.config import layers, yaml_text
+from tunerhub.config.layers import Layer, Trust
+from tunerhub.config.tree import escape, map_text
+from tunerhub.distributed import launchers
+from tunerhub.errors import UserError
+
+
+def swift(arguments: Namespace) -> None:
+    if {"-h", "--help"} & set(arguments.words):
+        arguments.parser.print_help()
+        return
+    line = command_line.parse([*arguments.words, *(["--print"] if arguments.print else [])])
+    for name, value in line.environment.items():
+        os.environ.setdefault(name, value)
+    flags = Flags(arguments.command, line.words)
+    os.environ.update(model.secrets(flags))
+    if flags.command in TRAINING:
+        _train(line, flags, ["swift", flags.command, *arguments.words])
+    else:
+        _use(line, flags)
+
+
+def _train(line: CommandLine, flags: Flags, argv: list[str]) -> None:
+    train = parse(["train"])
+    ranks = planned_ranks(train) if train.launch else launchers.planned_size()
+    if ranks is None:
+        raise UserError("NPROC_PER_NODE and NNODES must be numbers here, since the batch size counts the processes.")
+    nodes = training.job(flags, ranks)
+    output = training.OutputFolder(flags)
+    notes = flags.close()
+    if line.prints:
+        _say(notes)
+        _print_job(line, nodes | {"train.work_dir": str(output.choose())}, train.launch, bool(output.resumed))
+        return
+    # With a launcher, each rank comes here again.
+    vars(train).update(for_ranks=argv, job=partial(_layers, line, nodes, output, notes), resume=bool(output.resumed))
+    dispatch(train)
+
+
+def _layers(line: CommandLine, nodes: Nodes, output: training.OutputFolder, notes: list[str]) -> list[Layer]:
+    """All ranks call this together, and get one folder. After a launcher's restart, that is the one that they had."""
+    from tunerhub.distributed import ranks
+    from tunerhub.runs import restarts
+    from tunerhub.runs.folder import RunFolder
+
+    _say(notes)
+    newest, chosen = ranks.on_main(lambda: (output.newest(), output.choose()))
+    folder = newest if newest and not output.resumed and restarts.is_restart(RunFolder(newest)) else chosen
+    job = layers.from_python("ms-swift's flags", nodes | {"train.work_dir": folder}, Trust.LITERAL)
+    return [job, layers.from_command_line(line.cfg)]
+
+
+def _print_job(line: CommandLine, nodes: Nodes, launch: list[str], resumes: bool) -> None:
+    """What no config can hold is in a comment."""
+    if line.cfg:
+        raise UserError("--print writes only what the flags say. Leave --cfg out, and give it to `tunerhub train`.")
+    words = ["tunerhub", "train", "FILE", *launch, *(["--resume"] if resumes else [])]
+    print(f"# Run it with: {console.command_line(*words)}")
+    if line.environment:
+        print(f"# The variables of ENV are not in it: {', '.join(map(repr, line.environment))}")
+    print(yaml_text.dump(map_text(_nested(nodes), escape)), end="")
+
+
+def _nested(nodes: Nodes) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for node, value in nodes.items():
+        *parents, key = node.split(".")
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[key] = value
+    return {key: tree[key] for key in ("hub", "model", "dataset", "preprocessor", "tuner", "trainer", "train")}
+
+
+def _use(line: CommandLine, flags: Flags) -> None:
+    command = using.command(flags)
+    _say(flags.close())
+    argv = [*command.argv(), *line.cfg]
+    if line.prints:
+        print(console.command_line("tunerhub", *argv))
+        return
+    os.environ.update(command.secrets)
+    if command.results:
+        _make_folder(command.results.parent)
+    dispatch(parse(argv))
+
+
+def _make_folder(folder: Path) -> None:
+    with disk.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def _say(notes: list[str]) -> None:
+    for note in notes:
+        console.note(note)

@@ -1,0 +1,110 @@
+"""The flags that say how a model is loaded and how its prompts are written, for training and for using it alike."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from tunerhub import hub
+from tunerhub.compat.swift import templates
+from tunerhub.compat.swift.flags import Flags, Nodes, json_object, switch
+from tunerhub.compat.swift.table import DTYPES
+from tunerhub.errors import UserError
+from tunerhub.hub.names import HUGGING_FACE, MODELSCOPE
+from tunerhub.textfile import read_text
+
+_IMAGE_SIZES = ("MIN_PIXELS", "IMAGE_MAX_TOKEN_NUM", "IMAGE_MIN_TOKEN_NUM", "IMAGE_FACTOR", "MAX_NUM", "INPUT_SIZE")
+_KNOWN_KWARGS = ("MAX_PIXELS", "ROOT_IMAGE_DIR", *_IMAGE_SIZES)
+
+
+def hub_name(flags: Flags) -> str:
+    try:
+        by_variable = switch(os.environ.get("USE_HF") or "0")
+    except ValueError as error:
+        flags.refuse("USE_HF", str(error))
+        by_variable = False
+    return HUGGING_FACE if flags["use_hf"] or by_variable else MODELSCOPE
+
+
+def secrets(flags: Flags) -> dict[str, str]:
+    """As the variables that hold them, so that no config does."""
+    variable = "HF_TOKEN" if hub_name(flags) == HUGGING_FACE else "MODELSCOPE_API_TOKEN"
+    return {variable: flags["hub_token"]} if flags["hub_token"] else {}
+
+
+def loading(flags: Flags) -> Nodes:
+    nodes = {"hub": hub_name(flags), **flags.nodes("model_revision")}
+    mixed = [name for name in ("bf16", "fp16") if flags.has(name) and flags[name]]
+    if len(mixed) > 1:
+        flags.refuse("fp16", "--bf16 is true too")
+    dtype = mixed[0] if mixed else DTYPES.get(flags["torch_dtype"] or flags["bnb_4bit_compute_dtype"])
+    if dtype:
+        nodes["model.dtype"] = dtype
+    if flags["device_map"]:
+        nodes |= _device_map(flags)
+    if flags["rope_scaling"] and "factor" not in flags["rope_scaling"]:
+        flags.refuse("rope_scaling", "give its `factor` too")
+    elif flags["rope_scaling"]:
+        nodes["model.config_overrides"] = {"rope_scaling": flags["rope_scaling"]}
+    return nodes
+
+
+def _device_map(flags: Flags) -> Nodes:
+    given = flags["device_map"]
+    if given.partition(":")[0] in ("cpu", "cuda", "mps", "npu"):
+        return {"train.device": given}
+    try:
+        return {"model.device_map": given if given.isidentifier() else json_object(given)}
+    except ValueError as error:
+        flags.refuse("device_map", str(error))
+        return {}
+
+
+def quantisation(flags: Flags) -> Nodes:
+    if flags.has("quant_method") != flags.has("quant_bits"):
+        flags.refuse("quant_method" if flags.has("quant_method") else "quant_bits", "it takes both of that pair")
+    is_whole = flags["quant_method"] and flags["quant_bits"]
+    return {"tuner.type": "qlora", "tuner.bits": int(flags["quant_bits"])} if is_whole else {}
+
+
+def prompts(flags: Flags, generates: bool) -> Nodes:
+    nodes = _template(flags) if flags["template"] else {}
+    if generates:  # A model that can answer either way does so without reasoning.
+        nodes["preprocessor.template_kwargs.enable_thinking"] = flags.get("enable_thinking", False)
+    system = flags["system"]
+    if system is not None:
+        try:
+            text = read_text(Path(system).expanduser()) if system.endswith(".txt") else system.replace("\\n", "\n")
+            nodes["preprocessor.system"] = text
+        except UserError as error:
+            flags.refuse("system", str(error).removesuffix("."))
+    return nodes | _images(flags)
+
+
+def _template(flags: Flags) -> Nodes:
+    def folders() -> Iterator[Path]:
+        """A hub is asked only where the name alone doesn't settle it."""
+        for name in filter(None, (flags["model"], *flags["adapters"])):
+            revision = flags["model_revision"] if name == flags["model"] else None
+            folder = hub.locate(name, revision, "--model", hub_name(flags)).folder
+            yield from (folder, folder / "model")
+
+    try:
+        return templates.nodes(flags["template"], folders())
+    except templates.NoSuchTemplate as error:
+        flags.refuse("template", f"{error} in its place")
+        return {}
+
+
+def _images(flags: Flags) -> Nodes:
+    for key in flags["model_kwargs"] or ():
+        if key.upper() not in _KNOWN_KWARGS:
+            flags.refuse("model_kwargs", f"tunerhub has no setting for {key!r}")
+    for name in filter(flags.variable, _IMAGE_SIZES):
+        flags.refuse(name, "an image's size is the model's own, or at most MAX_PIXELS (Qwen3-VL has 1,024 to a token)")
+    limits = [flags["max_pixels"]] if flags["max_pixels"] else []
+    variable = flags.variable("MAX_PIXELS")
+    if variable and variable.isdecimal():
+        limits.append(int(variable))
+    elif variable:
+        flags.refuse("MAX_PIXELS", f"expected a whole number, but got {variable!r}")
+    return {"preprocessor.max_pixels": min(limits)} if limits else {}
