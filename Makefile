@@ -16,7 +16,7 @@ CORE := \
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install quickstart test test-fast test-oldest test-oldest-libraries check-gpu lint docs bench bench-answers bench-data bench-memory
-.PHONY: bench-trl bench-grpo bench-grpo-learning bench-distill bench-classify bench-images
+.PHONY: bench-trl bench-swift bench-grpo bench-grpo-learning bench-distill bench-classify bench-images
 .PHONY: bench-hybrids bench-experts bench-saving bench-streaming
 
 # Fills the target's folder, at the versions in the file $(1). Python's own pip takes twice as long. torch goes first
@@ -76,6 +76,9 @@ bench-data: install
 
 bench-trl: install
 	$(BIN)/python benchmarks/against_trl.py $(OPTIONS)
+
+bench-swift: install
+	$(BIN)/python benchmarks/against_swift.py $(SAMPLES) $(OPTIONS)
 
 bench-grpo: install
 	$(BIN)/python benchmarks/grpo_speed.py $(SAMPLES) $(OPTIONS)

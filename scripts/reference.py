@@ -1,4 +1,4 @@
-"""Writes docs/options.md and configs/schema.json from the options that the code declares. `make docs` runs it."""
+"""Writes docs/options.md, configs/schema.json and the tables of docs/swift.md from the code. `make docs` runs it."""
 
 import inspect
 import json
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
+import swift_flags
 from pydantic import BaseModel, TypeAdapter
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
@@ -167,7 +168,12 @@ def spelt(value: Any, indent: str = "") -> str:
 
 def files() -> dict[Path, str]:
     schema = spelt(SchemaWriter().whole()) + "\n"
-    return {ROOT / "docs" / "options.md": page(), ROOT / "configs" / "schema.json": schema}
+    swift = ROOT / "docs" / "swift.md"
+    return {
+        ROOT / "docs" / "options.md": page(),
+        ROOT / "configs" / "schema.json": schema,
+        swift: swift_flags.completed(swift.read_text("utf-8")),
+    }
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ class Objects:
 class Scoring:
     """A job that measures a saved model, and doesn't train it."""
 
-    data: Sequence[str]
+    data: Sequence[str | Source]
     """With none, the validation rows of the model's run."""
     trainer: dict[str, Any]
     """The `trainer` node of that run, if it may be used."""

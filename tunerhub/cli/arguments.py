@@ -192,7 +192,7 @@ def _decoding_arguments(add: Any) -> None:
 
 def _predict_arguments(command: argparse.ArgumentParser) -> None:
     add = _model_arguments(command)
-    add("--data", metavar="D", help="files, folders, globs or hub ids (the entries of dataset.val)", **_SEVERAL)
+    add("--data", metavar="D", required=True, help="files, folders, globs or hub ids", **_SEVERAL)
     add("--to", metavar="FILE", required=True, help="a new file that ends in .jsonl, .csv or .xlsx")
     _decoding_arguments(add)
     add("--seed", type=_count, default=0, metavar="S", help="with a row's number, it decides that row's sample (0)")
@@ -235,7 +235,7 @@ def _export_arguments(command: argparse.ArgumentParser) -> None:
 def _swift_arguments(command: argparse.ArgumentParser) -> None:
     command.epilog = "docs/swift.md lists what each flag becomes. --cfg NODE=VALUE sets any other node."
     add = command.add_argument
-    add("command", choices=table.COMMANDS)
+    add("command", choices=table.COMMANDS, metavar="COMMAND", help=", ".join(table.COMMANDS))
     add(
         "words", nargs=argparse.REMAINDER, metavar="FLAGS", help="ms-swift's flags, after any YAML or JSON file of them"
     )

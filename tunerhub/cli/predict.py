@@ -5,7 +5,7 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from tunerhub.cli.flags import given_layers
+from tunerhub.cli.flags import data_entries, given_layers
 from tunerhub.commands.predict import to_file
 from tunerhub.commands.predict.predictor import Sampling
 from tunerhub.generation.samples import Decoding
@@ -14,6 +14,6 @@ from tunerhub.generation.samples import Decoding
 def predict(arguments: Namespace) -> None:
     sampling = Sampling(Decoding(arguments.max_new_tokens, arguments.temperature, arguments.top_p), arguments.seed)
     file = Path(arguments.to).expanduser()
-    request = to_file.Request(arguments.model, arguments.data or (), file, sampling, arguments.resume)
+    request = to_file.Request(arguments.model, data_entries(arguments.data), file, sampling, arguments.resume)
     with redirect_stdout(sys.stderr):  # A plugin may print.
         to_file.predict(request, given_layers(arguments, {"model.base": arguments.base or None}))

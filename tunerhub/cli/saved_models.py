@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tunerhub import console, disk
-from tunerhub.cli.flags import given_layers
+from tunerhub.cli.flags import data_entries, given_layers
 from tunerhub.cli.output import columns, stdout
 from tunerhub.commands import evaluate as evaluating
 from tunerhub.commands import export as exporting
@@ -30,7 +30,7 @@ def evaluate(arguments: Namespace) -> None:
         raise UserError(f"--predictions {file} must be a new file in a folder that can be written to.")
     request = evaluating.Request(
         arguments.model,
-        data=arguments.data or (),
+        data=data_entries(arguments.data or ()),
         metrics=[name for given in arguments.metrics or () for name in given.split(",") if name],
         baseline=arguments.baseline,
         base=arguments.base,

@@ -14,6 +14,7 @@ from tunerhub.build.implied import completed, user_layers
 from tunerhub.build.job import configure
 from tunerhub.build.peek import peek
 from tunerhub.cli.arguments import planned_ranks
+from tunerhub.cli.flags import data_entries
 from tunerhub.cli.output import columns, stdout
 from tunerhub.cli.report import closing
 from tunerhub.commands.train import run_layers
@@ -38,6 +39,8 @@ def layers_from(arguments: Namespace) -> list[Layer]:
     flags = []
     for flag, node in _SHORTHANDS.items():
         value = getattr(arguments, flag)
+        if isinstance(value, list):
+            value = data_entries(value)
         if value is not None:
             flags.append(layers.from_python(f"--{flag.replace('_', '-')}", {node: value}, Trust.LITERAL))
     flags += [from_flag(flag, value) for flag, value in arguments.modelscope]

@@ -11,7 +11,7 @@ from tunerhub.build.teacher import TEACHER, fingerprint, load_readout, open_teac
 from tunerhub.build.trainer_choice import check_examples
 from tunerhub.commands import baseline
 from tunerhub.config.layers import Layer, Trust, from_python
-from tunerhub.config.schema import DatasetOptions
+from tunerhub.config.schema import DatasetOptions, Source
 from tunerhub.config.tree import flattened
 from tunerhub.data.store import Examples
 from tunerhub.errors import UserError
@@ -35,7 +35,7 @@ _READING = (*COLUMN_OPTIONS, "type", "plugins")
 @dataclass(frozen=True)
 class Request:
     model: str
-    data: Sequence[str] = ()
+    data: Sequence[str | Source] = ()
     """With none, the validation rows of the model's run."""
     metrics: Sequence[str] = ()
     baseline: bool = False

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
+from pydantic import BaseModel
 
 from tunerhub.config import yaml_text
 from tunerhub.config.yaml_text import Typed
@@ -86,6 +87,8 @@ def from_python(source: str, tree: Mapping[str, Any], trust: Trust = Trust.USER)
 def _plain(value: Any) -> Any:
     if isinstance(value, DictConfig | ListConfig):
         return OmegaConf.to_container(value)
+    if isinstance(value, BaseModel):
+        return value.model_dump(exclude_unset=True)
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -96,7 +96,7 @@ class ModelOptions(BaseOptions):
     trust_remote_code: bool = False
     """Allow the model's repository to run its own Python."""
     use_config: Annotated[bool, ON_RESUME] = True
-    """false skips the model's bundled configuration.json."""
+    """false skips the model's bundled configuration.json, and the args.json that ms-swift saves."""
 
 
 class Source(BaseOptions):

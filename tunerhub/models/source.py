@@ -168,8 +168,7 @@ def _base_of(adapter: Location, moved_to: str | None, hub: str) -> Location:
     if isinstance(on_hub, dict) and on_hub.get("in_peft") == name:
         name, revision = on_hub.get("name"), revision or on_hub.get("revision")
     elif os.path.isabs(str(name)) and not os.path.isdir(str(name)):  # noqa: PTH112, PTH117
-        typed = SavedArguments(adapter.folder)
-        name, revision = (typed.base, typed.revision) if typed.base else (name, revision)
+        name, revision = SavedArguments(adapter.folder).base() or (name, revision)
     try:
         return find_model(str(name), revision and str(revision), "the adapter's base model", adapter.hub or hub)
     except UserError as error:

@@ -17,6 +17,7 @@ from tunerhub.commands.predict.predictor import ERROR, PREDICTION, Outcome, Pred
 from tunerhub.commands.predict.progress import Progress
 from tunerhub.commands.predict.survey import Asked, Survey, Tally, with_outcome
 from tunerhub.config.layers import Layer, Trust, from_python
+from tunerhub.config.schema import Source
 from tunerhub.data import sources, writers
 from tunerhub.data.readers.workbook import Shown
 from tunerhub.errors import RunError, UserError
@@ -30,8 +31,7 @@ _DIGITS_THAT_EXCEL_DROPS = re.compile(r"0\d+|\d{16,}")
 @dataclass(frozen=True)
 class Request:
     model: str
-    data: Sequence[str]
-    """With none, `dataset.val`."""
+    data: Sequence[str | Source]
     to: Path
     sampling: Sampling
     resume: bool = False
@@ -120,10 +120,7 @@ def _same_day(progress: Progress) -> list[Layer]:
 def _survey(request: Request, predictor: Predictor, rows: _Rows) -> Survey:
     settings = predictor.saved.settings
     columns = predictor.columns()
-    entries = request.data or settings.dataset.val
-    if not entries:
-        raise UserError("there are no rows to answer. Name them with --data.")
-    opened = [sources.open_source(entry, "val", columns, settings.hub, settings.dataset.limit) for entry in entries]
+    opened = [sources.open_source(name, "val", columns, settings.hub, settings.dataset.limit) for name in request.data]
     survey = Survey(predictor)
     labels = predictor.saved.labels
     longest_scores = dict.fromkeys(labels.names, 1.2345678e-10) if labels else {}

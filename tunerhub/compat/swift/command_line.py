@@ -15,7 +15,7 @@ from tunerhub.errors import UserError, brief
 
 KNOWN = {*TRANSLATED, *MACHINERY, *REFUSED}
 _CONFIG_FILES = (".yaml", ".yml", ".json")
-_ANY = FieldInfo.from_annotation(Any)  # type: ignore[arg-type]
+_ANY = FieldInfo.from_annotation(Any)
 
 
 @dataclass

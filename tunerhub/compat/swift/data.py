@@ -24,6 +24,8 @@ def training_data(flags: Flags, validates: bool) -> Nodes:
     train = sources(flags, "dataset")
     if not train:
         flags.refuse("dataset", "it is needed, and names the data to train on")
+    if flags["load_data_args"]:
+        flags.refuse("load_data_args", "training reads the data that this command line names")
     nodes: Nodes = {"dataset.train": train}
     if validates and flags["val_dataset"]:
         nodes["dataset.val"] = sources(flags, "val_dataset")
@@ -110,7 +112,7 @@ def _exists(text: str) -> bool:
 
 def _stream(flags: Flags, entries: list[Entry]) -> Nodes:
     """ms-swift reads its sources one after the other, unless it is told their shares. We always mix them."""
-    shares = flags.numbers("interleave_prob") or [entry.get("limit") for entry in entries]
+    shares = flags.numbers("interleave_prob") or [entry.get("limit", 0) for entry in entries]
     if len(shares) != len(entries) or (len(entries) > 1 and not all(shares)):
         flags.refuse("interleave_prob", "streamed sources are mixed, so give each one's share in this flag")
     elif len(entries) > 1:

@@ -61,15 +61,17 @@ def _device_map(flags: Flags) -> Nodes:
 
 def quantisation(flags: Flags) -> Nodes:
     if flags.has("quant_method") != flags.has("quant_bits"):
-        flags.refuse("quant_method" if flags.has("quant_method") else "quant_bits", "it takes both of that pair")
+        flags.refuse(
+            "quant_method" if flags.has("quant_method") else "quant_bits", "--quant_method and --quant_bits go together"
+        )
     is_whole = flags["quant_method"] and flags["quant_bits"]
     return {"tuner.type": "qlora", "tuner.bits": int(flags["quant_bits"])} if is_whole else {}
 
 
 def prompts(flags: Flags, generates: bool) -> Nodes:
     nodes = _template(flags) if flags["template"] else {}
-    if generates:  # A model that can answer either way does so without reasoning.
-        nodes["preprocessor.template_kwargs.enable_thinking"] = flags.get("enable_thinking", False)
+    if generates:
+        nodes[templates.THINKING] = flags.get("enable_thinking", False)
     system = flags["system"]
     if system is not None:
         try:

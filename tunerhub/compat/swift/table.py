@@ -28,6 +28,7 @@ _OF_ALL = {
     "use_hf": Flag(bool, False, "hub", "Or `USE_HF=1`. Without either, ids are ModelScope's."),
     "hub_token": Flag(str, None, "HF_TOKEN", "Or `MODELSCOPE_API_TOKEN`. It is never printed or saved."),
     "load_args": Flag(bool, None, "model.use_config", "`args.json` is read, except in training"),
+    "load_data_args": Flag(bool, False, "tunerhub eval", "For `infer`, the validation rows of a tunerhub run"),
     "torch_dtype": Flag(tuple(DTYPES), None, "model.dtype"),
     "bnb_4bit_compute_dtype": Flag(tuple(DTYPES), None, "model.dtype", "Unless another flag names the precision"),
     "device_map": Flag(str, None, "model.device_map"),
@@ -182,10 +183,9 @@ _OF_RLHF = {
     "lmbda": Flag(float, 0.5, "trainer.on_policy"),
 }
 _OF_SAVED_MODELS = {"merge_lora": Flag(bool, False, "--merge")}
-_OF_INFER = {
+_OF_ANSWERS = {
     "result_path": Flag(str, None, "--to"),
-    "val_dataset_sample": Flag(int, None, "dataset.val", "The source's `sample`"),
-    "load_data_args": Flag(bool, False, "tunerhub eval", "The validation rows of a tunerhub run"),
+    "val_dataset_sample": Flag(int, None, "--data", "The source's `sample`"),
     "metric": Flag(("acc", "rouge"), None, "tunerhub eval"),
 }
 _OF_DEPLOY = {
@@ -205,7 +205,7 @@ BY_COMMANDS = {
     TRAINING: _OF_TRAINING,
     ("rlhf",): _OF_RLHF,
     (*ANSWERING, "export"): _OF_SAVED_MODELS,
-    ("infer",): _OF_INFER,
+    ANSWERING: _OF_ANSWERS,
     ("deploy",): _OF_DEPLOY,
     ("export",): _OF_EXPORT,
 }

@@ -7,6 +7,9 @@ from typing import Any
 
 from tunerhub.textfile import read_json_object, read_text
 
+THINKING = "preprocessor.template_kwargs.enable_thinking"
+"""ms-swift asks for no reasoning by default, of a model that can answer either way."""
+
 _CHATML = "<|im_start|>"
 # For the names that match, what any chat template of that family has in it.
 _MARKERS = {

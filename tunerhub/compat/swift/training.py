@@ -69,6 +69,10 @@ def _loss_scale(flags: Flags, method: str, is_text: bool) -> Nodes:
     return {}
 
 
+def timestamp() -> str:
+    return f"{datetime.datetime.now():%Y%m%d-%H%M%S}"
+
+
 class OutputFolder:
     """`--output_dir`, in which each run gets a folder of its own. A run that resumes keeps the one that it has."""
 
@@ -86,7 +90,7 @@ class OutputFolder:
         if self.resumed:
             return self.resumed
         number = max(self._versions(), default=-1) + 1
-        return self.path / f"v{number}-{datetime.datetime.now():%Y%m%d-%H%M%S}" if self.has_versions else self.path
+        return self.path / f"v{number}-{timestamp()}" if self.has_versions else self.path
 
     def _versions(self) -> dict[int, Path]:
         return {int(found[1]): path for path in self.path.glob("v*") if (found := _VERSION.match(path.name))}

@@ -100,7 +100,7 @@ REFUSED_GROUPS = {
     """,
     "tunerhub has no decision models or rerankers": """
         decision_drop_instructions=0 decision_subsample_options=0 decision_state_as_text=0 decision_shuffle_fields
-        reranker_use_activation
+        reranker_use_activation=true
     """,
     "ranks share a job by data, ZeRO or FSDP, and torchrun starts them": """
         sequence_parallel_size=1 deepspeed_autotp_size parallelism_config accelerator_config fsdp_config use_ray
@@ -133,8 +133,9 @@ REFUSED_GROUPS = {
         chord_sft_dataset chord_sft_per_device_train_batch_size chord_enable_phi_function chord_mu_warmup_steps
         chord_mu_decay_steps chord_mu_peak chord_mu_valley teacher_kl_coef advantage_reweight
         rlsd_lambda rlsd_reweight_clip_range rlsd_lambda_warmup_steps rlsd_lambda_decay_steps rlsd_negative_only
-        sdar_loss_coef=0 sdar_gate_beta fipo_decay_rate fipo_clip_range fipo_clip_high_only fipo_safety_threshold
-        rollout_importance_sampling_mode rollout_importance_sampling_threshold off_policy_sequence_mask_delta
+        sdar_loss_coef=0 sdar_gate_beta fipo_decay_rate fipo_clip_range fipo_clip_high_only=true
+        fipo_safety_threshold rollout_importance_sampling_mode rollout_importance_sampling_threshold
+        off_policy_sequence_mask_delta
     """,
     "tunerhub has no such reward; docs/rewards.md shows how to write one": """
         cosine_min_len_value_wrong cosine_max_len_value_wrong cosine_min_len_value_correct

@@ -1,13 +1,14 @@
 """`swift infer`, `deploy` and `export` as the words of one of our own commands."""
 
-import datetime
 import json
 import os
 from dataclasses import dataclass, field
+from itertools import starmap
 from pathlib import Path
 
 from tunerhub.compat.swift import data, model, records
 from tunerhub.compat.swift.flags import Flags, Nodes
+from tunerhub.compat.swift.training import timestamp
 from tunerhub.config.tree import escape, map_text
 
 _API_KEY = "TUNERHUB_API_KEY"
@@ -26,9 +27,14 @@ class Command:
     """A file that it writes, whose folder ms-swift would make."""
 
     def argv(self) -> list[str]:
-        escaped = map_text(self.nodes, escape)
-        spelt = (f"{node}={one if isinstance(one, str) else json.dumps(one)}" for node, one in escaped.items())
-        return [*self.words, "--cfg", *spelt]
+        return [*self.words, "--cfg", *starmap(_assignment, map_text(self.nodes, escape).items())]
+
+
+def _assignment(node: str, value: object) -> str:
+    if value == "null":  # Only inside a mapping can quotes keep that a text.
+        node, _, key = node.rpartition(".")
+        value = {key: value}
+    return f"{node}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
 
 
 def command(flags: Flags) -> Command:
@@ -69,14 +75,19 @@ def _infer(flags: Flags) -> Command:
         if flags["result_path"]:
             flags.refuse("result_path", "a chat is not saved; name rows to answer in --val_dataset")
         return Command(["chat", *named, *_decoding(flags)])
-    nodes = {"dataset.val": entries, **data.reading(flags)} if entries else {}
+    nodes = data.reading(flags) if entries else {}
     if flags["val_dataset_sample"]:
         if len(entries) != 1 or "sample" in entries[0]:
             flags.refuse("val_dataset_sample", "give each source of --val_dataset its number, as in `name#100`")
         for entry in entries:
             entry["sample"] = flags["val_dataset_sample"]
     folder = Path(named[0]) if os.path.isdir(named[0]) else Path("result", Path(named[0]).name)  # noqa: PTH112
-    results = Path(flags["result_path"] or folder / "infer_result" / f"{datetime.datetime.now():%Y%m%d-%H%M%S}.jsonl")
+    results = Path(flags["result_path"] or folder / "infer_result" / f"{timestamp()}.jsonl")
+    if entries:
+        named += [
+            "--data",
+            *(json.dumps(entry, ensure_ascii=False) if len(entry) > 1 else entry["name"] for entry in entries),
+        ]
     if entries and not flags["metric"]:
         return Command(["predict", *named, f"--to={results}", *_decoding(flags)], nodes, results=results)
     if flags["temperature"]:
@@ -110,6 +121,8 @@ def _deploy(flags: Flags) -> Command:
         flags.notes.append("with no --api_key, only this machine can use the server.")
     for name in filter(flags.has, ("max_new_tokens", "temperature", "top_p")):
         flags.refuse(name, "each request has its own")
+    if flags["result_path"]:
+        flags.refuse("result_path", "the server keeps no record of its answers")
     words = ["serve", *models, *base, f"--host={host}", f"--port={flags['port']}", "--names", *names]
     return Command(words, secrets={_API_KEY: flags["api_key"]} if flags["api_key"] else {})
 
