@@ -72,6 +72,19 @@ def test_a_hub_data_set_keeps_its_text_and_gives_the_right_split(hub, llama):
     assert missing.returncode == 2 and "'me/sett' is not a file or folder" in missing.stderr
 
 
+def test_several_subsets_are_one_source_and_text_is_streamed_by_lines(hub, llama):
+    listed = "".join(f"- config_name: {name}\n  data_files: {name}.txt\n" for name in "abc")
+    push_set(hub, {"README.md": f"---\nconfigs:\n{listed}---\n", "a.txt": "1\n2\n", "b.txt": "3\n", "c.txt": "4\n"})
+    one, two, four = pairs(prepared(llama, [{"text": text} for text in "124"]).train)
+
+    def shown(options, *nodes):
+        data = f"dataset.train=[{{name: me/set, subset: [c, a], {options}}}]"
+        return previewed(tunerhub(hub, "preview", "--json", "--model", llama, "--cfg", data, *nodes))
+
+    assert shown("sample: 6") == [four, four, one, one, two, two]
+    assert shown("format: lines", "dataset.streaming=true", "train.max_steps=1") == [four, one, two]
+
+
 def test_a_run_resumes_on_its_own_commit_after_the_branch_has_moved(hub, chats):
     first = tiny_model("first")
     (first / "configuration.json").write_text('{"train": {"batch_size": 3}}')

@@ -305,6 +305,7 @@ MANY = {f"data/train-{number:03}.csv": table(number) for number in range(205)}
         (CARDED, {"split": "validation"}, ["held"]),
         (CARDED, {"subset": "2020"}, ["old"]),
         (CARDED, {"subset": "folder"}, ["old"]),
+        (CARDED, {"subset": ["2020", "main"]}, ["old", "0", "1"]),
         ({"README.md": "---\nconfigs:\n- default\n---\n", "b.csv": table("b"), "notes.txt": "no"}, {}, ["b"]),
         (
             {"en/train.csv": table("en"), "zh/train.csv": table("猫"), "zh/test.csv": table("t")},

@@ -44,6 +44,7 @@ BUILT_IN = {
         "tokenized": "preprocessors.tokenized:Tokenized",
         "special_tokens": "preprocessors.special_tokens:SpecialTokens",
         "dedupe": "preprocessors.dedupe:Dedupe",
+        "placeholders": "preprocessors.placeholders:Placeholders",
     },
     "tuners": {
         "lora": "tuners.lora:Lora",

@@ -109,6 +109,17 @@ def test_each_buffer_can_be_read_from_its_bookmark(name, monkeypatch):
     assert one_pass(corpus_of(name), 13) == whole
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_each_buffer_of_lines_can_be_read_from_its_bookmark(encoding, end, monkeypatch):
+    monkeypatch.setattr(plain_text, "_BLOCK", 37)
+    lines = "\n".join(row["prompt"] for row in some_rows(60)).split("\n")
+    Path("a.txt").write_bytes(end.join(lines).encode(encoding))
+    expected = [(f"a.txt, line {at}", {"text": line}) for at, line in enumerate(lines, 1) if line.strip()]
+    found = one_pass(corpus_of(Source(name="a.txt", format="lines")), 7)
+    assert [(str(place), data) for place, data, _ in found] == expected
+
+
 @pytest.mark.parametrize("name", ["a.jsonl", "array.json", "a.csv", "a.txt", "a.parquet"])
 def test_neither_the_start_nor_the_end_of_a_large_file_needs_the_rest(name, monkeypatch):
     monkeypatch.setattr(plain_text, "DOCUMENT_CHARACTERS", 2000)

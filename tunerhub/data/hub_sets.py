@@ -64,7 +64,8 @@ def from_hub(repo: str, source: Source, side: str) -> Remote | Load:
         builder = datasets.load_dataset_builder(repo, source.subset, revision=source.revision)
         splits = {str(split): urls for split, urls in (builder.config.data_files or {}).items()}
         sliced = source.split and "[" in source.split
-        if builder.name in _READ_HERE and splits and not sliced and not _has_reading_options(builder.config):
+        is_known = builder.name in _READ_HERE or (builder.name == "text" and source.format == "lines")
+        if is_known and splits and not sliced and not _has_reading_options(builder.config):
             urls = list(splits[choose_split(splits, source, side)])
             disk.write_text(listing, json.dumps(urls))
             return _remote(urls, source, side)
@@ -120,7 +121,8 @@ def _has_reading_options(config: Any) -> bool:
 
 def _listing(repo: str, source: Source, side: str) -> Path:
     """Where a split's addresses are kept. Offline, the files in the cache alone can't show that they are all."""
-    key = hashlib.sha256(repr((source.subset, source.split, source.revision, side)).encode()).hexdigest()
+    asked = repr((source.subset, source.split, source.revision, side)) + ("lines" if source.format == "lines" else "")
+    key = hashlib.sha256(asked.encode()).hexdigest()
     return huggingface_hub.cached_assets_path("tunerhub", repo, "splits") / f"{key[:32]}.json"
 
 

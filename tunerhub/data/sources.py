@@ -4,18 +4,17 @@ import glob
 import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from tunerhub import console
 from tunerhub.config.schema import Source
-from tunerhub.data import file_names, hub_sets, modelscope_sets, readers
+from tunerhub.data import folders, hub_sets, modelscope_sets, readers
 from tunerhub.data.hub_sets import Remote
 from tunerhub.data.readers.columnar import plain_row
-from tunerhub.data.readers.request import Request, choose_split
+from tunerhub.data.readers.request import Request
 from tunerhub.data.rows import Place, Row, as_row, column_key
 from tunerhub.data.stats import Level
 from tunerhub.errors import UserError, did_you_mean, some, suggest
@@ -48,6 +47,10 @@ class Opened:
         if unseen:
             old = min(unseen)
             raise UserError(f"{self.source.name} has no column {old!r} to rename. {suggest(old, map(str, row.data))}")
+
+    def giving(self, rows: Iterator[Row]) -> "Opened":
+        """To be read once, with other rows. They are made from its own, and so have had its limit and its renaming."""
+        return replace(self, source=Source(name=self.source.name), read=lambda: rows)
 
 
 def adapted(row: Row, source: Source) -> Row:
@@ -84,8 +87,13 @@ def from_memory(rows: Iterable[Any], name: str, limit: int | None = None) -> Ope
 def open_source(
     entry: str | Source, side: str, columns: frozenset[str], hub: str = HUGGING_FACE, limit: int | None = None
 ) -> Opened:
-    """`limit` is the most rows that will be read, besides the source's own."""
+    """`limit` is the most rows that will be read, besides the source's own. No `sample` is drawn from them yet."""
     source = as_source(entry, limit)
+    parts = [_open_subset(one, side, columns, hub) for one in by_subset(source, side)]
+    return parts[0] if len(parts) == 1 else _as_one(source, parts)
+
+
+def _open_subset(source: Source, side: str, columns: frozenset[str], hub: str) -> Opened:
     path = Path(source.name).expanduser()
     if is_saved_to_disk(path):
         data_set = from_memory(hub_sets.from_disk(path, source, side), source.name)
@@ -95,13 +103,65 @@ def open_source(
         return _from_files(source, side, columns, _fetch_needed(found, source, side, columns))
     if isinstance(found, dict):
         return _from_files(source, side, columns, found)
-    read = from_memory(found(), source.name).read
+    read = from_memory(found(), f"{source.name}, subset {source.subset}" if source.subset else source.name).read
     return Opened(source, partial(hub_sets.while_downloading, read, source, side), None)
 
 
+def _as_one(source: Source, parts: Sequence[Opened]) -> Opened:
+    findings: list[tuple[Level, str]] = []
+
+    def read() -> Iterator[Row]:
+        for part in parts:
+            for row in part.read():
+                while part.findings:  # A limit may end the reading at any row.
+                    findings.append(part.findings.pop(0))
+                yield row
+            findings.extend(part.findings)
+
+    def content() -> object:
+        return [part.content() for part in parts if part.content]
+
+    is_known = all(part.content for part in parts)
+    parents = sorted({folder for part in parts for folder in part.folders})
+    return Opened(source, read, content if is_known else None, findings, parents)
+
+
 def as_source(entry: str | Source, limit: int | None) -> Source:
+    """A `limit` for all sources makes a trial, so no sample may repeat rows beyond it."""
     source = Source(name=entry) if isinstance(entry, str) else entry
-    return source.model_copy(update={"limit": min(filter(None, (source.limit, limit)), default=None)})
+    sample = source.sample and min(source.sample, limit or source.sample)
+    return source.model_copy(update={"limit": min(filter(None, (source.limit, limit)), default=None), "sample": sample})
+
+
+def by_subset(source: Source, side: str) -> list[Source]:
+    """The source once for each of its subsets."""
+    names = source.subset
+    if not isinstance(names, list):
+        return [source]
+    if not names or len(set(names)) < len(names):
+        raise UserError(f"dataset.{side}: the subsets of {source.name} are {names}. Name one or more, each once.")
+    if is_local(source) and names != ["default"]:
+        _check_local_subsets(source, names, side)
+    return [source.model_copy(update={"subset": name}) for name in names]
+
+
+def _check_local_subsets(source: Source, names: list[str], side: str) -> None:
+    """A name that picks nothing would give all the rows once more. A workbook's reader checks its own sheets."""
+    path = Path(source.name).expanduser()
+    if not is_saved_to_disk(path):
+        known = folders.subsets(path, source) if path.is_dir() else {}
+        if known:
+            unknown = next((name for name in names if name not in known), None)
+            if unknown is not None:
+                raise UserError(f"{source.name} has no subset {unknown!r}. {suggest(unknown, known)}")
+            return
+        files = _local_files(source.model_copy(update={"subset": None}), side) or {}
+        if all(map(readers.is_workbook, files.values())):
+            return
+    raise UserError(
+        f"dataset.{side}: {source.name} has no subsets, so {some(names)} can't be picked. Only a hub's set, a workbook "
+        "and a folder with a card or with folders in it have any."
+    )
 
 
 def is_saved_to_disk(path: Path) -> bool:
@@ -126,8 +186,8 @@ def _from_files(source: Source, side: str, columns: frozenset[str], files: Mappi
         for label, file in files.items()
     ]
     content = partial(_digests, files.values())
-    folders = sorted({file.parent.absolute() for file in files.values()})
-    return Opened(source, lambda: chain.from_iterable(map(readers.read, requests)), content, findings, folders)
+    parents = sorted({file.parent.absolute() for file in files.values()})
+    return Opened(source, lambda: chain.from_iterable(map(readers.read, requests)), content, findings, parents)
 
 
 def _fetch_needed(remote: Remote, source: Source, side: str, columns: frozenset[str]) -> dict[str, Path]:
@@ -166,7 +226,7 @@ def _local_files(source: Source, side: str) -> dict[str, Path] | None:
     if path.is_file():
         return {name: path}
     if path.is_dir():
-        return {str(file): file for file in _folder_files(path, source, side)}
+        return {str(file): file for file in folders.files_of(path, source, side)}
     if path.exists():
         raise UserError(f"dataset.{side}: {name} is a pipe or a device. Save the data to a file first.")
     if glob.has_magic(name):
@@ -179,29 +239,3 @@ def _local_files(source: Source, side: str) -> dict[str, Path] | None:
         return None
     siblings = [str(file) for file in path.parent.glob("*") if readers.suffix(file) in readers.SUFFIXES]
     raise UserError(f"dataset.{side}: there is no file {name!r}. {did_you_mean(name, siblings)}".strip())
-
-
-def _folder_files(folder: Path, source: Source, side: str) -> list[Path]:
-    inside = sorted(file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
-    visible = [file for file in inside if file_names.may_be_data(file)]
-    files = [file for file in visible if readers.suffix(file) in readers.SUFFIXES]
-    if not files:
-        raise UserError(f"dataset.{side}: the folder {source.name} has no data files ({some(readers.SUFFIXES, 7)}).")
-    unread = [file for file in sorted(set(visible) - set(files)) if not file_names.holds_no_rows(file)]
-    if unread:
-        raise UserError(
-            f"dataset.{side}: the folder {source.name} has files of no known format ({some(map(str, unread))}). "
-            f"Name the files to read with a glob, as in '{folder / f'*{files[0].suffix}'}'."
-        )
-    splits = file_names.by_split(files, source.split)
-    if splits.keys() == {""} and not source.split:
-        return [folder / file for file in files]
-    if "" in splits and not source.split:
-        raise UserError(
-            f"{source.name} mixes files of a named split with others ({some(file.name for file in files)}). "
-            f"Name the files with a glob, or a split as in {{name: {source.name}, split: train}}."
-        )
-    chosen = choose_split([split for split in splits if split], source, side)
-    if len(splits) > 1:
-        console.note(f"{source.name}: reading only the files of the split {chosen!r}.")
-    return [folder / file for file in splits[chosen]]

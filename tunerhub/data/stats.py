@@ -37,6 +37,8 @@ class DataStats:
     highest_id: int = 0
     lost: int = 0
     """How many rows were dropped or are incomplete. A row counts once, however many findings it has."""
+    growth: list[float] = field(default_factory=list)
+    """For each source of one side, how many times as large it must become to fill its `sample`. It is not added up."""
 
     def count(self, level: Level, message: str, first: object, rows: int = 1) -> None:
         message = printable(message)

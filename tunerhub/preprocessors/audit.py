@@ -26,7 +26,7 @@ class Bucket:
 
 def findings(data: Data) -> list[Finding]:
     """What encoding found, and then repeats within the training data."""
-    # A row that a weight repeats is not a duplicate.
+    # A row that a weight or a sample repeats is not a duplicate.
     _, once = np.unique(data.train.records["start"], return_index=True)
     train = data.train.select(once)
     _, firsts = np.unique(train.records["digest"], return_index=True)

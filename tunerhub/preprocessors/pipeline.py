@@ -4,7 +4,8 @@ import hashlib
 import inspect
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,9 +16,11 @@ from tunerhub.data.image_reader import ImageReader
 from tunerhub.data.sources import Opened, from_memory, open_source
 from tunerhub.data.stats import DataStats
 from tunerhub.data.store import Examples
+from tunerhub.data.store_files import Writer
 from tunerhub.errors import UserError
 from tunerhub.models.labels import Labels
 from tunerhub.models.processor import Processor
+from tunerhub.preprocessors import drawing, placeholders
 from tunerhub.preprocessors.base import Preprocessor, PreprocessorPlugin
 from tunerhub.preprocessors.encoding import DataEncoder
 from tunerhub.preprocessors.pooling import PooledEncoder
@@ -108,10 +111,10 @@ def prepare(
     train_sources = _open(settings, "train", train_rows, encoder)
     val_sources = _open(settings, "val", val_rows, encoder)
     stats = DataStats()
-    train = _encode(train_sources, "train", options, encoder, stats)
+    train, growth = _encode(train_sources, "train", options, encoder, stats)
     _check_encoder_ids(settings, preprocessor, train)
     val = _weighed_val(val_sources, options, encoder, stats) if val_sources else None
-    encoded = splits.Unsplit(train, val, [opened.source for opened in train_sources], options)
+    encoded = splits.Unsplit(train, val, [opened.source for opened in train_sources], options, growth)
     train, val = encoded.divide(stats, validated_on)
     preprocessor.finish(stats)
     return Data(preprocessor, encoder.plugins, train, val, stats)
@@ -161,8 +164,9 @@ def validation(settings: Settings, encoder: DataEncoder) -> tuple[Examples, Data
 def _weighed_val(
     sources: Sequence[Opened], options: DatasetOptions, encoder: DataEncoder, stats: DataStats
 ) -> Examples:
-    examples = _encode(sources, "val", options, encoder, stats)
-    return splits.weigh(examples, [opened.source.weight for opened in sources])
+    examples, growth = _encode(sources, "val", options, encoder, stats)
+    weights = [opened.source.weight * times for opened, times in zip(sources, growth, strict=True)]
+    return splits.weigh(examples, weights, options.seed)
 
 
 def _open(settings: Settings, side: str, rows: Iterable[Any] | None, encoder: DataEncoder) -> list[Opened]:
@@ -181,17 +185,32 @@ def _check_image_folders(options: DatasetOptions, side: str) -> None:
 
 def _encode(
     sources: Sequence[Opened], side: str, options: DatasetOptions, encoder: DataEncoder, total: DataStats
-) -> Examples:
-    key = _cache_key(sources, side, encoder)
-    examples, stats = store.load(key, options, lambda writer: encoder.write(sources, writer))
+) -> tuple[Examples, list[float]]:
+    """Each example once, and the sources' `DataStats.growth`."""
+    key = _cache_key(sources, side, options.seed, encoder)
+    examples, stats = store.load(key, options, partial(_write, sources, side, options.seed, encoder))
     stats.check_dropped(side, options.max_dropped)
     if not len(examples):
         raise UserError(f"dataset.{side}: no row gave an example with a token to train on.")
     total.add(stats)
-    return examples
+    return examples, stats.growth
 
 
-def _cache_key(sources: Sequence[Opened], side: str, encoder: DataEncoder) -> str | None:
+def _write(sources: Sequence[Opened], side: str, seed: int, encoder: DataEncoder, writer: Writer) -> DataStats:
+    found = DataStats()
+    chosen = []
+    for index, opened in enumerate(sources):
+        drawn, growth = drawing.drawn(opened, seed, side, index)
+        if side == "train":
+            drawn = drawn.giving(placeholders.watched(drawn.rows(), encoder, found))
+        chosen.append(drawn)
+        found.growth.append(growth)
+    stats = encoder.write(chosen, writer)
+    stats.add(found)
+    return replace(stats, growth=found.growth)
+
+
+def _cache_key(sources: Sequence[Opened], side: str, seed: int, encoder: DataEncoder) -> str | None:
     """A digest of all that decides the examples, or None if some of that can't be known."""
     parts: list[Preprocessor | PreprocessorPlugin] = [encoder.preprocessor, *encoder.plugins.values()]
     tokenizer = encoder.preprocessor.tokenizer
@@ -200,6 +219,7 @@ def _cache_key(sources: Sequence[Opened], side: str, encoder: DataEncoder) -> st
         return None
     described: list[object] = [
         [opened.source.model_dump(exclude={"weight", "val_size"}) for opened in sources],
+        seed if any(opened.source.sample for opened in sources) else None,
         [opened.content() for opened in sources if opened.content],
         [(type(part).__qualname__, part.cache_key()) for part in parts],
         [side, type(encoder).__name__, encoder.skip_bad, encoder.preprocessor.length, list(encoder.plugins)],

@@ -17,11 +17,13 @@ from tunerhub.commands.predict.predictor import ERROR, PREDICTION, Outcome, Pred
 from tunerhub.commands.predict.progress import Progress
 from tunerhub.commands.predict.survey import Asked, Survey, Tally, with_outcome
 from tunerhub.config.layers import Layer, Trust, from_python
+from tunerhub.config.schema import Source
 from tunerhub.data import sources, writers
 from tunerhub.data.readers.workbook import Shown
 from tunerhub.errors import RunError, UserError
 from tunerhub.generation import stopping
 from tunerhub.models.quiet import quiet_libraries
+from tunerhub.preprocessors import drawing
 
 _DATE = "preprocessor.date"
 _DIGITS_THAT_EXCEL_DROPS = re.compile(r"0\d+|\d{16,}")
@@ -30,7 +32,7 @@ _DIGITS_THAT_EXCEL_DROPS = re.compile(r"0\d+|\d{16,}")
 @dataclass(frozen=True)
 class Request:
     model: str
-    data: Sequence[str]
+    data: Sequence[str | Source]
     to: Path
     sampling: Sampling
     resume: bool = False
@@ -120,6 +122,7 @@ def _survey(request: Request, predictor: Predictor, rows: _Rows) -> Survey:
     settings = predictor.saved.settings
     columns = predictor.columns()
     opened = [sources.open_source(name, "val", columns, settings.hub, settings.dataset.limit) for name in request.data]
+    opened = [drawing.drawn_with_repeats(one, settings.dataset.seed, "val", index) for index, one in enumerate(opened)]
     survey = Survey(predictor)
     labels = predictor.saved.labels
     longest_scores = dict.fromkeys(labels.names, 1.2345678e-10) if labels else {}

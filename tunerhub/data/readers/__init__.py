@@ -13,6 +13,7 @@ from tunerhub.textfile import COMPRESSED_SUFFIXES, File, detect_encoding, open_b
 PROSE = (".txt", ".text", ".md", ".rst")
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".feather", *PROSE)
 
+_ZIP_START = b"PK\x03\x04"
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*(\{\s*["}]|\[\s*\{|\]\s*$|"[^\n]*"\s*[,\]]))')
 
 
@@ -20,6 +21,11 @@ def suffix(path: File) -> str:
     """The extension, under that of any compression."""
     name = Path(path.name.lower())
     return Path(name.stem).suffix if name.suffix in COMPRESSED_SUFFIXES else name.suffix
+
+
+def is_workbook(path: File) -> bool:
+    with reading(path), open_bytes(path) as file:
+        return file.read(len(_ZIP_START)) == _ZIP_START
 
 
 def read(request: Request) -> Iterator[Row]:
@@ -43,7 +49,7 @@ def _read(request: Request) -> Iterator[Row]:
         return columnar.read_parquet(request)
     if start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
         return columnar.read_arrow(request)
-    if start.startswith(b"PK\x03\x04"):
+    if start.startswith(_ZIP_START):
         return workbook.read(request)
     if start.startswith(b"\xd0\xcf\x11\xe0"):
         raise UserError(f"{request.label} is an old or encrypted Excel file. Save it as .xlsx or CSV.")
@@ -59,7 +65,7 @@ def _read_text_file(request: Request) -> Iterator[Row]:
     if start[:1024].count("\x00") > 32:
         raise UserError(f"{request.label} is not text, and not Parquet, Arrow or xlsx either.")
     chosen = request.source.format or _recognise(start, request)
-    readers = {"json": json_rows.read, "csv": delimited.read, "text": plain_text.read}
+    readers = {"json": json_rows.read, "csv": delimited.read, "text": plain_text.read, "lines": plain_text.read_lines}
     return readers[chosen](request, encoding)
 
 

@@ -39,6 +39,12 @@ class Request:
         return Place(f"{self.label}, {unit}", number)
 
 
+def subset_of(source: Source) -> str | None:
+    """Of a source that is being read. One with a list is read a subset at a time."""
+    assert not isinstance(source.subset, list)
+    return source.subset
+
+
 def choose_split(splits: Collection[str], source: Source, side: str) -> str:
     """The split that the user named, or else the usual one for this side."""
     wanted = (source.split,) if source.split else SPLIT_NAMES[side]

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from tunerhub import libraries
 from tunerhub.data.readers import table
-from tunerhub.data.readers.request import SPLIT_NAMES, Request, choose_split
+from tunerhub.data.readers.request import SPLIT_NAMES, Request, choose_split, subset_of
 from tunerhub.data.rows import MAX_ROW_BYTES, Row, column_key, too_long
 from tunerhub.errors import UserError, cause, suggest
 from tunerhub.textfile import open_bytes
@@ -106,7 +106,7 @@ def _calculated(records: Iterator[table.Record], formulas: Any) -> Iterator[tabl
 
 
 def _choose(sheets: dict[str, Any], request: Request) -> Any:
-    wanted = request.source.subset
+    wanted = subset_of(request.source)
     if wanted:
         if wanted not in sheets:
             raise UserError(f"{request.label} has no sheet {wanted!r}. {suggest(wanted, sheets)}")

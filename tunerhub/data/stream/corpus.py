@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
@@ -12,6 +12,7 @@ from tunerhub import console
 from tunerhub.config.schema import Source
 from tunerhub.data import hub_sets, sources
 from tunerhub.data.hub_sets import Remote
+from tunerhub.data.readers.request import subset_of
 from tunerhub.data.stream.position import Stamp
 from tunerhub.errors import UserError, some
 from tunerhub.textfile import File, reading
@@ -31,6 +32,8 @@ class Shard:
     """For one on a hub."""
     size: int | None = None
     """For a local one, as it was listed."""
+    subset: str | None = None
+    """That of its source which it is read for. A workbook is a shard once for each sheet."""
 
 
 @dataclass(frozen=True)
@@ -111,10 +114,21 @@ def open_corpus(
 ) -> Corpus:
     """It lists the files, and reads none."""
     named = [sources.as_source(entry, limit) for entry in entries]
+    for source in named:
+        if source.sample:
+            raise UserError(
+                f"dataset.{side}: {source.name} has a `sample`, which is drawn from all of its rows, but "
+                "dataset.streaming never has those. Take the first rows with `limit`, or turn streaming off."
+            )
     return Corpus(named, [_shards(source, side, hub) for source in named], columns, retries)
 
 
 def _shards(source: Source, side: str, hub: str) -> list[Shard]:
+    parts = sources.by_subset(source, side)
+    return [replace(shard, subset=subset_of(part)) for part in parts for shard in _subset_shards(part, side, hub)]
+
+
+def _subset_shards(source: Source, side: str, hub: str) -> list[Shard]:
     path = Path(source.name).expanduser()
     if sources.is_saved_to_disk(path):
         files = [entry["filename"] for entry in hub_sets.from_disk(path, source, side).cache_files]
@@ -126,7 +140,8 @@ def _shards(source: Source, side: str, hub: str) -> list[Shard]:
         return [_local(label, file) for label, file in found.items()]
     raise UserError(
         f"dataset.streaming can't read {source.name}. It needs a whole split of JSON, CSV, Parquet or Arrow files, "
-        "for which the set's card has no reading options. Download the files and name those, or turn streaming off."
+        "or of text with `format: lines`, for which the set's card has no reading options. Download the files and name "
+        "those, or turn streaming off."
     )
 
 

@@ -145,7 +145,7 @@ class _Lane:
         request = Request(
             _file_of(shard),
             shard.label,
-            self._source,
+            self._source.model_copy(update={"subset": shard.subset}),
             "train",
             self._corpus.columns | set(map(column_key, self._source.columns)),
             lambda level, message: stats.count(level, message, first="", rows=0),

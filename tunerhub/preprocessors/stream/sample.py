@@ -17,6 +17,7 @@ from tunerhub.data.stream.corpus import Corpus, open_corpus
 from tunerhub.data.stream.position import Bookmark
 from tunerhub.data.stream.reader import Reader
 from tunerhub.errors import UserError
+from tunerhub.preprocessors import placeholders
 from tunerhub.preprocessors.encoding import DataEncoder, EncodedRow
 from tunerhub.preprocessors.stream import portions
 from tunerhub.preprocessors.stream.portions import PORTION_ROWS, HeldOut
@@ -95,7 +96,8 @@ def _first_rows(
         rows, read_stats, bookmark = reader.read(bookmark, max(_FEWEST_ROWS, PORTION_ROWS // sources))
         if not rounds:
             _check_source(corpus, index, [row for _, row in rows])
-        screened = encoder.screened(((index, adapted(row, source)) for _, row in rows), stats, kinds)
+        renamed = placeholders.watched((adapted(row, source) for _, row in rows), encoder, stats)
+        screened = encoder.screened(((index, row) for row in renamed), stats, kinds)
         more, encoding_stats = portions.encoded(encoder, list(screened))
         found += more
         stats.add(read_stats)

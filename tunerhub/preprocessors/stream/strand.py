@@ -18,7 +18,7 @@ from tunerhub.data.stream.position import StrandPosition
 from tunerhub.data.stream.reader import Reader, most_size
 from tunerhub.distributed import ranks
 from tunerhub.errors import UserError, some
-from tunerhub.preprocessors import row_stream
+from tunerhub.preprocessors import placeholders, row_stream
 from tunerhub.preprocessors.encoding import DataEncoder
 from tunerhub.preprocessors.row_stream import Sourced
 from tunerhub.preprocessors.stream.portions import PORTION_ROWS, faults_as_run_errors
@@ -128,8 +128,9 @@ class Strand:
                 f"in the checkpoint. Restore them, or {ACCEPT_CHANGES}."
             )
         kinds = dict(at.kinds)
-        renamed = ((source, adapted(row, self._corpus.sources[source])) for source, row in rows)
-        screened = list(self._encoder.screened(renamed, stats, kinds))
+        renamed = (adapted(row, self._corpus.sources[source]) for source, row in rows)
+        watched = zip((source for source, _ in rows), placeholders.watched(renamed, self._encoder, stats), strict=True)
+        screened = list(self._encoder.screened(watched, stats, kinds))
         stats.rows -= len(screened)  # Those count with their portions.
         shuffled = (screened[index] for index in self._order(len(screened), at.buffer, 0))
         portions = list(row_stream.batches(shuffled, self._portion_rows, most_size(self._portion_rows)))
