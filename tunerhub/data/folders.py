@@ -30,27 +30,23 @@ def subsets(folder: Path, source: Source) -> dict[str, Splits | Path]:
     listed = layouts.from_card(read_text(folder / layouts.CARD), names, source) if layouts.CARD in names else {}
     if listed:
         return dict(listed)
-    files = [file for file in _visible(folder) if readers.suffix(file) in readers.SUFFIXES]
+    files = [file for file in _visible(names) if readers.suffix(file) in readers.SUFFIXES]
     if any(readers.suffix(file) == ".xlsx" for file in files):
         return {}
     inner = sorted({parent for file in files for parent in file.parents[:-1]}, key=lambda path: (len(path.parts), path))
     return {path.name: folder / path for path in reversed(inner)}  # Of two with one name, the outer one wins.
 
 
-def _inside(folder: Path) -> list[Path]:
-    return sorted(file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
-
-
 def _names(folder: Path) -> list[str]:
-    return [file.as_posix() for file in _inside(folder)]
+    return [file.relative_to(folder).as_posix() for file in sorted(folder.rglob("*")) if file.is_file()]
 
 
-def _visible(folder: Path) -> list[Path]:
-    return list(filter(file_names.may_be_data, _inside(folder)))
+def _visible(names: list[str]) -> list[Path]:
+    return list(filter(file_names.may_be_data, map(Path, names)))
 
 
 def _split_files(folder: Path, source: Source, side: str) -> list[Path]:
-    visible = _visible(folder)
+    visible = _visible(_names(folder))
     files = [file for file in visible if readers.suffix(file) in readers.SUFFIXES]
     if not files:
         raise UserError(f"dataset.{side}: the folder {source.name} has no data files ({some(readers.SUFFIXES, 7)}).")
