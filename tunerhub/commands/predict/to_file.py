@@ -23,6 +23,7 @@ from tunerhub.data.readers.workbook import Shown
 from tunerhub.errors import RunError, UserError
 from tunerhub.generation import stopping
 from tunerhub.models.quiet import quiet_libraries
+from tunerhub.preprocessors import drawing
 
 _DATE = "preprocessor.date"
 _DIGITS_THAT_EXCEL_DROPS = re.compile(r"0\d+|\d{16,}")
@@ -121,6 +122,7 @@ def _survey(request: Request, predictor: Predictor, rows: _Rows) -> Survey:
     settings = predictor.saved.settings
     columns = predictor.columns()
     opened = [sources.open_source(name, "val", columns, settings.hub, settings.dataset.limit) for name in request.data]
+    opened = [drawing.drawn_with_repeats(one, settings.dataset.seed, "val", index) for index, one in enumerate(opened)]
     survey = Survey(predictor)
     labels = predictor.saved.labels
     longest_scores = dict.fromkeys(labels.names, 1.2345678e-10) if labels else {}
