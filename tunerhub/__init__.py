@@ -50,9 +50,9 @@ if TYPE_CHECKING:
     from tunerhub.preprocessors.base import RowPrompt as RowPrompt
     from tunerhub.preprocessors.chat import Chat as Chat
     from tunerhub.preprocessors.conversations import ChatEncoder as ChatEncoder
-    from tunerhub.preprocessors.conversations import read_conversation as read_conversation
     from tunerhub.preprocessors.messages import Conversation as Conversation
     from tunerhub.preprocessors.pipeline import Data as Data
+    from tunerhub.preprocessors.reading import read_conversation as read_conversation
     from tunerhub.registry import register as register
     from tunerhub.rewards.base import Completion as Completion
     from tunerhub.rewards.base import Reward as Reward
@@ -94,7 +94,8 @@ _NAMES_BY_MODULE = {
     "optim.schedules": ["Schedule"],
     "preprocessors.base": ["Encoded", "Preprocessor", "PreprocessorPlugin", "RowPrompt"],
     "preprocessors.chat": ["Chat"],
-    "preprocessors.conversations": ["ChatEncoder", "read_conversation"],
+    "preprocessors.conversations": ["ChatEncoder"],
+    "preprocessors.reading": ["read_conversation"],
     "preprocessors.messages": ["Conversation"],
     "preprocessors.pipeline": ["Data"],
     "registry": ["register"],

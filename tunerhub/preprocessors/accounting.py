@@ -2,14 +2,24 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Literal
 
+from tunerhub.config.schema import PreprocessorOptions
 from tunerhub.data.rows import ROLES
+from tunerhub.data.stats import Level
 from tunerhub.errors import RowError, brief, nearest, some
 from tunerhub.preprocessors import cells, keys, pictures, shapes
 from tunerhub.preprocessors.cells import Columns
+from tunerhub.preprocessors.unused import (
+    FEEDBACK,
+    JUDGEMENTS,
+    as_number,
+    is_bad,
+    is_judgement,
+    marks_as_bad,
+    refuse_meaningful,
+)
 
 Kind = Literal["a document", "a conversation", "a pair", "token ids", "a text to score"]
 
@@ -18,7 +28,6 @@ COPY = "a copy"
 OTHER_ANSWER = "for another trainer"
 
 # As with the keys of messages, a name is judged by its last word, and its value must suit that.
-_JUDGEMENTS = {"label", "labels", "weight", "loss", "mask", "reward", "correct", "accepted", "preference", "winner"}
 _SCORES = {"score", "scores", "rating", "reward", "margin", "perplexity", "ppl", "prob", "probability", "confidence"}
 _SIZES = {"size", "len", "length", "count", "fraction", "frac", "ratio", "bytes", "chars", "words", "lines", "tokens"}
 _POSITIONS = {"id", "index", "no", "number", "num", "row", "line", "page", "offset", "year", "shard", "part", "chunk"}
@@ -29,8 +38,6 @@ _ORIGINS = {
 }
 _GROUPS = {"category", "subcategory", "task", "tag", "tags", "type", "difficulty", "level"}
 _OF_THE_TASK = {"target", "tgt", "output", "answer"}  # `target_language` says what to write.
-_VERDICTS = {"bad", "wrong", "incorrect", "rejected", "negative", "failed", "fail", "invalid", "unsafe"}
-_FEEDBACK = {"label", "feedback", "thumbs", "vote", "liked", "rating", "score"}
 _SETTINGS = {"parallel_tool_calls", "skip_prompt_formatting"}
 _RENDERINGS = {"text", "prompt", "formatted", "content"}
 _ANSWERS = {"chosen", "chosen_response", "rejected", "rejected_response", "rejected_messages"}
@@ -40,23 +47,43 @@ _ROW_NUMBER = re.compile(r"|unnamed:_?\d+|__index_level_\d+__")
 _ADDRESS_OR_HASH = re.compile(r"[a-z][a-z\d]+://\S+|<urn:\S+>|(\w+:)?[\da-f]{32,128}")
 
 
-def shape(name: str, row: Columns, used: Collection[str], kind: Kind, are_named: bool = False) -> str:
-    """The row's shape and unused columns, for the audit. One that isn't plainly metadata or a copy is a `RowError`.
+def findings(
+    name: str, row: Columns, used: Collection[str], kind: Kind, options: PreprocessorOptions, are_named: bool = False
+) -> set[tuple[Level, str]]:
+    """The row's shape and unused columns, for the audit. One that isn't plainly metadata or a copy is a `RowError`,
+    or a warning where the options allow that.
 
     With `are_named`, the user has said which columns hold the text.
     """
+    warns = options.unused_columns == "warn"
+    if warns:
+        refuse_meaningful(row, used)
     reasons: dict[str | None, list[str]] = {}
     for column, value in row.items():
         if column in used or keys.is_empty(value):
             continue
         reason = _reason(column, value, row, used, kind)
-        if reason is None and are_named and (kind == "a document" or not _is_judgement(column, value)):
+        if reason is None and are_named and (kind == "a document" or not is_judgement(column, value)):
             reason = "not named"
         reasons.setdefault(reason, []).append(column)
-    if None in reasons:
-        raise RowError(_question(reasons[None], row, kind))
+    others = reasons.pop(None, [])
+    needed = [column for column in others if not warns or _is_needed(column, row[column], kind)]
+    if needed:
+        raise RowError(_question(needed, row, kind))
     unused = "; ".join(f"{reason}, not used: {some(columns, 8)}" for reason, columns in sorted(reasons.items()))
-    return f"{name} ({unused})" if unused else name
+    found: set[tuple[Level, str]] = {("shape", f"{name} ({unused})" if unused else name)}
+    return found | {("warning", keys.not_used(others))} if others else found
+
+
+def _is_needed(column: str, value: Any, kind: Kind) -> bool:
+    """Whether the row would teach something else without a column that nothing reads."""
+    if kind == "a conversation":
+        return marks_as_bad(column, value) or (is_bad(value) and _is_metadata(column, value, kind))
+    if kind == "token ids":
+        return keys.is_record(cells.as_python(value))  # A mask, or positions.
+    if kind == "a document":
+        return column in _OF_A_PROMPT - {*shapes.SYSTEMS, "context"}
+    return kind == "a text to score" and column in _OF_A_PROMPT - {"context"}
 
 
 def left_out(row: Columns, used: Collection[str], kind: Kind, are_named: bool = False) -> list[str]:
@@ -86,7 +113,7 @@ def _part_of_a_prompt(column: str) -> str | None:
 def _reason(column: str, value: Any, row: Columns, used: Collection[str], kind: Kind) -> str | None:
     if _is_metadata(column, value, kind):
         is_half_of_a_task = column == "source" and "target" in used
-        is_verdict = kind == "a conversation" and _is_bad(value)
+        is_verdict = kind == "a conversation" and is_bad(value)
         if not (is_half_of_a_task or is_verdict):
             return METADATA
     if kind == "a document" and column == "title" and any(_is_metadata(*other, kind) for other in row.items()):
@@ -102,7 +129,7 @@ def _reason(column: str, value: Any, row: Columns, used: Collection[str], kind: 
 
 def _is_metadata(column: str, value: Any, kind: Kind) -> bool:
     name = keys.snake_case(column).rstrip(".")
-    value = _as_number(cells.as_python(value))
+    value = as_number(cells.as_python(value))
     words = [word for word in name.split("_") if kind != "a pair" or word not in ("chosen", "rejected")] or [name]
     if words[-1] == "name" and len(words) > 1:
         words.pop()  # `repo_name` is a repo, and `task_name` a task.
@@ -114,38 +141,17 @@ def _is_metadata(column: str, value: Any, kind: Kind) -> bool:
         # A score beside an answer may mark it as bad. Beside a document or a pair, it was a filter's.
         is_score = kind in ("a document", "a pair") and not _SCORES.isdisjoint(words)
         is_size = words[-1] in _SIZES or words[-1] in _POSITIONS or words[0] in ("n", "num")
-        if is_score or _ROW_NUMBER.fullmatch(name) or (is_size and _JUDGEMENTS.isdisjoint(words)):
+        if is_score or _ROW_NUMBER.fullmatch(name) or (is_size and JUDGEMENTS.isdisjoint(words)):
             return True
     if isinstance(value, str) and _ADDRESS_OR_HASH.fullmatch(value) and words[-1] not in ("label", "target"):
         return True
     # A category beside a lone text is what a classifier would learn.
     is_tag = words[-1] in _ORIGINS or (words[-1] in _GROUPS and kind != "a document")
-    if is_tag and _JUDGEMENTS.isdisjoint(words) and not isinstance(value, Mapping):
+    if is_tag and JUDGEMENTS.isdisjoint(words) and not isinstance(value, Mapping):
         return all(keys.is_name(str(item)) for item in (value if isinstance(value, list) else [value]))
     if kind == "a document" and words[-1] in ("scores", "signals", "attributes", "stats"):
         return keys.is_record(value)
     return keys.is_metadata("_".join(words), value)
-
-
-def _as_number(value: Any) -> Any:
-    """A table has numbers and truth values as text."""
-    if isinstance(value, str) and len(value) < 40:
-        with suppress(ValueError):
-            return value.lower() == "true" if value.lower() in ("true", "false") else float(value)
-    return value
-
-
-def _is_bad(value: Any) -> bool:
-    """Whether a tag, or a flag in a record of metadata, marks the row's answer as one not to learn."""
-    if isinstance(value, Mapping):
-        flags = (_as_number(item) for key, item in value.items() if _is_judgement(str(key), item))
-        return not all(flags) or any(map(_is_bad, value.values()))
-    return isinstance(value, str) and value.strip().lower() in _VERDICTS
-
-
-def _is_judgement(column: str, value: Any) -> bool:
-    words = keys.snake_case(column).split("_")
-    return isinstance(_as_number(value), int | float) and not _JUDGEMENTS.isdisjoint(words)
 
 
 def _is_copy(column: str, value: Any, used: Collection[str]) -> bool:
@@ -182,7 +188,7 @@ def _question(columns: list[str], row: Columns, kind: Kind) -> str:
     value = row[column]
     subject = f"the column {column!r} = {brief(value, 40)}"
     way_out = f"add {', '.join(columns)} to preprocessor.ignore"
-    if kind == "a conversation" and column in ("label", "kto_tag") and _as_number(value) in (0, 1):
+    if kind == "a conversation" and column in ("label", "kto_tag") and as_number(value) in (0, 1):
         return (
             f"{subject} may mark the answer as good or bad. To learn from both kinds, set trainer.type=kto, and to "
             f"predict that column, trainer.type=classify. For sft, keep only the rows with good answers, and {way_out}"
@@ -204,7 +210,7 @@ def _question(columns: list[str], row: Columns, kind: Kind) -> str:
             f"To train without it, {way_out}"
         )
     as_label = " If it is a label to predict, set trainer.type=classify." if kind == "a document" else ""
-    if kind == "a conversation" and (_is_judgement(column, value) or column in _FEEDBACK):
+    if kind == "a conversation" and (is_judgement(column, value) or column in FEEDBACK):
         as_label = " If it marks answers as good or bad, rename it to `label`, and trainer.type=kto learns from both."
     return (
         f"{problem}{as_label} If that is a part of the prompt or the answer, name their columns in "

@@ -18,6 +18,8 @@ NOTES = {
     "calls_as_text": "the template can't write the tool calls, so they and their results are written as text",
     "tools_as_text": "the template can't write the tools, so their schemas go in the system prompt",
     "system_as_user": "the template has no place for a system prompt, so it goes before the first user message",
+    "drop_empty_system": "the system prompt is empty, so the template is given none",
+    "cut_empty_system": "the system prompt is empty, so its turn is left out, and so is the template's default",
 }
 """What the audit says of a row that a step rewrites. Stored runs are known to have needed a step by these words."""
 
@@ -66,8 +68,11 @@ def steps_used(conversation: Conversation, steps: Collection[str]) -> set[str]:
         used |= {"call_ids", "arguments_as_text", "calls_as_text"}
     if conversation.tools:
         used.add("tools_as_text")
+    first = conversation.messages[0]
+    if first["role"] == "system" and not first["content"]:
+        used |= {"drop_empty_system", "cut_empty_system"}
     gains_system = "default_system" in steps or (conversation.tools and "tools_as_text" in steps)
-    if gains_system or conversation.messages[0]["role"] == "system":
+    if gains_system or first["role"] == "system":
         used.add("system_as_user")
     return used.intersection(steps)
 

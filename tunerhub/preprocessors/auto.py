@@ -31,7 +31,7 @@ class Auto(Chat):
 
     @cached_property
     def _token_encoder(self) -> tokenized.TokenEncoder:
-        return tokenized.TokenEncoder(self.tokenizer)
+        return tokenized.TokenEncoder(self.tokenizer, self.options)
 
     def columns(self) -> frozenset[str]:
         return super().columns() | tokenized.COLUMNS
@@ -49,7 +49,7 @@ class Auto(Chat):
         return TEXT if shapes.is_text(columns) else CHAT
 
     def encode(self, row: dict[str, Any]) -> list[Example]:
-        with keys.accounting(self.options.ignore):  # A provider's row may have keys to ignore.
+        with keys.accounting(self.options):  # A provider's row may have keys to ignore.
             kind = self.kind_of(row)
         if kind == TEXT:
             self._report_unshown_images(row, Conversation([]))
@@ -64,7 +64,7 @@ class Auto(Chat):
         self._read_only_documents = bool(found) and all(map(_SHAPE_OF_TEXT.fullmatch, found))
 
     def prompt_of(self, row: dict[str, Any]) -> RowPrompt:
-        with keys.accounting(self.options.ignore):
+        with keys.accounting(self.options):
             kind = self._kind_without_answer(row)
         if kind == TEXT:
             return self._text_encoder.prompt_of(row)

@@ -13,15 +13,16 @@ from tunerhub.data.examples import Example
 from tunerhub.data.rows import column_key
 from tunerhub.data.stats import DataStats
 from tunerhub.errors import RowError
-from tunerhub.preprocessors import adapting, image_chats, questions, samples, shapes, unshown
+from tunerhub.preprocessors import adapting, image_chats, questions, reading, samples, shapes, unshown
 from tunerhub.preprocessors.base import Preprocessor, RowPrompt, Tools
 from tunerhub.preprocessors.calls import read_tools
-from tunerhub.preprocessors.conversations import NO_TEMPLATE, ChatEncoder, read_conversation
+from tunerhub.preprocessors.conversations import NO_TEMPLATE, ChatEncoder
 from tunerhub.preprocessors.image_chats import ImageEncoder
 from tunerhub.preprocessors.keys import IMAGES
 from tunerhub.preprocessors.labelling import SOME_WORD
 from tunerhub.preprocessors.messages import Conversation, Message
 from tunerhub.preprocessors.prelude import Template
+from tunerhub.preprocessors.row_options import RowOptions
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -32,7 +33,7 @@ _ONE_SYSTEM_PROMPT = (
 )
 
 
-class _RowOptions(Preprocessor.Options):
+class _ColumnOptions(RowOptions, Preprocessor.Options):
     src_txt: Annotated[str | None, Mark.VERBATIM] = None
     """The prompt's column, or a format string over the columns, where it can't be recognised."""
     tgt_txt: Annotated[str | None, Mark.VERBATIM] = None
@@ -46,7 +47,7 @@ class Chat(Preprocessor):
 
     cacheable = True
 
-    class Options(ChatEncoder.Options, _RowOptions):
+    class Options(ChatEncoder.Options, _ColumnOptions):
         pass
 
     options: Options
@@ -64,7 +65,7 @@ class Chat(Preprocessor):
     def read(self, row: dict[str, Any]) -> Conversation:
         """`read_conversation`, with the run's options."""
         options = self.options
-        return read_conversation(row, options.src_txt, options.tgt_txt, options.ignore, options.train_on)
+        return reading.read(row, options.src_txt, options.tgt_txt, options, options.train_on)
 
     def encode(self, row: dict[str, Any]) -> list[Example]:
         conversation = self.read(row)
@@ -88,13 +89,15 @@ class Chat(Preprocessor):
 
     def prompt_of(self, row: dict[str, Any]) -> RowPrompt:
         options = self.options
-        asked = questions.read(row, options.src_txt, options.tgt_txt, options.ignore, options.train_on)
+        asked = questions.read(row, options.src_txt, options.tgt_txt, options, options.train_on)
         self._report_unshown_images(row, asked.conversation)
         prompt = self._write_prompt(asked.conversation)
         return replace(prompt, unused=asked.unused, answers=asked.answers, is_answered=asked.is_answered)
 
     def _write_prompt(self, conversation: Conversation) -> RowPrompt:
-        return self.encoder_for(conversation).prompt_of(conversation)
+        prompt = self.encoder_for(conversation).prompt_of(conversation)
+        self.findings.update(finding for finding in prompt.findings if finding[0] == "warning")  # For predict too.
+        return prompt
 
     def prompt_with_images(self, messages: list[Message], tools: Tools = ()) -> RowPrompt:
         return self._image_encoder.prompt_of(Conversation(messages, read_tools(tools)))

@@ -1,4 +1,4 @@
-"""A row to a conversation, and a conversation to a prompt or to labelled sequences."""
+"""A conversation to a prompt or to labelled sequences."""
 
 import datetime
 from collections.abc import Collection, Iterator, Sequence
@@ -8,54 +8,26 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from tunerhub.component import BaseOptions, Mark, MaybePath
+from tunerhub.component import Mark, MaybePath
 from tunerhub.data.examples import Example
 from tunerhub.data.stats import Level
 from tunerhub.errors import RowError, UserError
-from tunerhub.preprocessors import accounting, adapting, cells, keys, pictures, prelude, shapes, spans, templates
+from tunerhub.preprocessors import adapting, cells, no_system, pictures, prelude, spans, templates, variables
 from tunerhub.preprocessors.base import Encoded, RowPrompt
 from tunerhub.preprocessors.control import ControlTokens
 from tunerhub.preprocessors.labelling import Labeller
 from tunerhub.preprocessors.long_text import refuse_long
 from tunerhub.preprocessors.messages import Conversation, Message
+from tunerhub.preprocessors.reading import TrainOn
 from tunerhub.preprocessors.renderer import QUESTION, Renderer, TemplateError
+from tunerhub.preprocessors.row_options import SystemOptions
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-TrainOn = Literal["assistant", "last", "all"]
-
 NO_TEMPLATE = f"the model has no chat template, so the built-in {templates.FALLBACK!r} is used and saved"
 _AS_TEXT = "With preprocessor.tool_format=text, the whole run's tools and calls are written as text, which may fit it"
-_NOT_FOR_TEMPLATES = {
-    *("conversation", "messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
-    *("tokenize", "sanitize_control_tokens", "return_assistant_tokens_mask"),
-}
-
-
-def read_conversation(
-    row: dict[str, Any],
-    src_txt: str | None = None,
-    tgt_txt: str | None = None,
-    ignore: Collection[str] = (),
-    train_on: TrainOn = "assistant",
-) -> Conversation:
-    """The conversation in a row of any known shape, or a `RowError`. The arguments are the `chat` options."""
-    with keys.accounting(ignore, trains_all=train_on == "all") as account:
-        columns = shapes.read_row(cells.without(row, ignore), src_txt, tgt_txt)
-        conversation, name, used = shapes.recognise(columns, src_txt, tgt_txt)
-    shape = accounting.shape(name, columns, used, "a conversation", are_named=bool(src_txt or tgt_txt))
-    findings: set[tuple[Level, str]] = {("shape", shape), *account.findings()}
-    if shapes.is_unfilled(src_txt, columns):
-        findings.add(("incomplete", shapes.UNFILLED))
-    return Conversation(conversation.messages, conversation.tools, findings)
-
-
-def _template_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
-    reserved = arguments.keys() & _NOT_FOR_TEMPLATES
-    if reserved:
-        raise ValueError(f"may not set {min(reserved)}, which tunerhub passes to the template itself")
-    return arguments
+_KEPT_RENDERERS = 64
 
 
 class ChatEncoder:
@@ -63,19 +35,21 @@ class ChatEncoder:
 
     takes_images = False
 
-    class Options(BaseOptions):
+    class Options(SystemOptions):
         system: Annotated[str | None, Mark.VERBATIM, Mark.IN_BUNDLE] = None
         """The system prompt for rows without one."""
         chat_template: Annotated[str | None, Mark.VERBATIM, MaybePath((".jinja", ".j2", ".txt"))] = None
         """A built-in name (plain or chatml), a .jinja file or the text; null is the model's own."""
-        template_kwargs: Annotated[
-            dict[str, Any], AfterValidator(_template_arguments), Mark.VERBATIM, Mark.IN_BUNDLE
-        ] = Field(default_factory=dict)
-        """Variables for the template, such as enable_thinking."""
+        template_kwargs: Annotated[dict[str, Any], AfterValidator(variables.checked), Mark.VERBATIM, Mark.IN_BUNDLE] = (
+            Field(default_factory=dict)
+        )
+        """Variables for the template, such as enable_thinking. A row's `chat_template_kwargs` win over them."""
         tool_format: Annotated[Literal["auto", "text"], Mark.IN_BUNDLE] = "auto"
         """How tools and calls are written. auto is the template's own way, and text where it has none."""
         train_on: Annotated[TrainOn, Mark.IN_BUNDLE] = "assistant"
         """Which tokens have loss: every answer, the last one, or the whole conversation."""
+        empty_reasoning: Annotated[Literal["train", "skip"], Mark.IN_BUNDLE] = "train"
+        """skip takes the loss off an empty <think> block that opens an answer, so the model goes on reasoning."""
         date: Literal["auto"] | datetime.date = "auto"
         """The date for templates that write one. auto is the day the run starts, and is saved as that day."""
 
@@ -104,31 +78,36 @@ class ChatEncoder:
         if adapting.takes_only_parts(as_given):
             self._given_steps |= prelude.around_texts(takes_only_parts=True)
             as_given = self._as_given()
-        self.steps = adapting.needed_steps(as_given, options.tool_format == "text") | self._given_steps
+        for_no_system = self._for_no_system() if options.empty_system == "omit" else {}
+        self.steps = adapting.needed_steps(as_given, options.tool_format == "text") | for_no_system | self._given_steps
         """The prelude with which the template takes conversations of every kind."""
         self.renderer = Renderer(tokenizer, self.template(), self.date)
+        self._renderers: dict[str, Renderer] = {}
         self.control_tokens = ControlTokens(tokenizer, added, named_tokens, self.renderer.sources[0])
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
         """The tokens that ask for the next answer, with the conversation's tools, written as in training."""
         if not conversation.messages:
             raise RowError("the conversation is empty")
-        prompt = self.opening + self.renderer.render(self._messages(conversation), conversation.tools, prompt=True)
-        return self.tokenizer.encode(prompt, add_special_tokens=False)
+        text = self._renderer_for(conversation).render(self._messages(conversation), conversation.tools, prompt=True)
+        return self.tokenizer.encode(self.opening + text, add_special_tokens=False)
 
     def prompt_of(self, conversation: Conversation) -> RowPrompt:
         """As `prompt_ids`, but it refuses what `encode` would, and ends at the token where an answer's loss starts."""
         self._check_texts(conversation)
-        text = spans.next_prompt(self.renderer, Conversation(self._messages(conversation), conversation.tools))
-        notes: list[tuple[Level, str]] = [("note", note) for note in self._template_notes(conversation)]
-        prompt = self._prompt(self.opening + text)
-        return replace(prompt, messages=conversation.messages, tools=conversation.tools, findings=notes)
+        renderer = self._renderer_for(conversation)
+        text = spans.next_prompt(renderer, Conversation(self._messages(conversation), conversation.tools))
+        findings = list(self._template_findings(conversation))
+        prompt = self._prompt(self.opening + text, renderer.habits.lead)
+        return replace(prompt, messages=conversation.messages, tools=conversation.tools, findings=findings)
 
     def encode(self, conversation: Conversation, train_on: TrainOn | None = None) -> Encoded:
         """One example, or several if the template moves earlier text. `train_on` overrides the option."""
         train_on = train_on or self.options.train_on
         encoded = self.inspect(conversation)
         passages = self._passages(conversation, only_last=train_on == "last")
+        if self.options.empty_reasoning == "skip":
+            passages = [passage.without_empty_reasoning() for passage in passages]
         if not passages:
             encoded.system_prompt = None
         encoded.findings.update(("note", note) for note in self._notes(len(passages)))
@@ -141,7 +120,7 @@ class ChatEncoder:
 
     def text(self, conversation: Conversation) -> str:
         """The whole conversation, as `apply_chat_template` writes it."""
-        return self.renderer.render(self._messages(conversation), conversation.tools)
+        return self._renderer_for(conversation).render(self._messages(conversation), conversation.tools)
 
     def inspect(self, conversation: Conversation) -> Encoded:
         """Refuses and finds what `encode` would, but makes no example."""
@@ -150,7 +129,7 @@ class ChatEncoder:
         self._check_texts(conversation)
         encoded = Encoded([], set(conversation.findings), system_prompt=_system_prompt(conversation))
         encoded.findings.update(("incomplete", gap) for gap in _gaps(conversation.messages))
-        encoded.findings.update(("note", note) for note in self._template_notes(conversation))
+        encoded.findings.update(self._template_findings(conversation))
         return encoded
 
     def answer_text(self, ids: list[int]) -> str:
@@ -196,8 +175,29 @@ class ChatEncoder:
     def _as_given(self) -> Renderer:
         return Renderer(self.tokenizer, prelude.join(self._given_steps, self._template), self.date)
 
-    def _prompt(self, text: str) -> RowPrompt:
-        ids, opening = self._labeller.before_answer(text, self.renderer.habits.lead)
+    def _for_no_system(self) -> prelude.Prelude:
+        """Found anew, since an inherited one may be for another template. It is always saved if that one was."""
+        inherited = [self._given_steps.pop(name) for name in no_system.STEPS if name in self._given_steps]
+        others = {name: text for name, text in self._given_steps.items() if name != "default_system"}
+        step = no_system.step(Renderer(self.tokenizer, prelude.join(others, self._template), self.date))
+        if inherited or self.options.system == "":
+            self._given_steps |= step
+        return step
+
+    def _renderer_for(self, conversation: Conversation) -> Renderer:
+        """Rows mostly share their variables, and finding a template's habits takes several renders."""
+        given = conversation.template_kwargs
+        if not given:
+            return self.renderer
+        key = cells.as_json(given)
+        if key not in self._renderers:
+            if len(self._renderers) == _KEPT_RENDERERS:
+                self._renderers.clear()
+            self._renderers[key] = variables.renderer_with(given, self.renderer)
+        return self._renderers[key]
+
+    def _prompt(self, text: str, lead: str) -> RowPrompt:
+        ids, opening = self._labeller.before_answer(text, lead)
         return RowPrompt(ids, opening=opening)
 
     def _label(self, passage: spans.Passage, everything: bool) -> tuple[Example, set[int]]:
@@ -206,6 +206,7 @@ class ChatEncoder:
     def _add_steps(self, steps: prelude.Prelude) -> None:
         self._given_steps |= steps
         self.steps |= steps
+        self._renderers.clear()
         self.renderer = Renderer(self.tokenizer, self.template(), self.date)
 
     @cached_property
@@ -231,8 +232,9 @@ class ChatEncoder:
             return []
         if only_last:
             trained = trained[-1:]
+        renderer = self._renderer_for(conversation)
         try:
-            return spans.passages(self.renderer, Conversation(messages, conversation.tools), trained)
+            return spans.passages(renderer, Conversation(messages, conversation.tools), trained)
         except TemplateError as error:
             if (conversation.tools or adapting.has_calls(conversation)) and self.options.tool_format != "text":
                 raise RowError(f"{error}. {_AS_TEXT}") from error
@@ -241,20 +243,25 @@ class ChatEncoder:
     def _check_texts(self, conversation: Conversation) -> None:
         messages = list(map(pictures.without_images, conversation.messages))
         refuse_long(messages)
-        if conversation.tools:
-            self.control_tokens.refuse(cells.as_json(conversation.tools))
+        for beside in filter(None, (conversation.tools, conversation.template_kwargs)):
+            self.control_tokens.refuse(cells.as_json(beside))
         for message in messages:
             self.control_tokens.refuse(message["content"])
             other_values = [value for key, value in message.items() if key not in ("role", "content")]
             if other_values:
                 self.control_tokens.refuse(cells.as_json(other_values))
 
-    def _template_notes(self, conversation: Conversation) -> Iterator[str]:
-        """The saved template is made to suit the rows by these."""
+    def _template_findings(self, conversation: Conversation) -> Iterator[tuple[Level, str]]:
+        """The saved template is made to suit the rows by the notes."""
         for name in adapting.steps_used(conversation, self.steps):
-            yield adapting.NOTES[name]
+            yield "note", adapting.NOTES[name]
+        has_system = conversation.messages[0]["role"] == "system"
+        is_empty = (_system_prompt(conversation) if has_system else self.options.system) == ""
+        if is_empty and self.options.empty_system == "omit" and self.steps.keys().isdisjoint(no_system.STEPS):
+            yield "warning", no_system.STAYS
         if self.has_fallback:
-            yield NO_TEMPLATE
+            yield "note", NO_TEMPLATE
+        yield from variables.unread(conversation.template_kwargs, self.renderer.sources[bool(conversation.tools)])
 
     def _notes(self, examples: int) -> Iterator[str]:
         if examples > 1:

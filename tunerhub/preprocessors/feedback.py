@@ -1,10 +1,11 @@
 """Answers that are each marked as good or bad."""
 
+from dataclasses import replace
 from typing import Any
 
 from tunerhub.data.examples import Example
 from tunerhub.errors import RowError
-from tunerhub.preprocessors import cells, labelled_rows, pairs, shapes
+from tunerhub.preprocessors import cells, keys, labelled_rows, pairs, shapes
 from tunerhub.preprocessors.base import RowPrompt
 from tunerhub.preprocessors.labelled_rows import VERDICTS
 from tunerhub.preprocessors.messages import Conversation
@@ -38,7 +39,8 @@ class Feedback(Preference):
 
     def _is_pair(self, row: dict[str, Any]) -> bool:
         options = self.options
-        columns = shapes.read_row(row, options.src_txt, options.tgt_txt, options.rejected_txt)
+        with keys.accounting(options):
+            columns = shapes.read_row(row, options.src_txt, options.tgt_txt, options.rejected_txt)
         return pairs.has_rejected(columns, options.rejected_txt)
 
 
@@ -53,4 +55,4 @@ def _last_turn(conversation: Conversation) -> Conversation:
     if start == len(messages):
         raise RowError("the conversation does not end with an answer for the label to be about")
     judged = shapes.as_context(messages[:start]) + messages[start:]
-    return Conversation(judged, conversation.tools, conversation.findings)
+    return replace(conversation, messages=judged)

@@ -9,9 +9,10 @@ from tunerhub.data.images import Image
 from tunerhub.models.processor import Processor
 from tunerhub.preprocessors import adapting, prelude
 from tunerhub.preprocessors.base import Encoded, Preprocessor, RowPrompt
-from tunerhub.preprocessors.conversations import ChatEncoder, TrainOn
+from tunerhub.preprocessors.conversations import ChatEncoder
 from tunerhub.preprocessors.messages import Conversation
 from tunerhub.preprocessors.pictures import PLACEHOLDER
+from tunerhub.preprocessors.reading import TrainOn
 from tunerhub.preprocessors.renderer import TemplateError
 from tunerhub.preprocessors.spans import Answer, Passage, Span
 
@@ -81,8 +82,8 @@ class ImageEncoder(ChatEncoder):
             raise TemplateError(f"the chat template writes {written} of the conversation's {len(given)} images")
         self._images = [self.reader.read(source, number) for number, source in enumerate(given, 1)]
 
-    def _prompt(self, text: str) -> RowPrompt:
-        prompt = super()._prompt(self.processor.expanded(text, self._images))
+    def _prompt(self, text: str, lead: str) -> RowPrompt:
+        prompt = super()._prompt(self.processor.expanded(text, self._images), lead)
         return replace(prompt, images=self._placed(text, list(prompt.ids)))
 
     def _label(self, passage: Passage, everything: bool) -> tuple[Example, set[int]]:

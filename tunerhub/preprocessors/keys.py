@@ -13,6 +13,7 @@ from tunerhub.data.rows import column_key
 from tunerhub.data.stats import Level
 from tunerhub.errors import RowError, brief, some
 from tunerhub.preprocessors.cells import as_python, is_null
+from tunerhub.preprocessors.row_options import RowOptions
 
 IMAGES = ("image", "images")
 OTHER_MEDIA = ("video", "videos", "audio", "audios")
@@ -50,30 +51,39 @@ _DATE_OR_UUID = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d[\d:.]*(Z|[+-][\d:]+)?|
 class Account:
     """What the user has said of a row's messages, and what reading them found."""
 
+    options: RowOptions
     ignored: Collection[str] = ()
     trains_all: bool = False
     metadata: set[str] = field(default_factory=set)
+    unused: set[str] = field(default_factory=set)
     has_cut_answer: bool = False
 
     def findings(self) -> Iterator[tuple[Level, str]]:
         if self.metadata:
             yield "note", f"metadata of messages, not used: {some(sorted(self.metadata), 8)}"
+        if self.unused:
+            yield "warning", not_used([PREFIX + key for key in sorted(self.unused)])
         if self.has_cut_answer:
             yield "incomplete", "an answer was cut off when it was generated"
 
 
 _account: ContextVar[Account] = ContextVar("account")
+_DEFAULTS = RowOptions()
 
 
 def account() -> Account:
-    return _account.get(None) or Account()
+    return _account.get(None) or Account(_DEFAULTS)
+
+
+def not_used(names: Collection[str]) -> str:
+    return f"not used, as preprocessor.unused_columns=warn allows: {some(names, 16)}"
 
 
 @contextmanager
-def accounting(ignored: Collection[str], trains_all: bool = False) -> Iterator[Account]:
+def accounting(options: RowOptions, trains_all: bool = False) -> Iterator[Account]:
     """Around the reading of one row, whose messages may be in any of its columns."""
-    names = {snake_case(name[len(PREFIX) :]) for name in ignored if column_key(name).startswith(PREFIX)}
-    token = _account.set(Account(names, trains_all))
+    names = {snake_case(name[len(PREFIX) :]) for name in options.ignore if column_key(name).startswith(PREFIX)}
+    token = _account.set(Account(options, names, trains_all))
     try:
         yield _account.get()
     finally:
@@ -127,6 +137,9 @@ class Keys:
                     f"none. To train as if it weren't there, {_way_out(name)}"
                 )
             if weight and not in_answer and not account().trains_all:
+                if account().options.unused_columns == "warn":
+                    account().unused.add(name)
+                    continue
                 raise RowError(
                     f"{self.what} has the {name} {value!r}, but only the assistant's messages have loss. "
                     "Remove it, or set preprocessor.train_on=all to train on the whole conversation"

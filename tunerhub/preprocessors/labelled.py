@@ -49,7 +49,7 @@ class Labelled(WholeTexts):
         if len(self.layouts) < 2:
             self.layouts.add(json.dumps({"texts": reading.texts, "label": reading.label}))
         are_named = bool(self.options.src_txt)
-        self.report("shape", accounting.shape(name, columns, reading.used, labelled_rows.KIND, are_named))
+        self.findings |= accounting.findings(name, columns, reading.used, labelled_rows.KIND, self.options, are_named)
         if not isinstance(reading.subject, Conversation):
             self._note_tokens(reading.subject)
         example = self.subject(reading.subject).example
@@ -76,7 +76,7 @@ class Labelled(WholeTexts):
 
     def _recognise(self, row: dict[str, Any]) -> tuple[cells.Columns, labelled_rows.Reading]:
         named = (self.options.src_txt, self.options.pair_txt, self.options.tgt_txt)
-        with keys.accounting(self.options.ignore) as account:
+        with keys.accounting(self.options) as account:
             columns = shapes.read_row(row, *named)
             aside = list(map(column_key, self.options.label_columns))
             rest = columns.without(aside)

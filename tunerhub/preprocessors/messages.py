@@ -9,7 +9,7 @@ from typing import Any
 from tunerhub.data.rows import ROLES, column_key
 from tunerhub.data.stats import Level
 from tunerhub.errors import RowError, brief
-from tunerhub.preprocessors import calls, cells, pictures, providers
+from tunerhub.preprocessors import calls, cells, pictures, providers, unused
 from tunerhub.preprocessors.calls import Call
 from tunerhub.preprocessors.keys import IMAGES, MEDIA, NO_VIDEO, Keys, account, is_empty, snake_case
 
@@ -26,10 +26,13 @@ _CUT_OFF = ("length", "max_tokens", "content_filter")
 class Conversation:
     messages: list[Message]
     """An assistant message with `weight: 0` is context only. Where only some of it is, it has `text_weight: 0` for
-    its text and reasoning, or `weight: 0` on single calls. One with `images` has `<image>` in its text for each."""
+    its text and reasoning, or `weight: 0` on single calls. One that was joined from several may have `text_weights`:
+    where each stretch starts in `content`, and its weight. One with `images` has `<image>` in its text for each."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     findings: set[tuple[Level, str]] = field(default_factory=set)
     """What the audit should say of the row that it was read from."""
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Its own variables for the chat template, which win over the run's."""
 
     @property
     def images(self) -> list[Any]:
@@ -140,8 +143,10 @@ def exchange(question: Any, answer: Any, what: str) -> list[Message]:
 
 
 def _exchange(keys: Keys) -> list[_Turn]:
-    question, answer = exchange(keys.take("human", "user", "input"), keys.take("assistant", "output"), keys.what)
+    answered = keys.take("assistant", "output", "gpt", "bot")
+    question, answer = exchange(keys.take("human", "user", "input"), answered, keys.what)
     weight = keys.weight()
+    unused.pass_over(keys)
     keys.close()
     return [
         _Turn("user", keys.what, question["content"]),
@@ -187,6 +192,7 @@ def _turns(role: str, keys: Keys) -> list[_Turn]:
     if not (turn.text or turn.reasoning):
         turn.text_weight = min(turn.text_weight, text_weight)
     _add_names(turn, keys)
+    unused.pass_over(keys)
     keys.close()
     return results if results and not turn.text else [*results, turn]
 
@@ -211,6 +217,7 @@ def _add_call_message(turn: _Turn, keys: Keys) -> _Turn:
     if not call.calls:
         raise RowError(f"{keys.what} has no content")
     _add_names(call, keys)
+    unused.pass_over(keys)
     keys.close()
     if call.reasoning:
         turn.add_text(call.reasoning, weight, is_reasoning=True)

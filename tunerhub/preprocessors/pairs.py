@@ -2,12 +2,14 @@
 
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tunerhub.data.stats import Level
 from tunerhub.errors import RowError
 from tunerhub.preprocessors import cells, keys, pictures, shapes
 from tunerhub.preprocessors.messages import Conversation, Message, read_messages
+from tunerhub.preprocessors.row_options import RowOptions
 
 CHOSEN = ("chosen", "chosen_response")
 REJECTED = ("rejected", "rejected_response", "rejected_messages")
@@ -39,12 +41,12 @@ def has_rejected(row: cells.Columns, rejected_spec: str | None) -> bool:
 def read(
     row: dict[str, Any],
     named: Named,
-    ignore: Collection[str],
+    options: RowOptions,
     findings: set[tuple[Level, str]],
     trains_all: bool = False,
 ) -> tuple[cells.Columns, Pair]:
     """What there is to say of its messages' keys is added to `findings`."""
-    with keys.accounting(ignore, trains_all) as account:
+    with keys.accounting(options, trains_all) as account:
         columns = shapes.read_row(row, *named)
         pair = recognise(columns, *named)
     findings.update(account.findings())
@@ -127,6 +129,8 @@ def _has_prompt(row: Collection[str]) -> bool:
 
 def _without_answer(messages: list[Message]) -> list[Message]:
     asked = messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
+    while keys.account().options.repeated_roles == "join" and asked and asked[-1]["role"] == "assistant":
+        asked = asked[:-1]
     if not asked:
         raise RowError("the pair has no prompt")
     return asked
@@ -135,8 +139,8 @@ def _without_answer(messages: list[Message]) -> list[Message]:
 def _from_the_fork(
     chosen: Conversation, rejected: Conversation, row: cells.Columns
 ) -> tuple[Conversation, Conversation]:
-    """Both sides get the row's images. Only the answers from where they part have loss."""
-    chosen, rejected = shapes.with_images(chosen, row), shapes.with_images(rejected, row)
+    """Both sides get the row's images and variables. Only the answers from where they part have loss."""
+    chosen, rejected = shapes.completed(chosen, row), shapes.completed(rejected, row)
     if not (chosen.messages and rejected.messages):
         raise RowError("a side of the pair has no messages")
     shared = []
@@ -154,6 +158,6 @@ def _from_the_fork(
             )
     context = shapes.as_context(shared)
     return (
-        Conversation(context + chosen.messages[fork:], chosen.tools),
-        Conversation(context + rejected.messages[fork:], rejected.tools),
+        replace(chosen, messages=context + chosen.messages[fork:]),
+        replace(rejected, messages=context + rejected.messages[fork:]),
     )

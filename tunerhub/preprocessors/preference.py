@@ -27,7 +27,7 @@ class Preference(Chat):
 
     @cached_property
     def _text_encoder(self) -> TextEncoder:
-        options = Text.Options(src_txt=self.options.src_txt, tgt_txt=self.options.tgt_txt)
+        options = Text.Options(**self.options.model_dump(include={"src_txt", "tgt_txt", "empty_system"}))
         return TextEncoder(self.tokenizer, self.control_tokens, options)
 
     def columns(self) -> frozenset[str]:
@@ -36,8 +36,8 @@ class Preference(Chat):
     def encode(self, row: dict[str, Any]) -> list[Example]:
         named = (self.options.src_txt, self.options.tgt_txt, self.options.rejected_txt)
         trains_all = self.options.train_on == "all"
-        columns, (chosen, rejected, name, used) = pairs.read(row, named, self.options.ignore, self.findings, trains_all)
-        self.report("shape", accounting.shape(name, columns, used, "a pair", any(named)))
+        columns, (chosen, rejected, name, used) = pairs.read(row, named, self.options, self.findings, trains_all)
+        self.findings |= accounting.findings(name, columns, used, "a pair", self.options, any(named))
         if isinstance(chosen, Conversation) and isinstance(rejected, Conversation):
             self._report_unshown_images(row, chosen)
             return [Example.pair(self._side(chosen), self._side(rejected))]
@@ -51,13 +51,13 @@ class Preference(Chat):
     def prompt_of(self, row: dict[str, Any]) -> RowPrompt:
         options = self.options
         named = (options.src_txt, options.tgt_txt, options.rejected_txt)
-        with keys.accounting(options.ignore, trains_all=options.train_on == "all"):
+        with keys.accounting(options, trains_all=options.train_on == "all"):
             columns = shapes.read_row(row, *named)
             try:
                 chosen, rejected, _, used = pairs.recognise(columns, *named)
             except RowError:  # A side is missing. If anything else is wrong, it is found again.
                 return self._prompt_of_one_side(row)
-        unused = accounting.left_out(columns, used, "a pair", any(named))
+        unused = accounting.left_out(columns, used, "a pair", any(named) or options.unused_columns == "warn")
         if isinstance(chosen, Conversation):
             return replace(self._write_prompt(questions.before_last_answer(chosen)), unused=unused)
         side = self._pair_of_texts(chosen, str(rejected)).sequences[0]
@@ -66,8 +66,8 @@ class Preference(Chat):
     def _prompt_of_one_side(self, row: dict[str, Any]) -> RowPrompt:
         options = self.options
         rejected = set(shapes.columns_in(options.rejected_txt)) - set(shapes.columns_in(options.src_txt))
-        ignore = [*options.ignore, *rejected]
-        asked = questions.read(row, options.src_txt, options.tgt_txt, ignore, options.train_on, "chosen")
+        ignoring = options.model_copy(update={"ignore": [*options.ignore, *rejected]})
+        asked = questions.read(row, options.src_txt, options.tgt_txt, ignoring, options.train_on, "chosen")
         return replace(self._write_prompt(asked.conversation), unused=asked.unused)
 
     def _write_prompt(self, conversation: Conversation) -> RowPrompt:

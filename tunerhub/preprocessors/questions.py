@@ -6,6 +6,7 @@ The row is given an empty answer, and is then read as training reads it. So the 
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tunerhub.data.rows import ROLES, column_key
@@ -13,6 +14,7 @@ from tunerhub.errors import RowError
 from tunerhub.preprocessors import accounting, cells, keys, pairs, shapes
 from tunerhub.preprocessors.cells import Columns
 from tunerhub.preprocessors.messages import Conversation
+from tunerhub.preprocessors.row_options import RowOptions
 
 _ANSWERS = (*shapes.ANSWERS, *pairs.CHOSEN, *pairs.REJECTED, "completions", "preferred_output", "non_preferred_output")
 _REQUEST = re.compile(r"""\s*\{\s*["']messages["']""")
@@ -30,14 +32,27 @@ def read(
     row: dict[str, Any],
     source: str | None,
     target: str | None,
-    ignore: Collection[str],
+    options: RowOptions,
     train_on: str = "assistant",
     usual_answer: str = "output",
 ) -> Question:
     """A missing answer is taken to be in `usual_answer`."""
+    whole = read_whole(row, source, target, options, train_on, usual_answer)
+    return whole._replace(conversation=before_last_answer(whole.conversation))
+
+
+def read_whole(
+    row: dict[str, Any],
+    source: str | None,
+    target: str | None,
+    options: RowOptions,
+    train_on: str = "assistant",
+    usual_answer: str = "output",
+) -> Question:
+    """As `read`, but the conversation still has a last answer that is among its messages, or an empty one."""
     answers = {*_ANSWERS, *shapes.columns_in(target)} - set(shapes.columns_in(source))
-    with keys.accounting(ignore, trains_all=train_on == "all"):
-        given = cells.without(row, ignore)
+    with keys.accounting(options, trains_all=train_on == "all") as account:
+        given = cells.without(row, options.ignore)
         if "chosen" in map(column_key, given):
             usual_answer = "chosen"
         filled = {name: value for name, value in given.items() if column_key(name) not in answers or _says(value)}
@@ -46,12 +61,19 @@ def read(
             raise RowError(shapes.UNFILLED)
         asking, answer = _with_answer(columns, answers, source, target, usual_answer)
         conversation, _, used = shapes.recognise(asking, source, answer)
+    warns = options.unused_columns == "warn"
+    if not target and columns.keys().isdisjoint((*answers, *shapes.MESSAGES)):
+        answers |= set(shapes.RARE_ANSWERS).difference(used)
     used = {*used, *answers, *shapes.REASONING}
-    unused = accounting.left_out(columns, used, "a conversation", are_named=bool(source or target))
+    unused = accounting.left_out(columns, used, "a conversation", are_named=bool(source or target) or warns)
+    unused += [keys.PREFIX + key for key in sorted(account.unused)]
     own = _own_answers(conversation, columns, answers, target)
     lacks_target = bool(target) and set(shapes.columns_in(target)).isdisjoint(map(column_key, given))  # Misspelt?
     is_answered = bool(own) or not answers.isdisjoint(columns) or lacks_target
-    return Question(before_last_answer(conversation), unused, own, is_answered)
+    if warns and conversation.messages[-1]["role"] != "assistant":  # No column answers messages, so it goes unused.
+        is_answered = False
+        unused += [column for column in columns if column in answers]
+    return Question(conversation, unused, own, is_answered)
 
 
 def before_last_answer(conversation: Conversation) -> Conversation:
@@ -62,7 +84,7 @@ def before_last_answer(conversation: Conversation) -> Conversation:
     turns = [message for message in messages if message["role"] != "system"]
     if not turns or (turns[-1]["role"] == "user" and not turns[-1]["content"].strip()):
         raise RowError("the prompt is empty")
-    return Conversation(messages, conversation.tools)
+    return replace(conversation, messages=messages)
 
 
 def _own_answers(conversation: Conversation, row: Columns, answers: set[str], target: str | None) -> list[str]:

@@ -1,5 +1,6 @@
 """A chat template as a black box: rendering with it, and learning its habits from small conversations."""
 
+import copy
 import datetime
 import re
 from bisect import bisect_left
@@ -76,6 +77,14 @@ class Renderer:
         self.sources = [on_date(named["default"], date), on_date(named.get("tool_use", named["default"]), date)]
         """The Jinja for a conversation without tools and with them, chosen as transformers does."""
         self.control = any_of(token for token in tokenizer.get_added_vocab() if token.strip())
+        self.variables: dict[str, Any] = {}
+
+    def with_variables(self, variables: dict[str, Any]) -> "Renderer":
+        """One that passes these to the template, which may then have other habits."""
+        other = copy.copy(self)
+        other.variables = variables
+        vars(other).pop("habits", None)
+        return other
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         try:
@@ -85,6 +94,7 @@ class Renderer:
                 chat_template=self.sources[bool(tools)],
                 add_generation_prompt=prompt,
                 tokenize=False,
+                **self.variables,
             )
         except Exception as error:
             raise TemplateError(f"the chat template refuses the conversation ({cause(error)})") from error

@@ -1,5 +1,6 @@
 """The preprocessor of reward models."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,8 @@ class RewardPairs(WholeTexts):
         return super().columns().union(pairs.CHOSEN, pairs.REJECTED, shapes.columns_in(self.options.rejected_txt))
 
     def encode(self, row: dict[str, Any]) -> list[Example]:
-        columns, pair = pairs.read(row, self._named, self.options.ignore, self.findings)
-        self.report("shape", accounting.shape(pair.name, columns, pair.used, "a pair", any(self._named)))
+        columns, pair = pairs.read(row, self._named, self.options, self.findings)
+        self.findings |= accounting.findings(pair.name, columns, pair.used, "a pair", self.options, any(self._named))
         return [self._pair(pair).example]
 
     def prompt_of(self, row: dict[str, Any]) -> Subject:
@@ -37,7 +38,7 @@ class RewardPairs(WholeTexts):
         source, target, rejected = self._named
         columns = shapes.read_row(row, *self._named)
         if pairs.has_rejected(columns, rejected):
-            _, pair = pairs.read(row, self._named, self.options.ignore, self.findings)
+            _, pair = pairs.read(row, self._named, self.options, self.findings)
             subject, used = self._pair(pair), pair.used
         elif not (source or target) and shapes.is_text(columns):
             used = [str(cells.first_of(shapes.TEXTS, columns))]
@@ -47,7 +48,7 @@ class RewardPairs(WholeTexts):
                 raise RowError(
                     f"{_NO_ANSWER}. If it is in one of {', '.join(columns)}, name that in preprocessor.tgt_txt"
                 )
-            with keys.accounting(self.options.ignore):
+            with keys.accounting(self.options):
                 conversation, _, used = shapes.recognise(columns, source, target)
             if not conversation.messages or conversation.messages[-1]["role"] != "assistant":
                 raise RowError(_NO_ANSWER)
@@ -64,7 +65,7 @@ class RewardPairs(WholeTexts):
         start = common_prefix(chosen, rejected)
         if isinstance(pair.chosen, Conversation):  # The sides may also share the start of their answers.
             first_answer = min(pair.chosen.trained_answers(), default=-1)
-            asked = Conversation(pair.chosen.messages[:first_answer], pair.chosen.tools)
+            asked = replace(pair.chosen, messages=pair.chosen.messages[:first_answer])
             prompt = self.tokenizer.encode(self.chat_encoder.text(asked), add_special_tokens=False, verbose=False)
             start = common_prefix(chosen, np.array(prompt, np.int32))
         example = Example.of([pooled(chosen, start), pooled(rejected, start)])

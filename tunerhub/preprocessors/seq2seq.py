@@ -10,13 +10,13 @@ from pydantic import Field
 from tunerhub.component import Mark
 from tunerhub.data.examples import IGNORE, Example
 from tunerhub.errors import RowError, UserError
-from tunerhub.preprocessors import accounting, cells, pictures, questions, shapes
+from tunerhub.preprocessors import accounting, cells, pictures, questions, reading, shapes, variables
 from tunerhub.preprocessors.adapting import reasoning_as_text
 from tunerhub.preprocessors.base import Limit, Preprocessor, RowPrompt, Tools
-from tunerhub.preprocessors.conversations import read_conversation
 from tunerhub.preprocessors.labelling import end_id
 from tunerhub.preprocessors.long_text import refuse_long
 from tunerhub.preprocessors.messages import Conversation, Message
+from tunerhub.preprocessors.row_options import RowOptions
 from tunerhub.preprocessors.templates import added_around
 from tunerhub.preprocessors.tokenized import integers
 
@@ -41,7 +41,7 @@ class Seq2Seq(Preprocessor):
 
     cacheable = True
 
-    class Options(Preprocessor.Options):
+    class Options(RowOptions, Preprocessor.Options):
         src_txt: Annotated[str | None, Mark.VERBATIM] = None
         """The source's column, or a format string over the columns, where it can't be recognised."""
         tgt_txt: Annotated[str | None, Mark.VERBATIM] = None
@@ -97,7 +97,7 @@ class Seq2Seq(Preprocessor):
         columns = cells.by_key(row)
         if "input_ids" in columns and not (options.src_txt or options.tgt_txt):
             return [self._tokenized(columns)]
-        conversation = read_conversation(row, options.src_txt, options.tgt_txt, options.ignore)
+        conversation = reading.read(row, options.src_txt, options.tgt_txt, options)
         self.findings |= conversation.findings
         messages = self._checked(conversation)
         trained = conversation.trained_answers()
@@ -112,7 +112,7 @@ class Seq2Seq(Preprocessor):
         if "input_ids" in columns and not (options.src_txt or options.tgt_txt):
             unused = accounting.left_out(columns, _TOKEN_COLUMNS, "token ids", are_named=True)
             return RowPrompt(self._source_ids(columns), unused=unused)
-        conversation, unused, *_ = questions.read(row, options.src_txt, options.tgt_txt, options.ignore)
+        conversation, unused, *_ = questions.read(row, options.src_txt, options.tgt_txt, options)
         return RowPrompt(self.prompt_ids(self._checked(conversation)), conversation.messages, unused=unused)
 
     def _checked(self, conversation: Conversation) -> list[Message]:
@@ -121,6 +121,9 @@ class Seq2Seq(Preprocessor):
         messages = [reasoning_as_text(message) for message in conversation.messages]
         if conversation.tools or any("tool_calls" in message for message in messages):
             raise RowError("the row uses tools, which a source and a target have no place for")
+        if any("text_weights" in message for message in messages):
+            raise RowError("only a part of an answer has loss, but all of a target has")
+        self.findings.update(variables.unread(conversation.template_kwargs))
         for message in messages:
             self._audit(message)
         return messages
@@ -156,6 +159,8 @@ class Seq2Seq(Preprocessor):
         """One question stands bare. Earlier turns make it a transcript."""
         if self.options.system is not None and not any(message["role"] == "system" for message in messages[:1]):
             messages = [{"role": "system", "content": self.options.system}, *messages]
+        if self.options.empty_system == "omit":
+            messages = [message for message in messages if message["role"] != "system" or message["content"]]
         is_transcript = any(message["role"] == "assistant" for message in messages)
         paragraphs = []
         for message in messages:
@@ -170,7 +175,7 @@ class Seq2Seq(Preprocessor):
 
     def _tokenized(self, columns: cells.Columns) -> Example:
         source = self._source_ids(columns)
-        self.report("shape", accounting.shape("pre-tokenized", columns, _TOKEN_COLUMNS, "token ids"))
+        self.findings |= accounting.findings("pre-tokenized", columns, _TOKEN_COLUMNS, "token ids", self.options)
         if "labels" not in columns:
             raise RowError("the row has `input_ids` for the encoder, but no `labels` for the decoder")
         labels = integers(columns, "labels").tolist()

@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tunerhub.data.rows import column_key, is_message
 from tunerhub.errors import RowError, suggest
-from tunerhub.preprocessors import cells, pictures, providers
+from tunerhub.preprocessors import cells, joining, pictures, providers, variables
 from tunerhub.preprocessors.calls import read_tools
-from tunerhub.preprocessors.keys import IMAGES
+from tunerhub.preprocessors.keys import IMAGES, account
 from tunerhub.preprocessors.messages import Conversation, Message, exchange, read_messages, read_text
 
 MESSAGES = ("messages", "conversations", "conversation")
 PROMPTS = ("instruction", "query", "prompt", "question", "problem", "src_txt", "user", "human")
 CONTEXTS = ("input", "context")
 ANSWERS = ("output", "response", "completion", "answer", "solution", "target", "tgt_txt", "assistant")
+RARE_ANSWERS = ("targets", "answer_key")
+"""Read only in a row with no other answer, since they are often a grader's."""
 SYSTEMS = ("system", "system_prompt")
 REASONING = ("reasoning_content", "reasoning", "thinking")
 TOOLS = ("tools", "functions")
@@ -60,11 +63,15 @@ def is_text(row: cells.Columns) -> bool:
 def recognise(row: cells.Columns, source: str | None = None, target: str | None = None) -> Shape:
     """The conversation in a row whose keys are lower-case."""
     shape = recognise_text(row, source, target)
-    return shape._replace(conversation=with_images(shape.conversation, row))
+    return shape._replace(conversation=completed(shape.conversation, row))
 
 
-def with_images(conversation: Conversation, row: cells.Columns) -> Conversation:
-    return Conversation(pictures.placed(conversation.messages, row), conversation.tools)
+def completed(conversation: Conversation, row: cells.Columns) -> Conversation:
+    """With the row's images in their places, its turns joined if that is asked for, and its template's variables."""
+    messages = pictures.placed(conversation.messages, row)
+    if account().options.repeated_roles == "join":
+        messages = joining.joined(messages)
+    return replace(conversation, messages=messages, template_kwargs=variables.of_row(row))
 
 
 def asks_by_images_alone(row: cells.Columns) -> bool:
@@ -73,7 +80,7 @@ def asks_by_images_alone(row: cells.Columns) -> bool:
 
 
 def recognise_text(row: cells.Columns, source: str | None = None, target: str | None = None) -> Shape:
-    """As `recognise`, but the images in the row's columns have yet to be put in their places."""
+    """As `recognise`, but the conversation has yet to be `completed`."""
     pictures.refuse_other_media(row)
     if (asks_by_images_alone(row) or is_fixed_question(source)) and not is_messages(row.get("chosen")):
         source = source or _NO_QUESTION
@@ -83,13 +90,24 @@ def recognise_text(row: cells.Columns, source: str | None = None, target: str | 
         messages, name, used = _from_columns(row, source, target)
     else:
         messages, name, used = _from_known_columns(row)
-    system = next((read_text(row[key], key) for key in SYSTEMS if key in row and key not in used), "")
-    if system.strip() and not any(message["role"] == "system" for message in messages[:1]):
-        messages.insert(0, {"role": "system", "content": system})
-    elif system.strip() and messages[0]["content"] != system:
-        raise RowError("the row has both a system column and a different system message")
+    systems = _add_system_prompt(messages, row, used)
     tools = [tool for key in TOOLS if key in row for tool in read_tools(row[key])]
-    return Shape(Conversation(messages, tools), name, [*used, *SYSTEMS, *TOOLS, *IMAGES])
+    return Shape(Conversation(messages, tools), name, [*used, *systems, *TOOLS, *IMAGES, variables.COLUMN])
+
+
+def _add_system_prompt(messages: list[Message], row: cells.Columns, used: Collection[str]) -> Collection[str]:
+    """Returns the columns that this accounts for."""
+    options = account().options
+    system = next((read_text(row[key], key) for key in SYSTEMS if key in row and key not in used), None)
+    if system is None or not (system.strip() or options.empty_system == "omit"):
+        return SYSTEMS
+    if not any(message["role"] == "system" for message in messages[:1]):
+        messages.insert(0, {"role": "system", "content": system if system.strip() else ""})
+    elif system.strip() and messages[0]["content"] != system:
+        if options.unused_columns == "error":
+            raise RowError("the row has both a system column and a different system message")
+        return ()
+    return SYSTEMS
 
 
 def known_columns(source: str | None, target: str | None) -> frozenset[str]:
@@ -116,7 +134,7 @@ def fill(spec: str, row: cells.Columns, node: str) -> Any:
     if column_key(spec) in row or not _FIELD.search(spec):
         return _look_up(spec, row, node)
 
-    def replace(match: re.Match[str]) -> str:
+    def filled(match: re.Match[str]) -> str:
         if match.group(1) is None:
             return match.group()[0]
         value = "" if column_key(match.group(1)) in row.nulls else _look_up(match.group(1), row, node)
@@ -124,7 +142,7 @@ def fill(spec: str, row: cells.Columns, node: str) -> Any:
             return " ".join(cells.text(item, match.group()) for item in value)
         return cells.text(value, match.group())
 
-    return _syntax(spec).sub(replace, spec)
+    return _syntax(spec).sub(filled, spec)
 
 
 def _syntax(spec: str) -> re.Pattern[str]:
@@ -180,7 +198,7 @@ def _from_columns(row: cells.Columns, source: str | None, target: str | None) ->
     if not source and not isinstance(question, list):
         contexts = [key for key in CONTEXTS if key in free and key != source_name]
         parts = [cells.text(row[key], key) for key in (source_name, *contexts)]
-        question = "\n\n".join(part for part in parts if part.strip())
+        question = account().options.input_separator.join(part for part in parts if part.strip())
         used += contexts
     if target_name == "chosen" and isinstance(question, str) and _SPEAKER.match(question):
         messages = _preferred_dialogue(question + cells.text(answer, target_name), source_name)
@@ -201,7 +219,7 @@ def _from_columns(row: cells.Columns, source: str | None, target: str | None) ->
 def _prompt_and_answer(row: cells.Columns, free: set[str], source: str | None, target: str | None) -> tuple[str, str]:
     """Each is what the user named, or else the only one of the `free` columns that it could be."""
     prompts = free.intersection(PROMPTS) or free & {"input"}
-    answers = free.intersection(ANSWERS) or free & {"chosen"}
+    answers = free.intersection(ANSWERS) or free & {"chosen"} or free.intersection(RARE_ANSWERS)
     if "instruction" in prompts and "output" in answers and "question" not in prompts:
         prompts, answers = {"instruction"}, {"output"}
     if "prompt" in prompts and is_messages(row["prompt"]):  # TRL's, beside the column that it was made from.

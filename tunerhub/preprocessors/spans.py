@@ -12,13 +12,14 @@ from typing import NamedTuple
 from tunerhub.errors import RowError
 from tunerhub.preprocessors.adapting import reasoning_as_text
 from tunerhub.preprocessors.messages import Conversation, Message
-from tunerhub.preprocessors.renderer import MARK, MARKED_ANSWER, Renderer, TemplateError, shared_length
+from tunerhub.preprocessors.renderer import MARK, MARKED_ANSWER, OTHER_MARK, Renderer, TemplateError, shared_length
 
 # Some templates open only the last answer with boilerplate, such as an empty reasoning block.
 _MOST_BOILERPLATE = 64
 _WINDOW = 8
 """How many answers of a long conversation are looked for at a time."""
 _THINK = re.compile(r"</?think>")
+_EMPTY_REASONING = re.compile(r"\s*(<think>\s*)?</think>\s*")  # The prompt may have opened the block.
 
 
 class Span(NamedTuple):
@@ -47,6 +48,14 @@ class Passage(NamedTuple):
         if not opening:
             return self
         return Passage(opening + self.text, [answer.moved(len(opening)) for answer in self.answers])
+
+    def without_empty_reasoning(self) -> "Passage":
+        """Its answers start after any block of reasoning that has nothing in it."""
+        answers = []
+        for (start, end), without_loss in self.answers:
+            block = _EMPTY_REASONING.match(self.text, start, end)
+            answers.append(Answer(Span(block.end() if block else start, end), without_loss))
+        return Passage(self.text, answers)
 
 
 class Turn(NamedTuple):
@@ -114,7 +123,7 @@ class Turns:
         message = self.messages[index]
         calls = message.get("tool_calls", ())
         weights = [message.get("text_weight", 1), *(call.get("weight", 1) for call in calls)]
-        if all(weights):
+        if all(weights) and "text_weights" not in message:
             return []
         starts = [self._start_of_call(index, number, turn) for number in range(len(calls))]
         parts = list(map(Span, [0, *starts], [*starts, len(turn.answer)]))
@@ -125,7 +134,32 @@ class Turns:
                     f"only a part of message {index + 1} has loss, but the chat template does not write its text and "
                     "its calls one after another"
                 )
-        return [part for part, weight in zip(parts, weights, strict=True) if not weight]
+        whole_parts = [part for part, weight in zip(parts, weights, strict=True) if not weight]
+        text_end = starts[0] if starts else len(turn.answer.removesuffix(self.habits.terminator))
+        return self._text_without_loss(index, turn, text_end) + whole_parts
+
+    def _text_without_loss(self, index: int, turn: Turn, text_end: int) -> list[Span]:
+        """Of an answer that was joined from several. It still learns to end, whichever of them comes last."""
+        stretches = self.messages[index].get("text_weights")
+        if not stretches:
+            return []
+        starts = [0, *(self._place_of(index, offset, turn) for offset, _ in stretches[1:])]
+        spans = []
+        for start, end, (_, weight) in zip(starts, [*starts[1:], text_end], stretches, strict=True):
+            # A tokenizer joins a space to the next word, which would lose its loss with it.
+            opens_word = end < text_end and turn.answer[start:end].endswith(" ")
+            if not weight and start < end - opens_word:
+                spans.append(Span(start, end - opens_word))
+        return spans
+
+    def _place_of(self, index: int, offset: int, turn: Turn) -> int:
+        """Where a place in a message's content is in its answer, of which a template may respell the white space."""
+        message = self.messages[index]
+        content = message["content"][:offset] + OTHER_MARK + message["content"][offset:]
+        before, mark, after = self._as_last(index, message | {"content": content}).answer.partition(OTHER_MARK)
+        if not mark or "".join((before + after).split()) != "".join(turn.answer.split()):
+            raise TemplateError(f"only a part of message {index + 1} has loss, but the chat template rewrites it")
+        return shared_length(before, turn.answer)
 
     def _start_of_call(self, index: int, number: int, turn: Turn) -> int:
         shorter = {key: value for key, value in self.messages[index].items() if key != "tool_calls"}
@@ -198,7 +232,7 @@ def _continuing(prompt: str, answer: str, index: int) -> str:
         if _THINK.sub("", reasoning).strip():
             raise RowError(
                 f"message {index + 1} has reasoning, but the template's generation prompt rules that out. Turn it on "
-                "in preprocessor.template_kwargs, such as with enable_thinking=true"
+                "in preprocessor.template_kwargs or the row's chat_template_kwargs, such as with enable_thinking=true"
             )
         return text.lstrip("\n")
     return answer

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 from tunerhub.component import Mark
 from tunerhub.data.examples import IGNORE, Example
 from tunerhub.errors import RowError
-from tunerhub.preprocessors import accounting, cells, pictures, shapes, templates
+from tunerhub.preprocessors import accounting, cells, documents, pictures, shapes, templates, variables
 from tunerhub.preprocessors.base import Encoded, Preprocessor, RowPrompt, Tools
 from tunerhub.preprocessors.control import ControlTokens
 from tunerhub.preprocessors.labelling import SOME_WORD, end_id, without_space
 from tunerhub.preprocessors.long_text import in_pieces, windows
 from tunerhub.preprocessors.messages import Conversation, Message
 from tunerhub.preprocessors.renderer import shared_length
+from tunerhub.preprocessors.row_options import RowOptions
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -24,7 +25,7 @@ class Text(Preprocessor):
 
     cacheable = True
 
-    class Options(Preprocessor.Options):
+    class Options(RowOptions, Preprocessor.Options):
         src_txt: Annotated[str | None, Mark.VERBATIM] = None
         """The text's column, or a format string over the columns, where it can't be recognised."""
         tgt_txt: Annotated[str | None, Mark.VERBATIM] = None
@@ -61,16 +62,21 @@ class TextEncoder:
     def encode(self, row: dict[str, Any], length: int, reserved: int) -> Encoded:
         """A document's windows have `length` tokens once plugins have added the `reserved` ones."""
         columns = cells.by_key(row)
+        if self._is_conversation(columns):
+            document = documents.read(row, self.options)
+            encoded = self._document(document.text, length, reserved)
+            return replace(encoded, findings=encoded.findings | document.findings)
         source, target = self._source(columns), self.options.tgt_txt
         used = shapes.columns_in(source) + shapes.columns_in(target)
         are_named = bool(self.options.src_txt or target)
-        shape = accounting.shape("text", columns, used, "a conversation" if target else "a document", are_named)
+        kind: accounting.Kind = "a conversation" if target else "a document"
+        findings = accounting.findings("text", columns, used, kind, self.options, are_named)
         text = cells.text(shapes.fill(source, columns, "src_txt"), source)
         if target:
             encoded = self._completion(text, cells.text(shapes.fill(target, columns, "tgt_txt"), target))
         else:
             encoded = self._document(text, length, reserved)
-        encoded.findings.add(("shape", shape))
+        encoded.findings |= findings
         if shapes.is_unfilled(source, columns):
             encoded.findings.add(("incomplete", shapes.UNFILLED))
         return encoded
@@ -93,6 +99,9 @@ class TextEncoder:
     def prompt_of(self, row: dict[str, Any]) -> RowPrompt:
         """All that comes before `tgt_txt`. Without that, the whole document."""
         columns = cells.by_key(row)
+        if self._is_conversation(columns):
+            opening = documents.opening(row, self.options)
+            return replace(self._to_continue(opening.text, opening.is_document), unused=opening.unused)
         source, target = self._source(columns), self.options.tgt_txt
         used = shapes.columns_in(source) + shapes.columns_in(target)
         are_named = bool(self.options.src_txt or target)
@@ -104,13 +113,16 @@ class TextEncoder:
 
     def bare_question(self, conversation: Conversation, system: str | None) -> RowPrompt:
         """For a model with no chat template."""
-        if system or conversation.tools or len(conversation.messages) > 1:
+        messages = conversation.messages
+        if self.options.empty_system == "omit" and messages[0] == {"role": "system", "content": ""}:
+            messages, system = messages[1:], None
+        if system or conversation.tools or len(messages) > 1:
             raise RowError(
                 "the prompt has more than one message, or tools, but the model has no chat template to write them "
                 "in. Name one in preprocessor.chat_template"
             )
-        prompt = self._to_continue(conversation.messages[0]["content"], is_document=True)
-        return replace(prompt, messages=conversation.messages)
+        prompt = self._to_continue(messages[0]["content"], is_document=True)
+        return replace(prompt, messages=messages, findings=list(variables.unread(conversation.template_kwargs)))
 
     def _to_continue(self, text: str, is_document: bool) -> RowPrompt:
         if not text.strip():
@@ -121,6 +133,9 @@ class TextEncoder:
             shared = shared_length(ids, self._ids(text + SOME_WORD, literal))
             ids, opening = without_space(self.tokenizer, ids, ids[:shared])
         return RowPrompt(ids, is_document=is_document, opening=opening)
+
+    def _is_conversation(self, columns: cells.Columns) -> bool:
+        return not (self.options.src_txt or self.options.tgt_txt) and documents.is_conversation(columns)
 
     def _source(self, columns: cells.Columns) -> str:
         pictures.refuse_media(columns, "plain text")

@@ -34,20 +34,21 @@ class Tokenized(Preprocessor):
 
     @cached_property
     def _encoder(self) -> "TokenEncoder":
-        return TokenEncoder(self.tokenizer)
+        return TokenEncoder(self.tokenizer, self.options)
 
 
 class TokenEncoder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", options: Preprocessor.Options) -> None:
+        self._options = options
         self._control = set(tokenizer.get_added_vocab().values())
         self._size = len(tokenizer)
 
     def encode(self, row: dict[str, Any]) -> Encoded:
         columns = cells.by_key(row)
         ids, labels = self._read(columns)
-        shape = accounting.shape("pre-tokenized", columns, COLUMNS, "token ids")
+        findings = accounting.findings("pre-tokenized", columns, COLUMNS, "token ids", self._options)
         trained = labels[labels != IGNORE]
-        encoded = Encoded([Example(ids, labels)], {("shape", shape)})
+        encoded = Encoded([Example(ids, labels)], findings)
         if len(trained) and trained[-1] not in self._control:
             encoded.findings.add(("note", "the last trained token is not an end token"))
         return encoded

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from tunerhub.data.examples import IGNORE, Example, Extras
 from tunerhub.data.rows import Row, parse_cell
 from tunerhub.errors import RowError, some
-from tunerhub.preprocessors import auto, cells
+from tunerhub.preprocessors import auto, cells, keys, unused
 from tunerhub.preprocessors.base import Encoded, RowPrompt
 from tunerhub.preprocessors.encoding import DataEncoder
 from tunerhub.preprocessors.prompts import prompt_of_edited
@@ -50,11 +50,17 @@ class PromptEncoder(DataEncoder):
     def is_usable(self, example: Example) -> bool:
         return True
 
+    @property
+    def _warns(self) -> bool:
+        return self.preprocessor.options.unused_columns == "warn"
+
     def _as_examples(self, prompt: RowPrompt, row: Row) -> list[Example]:
         if prompt.messages and prompt.messages[-1]["role"] == "assistant":
             raise RowError("the prompt ends with a message of the assistant, but a sample is always a whole answer")
         if prompt.images:
             raise RowError("the row has images, which a trainer that samples its answers can't take. Use sft or dpo")
+        if self._warns:
+            unused.refuse_meaningful(cells.by_key(row.data))
         extras = {
             "messages": prompt.messages,
             "tools": prompt.tools,
@@ -89,7 +95,9 @@ class EitherEncoder(PromptEncoder):
                 "preprocessor.src_txt names a text with no answer. Is that a document to learn from, or a prompt to "
                 "answer? Set preprocessor.type to text or to chat"
             )
-        if prompt.unused:
+        if prompt.unused and self._warns:
+            self.preprocessor.report("warning", keys.not_used(prompt.unused))
+        elif prompt.unused:
             raise RowError(
                 f"the row has no answer, so it is a prompt, which has no use for the column {prompt.unused[0]!r}. If "
                 f"that is the answer, name it in preprocessor.tgt_txt. Else add {some(prompt.unused, 8)} to "

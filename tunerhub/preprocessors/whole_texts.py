@@ -9,6 +9,7 @@ from tunerhub.data.examples import TOKEN_TYPES, Example, pooled
 from tunerhub.data.stats import DataStats, Level
 from tunerhub.errors import RowError
 from tunerhub.models import parts
+from tunerhub.preprocessors import variables
 from tunerhub.preprocessors.chat import Chat
 from tunerhub.preprocessors.messages import Conversation
 from tunerhub.preprocessors.pipeline import UNLIMITED
@@ -28,6 +29,7 @@ class WholeTexts(Chat):
             return self._tokenized(given, add_special_tokens=True, if_cut="warning")
         given.refuse_images("a classifier or a reward model")
         if self._is_for_encoder and self.chat_encoder.has_fallback:
+            self.findings.update(variables.unread(given.template_kwargs))
             return self.subject(_as_texts(given))
         if checks:
             self.record(self.chat_encoder.inspect(given))

@@ -17,13 +17,15 @@ Prelude = dict[str, str]
 """The Jinja of each step, under its name."""
 
 _ORDER = (
-    *("variable", "default_system", "parts_as_text", "reasoning_as_text", "reasoning_as_thinking", "call_ids"),
-    *("arguments_as_text", "calls_as_text", "tools_as_text", "system_as_user", "text_as_parts"),
+    *("variable", "default_system", "drop_empty_system", "parts_as_text", "reasoning_as_text", "reasoning_as_thinking"),
+    *("call_ids", "arguments_as_text", "calls_as_text", "tools_as_text", "system_as_user", "text_as_parts"),
+    "cut_empty_system",
 )
-_WITH_PREAMBLE = ("call_ids", "parts_as_text", "text_as_parts")
+_WITH_PREAMBLE = ("call_ids", "parts_as_text", "text_as_parts", "cut_empty_system")
 _IMAGE_MARK = "\ufdd0"  # Unicode reserves it for a program's own use, so no text has it.
 # transformers drops the line break after a comment, so the template starts as it would alone.
 _END = "{#- End of tunerhub's prelude. #}\n"
+_END_OF_FILTER = "{{ '' }}{% endfilter %}{#- tunerhub #}"
 _HEADING = re.compile(rf"^\{{#- tunerhub: ((?:{'|'.join(_ORDER)})(?: \w+)?) #\}}\n", re.MULTILINE)
 
 
@@ -39,6 +41,11 @@ def call_ids(length: int | None) -> Prelude:
 def parts_as_text(image_mark: str) -> Prelude:
     """The step that joins a message's parts into one text, with this in place of each image."""
     return step("parts_as_text", f"{{%- set image_mark = {_literal(image_mark)} %}}\n")
+
+
+def cut_empty_system(turn: str) -> Prelude:
+    """The step that takes this text out of what the template writes. It alone ends behind the template."""
+    return step("cut_empty_system", f"{{%- set empty_system_turn = {_literal(turn)} %}}\n")
 
 
 def around_texts(takes_only_parts: bool) -> Prelude:
@@ -87,11 +94,18 @@ def join(prelude: Prelude, template: Template) -> Template:
         return template
     names = sorted(prelude, key=lambda name: (_ORDER.index(name.split()[0]), name))
     text = "".join(f"{{#- tunerhub: {name} #}}\n{prelude[name]}" for name in names) + _END
+    end = _END_OF_FILTER if "cut_empty_system" in prelude else ""
     if isinstance(template, str):
-        return text + template
+        return text + _ended(template, end)
     # transformers picks `tool_use` whenever tools are given, but the prelude then hands it none.
     unused = {"tool_use"} if "tools_as_text" in prelude and "default" in template else set()
-    return {name: text + source for name, source in template.items() if name not in unused}
+    return {name: text + _ended(source, end) for name, source in template.items() if name not in unused}
+
+
+def _ended(source: str, end: str) -> str:
+    """A line break that ends a template stays at its end, where Jinja drops it."""
+    body = source.removesuffix("\n")
+    return body + end + source[len(body) :]
 
 
 def split(template: Template) -> tuple[Prelude, Template]:
@@ -108,7 +122,7 @@ def _split(source: str) -> tuple[Prelude, str]:
     if not (end and _HEADING.match(text)):
         return {}, source
     _, *pieces = _HEADING.split(text)
-    return dict(zip(pieces[::2], pieces[1::2], strict=True)), rest
+    return dict(zip(pieces[::2], pieces[1::2], strict=True)), rest.replace(_END_OF_FILTER, "")
 
 
 def _literal(value: Any) -> str:
