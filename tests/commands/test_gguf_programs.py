@@ -313,3 +313,16 @@ def test_the_preludes_rarer_steps_run_in_llama_cpp(cli):
     export(cli, "run")
     with LlamaCpp().on("out") as server:
         assert server.prompt_ids(as_openai(messages), TOOLS) == SavedModel("run").prompter().prompt_ids(messages, TOOLS)
+
+
+@pytest.mark.parametrize(
+    "own", ["", "{% if messages[0].role != 'system' %}<|im_start|>system\nOwn<|im_end|>\n{% endif %}"]
+)
+def test_llama_cpp_writes_no_system_prompt_for_an_empty_one(cli, own):
+    tokenizer = tokenizer_of("smollm", template=own + BUILT_IN["chatml"])
+    random_model("base", tokenizer=tokenizer)
+    train("base", [chat("one", "two")], {"preprocessor.system": "", "preprocessor.empty_system": "omit"})
+    export(cli, "run")
+    bare = tokenizer.encode("<|im_start|>user\none<|im_end|>\n<|im_start|>assistant\n")
+    with LlamaCpp().on("out") as server:
+        assert server.prompt_ids(chat("one")["messages"]) == bare

@@ -11,6 +11,7 @@ from tunerhub.data.stats import Level
 from tunerhub.errors import RowError, brief, nearest, some
 from tunerhub.preprocessors import cells, keys, pictures, shapes
 from tunerhub.preprocessors.cells import Columns
+from tunerhub.preprocessors.completing import SYSTEMS
 from tunerhub.preprocessors.unused import (
     FEEDBACK,
     JUDGEMENTS,
@@ -41,7 +42,7 @@ _OF_THE_TASK = {"target", "tgt", "output", "answer"}  # `target_language` says w
 _SETTINGS = {"parallel_tool_calls", "skip_prompt_formatting"}
 _RENDERINGS = {"text", "prompt", "formatted", "content"}
 _ANSWERS = {"chosen", "chosen_response", "rejected", "rejected_response", "rejected_messages"}
-_BESIDE_A_QUESTION = (*shapes.CONTEXTS, *shapes.SYSTEMS, *shapes.TOOLS, "history")
+_BESIDE_A_QUESTION = (*shapes.CONTEXTS, *SYSTEMS, *shapes.TOOLS, "history")
 _OF_A_PROMPT = {*_BESIDE_A_QUESTION, *shapes.MESSAGES, *shapes.PROMPTS} - {"user", "human"}  # Those may name a person.
 _ROW_NUMBER = re.compile(r"|unnamed:_?\d+|__index_level_\d+__")
 _ADDRESS_OR_HASH = re.compile(r"[a-z][a-z\d]+://\S+|<urn:\S+>|(\w+:)?[\da-f]{32,128}")
@@ -82,7 +83,7 @@ def _is_needed(column: str, value: Any, kind: Kind) -> bool:
     if kind == "token ids":
         return keys.is_record(cells.as_python(value))  # A mask, or positions.
     if kind == "a document":
-        return column in _OF_A_PROMPT - {*shapes.SYSTEMS, "context"}
+        return column in _OF_A_PROMPT - {*SYSTEMS, "context"}
     return kind == "a text to score" and column in _OF_A_PROMPT - {"context"}
 
 

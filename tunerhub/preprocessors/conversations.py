@@ -18,6 +18,7 @@ from tunerhub.preprocessors.control import ControlTokens
 from tunerhub.preprocessors.labelling import Labeller
 from tunerhub.preprocessors.long_text import refuse_long
 from tunerhub.preprocessors.messages import Conversation, Message
+from tunerhub.preprocessors.passages import Passage
 from tunerhub.preprocessors.reading import TrainOn
 from tunerhub.preprocessors.renderer import QUESTION, Renderer, TemplateError
 from tunerhub.preprocessors.row_options import SystemOptions
@@ -200,7 +201,7 @@ class ChatEncoder:
         ids, opening = self._labeller.before_answer(text, lead)
         return RowPrompt(ids, opening=opening)
 
-    def _label(self, passage: spans.Passage, everything: bool) -> tuple[Example, set[int]]:
+    def _label(self, passage: Passage, everything: bool) -> tuple[Example, set[int]]:
         return self._labeller.label(passage, everything)
 
     def _add_steps(self, steps: prelude.Prelude) -> None:
@@ -225,7 +226,7 @@ class ChatEncoder:
             conversation.refuse_images("this preprocessor")
         return [adapting.with_plain_arguments(message, self.steps) for message in conversation.messages]
 
-    def _passages(self, conversation: Conversation, only_last: bool) -> list[spans.Passage]:
+    def _passages(self, conversation: Conversation, only_last: bool) -> list[Passage]:
         messages = self._messages(conversation)
         trained = conversation.trained_answers()
         if not trained:

@@ -11,10 +11,10 @@ from tunerhub.preprocessors import adapting, prelude
 from tunerhub.preprocessors.base import Encoded, Preprocessor, RowPrompt
 from tunerhub.preprocessors.conversations import ChatEncoder
 from tunerhub.preprocessors.messages import Conversation
+from tunerhub.preprocessors.passages import Answer, Passage, Span
 from tunerhub.preprocessors.pictures import PLACEHOLDER
 from tunerhub.preprocessors.reading import TrainOn
 from tunerhub.preprocessors.renderer import TemplateError
-from tunerhub.preprocessors.spans import Answer, Passage, Span
 
 NOTE = "with images, which the model's own processor prepares"
 """What the audit says of such a row. Stored runs are known to have had images by these words."""

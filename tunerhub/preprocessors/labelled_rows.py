@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tunerhub.errors import RowError, brief
 from tunerhub.preprocessors import accounting, cells, pictures, shapes, variables
 from tunerhub.preprocessors.cells import Columns
+from tunerhub.preprocessors.completing import completed
 from tunerhub.preprocessors.messages import Conversation, read_messages
 
 LABELS = ("label_text", "label_name", "label", "labels")
@@ -158,7 +159,7 @@ def _subject(row: Columns, source: str | None, pair: str | None) -> tuple[Any, l
     if source and not pair:
         value = shapes.fill(source, row, "src_txt")
         if shapes.is_messages(value):
-            conversation = shapes.completed(Conversation(shapes.dialogue(value, source)), row)
+            conversation = completed(Conversation(shapes.dialogue(value, source)), row)
             return conversation, [], [*shapes.columns_in(source), variables.COLUMN]
     if not (source or pair) and (cells.first_of((*shapes.MESSAGES, "chosen"), row) or _is_exchange(row)):
         conversation, _, used = shapes.recognise(row)

@@ -9,8 +9,8 @@ import numpy as np
 
 from tunerhub.data.examples import IGNORE, Example
 from tunerhub.errors import UserError
+from tunerhub.preprocessors.passages import Passage, Span
 from tunerhub.preprocessors.renderer import shared_length
-from tunerhub.preprocessors.spans import Passage, Span
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

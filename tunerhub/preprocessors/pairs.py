@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tunerhub.data.stats import Level
 from tunerhub.errors import RowError
 from tunerhub.preprocessors import cells, keys, pictures, shapes
+from tunerhub.preprocessors.completing import completed
 from tunerhub.preprocessors.messages import Conversation, Message, read_messages
 from tunerhub.preprocessors.row_options import RowOptions
 
@@ -140,7 +141,7 @@ def _from_the_fork(
     chosen: Conversation, rejected: Conversation, row: cells.Columns
 ) -> tuple[Conversation, Conversation]:
     """Both sides get the row's images and variables. Only the answers from where they part have loss."""
-    chosen, rejected = shapes.completed(chosen, row), shapes.completed(rejected, row)
+    chosen, rejected = completed(chosen, row), completed(rejected, row)
     if not (chosen.messages and rejected.messages):
         raise RowError("a side of the pair has no messages")
     shared = []

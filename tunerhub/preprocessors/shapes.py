@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tunerhub.data.rows import column_key, is_message
 from tunerhub.errors import RowError, suggest
-from tunerhub.preprocessors import cells, joining, pictures, providers, variables
+from tunerhub.preprocessors import cells, pictures, providers, variables
 from tunerhub.preprocessors.calls import read_tools
+from tunerhub.preprocessors.completing import SYSTEMS, add_system_prompt, completed
 from tunerhub.preprocessors.keys import IMAGES, account
-from tunerhub.preprocessors.messages import Conversation, Message, exchange, read_messages, read_text
+from tunerhub.preprocessors.messages import Conversation, Message, exchange, read_messages
 
 MESSAGES = ("messages", "conversations", "conversation")
 PROMPTS = ("instruction", "query", "prompt", "question", "problem", "src_txt", "user", "human")
@@ -18,7 +18,6 @@ CONTEXTS = ("input", "context")
 ANSWERS = ("output", "response", "completion", "answer", "solution", "target", "tgt_txt", "assistant")
 RARE_ANSWERS = ("targets", "answer_key")
 """Read only in a row with no other answer, since they are often a grader's."""
-SYSTEMS = ("system", "system_prompt")
 REASONING = ("reasoning_content", "reasoning", "thinking")
 TOOLS = ("tools", "functions")
 TEXTS = ("text", "content", "response")
@@ -66,14 +65,6 @@ def recognise(row: cells.Columns, source: str | None = None, target: str | None 
     return shape._replace(conversation=completed(shape.conversation, row))
 
 
-def completed(conversation: Conversation, row: cells.Columns) -> Conversation:
-    """With the row's images in their places, its turns joined if that is asked for, and its template's variables."""
-    messages = pictures.placed(conversation.messages, row)
-    if account().options.repeated_roles == "join":
-        messages = joining.joined(messages)
-    return replace(conversation, messages=messages, template_kwargs=variables.of_row(row))
-
-
 def asks_by_images_alone(row: cells.Columns) -> bool:
     prompts = (*MESSAGES, *PROMPTS, *CONTEXTS)
     return pictures.has_images(row) and row.keys().isdisjoint(prompts) and row.nulls.isdisjoint(prompts)
@@ -90,24 +81,9 @@ def recognise_text(row: cells.Columns, source: str | None = None, target: str | 
         messages, name, used = _from_columns(row, source, target)
     else:
         messages, name, used = _from_known_columns(row)
-    systems = _add_system_prompt(messages, row, used)
+    systems = add_system_prompt(messages, row, used)
     tools = [tool for key in TOOLS if key in row for tool in read_tools(row[key])]
     return Shape(Conversation(messages, tools), name, [*used, *systems, *TOOLS, *IMAGES, variables.COLUMN])
-
-
-def _add_system_prompt(messages: list[Message], row: cells.Columns, used: Collection[str]) -> Collection[str]:
-    """Returns the columns that this accounts for."""
-    options = account().options
-    system = next((read_text(row[key], key) for key in SYSTEMS if key in row and key not in used), None)
-    if system is None or not (system.strip() or options.empty_system == "omit"):
-        return SYSTEMS
-    if not any(message["role"] == "system" for message in messages[:1]):
-        messages.insert(0, {"role": "system", "content": system if system.strip() else ""})
-    elif system.strip() and messages[0]["content"] != system:
-        if options.unused_columns == "error":
-            raise RowError("the row has both a system column and a different system message")
-        return ()
-    return SYSTEMS
 
 
 def known_columns(source: str | None, target: str | None) -> frozenset[str]:
@@ -134,7 +110,7 @@ def fill(spec: str, row: cells.Columns, node: str) -> Any:
     if column_key(spec) in row or not _FIELD.search(spec):
         return _look_up(spec, row, node)
 
-    def filled(match: re.Match[str]) -> str:
+    def replace(match: re.Match[str]) -> str:
         if match.group(1) is None:
             return match.group()[0]
         value = "" if column_key(match.group(1)) in row.nulls else _look_up(match.group(1), row, node)
@@ -142,7 +118,7 @@ def fill(spec: str, row: cells.Columns, node: str) -> Any:
             return " ".join(cells.text(item, match.group()) for item in value)
         return cells.text(value, match.group())
 
-    return _syntax(spec).sub(filled, spec)
+    return _syntax(spec).sub(replace, spec)
 
 
 def _syntax(spec: str) -> re.Pattern[str]:

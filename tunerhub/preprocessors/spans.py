@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tunerhub.errors import RowError
 from tunerhub.preprocessors.adapting import reasoning_as_text
 from tunerhub.preprocessors.messages import Conversation, Message
+from tunerhub.preprocessors.passages import Answer, Passage, Span
 from tunerhub.preprocessors.renderer import MARK, MARKED_ANSWER, OTHER_MARK, Renderer, TemplateError, shared_length
 
 # Some templates open only the last answer with boilerplate, such as an empty reasoning block.
@@ -19,43 +20,6 @@ _MOST_BOILERPLATE = 64
 _WINDOW = 8
 """How many answers of a long conversation are looked for at a time."""
 _THINK = re.compile(r"</?think>")
-_EMPTY_REASONING = re.compile(r"\s*(<think>\s*)?</think>\s*")  # The prompt may have opened the block.
-
-
-class Span(NamedTuple):
-    start: int
-    end: int
-
-
-class Answer(NamedTuple):
-    """Where an answer is in a text."""
-
-    span: Span
-    without_loss: list[Span]
-
-    def moved(self, by: int) -> "Answer":
-        span, *others = (Span(start + by, end + by) for start, end in (self.span, *self.without_loss))
-        return Answer(span, others)
-
-
-class Passage(NamedTuple):
-    """The text of one example, and its trained answers."""
-
-    text: str
-    answers: list[Answer]
-
-    def behind(self, opening: str) -> "Passage":
-        if not opening:
-            return self
-        return Passage(opening + self.text, [answer.moved(len(opening)) for answer in self.answers])
-
-    def without_empty_reasoning(self) -> "Passage":
-        """Its answers start after any block of reasoning that has nothing in it."""
-        answers = []
-        for (start, end), without_loss in self.answers:
-            block = _EMPTY_REASONING.match(self.text, start, end)
-            answers.append(Answer(Span(block.end() if block else start, end), without_loss))
-        return Passage(self.text, answers)
 
 
 class Turn(NamedTuple):
