@@ -323,6 +323,6 @@ def test_llama_cpp_writes_no_system_prompt_for_an_empty_one(cli, own):
     random_model("base", tokenizer=tokenizer)
     train("base", [chat("one", "two")], {"preprocessor.system": "", "preprocessor.empty_system": "omit"})
     export(cli, "run")
-    bare = tokenizer.encode("<|im_start|>user\none<|im_end|>\n<|im_start|>assistant\n")
+    bare = tokenizer.encode("<|im_start|>user\none<|im_end|>\n<|im_start|>assistant\n", add_special_tokens=False)
     with LlamaCpp().on("out") as server:
         assert server.prompt_ids(chat("one")["messages"]) == bare
