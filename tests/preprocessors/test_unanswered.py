@@ -129,3 +129,8 @@ def test_the_result_is_saved_with_the_template_and_the_system_prompt_that_it_was
 def test_a_column_that_belongs_in_the_prompt_is_not_left_to_the_rewards(llama):
     with pytest.raises(tunerhub.UserError, match=r"row 1: .*'sytem'.*Did you mean 'system'"):
         prepared(llama, [{"prompt": "one", "sytem": "Be brief."}], grpo())
+
+
+def test_a_row_with_no_messages_is_a_bad_row(llama):
+    with pytest.raises(tunerhub.UserError, match="row 1: the prompt is empty"):
+        prepared(llama, [{"messages": [], "solution": "3"}], grpo())

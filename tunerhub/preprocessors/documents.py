@@ -34,7 +34,10 @@ def is_conversation(row: cells.Columns) -> bool:
     column = cells.first_of(shapes.TEXTS, row)
     if column is None:
         return not row.keys().isdisjoint((*shapes.MESSAGES, *_ASKING)) and row.nulls.isdisjoint(("text", "content"))
-    return column == "response" and not _ASKING.isdisjoint(accounting.left_out(row, [column], "a document", True))
+    if column != "response":
+        return False
+    others = accounting.left_out(row, [column], "a document", are_named=True)
+    return not (_ASKING - {"user", "human"}).isdisjoint(others)  # Those may name the text's author.
 
 
 def read(row: dict[str, Any], options: RowOptions) -> Document:

@@ -61,6 +61,8 @@ def read_whole(
             raise RowError(shapes.UNFILLED)
         asking, answer = _with_answer(columns, answers, source, target, usual_answer)
         conversation, _, used = shapes.recognise(asking, source, answer)
+    if not conversation.messages:
+        raise RowError("the prompt is empty")
     warns = options.unused_columns == "warn"
     if not target and columns.keys().isdisjoint((*answers, *shapes.MESSAGES)):
         answers |= set(shapes.RARE_ANSWERS).difference(used)
