@@ -55,11 +55,11 @@ def read(row: dict[str, Any], options: RowOptions) -> Document:
 
 def opening(row: dict[str, Any], options: RowOptions) -> Opening:
     """The row's question, or the whole document where it has none."""
-    asked = questions.read_whole(row, None, None, options, "all")
-    turns = [turn for turn in _turns(asked.conversation, options) if turn["content"]]
+    asked = questions.read(row, None, None, options, "all")
+    turns = [turn for turn in _turns(asked.whole, options) if turn["content"]]
     if not turns:
         raise RowError("the prompt is empty")
-    unused = asked.unused + ["system"] * _has_system_prompt(asked.conversation)
+    unused = asked.unused + ["system"] * _has_system_prompt(asked.whole)
     return Opening(turns[0]["content"], turns[0]["role"] == "assistant", unused)
 
 

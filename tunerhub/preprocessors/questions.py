@@ -21,11 +21,16 @@ _REQUEST = re.compile(r"""\s*\{\s*["']messages["']""")
 
 
 class Question(NamedTuple):
-    conversation: Conversation
+    whole: Conversation
+    """With a last answer that is among its messages, or with an empty one."""
     unused: list[str]
     """The columns that it leaves out."""
     answers: list[str]
     is_answered: bool
+
+    @property
+    def conversation(self) -> Conversation:
+        return before_last_answer(self.whole)
 
 
 def read(
@@ -37,19 +42,6 @@ def read(
     usual_answer: str = "output",
 ) -> Question:
     """A missing answer is taken to be in `usual_answer`."""
-    whole = read_whole(row, source, target, options, train_on, usual_answer)
-    return whole._replace(conversation=before_last_answer(whole.conversation))
-
-
-def read_whole(
-    row: dict[str, Any],
-    source: str | None,
-    target: str | None,
-    options: RowOptions,
-    train_on: str = "assistant",
-    usual_answer: str = "output",
-) -> Question:
-    """As `read`, but the conversation still has a last answer that is among its messages, or an empty one."""
     answers = {*_ANSWERS, *shapes.columns_in(target)} - set(shapes.columns_in(source))
     with keys.accounting(options, trains_all=train_on == "all") as account:
         given = cells.without(row, options.ignore)

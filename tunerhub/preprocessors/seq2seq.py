@@ -112,8 +112,9 @@ class Seq2Seq(Preprocessor):
         if "input_ids" in columns and not (options.src_txt or options.tgt_txt):
             unused = accounting.left_out(columns, _TOKEN_COLUMNS, "token ids", are_named=True)
             return RowPrompt(self._source_ids(columns), unused=unused)
-        conversation, unused, *_ = questions.read(row, options.src_txt, options.tgt_txt, options)
-        return RowPrompt(self.prompt_ids(self._checked(conversation)), conversation.messages, unused=unused)
+        asked = questions.read(row, options.src_txt, options.tgt_txt, options)
+        conversation = asked.conversation
+        return RowPrompt(self.prompt_ids(self._checked(conversation)), conversation.messages, unused=asked.unused)
 
     def _checked(self, conversation: Conversation) -> list[Message]:
         conversation.refuse_images("an encoder-decoder")
