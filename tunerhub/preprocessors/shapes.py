@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 
 from tunerhub.data.rows import column_key, is_message
 from tunerhub.errors import RowError, suggest
-from tunerhub.preprocessors import cells, pictures, providers
+from tunerhub.preprocessors import cells, pictures, providers, variables
 from tunerhub.preprocessors.calls import read_tools
-from tunerhub.preprocessors.keys import IMAGES
-from tunerhub.preprocessors.messages import Conversation, Message, exchange, read_messages, read_text
+from tunerhub.preprocessors.completing import SYSTEMS, add_system_prompt, completed
+from tunerhub.preprocessors.keys import IMAGES, account
+from tunerhub.preprocessors.messages import Conversation, Message, exchange, read_messages
 
 MESSAGES = ("messages", "conversations", "conversation")
 PROMPTS = ("instruction", "query", "prompt", "question", "problem", "src_txt", "user", "human")
 CONTEXTS = ("input", "context")
 ANSWERS = ("output", "response", "completion", "answer", "solution", "target", "tgt_txt", "assistant")
-SYSTEMS = ("system", "system_prompt")
+RARE_ANSWERS = ("targets", "answer_key")
+"""Read only in a row with no other answer, since they are often a grader's."""
 REASONING = ("reasoning_content", "reasoning", "thinking")
 TOOLS = ("tools", "functions")
 TEXTS = ("text", "content", "response")
@@ -60,11 +62,7 @@ def is_text(row: cells.Columns) -> bool:
 def recognise(row: cells.Columns, source: str | None = None, target: str | None = None) -> Shape:
     """The conversation in a row whose keys are lower-case."""
     shape = recognise_text(row, source, target)
-    return shape._replace(conversation=with_images(shape.conversation, row))
-
-
-def with_images(conversation: Conversation, row: cells.Columns) -> Conversation:
-    return Conversation(pictures.placed(conversation.messages, row), conversation.tools)
+    return shape._replace(conversation=completed(shape.conversation, row))
 
 
 def asks_by_images_alone(row: cells.Columns) -> bool:
@@ -73,7 +71,7 @@ def asks_by_images_alone(row: cells.Columns) -> bool:
 
 
 def recognise_text(row: cells.Columns, source: str | None = None, target: str | None = None) -> Shape:
-    """As `recognise`, but the images in the row's columns have yet to be put in their places."""
+    """As `recognise`, but the conversation has yet to be `completed`."""
     pictures.refuse_other_media(row)
     if (asks_by_images_alone(row) or is_fixed_question(source)) and not is_messages(row.get("chosen")):
         source = source or _NO_QUESTION
@@ -83,13 +81,9 @@ def recognise_text(row: cells.Columns, source: str | None = None, target: str | 
         messages, name, used = _from_columns(row, source, target)
     else:
         messages, name, used = _from_known_columns(row)
-    system = next((read_text(row[key], key) for key in SYSTEMS if key in row and key not in used), "")
-    if system.strip() and not any(message["role"] == "system" for message in messages[:1]):
-        messages.insert(0, {"role": "system", "content": system})
-    elif system.strip() and messages[0]["content"] != system:
-        raise RowError("the row has both a system column and a different system message")
+    systems = add_system_prompt(messages, row, used)
     tools = [tool for key in TOOLS if key in row for tool in read_tools(row[key])]
-    return Shape(Conversation(messages, tools), name, [*used, *SYSTEMS, *TOOLS, *IMAGES])
+    return Shape(Conversation(messages, tools), name, [*used, *systems, *TOOLS, *IMAGES, variables.COLUMN])
 
 
 def known_columns(source: str | None, target: str | None) -> frozenset[str]:
@@ -180,7 +174,7 @@ def _from_columns(row: cells.Columns, source: str | None, target: str | None) ->
     if not source and not isinstance(question, list):
         contexts = [key for key in CONTEXTS if key in free and key != source_name]
         parts = [cells.text(row[key], key) for key in (source_name, *contexts)]
-        question = "\n\n".join(part for part in parts if part.strip())
+        question = account().options.input_separator.join(part for part in parts if part.strip())
         used += contexts
     if target_name == "chosen" and isinstance(question, str) and _SPEAKER.match(question):
         messages = _preferred_dialogue(question + cells.text(answer, target_name), source_name)
@@ -201,7 +195,7 @@ def _from_columns(row: cells.Columns, source: str | None, target: str | None) ->
 def _prompt_and_answer(row: cells.Columns, free: set[str], source: str | None, target: str | None) -> tuple[str, str]:
     """Each is what the user named, or else the only one of the `free` columns that it could be."""
     prompts = free.intersection(PROMPTS) or free & {"input"}
-    answers = free.intersection(ANSWERS) or free & {"chosen"}
+    answers = free.intersection(ANSWERS) or free & {"chosen"} or free.intersection(RARE_ANSWERS)
     if "instruction" in prompts and "output" in answers and "question" not in prompts:
         prompts, answers = {"instruction"}, {"output"}
     if "prompt" in prompts and is_messages(row["prompt"]):  # TRL's, beside the column that it was made from.
