@@ -11,6 +11,7 @@ import torch
 from tunerhub.build.job import Job
 from tunerhub.build.trainer_choice import check_examples, trainer_class
 from tunerhub.config.schema import TrainOptions
+from tunerhub.data.packs import Packer
 from tunerhub.data.sampler import Sampler
 from tunerhub.data.store import Examples
 from tunerhub.distributed import agreement
@@ -76,6 +77,14 @@ class Builder:
 
         return Processor(load, files, getattr(self.settings.preprocessor.options, "max_pixels", None))
 
+    @cached_property
+    def pack_length(self) -> int | None:
+        """None without packs, and for auto if the sequence length is unlimited."""
+        length = self.settings.train.pack_length
+        if length == "auto":
+            length = getattr(self.settings.preprocessor.options, "sequence_length", "auto")
+        return self.length_limit if length == "auto" else length
+
     def precision_on(self, device: torch.device) -> torch.dtype:
         return choose_dtype(self.settings.model.dtype, device, self.model_config.to_dict())
 
@@ -119,13 +128,34 @@ class Builder:
             data.preprocessor.adopt_end_token(*data.stats.stop_ids)
         return data
 
+    def packer_of(self, data: pipeline.Data) -> Packer | None:
+        if not self.settings.train.pack_length:
+            return None
+        if not self.pack_length:
+            raise UserError(
+                "train.pack_length = 'auto' is the sequence length, but the model states no limit. Set "
+                "preprocessor.sequence_length."
+            )
+        if data.train.are_unanswered.any():
+            raise UserError(
+                f"train.pack_length needs the examples' lengths, but trainer.type = {self.settings.trainer.name!r} "
+                f"takes {data.train.place(int(data.train.are_unanswered.argmax()))} as a prompt, whose answers are "
+                "yet to be sampled. Set train.pack_length to null."
+            )
+        packer = Packer(self.pack_length, self.trainer.pack_multiple)
+        packer.check(data.train)
+        return packer
+
     def sampler_of(self, data: pipeline.Data) -> Sampler:
-        return Sampler(self.settings.train, len(data.train), self.trainer.updates_per_batch)
+        options, packer = self.settings.train, self.packer_of(data)
+        packs = packer.pack(data.train, mixed=options.shuffle) if packer else None
+        return Sampler(options, len(data.train), self.trainer.updates_per_batch, packs)
 
     def at_their_largest(self, trainer: Trainer, data: Sequence[Examples]) -> tuple[TrainOptions, list[Examples]]:
         """What memory is planned for: as many and as long examples as the trainer may make of the rows."""
         options = self.settings.train
-        options = options.model_copy(update={"batch_size": options.batch_size * trainer.examples_per_row})
+        batch_size = options.batch_size * trainer.examples_per_row
+        options = options.model_copy(update={"batch_size": batch_size, "pack_length": self.pack_length})
         return options, [rows.with_room(trainer.new_tokens(rows), self.length_limit) for rows in data]
 
     def load_model(

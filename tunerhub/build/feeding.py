@@ -23,7 +23,10 @@ def open_data(builder: Builder, checkpoint: Checkpoint | None) -> tuple[Data, Fe
     settings = builder.settings
     if not settings.dataset.streaming:
         data = prepare()
-        return data, StoredFeed(data.train, builder.sampler_of(data))
+        sampler = builder.sampler_of(data)
+        if sampler.packs:
+            data.stats.count("shape", f"{len(sampler.packs):,} packs of up to {builder.pack_length:,} tokens", "", 0)
+        return data, StoredFeed(data.train, sampler)
 
     expect_stream(builder)
     # Once the sample is encoded, the tokenizer and the template become those to save. Later rows must not notice.
@@ -32,7 +35,8 @@ def open_data(builder: Builder, checkpoint: Checkpoint | None) -> tuple[Data, Fe
     data = prepare()
     with console.silenced():
         encoder = twin.build_encoder(data.preprocessor.base_stop_ids)
-    feed = StreamFeed(settings, data, encoder, builder.trainer.updates_per_batch, partial(_check, builder))
+    repeats = builder.trainer.updates_per_batch
+    feed = StreamFeed(settings, data, encoder, repeats, partial(_check, builder), builder.packer_of(data))
     position = checkpoint.manifest.state.stream if checkpoint else None
     if checkpoint and position and data.stream:
         accepts = settings.dataset.changed_files == "accept"

@@ -24,6 +24,7 @@ from tunerhub.engines.replicated import Replicated
 from tunerhub.engines.snapshot import Snapshot
 from tunerhub.errors import UserError
 from tunerhub.models import dropout
+from tunerhub.optim import groups
 from tunerhub.optim.optimizers import Optimizer
 from tunerhub.optim.schedules import Schedule, Timeline
 from tunerhub.preprocessors import audit
@@ -63,6 +64,7 @@ def plan_run(job: Job, resume: bool) -> RunPlan:
 
     hooks: dict[str, Hook] = {key: choice.build() for key, choice in options.hooks.items() if not _is_engine(choice)}
     engine = _build_engine(job.settings)
+    groups.check(options)
     agreement.check_same(summary.versions(engine), "Install the same versions on every node.")
     agreement.check_same(signature.shared_by_ranks(job.config), "Give every node the same config.")
 

@@ -16,6 +16,7 @@ from tunerhub.engines.pieces import Piece, Stored
 from tunerhub.errors import UserError, some
 from tunerhub.models import placement
 from tunerhub.models.placement import Placement
+from tunerhub.optim import groups
 from tunerhub.optim.optimizers import Optimizer
 from tunerhub.tuners.base import Tuner
 
@@ -57,6 +58,7 @@ class Engine(ABC):
 
     def __init__(self, settings: Settings, sharding: Sharding | None = None) -> None:
         self.sharding = sharding or Sharding(ranks.size())
+        self._spares_norms = groups.spares_norms_and_biases(settings.train)
         self.device = placement.choose_device(settings.train.device)
         self.compute_in(placement.choose_dtype(settings.model.dtype, self.device, {}))
 
@@ -85,25 +87,22 @@ class Engine(ABC):
         self.saved = tuner.state(model)
         parameters = {name: tensor for name, tensor in self.saved.items() if isinstance(tensor, nn.Parameter)}
         self.trained = {name: weight for name, weight in parameters.items() if weight.requires_grad}
-        self._multiples = {name: tuner.rate_multiple(name) for name in self.trained}
+        undecayed = groups.norms_and_biases(model) if self._spares_norms else set()
+        self._groups = {
+            name: groups.Group(tuner.rate_multiple(name), weight in undecayed) for name, weight in self.trained.items()
+        }
 
     def build_optimizer(
         self, optimizer: Optimizer, shards: dict[str, nn.Parameter] | None = None
     ) -> torch.optim.Optimizer:
-        """With a group for each multiple of the rate. The first group's rate is the one that is logged.
+        """With a group for each rate, with and without weight decay. The first group's rate is the one that is logged.
 
         It updates the trained weights, or `shards` of them by the same names.
         """
-        groups: dict[float, list[nn.Parameter]] = {}
-        for name in sorted(self.trained, key=lambda name: self._multiples[name] != 1):
-            groups.setdefault(self._multiples[name], []).append((shards or self.trained)[name])
-        (multiple, first), *others = groups.items()
-        built = optimizer.build(first)
-        rate = built.param_groups[0]["lr"]
-        built.param_groups[0]["lr"] = rate * multiple
-        for multiple, parameters in others:
-            built.add_param_group({"params": parameters, "lr": rate * multiple})
-        return built
+        members: dict[groups.Group, list[nn.Parameter]] = {}
+        for name, group in self._groups.items():
+            members.setdefault(group, []).append((shards or self.trained)[name])
+        return groups.build(optimizer, members)
 
     def call(self, work: Callable[[], Value]) -> Value:
         """Run anything that uses the model."""

@@ -15,7 +15,16 @@ _COUNTS = {"examples": "examples", "val_examples": "validation examples", "token
 _SETTINGS = {
     "tuner": None,
     "trainer": None,
-    "train": ("optimizer", "lr_scheduler", "batch_size", "max_epochs", "max_steps", "warmup_ratio", "seed"),
+    "train": (
+        "optimizer",
+        "lr_scheduler",
+        "batch_size",
+        "pack_length",
+        "max_epochs",
+        "max_steps",
+        "warmup_ratio",
+        "seed",
+    ),
 }
 # Their options may hold paths, addresses and keys.
 _PRIVATE = ("init_from", "sampler", "rewards")

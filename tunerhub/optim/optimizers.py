@@ -27,7 +27,7 @@ class Optimizer(Component):
         lr: Annotated[Literal["auto"] | PositiveFloat, Mark.IN_BUNDLE] = "auto"
         """The peak learning rate. auto suits the tuner and the trainer, and is a number by the time of `build`."""
         weight_decay: Annotated[NonNegativeFloat, Mark.IN_BUNDLE] = 0.0
-        """Applies to every trainable weight."""
+        """Applies to every trainable weight, unless train.decay_norms_and_biases is false."""
 
     options: Options
 

@@ -12,6 +12,7 @@ from tunerhub import console
 from tunerhub.component import Component, Mark
 from tunerhub.config.schema import TrainOptions, WarmupCurve
 from tunerhub.config.spans import Span, in_steps
+from tunerhub.errors import UserError
 
 Floor = Annotated[float, Field(ge=0, le=1), Mark.IN_BUNDLE]
 
@@ -25,14 +26,24 @@ class Timeline:
     curve: WarmupCurve | None = None
     steps_per_epoch: int = 1
     peak_rate: float = 1.0
+    starts_at_zero: bool = False
+    """Whether the warm-up is one step later, as in transformers."""
 
     @classmethod
     def of(cls, options: TrainOptions, total: int, steps_per_epoch: int) -> Self:
-        share = math.ceil(Fraction(str(options.warmup_ratio)) * total)  # In floats, 0.07 * 100 rounds up to 8.
+        as_transformers = options.warmup_as_transformers
+        if as_transformers and options.warmup_curve:
+            raise UserError(
+                "train.warmup_as_transformers and train.warmup_curve each say how the rate rises. Set the first to "
+                "false, or the second to null."
+            )
+        # In floats, which transformers uses, 0.07 * 100 rounds up to 8.
+        share = math.ceil((options.warmup_ratio if as_transformers else Fraction(str(options.warmup_ratio))) * total)
         warmup = share if options.warmup_steps is None else in_steps(options.warmup_steps, steps_per_epoch)
         if warmup > total:
             console.warn(f"train.warmup_steps is more than the run's {total}, so the rate never peaks.")
-        return cls(total, warmup, options.warmup_curve, steps_per_epoch, getattr(options.optimizer.options, "lr", 1.0))
+        peak_rate = getattr(options.optimizer.options, "lr", 1.0)
+        return cls(total, warmup, options.warmup_curve, steps_per_epoch, peak_rate, as_transformers)
 
     @property
     def decaying(self) -> int:
@@ -50,8 +61,10 @@ class Schedule(Component):
         self.timeline = timeline
 
     def factor(self, step: int) -> float:
-        """The share of the peak rate for a step, counted from 1. It is never zero."""
+        """The share of the peak rate for a step, counted from 1. Only `starts_at_zero` makes it zero."""
         warmup, curve, decaying = self.timeline.warmup, self.timeline.curve, self.timeline.decaying
+        if self.timeline.starts_at_zero and step <= warmup:
+            return (step - 1) / warmup
         if curve:
             share = self.after_warmup(step - 1, decaying)
             if step <= warmup:

@@ -67,6 +67,8 @@ class Trainer(Component):
     With `texts` the model gets a head that scores each sequence as a whole, and the loss is built on `Scores.logits`.
     """
     examples_per_row = 1
+    pack_multiple: ClassVar[int] = 1
+    """How many times its tokens an example takes of `train.pack_length`."""
     updates_per_batch = 1
     """How many updates in a row get the same rows."""
     keeps_start = False

@@ -1,10 +1,10 @@
 """Classification: one label for each text, several, or a number."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import PositiveFloat
+from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor
 from torch.nn import functional
 
@@ -37,8 +37,18 @@ class Classify(Trainer):
     class Options(Trainer.Options):
         problem: Literal["auto", "single_label", "multi_label", "regression"] = "auto"
         """auto is multi_label for lists of labels, regression for numbers with fractions, and else single_label."""
+        num_labels: Annotated[int, Field(ge=1, le=MOST_LABELS)] | None = None
+        """Makes the labels the numbers from 0 to one less than this, whichever the data has. 1 is regression."""
         class_weights: Annotated[Literal["balanced"] | dict[str, PositiveFloat] | None, Mark.VERBATIM] = None
         """How much each label's rows count, as {label: weight}. With balanced, rare labels count as much as any."""
+
+        @model_validator(mode="after")
+        def _one_output_is_regression(self) -> Self:
+            count, problem = self.num_labels, self.problem
+            if count and problem != "auto" and (count == 1) != (problem == "regression"):
+                needed = "predicts one number" if problem == "regression" else "needs at least two labels"
+                raise ValueError(f"num_labels is {count}, but the problem is {problem}, which {needed}.")
+            return self
 
     options: Options
     labels: Labels
@@ -57,7 +67,12 @@ class Classify(Trainer):
         for counts in filter(None, (train, val)):
             _check_form(counts, problem)
         data.stats.findings += train.findings(problem)
-        labels = VALUE if problem == "regression" else _classes(train, val, problem, stored, data)
+        labels = VALUE
+        if problem != "regression":
+            labels = Labels(self._names(train, val, stored, data), problem)
+            if stored and stored.names != labels.names and not stored.are_unnamed:
+                theirs = some(map(repr, stored.names))
+                console.note(f"the model's head is for other labels ({theirs}), so it gets a new one.")
         self._weights = self._class_weights(train, labels)
         return labels
 
@@ -107,12 +122,24 @@ class Classify(Trainer):
     def _problem(self, train: LabelCounts, stored: Labels | None) -> Problem:
         if self.options.problem != "auto":
             return self.options.problem
+        if self.options.num_labels == 1:
+            return "regression"
+        if self.options.num_labels:
+            return "multi_label" if train.first_list() else "single_label"
         likely = train.likely_problem()
         if likely == "single_label" and stored:  # These rows alone may not show what the model is for.
             are_numbers = None not in map(as_number, train.counts)
             fits = are_numbers if stored.problem == "regression" else train.counts.keys() <= set(stored.names)
             return stored.problem if fits else likely
         return likely
+
+    def _names(self, train: LabelCounts, val: LabelCounts | None, stored: Labels | None, data: Data) -> tuple[str, ...]:
+        if not self.options.num_labels:
+            return _found_names(train, val, stored, data)
+        names = tuple(map(str, range(self.options.num_labels)))
+        for counts in filter(None, (train, val)):
+            _check_numbered(counts, names)
+        return names
 
     def _class_weights(self, train: LabelCounts, labels: Labels) -> np.ndarray | None:
         given = self.options.class_weights
@@ -145,9 +172,17 @@ def _check_form(counts: LabelCounts, problem: Problem) -> None:
             )
 
 
-def _classes(
-    train: LabelCounts, val: LabelCounts | None, problem: Problem, stored: Labels | None, data: Data
-) -> Labels:
+def _check_numbered(counts: LabelCounts, names: Sequence[str]) -> None:
+    known = set(names)
+    for name in counts.counts:
+        if name not in known:
+            raise UserError(
+                f"{counts.first_with(name)}: the label is {brief(name, 40)}, but with trainer.num_labels = "
+                f"{len(names)} the labels are the numbers 0 to {names[-1]}. Mend it, or set that option to null."
+            )
+
+
+def _found_names(train: LabelCounts, val: LabelCounts | None, stored: Labels | None, data: Data) -> tuple[str, ...]:
     names = set(train.counts)
     if val:
         were_training_rows = val.examples.were_split_from(train.examples)
@@ -165,9 +200,7 @@ def _classes(
         )
     if val:
         _refuse_unknown(val, ordered, "the training data")
-    if stored and not keeps_head and not stored.are_unnamed:
-        console.note(f"the model's head is for other labels ({some(map(repr, stored.names))}), so it gets a new one.")
-    return Labels(ordered, problem)
+    return ordered
 
 
 def _in_order(names: set[str]) -> tuple[str, ...]:

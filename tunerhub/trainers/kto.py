@@ -32,6 +32,7 @@ class Kto(Trainer):
     heads = ("causal",)
     preprocessor = "feedback"
     extras = (DESIRABLE,)
+    pack_multiple = 2  # Its prompt is also computed with another row's answer.
     keeps_start = True
     uses_dropout = False
 

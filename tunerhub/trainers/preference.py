@@ -57,6 +57,11 @@ def _totals(scores: Scores, per_token: bool) -> Tensor:
     return torch.stack([torch.stack([reduce(tokens) for tokens in side]) for side in scores.by_side()])
 
 
+def _cross_entropy(scores: Scores) -> Tensor:
+    """For each pair, the mean over its chosen side's tokens."""
+    return -_totals(scores, per_token=True)[0]
+
+
 class Dpo(Preferring):
     """Direct preference optimisation (Rafailov et al., 2023). The reference is the model as the run began."""
 
@@ -130,7 +135,7 @@ class Dpo(Preferring):
         else:
             flipped = options.label_smoothing
             losses = -(1 - flipped) * logsigmoid(margins) - flipped * logsigmoid(-margins)
-        return (losses - options.sft_weight * _totals(scores, per_token=True)[0]).sum()
+        return (losses + options.sft_weight * _cross_entropy(scores)).sum()
 
     def state_dict(self) -> dict[str, Tensor]:
         if self._is_streamed:  # Only the validation pairs' would be of use, and `prepare` makes those again.
@@ -161,7 +166,7 @@ class Orpo(Preferring):
         return chosen - rejected
 
     def loss(self, scores: Scores) -> Tensor:
-        return -(_totals(scores, per_token=True)[0] + self.options.beta * logsigmoid(self.margins(scores))).sum()
+        return (_cross_entropy(scores) - self.options.beta * logsigmoid(self.margins(scores))).sum()
 
 
 class Simpo(Preferring):
@@ -172,6 +177,8 @@ class Simpo(Preferring):
         """The scale of the rewards."""
         gamma: NonNegativeFloat = 1.0
         """The margin to aim for."""
+        sft_weight: NonNegativeFloat = 0.0
+        """The weight of the chosen side's mean cross-entropy. With 1 this is CPO-SimPO."""
 
     options: Options
 
@@ -180,7 +187,8 @@ class Simpo(Preferring):
         return self.options.beta * (chosen - rejected)
 
     def loss(self, scores: Scores) -> Tensor:
-        return -logsigmoid(self.margins(scores) - self.options.gamma).sum()
+        losses = -logsigmoid(self.margins(scores) - self.options.gamma)
+        return (losses + self.options.sft_weight * _cross_entropy(scores)).sum()
 
 
 class RewardModel(Preferring):

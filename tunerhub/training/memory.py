@@ -100,21 +100,26 @@ def plan(
         return needs.of(tokens, recompute) - fixed <= (free - fixed) * share
 
     may_choose = options.gradient_checkpointing == "auto" and can_recompute
-    usual = max(lengths.typical, min(FEWEST_TOKENS, budget.most, options.batch_size * lengths.largest))
+    usual = max(lengths.typical, min(FEWEST_TOKENS, budget.most, _in_an_update(options, lengths.largest)))
     always = options.gradient_checkpointing is True or (may_choose and not fits(usual, recompute=False))
     # Halving, so that a little more or less free memory seldom changes how a resumed run cuts its updates.
     while options.micro_batch_tokens == "auto" and budget.most > FEWEST_TOKENS and not fits(budget.most, always):
         budget = budget.halved()
-    largest = max(lengths.largest, min(budget.most, options.batch_size * lengths.largest))
+    largest = max(lengths.largest, min(budget.most, _in_an_update(options, lengths.largest)))
     if always or not may_choose or fits(largest, recompute=False):
         return Plan(budget, 0 if always else math.inf, free)
     most_that_fit = bisect_left(range(1, largest), True, key=lambda tokens: not fits(tokens, recompute=False))
     return Plan(budget, most_that_fit, free)
 
 
+def _in_an_update(options: TrainOptions, largest: int) -> int:
+    """The most tokens. A `pack_length` is a number by now."""
+    return options.batch_size * max(largest, int(options.pack_length or 0))
+
+
 def check_fits(chosen: Plan, needs: Needs, options: TrainOptions, largest: int, state: int) -> None:
     """For an unusual architecture the estimate may be a third too high, and a run that could fit is not refused."""
-    asked = min(chosen.budget.most, options.batch_size * largest) if options.micro_batch_tokens != "auto" else 0
+    asked = min(chosen.budget.most, _in_an_update(options, largest)) if options.micro_batch_tokens != "auto" else 0
     tokens = max(largest, asked)
     needed = needs.of(tokens, tokens > chosen.recompute_above)
     if needed * 0.66 <= chosen.free:

@@ -3,12 +3,13 @@
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
 from tunerhub.config.schema import Settings
 from tunerhub.data.feed import Served
+from tunerhub.data.packs import Packer
 from tunerhub.data.sampler import streamed_steps
 from tunerhub.data.stats import DataStats
 from tunerhub.data.store import Examples
@@ -21,6 +22,7 @@ from tunerhub.preprocessors.encoding import DataEncoder
 from tunerhub.preprocessors.pipeline import Data
 from tunerhub.preprocessors.row_stream import Sourced
 from tunerhub.preprocessors.stream import portions, surprises
+from tunerhub.preprocessors.stream.packs import PackedStrand
 from tunerhub.preprocessors.stream.strand import Strand
 
 
@@ -28,7 +30,13 @@ class StreamFeed:
     """A `Feed`."""
 
     def __init__(
-        self, settings: Settings, data: Data, encoder: DataEncoder, repeats: int, check: Callable[[Examples], None]
+        self,
+        settings: Settings,
+        data: Data,
+        encoder: DataEncoder,
+        repeats: int,
+        check: Callable[[Examples], None],
+        packer: Packer | None,
     ) -> None:
         """Each batch makes `repeats` updates in a row. `check` refuses examples that the trainer can't take.
 
@@ -39,8 +47,9 @@ class StreamFeed:
         self._encoder, self._repeats, self._check = encoder, repeats, check
         self.total_steps, self.steps_per_epoch = streamed_steps(settings.train)
         corpus = data.stream.corpus
+        strand = partial(PackedStrand, packer) if packer else Strand
         self._strands = [
-            Strand(settings, corpus, sources, share, encoder, self._encode) for sources, share in corpus.mixture()
+            strand(settings, corpus, sources, share, encoder, self._encode) for sources, share in corpus.mixture()
         ]
         self._start = Position((StrandPosition(),) * len(self._strands), ranks.on_main(lambda: corpus.stamps))
         self._said = {(finding.level, finding.message) for finding in data.stats.findings}
@@ -76,26 +85,32 @@ class StreamFeed:
 
     def _batch_at(self, position: Position) -> Served:
         stats = position.stats()
-        parts: list[Examples] = []
-        reached = []
         edited = self._stream.corpus.differing(position.stamps, self._start.stamps)
-        for strand, at, count in zip(self._strands, position.strands, self._counts(position), strict=True):
-            taken, after = strand.take(strand.after_edits(at, edited), count, stats)
-            parts += taken
-            reached.append(after)
+        reached = [strand.after_edits(at, edited) for strand, at in zip(self._strands, position.strands, strict=True)]
+        parts = self._take(reached, stats)
         self._check_losses(stats)
         self.catch_up(stats)
         after_all = Position(tuple(reached), self._start.stamps, stats.rows, stats.lost, tuple(stats.findings))
         return Served(reduce(operator.add, parts), after_all)
 
-    def _counts(self, position: Position) -> list[int]:
-        """Each example in turn comes from the strand that is furthest behind its share."""
+    def _take(self, positions: list[StrandPosition], stats: DataStats) -> list[Examples]:
+        """Moves the positions on. Each example or pack in turn comes from the strand furthest behind its share."""
         shares = np.array([strand.share for strand in self._strands])
-        before = np.array([at.examples for at in position.strands])
-        after = before.copy()
+        given = np.array([at.examples for at in positions])
+        parts: list[Examples] = []
         for _ in range(self._settings.train.batch_size):
-            after[np.argmin((after + 0.5) / shares)] += 1
-        return (after - before).tolist()
+            number = int(np.argmin((given + 0.5) / shares))
+            strand = self._strands[number]
+            if isinstance(strand, PackedStrand):
+                pack, positions[number] = strand.take_pack(positions[number], stats)
+                parts += pack
+                given[number] = positions[number].examples
+            else:
+                given[number] += 1
+        for number, (strand, at) in enumerate(zip(self._strands, positions, strict=True)):  # Single ones, all at once.
+            taken, positions[number] = strand.take(at, int(given[number]) - at.examples, stats)
+            parts += taken
+        return parts
 
     def _encode(self, rows: list[Sourced]) -> tuple[Examples, DataStats]:
         examples, stats = portions.encode_together(self._encoder, rows, self._stream.held_out)
