@@ -43,9 +43,9 @@ def orpo(chosen, rejected, reference, beta=0.1):
     return -chosen.mean() - beta * log(sigmoid(log(odds[0] / odds[1]))), log(odds[0] / odds[1])
 
 
-def simpo(chosen, rejected, reference, beta=2.0, gamma=1.0):
+def simpo(chosen, rejected, reference, beta=2.0, gamma=1.0, sft_weight=0):
     margin = beta / len(chosen) * chosen.sum() - beta / len(rejected) * rejected.sum()
-    return -log(sigmoid(margin - gamma)), margin
+    return -log(sigmoid(margin - gamma)) - sft_weight * chosen.mean(), margin
 
 
 def judged(model, reference, tokenizer, rows, type="dpo", **options):

@@ -39,6 +39,7 @@ def test_two_ranks_share_the_encoding_and_equal_one_process(llama, python):
     late = {"train.shuffle": False, "train.batch_size": 15}
     cases = {
         "mixed": {"data": mixed, "cfg": lossy | {"train.max_steps": 5}},
+        "packs": {"data": mixed, "cfg": lossy | {"train.max_steps": 2, "train.pack_length": "auto"}},
         "dpo": {"data": "pairs.jsonl", "cfg": BASE | {"train.max_steps": 3}},
         "counted": {"data": write_rows("even.jsonl", numbered(20, 10)), "cfg": BASE | counted},
         "bad": {"data": bad, "cfg": BASE | late},
@@ -55,6 +56,9 @@ def test_two_ranks_share_the_encoding_and_equal_one_process(llama, python):
     train(llama, mixed, lossy, work_dir="alone")
     assert weight_gap(load("mixed/model"), load("alone/model")) < 1e-5
     assert all(summary("mixed")[key] == summary("alone")[key] for key in ("dropped", "stream", "audit"))
+
+    train(llama, mixed, lossy, {"train.max_steps": 2, "train.pack_length": "auto"}, work_dir="packs-alone")
+    assert weight_gap(load("packs/model"), load("packs-alone/model")) < 1e-5
 
     train(llama, "pairs.jsonl", BASE, {"train.max_steps": 3}, work_dir="dpo-alone")
     assert weight_gap(load("dpo/model"), load("dpo-alone/model")) < 1e-5

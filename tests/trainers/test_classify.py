@@ -193,6 +193,50 @@ def test_whole_numbers_are_classes_in_their_own_order():
     assert id2label() == list(map(str, range(12)))
 
 
+@pytest.mark.parametrize("given", [[10, 2, 2, "11"], [[10, 2], [], [0], [2]], [7] * 4])
+def test_with_num_labels_each_number_is_that_output_whichever_the_data_has(given):
+    folder = with_head("base", "bert", names=[f"LABEL_{number}" for number in range(12)])
+    rows = [row | {"label": label} for row, label in zip(labelled(4), given, strict=True)]
+    train(folder, rows, SGD, FULL, {"trainer.type": "classify", "trainer.num_labels": 12})
+    assert id2label() == list(map(str, range(12)))
+
+    def loss_of(model, tokenizer, update):
+        logits = stock_logits(model, tokenizer, update)
+        if isinstance(given[0], list):
+            targets = torch.tensor([[float(number in label) for number in range(12)] for label in given])
+            return functional.binary_cross_entropy_with_logits(logits, targets)
+        return functional.cross_entropy(logits, torch.tensor(list(map(int, given))))
+
+    assert_textbook(folder, rows, loss_of, rows, lora=False)
+
+
+def test_one_label_is_regression_even_for_whole_numbers():
+    rows = [row | {"label": number % 2} for number, row in enumerate(labelled(4))]
+    train(encoder("base"), rows, FULL, {"trainer.type": "classify", "trainer.num_labels": 1})
+    assert opened("run/model")[0].config.problem_type == "regression"
+
+
+@pytest.mark.parametrize(
+    ("label", "options", "message"),
+    [
+        *((label, {}, r"line 2: the label is .* the numbers 0 to 2") for label in (3, -1, 0.5, "yes", [0, 3])),
+        (1, {"problem": "regression"}, "num_labels is 3, but the problem is regression"),
+        (0, {"problem": "multi_label", "num_labels": 1}, "num_labels is 1, but the problem is multi_label"),
+    ],
+)
+def test_num_labels_refuses_any_other_label(llama, label, options, message):
+    data = write_rows("a.jsonl", [{"text": "one", "label": 0}, {"text": "two", "label": label}])
+    with pytest.raises(UserError, match=message):
+        train(llama, data, {"trainer": {"type": "classify", "num_labels": 3} | options})
+
+
+def test_num_labels_holds_for_the_validation_rows_too(llama):
+    nodes = {"trainer": {"type": "classify", "num_labels": 3}}
+    val = write_rows("val.jsonl", [{"text": "two", "label": 2}, {"text": "three", "label": 3}])
+    with pytest.raises(UserError, match=r"val\.jsonl, line 2: the label is"):
+        train(llama, [{"text": "one", "label": 0}], nodes, val=val)
+
+
 def test_an_adapter_goes_on_with_its_labels_and_refuses_others(llama):
     rows = labelled(8)
     train(llama, rows, SGD, work_dir="first")

@@ -28,6 +28,7 @@ TRAINERS = {
     "hinge": {"type": "dpo", "loss": "hinge", "beta": 0.6},
     "orpo": {"type": "orpo", "beta": 0.5},
     "simpo": {"type": "simpo", "beta": 2.5, "gamma": 0.7},
+    "cpo-simpo": {"type": "simpo", "sft_weight": 0.8},
 }
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial, reduce
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tunerhub.config.schema import Settings
 from tunerhub.data.feed import Served
@@ -47,10 +48,12 @@ class StreamFeed:
         self._encoder, self._repeats, self._check = encoder, repeats, check
         self.total_steps, self.steps_per_epoch = streamed_steps(settings.train)
         corpus = data.stream.corpus
+        self._take = self._take_packs if packer else self._take_examples
         strand = partial(PackedStrand, packer) if packer else Strand
         self._strands = [
             strand(settings, corpus, sources, share, encoder, self._encode) for sources, share in corpus.mixture()
         ]
+        self._shares = np.array([strand.share for strand in self._strands])
         self._start = Position((StrandPosition(),) * len(self._strands), ranks.on_main(lambda: corpus.stamps))
         self._said = {(finding.level, finding.message) for finding in data.stats.findings}
         self._latest: tuple[Position, Served] | None = None
@@ -93,24 +96,31 @@ class StreamFeed:
         after_all = Position(tuple(reached), self._start.stamps, stats.rows, stats.lost, tuple(stats.findings))
         return Served(reduce(operator.add, parts), after_all)
 
-    def _take(self, positions: list[StrandPosition], stats: DataStats) -> list[Examples]:
-        """Moves the positions on. Each example or pack in turn comes from the strand furthest behind its share."""
-        shares = np.array([strand.share for strand in self._strands])
+    def _take_examples(self, positions: list[StrandPosition], stats: DataStats) -> list[Examples]:
+        """Those of an update. The positions are moved on."""
         given = np.array([at.examples for at in positions])
-        parts: list[Examples] = []
         for _ in range(self._settings.train.batch_size):
-            number = int(np.argmin((given + 0.5) / shares))
-            strand = self._strands[number]
-            if isinstance(strand, PackedStrand):
-                pack, positions[number] = strand.take_pack(positions[number], stats)
-                parts += pack
-                given[number] = positions[number].examples
-            else:
-                given[number] += 1
-        for number, (strand, at) in enumerate(zip(self._strands, positions, strict=True)):  # Single ones, all at once.
+            given[self._furthest_behind(given)] += 1
+        parts: list[Examples] = []
+        for number, (strand, at) in enumerate(zip(self._strands, positions, strict=True)):
             taken, positions[number] = strand.take(at, int(given[number]) - at.examples, stats)
             parts += taken
         return parts
+
+    def _take_packs(self, positions: list[StrandPosition], stats: DataStats) -> list[Examples]:
+        """Each pack is of one strand."""
+        parts: list[Examples] = []
+        for _ in range(self._settings.train.batch_size):
+            number = self._furthest_behind(np.array([at.examples for at in positions]))
+            strand = self._strands[number]
+            assert isinstance(strand, PackedStrand)
+            taken, positions[number] = strand.take_pack(positions[number], stats)
+            parts += taken
+        return parts
+
+    def _furthest_behind(self, given: NDArray[np.int64]) -> int:
+        """The strand whose turn it is, once each has given so many examples."""
+        return int(np.argmin((given + 0.5) / self._shares))
 
     def _encode(self, rows: list[Sourced]) -> tuple[Examples, DataStats]:
         examples, stats = portions.encode_together(self._encoder, rows, self._stream.held_out)
