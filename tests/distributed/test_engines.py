@@ -42,7 +42,7 @@ FULL, LORA, QLORA = ({"tuner.type": name} for name in ("full", "lora", "qlora"))
 # Under ZeRO-3 each adapter costs several collectives a pass. This is for the cases that are about something else.
 FEW = {"tuner.target_modules": ["q_proj", "down_proj"]}
 ADAMW = {"train.optimizer": {"type": "adamw", "lr": 1e-3, "eps": 1e-4, "weight_decay": 0.1}, "train.max_steps": 4}
-SPARING = {"train.decay_norms_and_biases": False}
+AS_TRAINER = {"train.decay_norms_and_biases": False, "train.warmup_as_transformers": True, "train.warmup_steps": 1}
 STILL = {"train.optimizer.lr": 1e-12, "train.max_steps": 1}
 CLIPPED = {"train.max_grad_norm": 0.1}
 ANSWERS = {"train.hooks.answers.type": f"{ON_RANKS}:Answering"}
@@ -123,7 +123,7 @@ SAME = {
     "grpo-persistent": ("talkative", REUSED | FEW, {"train.hooks.deepspeed": {"stage": 3}}),
     "grpo-offload": ("talkative", REUSED | FEW, zero(3, offload_optimizer=True, offload_param=True)),
     **{f"variants-{stage}": ("llama", VARIANTS, zero(stage)) for stage in (0, 2, 3)},
-    "sparing-1": ("llama", VARIANTS | FEW | ADAMW | SPARING, zero(1)),
+    "as-trainer-1": ("llama", VARIANTS | FEW | ADAMW | AS_TRAINER, zero(1)),
     "packs": ("llama", FEW | {"train.pack_length": 300, "train.batch_size": 2}, {}),
     "whole-tied": ("tied", FEW | {"tuner.modules_to_save": ["lm_head"]}, zero(3)),
     **{f"freeze-{stage}": ("llama", {"tuner": {"type": "freeze", "last_layers": 1}}, zero(stage)) for stage in (0, 3)},
@@ -196,8 +196,8 @@ RESUMED = {
     "2-to-3": (FEW, 2, 3),
     "ddp-to-1": (FULL, 0, 1),
     "3-to-2": (FEW, 3, 2),
-    "sparing-2-to-3": (FULL | SPARING, 2, 3),
-    "sparing-3-to-one": (VARIANTS | FEW | SPARING, 3, None),
+    "as-trainer-2-to-3": (FULL | AS_TRAINER, 2, 3),
+    "as-trainer-3-to-one": (VARIANTS | FEW | AS_TRAINER, 3, None),
     "grpo-3-to-ddp": (FEW | sampled(grpo(beta=0.2, updates_per_batch=3, max_new_tokens=4)), 3, 0),
     "classify-3-to-ddp": (FEW | CLASSIFY, 3, 0),
     "kto-2-to-3": (FEW | KTO, 2, 3),

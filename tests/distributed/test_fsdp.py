@@ -8,6 +8,7 @@ from distributed.test_engines import (
     ADAMW,
     ALL,
     ANSWERS,
+    AS_TRAINER,
     BF16,
     BY_HAND,
     CLASSIFY,
@@ -22,7 +23,6 @@ from distributed.test_engines import (
     MANY_PASSES,
     RECOMPUTED,
     REUSED,
-    SPARING,
     STILL,
     TAUGHT,
     VARIANTS,
@@ -107,7 +107,7 @@ ROUNDED = {
 DORA = {"tuner": {"dora": True, "rank": 1, "target_modules": ["q_proj"]}}
 WATCHED = {"watched-ddp": DORA, "watched-dora": DORA | FSDP, "watched-full": FULL | FSDP}
 DROPOUT = FEW | ADAMW | {"tuner.dropout": 0.2} | FSDP
-MOVED = FULL | ADAMW | SPARING | {"train.max_steps": 6}
+MOVED = FULL | ADAMW | AS_TRAINER | {"train.max_steps": 6}
 SAME_ROWS = {"data": "same.jsonl", "val_data": None}
 REFUSED = {
     "by-hand": ("llama", FEW | FSDP | BY_HAND, "under FSDP a rank holds only a part of the model"),
