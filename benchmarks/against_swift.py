@@ -1,4 +1,4 @@
-"""One command line under ms-swift and under `tunerhub swift`: steps, rates, weights and losses. See docs/benchmarks.md."""
+"""One command line under ms-swift and under `tunerhub swift`, side by side. See docs/benchmarks.md."""
 
 import argparse
 import json

@@ -82,6 +82,11 @@ def test_a_part_of_an_epoch_is_evaluated_at_its_end_and_may_grow_but_not_shrink(
         train(llama, chats, PLAIN_SGD, {"train.max_epochs": 0.9}, val=chats[:1], resume=True)
 
 
+def test_a_whole_number_of_epochs_is_saved_as_an_integer(llama, chats):
+    train(llama, chats[:1], {"train.max_epochs": 2.0})
+    assert "max_epochs: 2\n" in Path("run/config.yaml").read_text()
+
+
 @pytest.mark.parametrize(
     ("nodes", "message"),
     [

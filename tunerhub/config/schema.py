@@ -55,10 +55,14 @@ def _dtype(value: object) -> object:
     return {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}.get(str(value).removeprefix("torch."), value)
 
 
+def _int_if_whole(value: float) -> float:
+    return int(value) if value == int(value) else value
+
+
 def _rows_or_share(value: float) -> float:
     if value >= 1 and value != int(value):
         raise ValueError("must be a whole number of rows, or a share below 1")
-    return int(value) if value == int(value) else value
+    return _int_if_whole(value)
 
 
 def _encoding(name: str) -> str:
@@ -194,7 +198,7 @@ class TrainOptions(BaseOptions):
     """Decides the adapter's first weights, the order of the rows, and dropout."""
     device: Annotated[str, ON_RESUME] = "auto"
     """A torch device, such as cpu or cuda:1. auto is the accelerator, if any; one that torch can't use is an error."""
-    max_epochs: Annotated[PositiveInt | PositiveFloat, IN_BUNDLE, ON_RESUME] = 1
+    max_epochs: Annotated[PositiveFloat, AfterValidator(_int_if_whole), IN_BUNDLE, ON_RESUME] = 1
     """Passes over the data. A fraction of one is rounded up to a whole update."""
     max_steps: Annotated[PositiveInt | None, IN_BUNDLE, ON_RESUME] = None
     """Updates to make. Wins over max_epochs when set."""

@@ -19,7 +19,8 @@ ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatbot", "chatgpt", "bot", "model", "ai"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "function_response"), "tool"),
-    **dict.fromkeys(("function_call", "tool_call"), "call"),
+    **dict.fromkeys(("observations", "function-response"), "tool"),
+    **dict.fromkeys(("function_call", "function-call", "tool_call"), "call"),
 }
 _OBJECTS = re.compile(r"""\s*\[?\s*\{\s*['"]""")
 

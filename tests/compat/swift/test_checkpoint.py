@@ -24,7 +24,7 @@ def saved(llama):
         arguments = {"model": str(llama), "template": "chatml", "system": SYSTEM, "use_chat_template": True}
         arguments |= {"task_type": "causal_lm", "quant_method": None, "bnb_4bit_quant_type": "nf4", "use_hf": False}
         Path("checkpoint-6/args.json").write_text(json.dumps(arguments | changes))
-        return "checkpoint-6"
+        return str(Path("checkpoint-6").absolute())
 
     return save
 

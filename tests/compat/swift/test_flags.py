@@ -133,9 +133,9 @@ def test_a_files_variables_lie_beneath_the_environments(printed, monkeypatch):
 @pytest.mark.parametrize(
     "text", ["null", "0123", "${oc.env:HOME} \\${x}", "[a, b]", "{a: b}", "-- be brief", "é\t#: '", ""]
 )
-def test_text_stays_text_in_the_printed_job_and_command(swift, llama, text):
+def test_text_stays_text_in_the_printed_job_and_command(swift, cli, llama, text):
     Path("job.yaml").write_text(swift(f"sft --model {llama} --dataset D --print --system", text)[0])
-    assert tunerhub.load_config("job.yaml")["preprocessor"]["system"] == text
+    assert json.loads(cli("config", "job.yaml", "--json")[1])["preprocessor"]["system"] == text
     words = shlex.split(swift(f"infer --model {llama} --print --system", text)[0])
     assert peek([from_command_line(words[words.index("--cfg") + 1 :])]).get("preprocessor.system") == text
 

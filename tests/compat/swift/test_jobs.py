@@ -70,6 +70,10 @@ TYPICAL = {
 }
 
 
+def saved(rows):
+    return write_rows("rows.jsonl", rows)
+
+
 def only_run(folder="output"):
     [run] = Path(folder).glob("v0-*")
     return run
@@ -88,7 +92,7 @@ def with_usual(line):
 @pytest.mark.parametrize("name", TYPICAL)
 def test_a_typical_line_runs(swift, llama, name):
     line, rows, trainer, steps = TYPICAL[name]
-    swift(f"{with_usual(line)} --model {llama} --dataset {write_rows('rows.jsonl', rows)}")
+    swift(f"{with_usual(line)} --model {llama} --dataset {saved(rows)}")
     run = only_run()
     assert (summary(run)["status"], config_of(run)["trainer"]["type"]) == ("finished", trainer)
     assert metrics(run)[-1]["step"] == steps and list((run / "tensorboard").iterdir())
@@ -99,16 +103,15 @@ def test_images_are_found_from_the_working_directory_and_bounded(swift, seeing, 
     monkeypatch.setenv("MAX_PIXELS", "1003520")
     Path("data").mkdir()
     data = write_rows("data/rows.jsonl", picture_rows())
-    swift(
-        f"{with_usual(f'sft {LORA} --freeze_vit true --freeze_aligner true')} --model {seeing('qwen2_5_vl')} --dataset {data}"
-    )
+    line = with_usual(f"sft {LORA} --freeze_vit true --freeze_aligner true")
+    swift(f"{line} --model {seeing('qwen2_5_vl')} --dataset {data}")
     assert metrics(only_run())[-1]["step"] == 2 and config_of(only_run())["preprocessor"]["max_pixels"] == 1003520
 
 
 @pytest.mark.slow
 def test_full_tuning_under_zero3_on_two_processes_is_one_run_with_one_processs_weights(swift, python, llama):
     line = with_usual("sft --tuner_type full --torch_dtype float32 --learning_rate 1e-3 --adam_epsilon 1e-4")
-    line += f" --model {llama} --dataset {write_rows('rows.jsonl', CHATS)}"
+    line += f" --model {llama} --dataset {saved(CHATS)}"
     words = shlex.split(f"{line} --deepspeed zero3 --gradient_accumulation_steps 2 --num_train_epochs 1.5 {QUICK}")
     status, _, err = completed([python, *TUNERHUB, "swift", *words], NPROC_PER_NODE=2)
     assert status == 0 and err.count("change no result") == 1, err
@@ -121,9 +124,7 @@ def test_a_line_makes_the_updates_of_transformers_trainer_with_ms_swifts_default
     rows, tokenizer = conversations(9), AutoTokenizer.from_pretrained(llama)
     flags = "--num_train_epochs 2.5 --warmup_ratio 0.2 --learning_rate 1e-2 --adam_epsilon 1e-4 --logging_steps 1"
     flags += " --gradient_accumulation_steps 4 --dataset_shuffle false --train_dataloader_shuffle false"
-    swift(
-        f"sft --model {llama} --dataset {write_rows('rows.jsonl', rows)} --tuner_type full --output_dir output {flags} {QUICK}"
-    )
+    swift(f"sft --model {llama} --dataset {saved(rows)} --tuner_type full --output_dir output {flags} {QUICK}")
 
     own = {"lr_scheduler_type": "cosine", "weight_decay": 0.1, "adam_beta2": 0.95, "per_device_train_batch_size": 1}
     typed = {"num_train_epochs": 2.5, "warmup_steps": 0.2, "learning_rate": 1e-2, "adam_epsilon": 1e-4}
@@ -141,7 +142,7 @@ def test_a_line_makes_the_updates_of_transformers_trainer_with_ms_swifts_default
 
 def test_the_printed_job_trains_the_same_and_each_run_gets_a_new_folder(swift, cli, llama):
     Path("tunerhub.yaml").write_text("tuner: {rank: 2}")
-    line = f"sft --model {llama} --dataset {write_rows('rows.jsonl', CHATS)}#20 --max_steps 3 --output_dir output --report_to none"
+    line = f"sft --model {llama} --dataset {saved(CHATS)}#20 --max_steps 3 --output_dir output --report_to none"
     swift(line, "--cfg", "train.hooks.report=null")
     Path("job.yaml").write_text(swift(line, "--print")[0])
     assert cli("train", "job.yaml", "--cfg", "train.hooks.report=null")[0] == 0
@@ -152,7 +153,7 @@ def test_the_printed_job_trains_the_same_and_each_run_gets_a_new_folder(swift, c
 
 def test_self_cognition_is_filled_in_each_rows_language(swift, cli, llama):
     rows = [{"query": f"who {tag}?", "response": "{{NAME}} by {{AUTHOR}}", "tag": tag} for tag in ("zh", "en")]
-    line = f"sft --model {llama} --dataset {write_rows('rows.jsonl', rows)}#4 --model_name 猫 'lazy dog' --model_author fox"
+    line = f"sft --model {llama} --dataset {saved(rows)}#4 --model_name 猫 'lazy dog' --model_author fox"
     Path("job.yaml").write_text(swift(line, "--print")[0])
     tokenizer = AutoTokenizer.from_pretrained(llama)
     labels = [json.loads(row)["labels"] for row in cli("preview", "job.yaml", "--json")[1].splitlines()]
@@ -161,9 +162,7 @@ def test_self_cognition_is_filled_in_each_rows_language(swift, cli, llama):
 
 
 def test_a_run_resumes_from_its_newest_checkpoint_alone(swift, refused, llama):
-    line = (
-        f"sft --model {llama} --dataset {write_rows('rows.jsonl', CHATS)} --save_steps 1 --lr_scheduler_type constant"
-    )
+    line = f"sft --model {llama} --dataset {saved(CHATS)} --save_steps 1 --lr_scheduler_type constant"
     swift(f"{line} --output_dir output --max_steps 2 {QUICK}")
     older, newest = sorted((only_run() / "checkpoints").iterdir())
     assert "is not the run's newest" in refused(f"{line} --resume_from_checkpoint {older}")
@@ -174,16 +173,14 @@ def test_a_run_resumes_from_its_newest_checkpoint_alone(swift, refused, llama):
 
 
 def test_a_classifier_has_all_its_labels(swift, llama):
-    data = write_rows("rows.jsonl", TYPICAL["seq_cls"][1])
-    swift(
-        f"sft --model {llama} --dataset {data} --tuner_type full --num_labels 3 --max_steps 1 --output_dir output {QUICK}"
-    )
+    line = f"sft --model {llama} --dataset {saved(TYPICAL['seq_cls'][1])} --tuner_type full"
+    swift(f"{line} --num_labels 3 --max_steps 1 --output_dir output {QUICK}")
     assert AutoModelForSequenceClassification.from_pretrained(only_run() / "model").config.num_labels == 3
 
 
 @pytest.fixture
 def tuned(swift, llama):
-    line = f"sft --model {llama} --dataset {write_rows('rows.jsonl', CHATS)} --split_dataset_ratio 0.2 --system story"
+    line = f"sft --model {llama} --dataset {saved(CHATS)} --split_dataset_ratio 0.2 --system story"
     swift(f"{line} --learning_rate 1e-2 --max_steps 3 --output_dir output {QUICK}")
     return only_run()
 

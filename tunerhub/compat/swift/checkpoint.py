@@ -62,7 +62,7 @@ class SavedArguments:
         return [from_python(str(self._path), nodes, Trust.LITERAL)]
 
     def _prompts(self, folders: Sequence[Path], trains: bool) -> dict[str, Any]:
-        nodes: dict[str, Any] = {} if trains else {templates.THINKING: False}
+        nodes: dict[str, Any] = {} if trains else {templates.THINKING: False, **templates.ROWS}
         try:
             nodes |= templates.nodes(str(self._saved["template"]), folders)
         except templates.NoSuchTemplate as error:

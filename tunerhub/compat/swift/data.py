@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from tunerhub.compat.swift import model
+from tunerhub.compat.swift import model, templates
 from tunerhub.compat.swift.flags import Flags, Nodes
 from tunerhub.hub.names import HUGGING_FACE, MODELSCOPE
 
@@ -12,11 +12,6 @@ Entry = dict[str, Any]
 """One of `dataset.train` or `dataset.val`."""
 
 _HUBS = {"hf": HUGGING_FACE, "ms": MODELSCOPE}
-_ROWS = {
-    "preprocessor.input_separator": "\n",
-    "preprocessor.repeated_roles": "join",
-    "preprocessor.empty_system": "omit",
-}
 _SELF_COGNITION = {MODELSCOPE: "swift/self-cognition", HUGGING_FACE: "modelscope/self-cognition"}
 
 
@@ -49,7 +44,7 @@ def reading(flags: Flags) -> Nodes:
     nodes = flags.nodes("data_seed")
     nodes["dataset.image_folder"] = flags.variable("ROOT_IMAGE_DIR") or "."
     nodes["preprocessor.unused_columns"] = "warn" if flags["remove_unused_columns"] else "error"
-    nodes |= _ROWS
+    nodes |= templates.ROWS
     names = {"NAME": flags["model_name"], "AUTHOR": flags["model_author"]}
     values = {key: _in_two_languages(given) for key, given in names.items() if given}
     for name in ("model_name", "model_author"):
@@ -111,11 +106,9 @@ def _exists(text: str) -> bool:
 
 
 def _stream(flags: Flags, entries: list[Entry]) -> Nodes:
-    """ms-swift reads its sources one after the other, unless it is told their shares. We always mix them."""
-    shares = flags.numbers("interleave_prob") or [entry.get("limit", 0) for entry in entries]
-    if len(shares) != len(entries) or (len(entries) > 1 and not all(shares)):
-        flags.refuse("interleave_prob", "streamed sources are mixed, so give each one's share in this flag")
-    elif len(entries) > 1:
-        for entry, share in zip(entries, shares, strict=True):
-            entry["weight"] = share
+    shares = flags.numbers("interleave_prob")
+    if shares and len(shares) != len(entries):
+        flags.refuse("interleave_prob", f"there are {len(entries)} sources, but {len(shares)} shares")
+    for entry, share in zip(entries, shares, strict=False):
+        entry["weight"] = share
     return flags.nodes("streaming", "shuffle_buffer_size")

@@ -9,6 +9,12 @@ from tunerhub.textfile import read_json_object, read_text
 
 THINKING = "preprocessor.template_kwargs.enable_thinking"
 """ms-swift asks for no reasoning by default, of a model that can answer either way."""
+ROWS = {
+    "preprocessor.input_separator": "\n",
+    "preprocessor.repeated_roles": "join",
+    "preprocessor.empty_system": "omit",
+}
+"""How it makes a conversation of a row."""
 
 _CHATML = "<|im_start|>"
 # For the names that match, what any chat template of that family has in it.
