@@ -7,8 +7,6 @@ from tunerhub.compat.swift.table import BY_COMMANDS, COMMANDS, Flag
 from tunerhub.compat.swift.untranslated import MACHINERY_GROUPS, REFUSED
 
 HEADING = "## The flags\n"
-_FAMILY = 4
-"""This many flags with the same first word are shown as one."""
 
 
 def completed(page: str) -> str:
@@ -16,14 +14,14 @@ def completed(page: str) -> str:
     for commands, flags in BY_COMMANDS.items():
         title = "every command" if commands == COMMANDS else ", ".join(f"`{command}`" for command in commands)
         parts += [f"### Of {title}\n", _table(("Flags, with their defaults", "Become", ""), _translated(flags))]
-    machinery = [(_names(words.split()), what) for what, words in MACHINERY_GROUPS.items()]
+    machinery = [(", ".join(f"`{name}`" for name in words.split()), what) for what, words in MACHINERY_GROUPS.items()]
     parts += ["### Machinery\n", "These change no result. A note names those that you give.\n"]
     parts.append(_table(("Flags", "What they are for"), machinery))
     refused = defaultdict(list)
     for name, (reason, neutral) in REFUSED.items():
-        refused[reason].append(name if neutral == "false" else f"{name} ({neutral})")
+        refused[reason].append(f"`{name}`" if neutral == "false" else f"`{name}` ({neutral})")
     parts += ["### Refused\n", "These are accepted only as false, or with the value in brackets.\n"]
-    parts.append(_table(("Flags", "Why"), [(_names(names), reason) for reason, names in refused.items()]))
+    parts.append(_table(("Flags", "Why"), [(", ".join(names), reason) for reason, names in refused.items()]))
     return "\n".join(parts)
 
 
@@ -37,13 +35,6 @@ def _translated(flags: dict[str, Flag]) -> list[tuple[str, ...]]:
             f"`{name}`" + ("" if default in ("", "none") else f" ({default})") + choices
         )
     return [("; ".join(names), f"`{becomes}`", how) for (becomes, how), names in rows.items()]
-
-
-def _names(names: list[str]) -> str:
-    starts = [name.partition("_")[0] for name in names]
-    is_family = (starts.count(start) >= _FAMILY and "(" not in name for name, start in zip(names, starts, strict=True))
-    shown = (f"{start}_…" if many else name for name, start, many in zip(names, starts, is_family, strict=True))
-    return ", ".join(f"`{name}`".replace(" (", "` (").replace(")`", ")") for name in dict.fromkeys(shown))
 
 
 def _table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:

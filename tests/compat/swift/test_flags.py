@@ -6,10 +6,11 @@ import shlex
 from pathlib import Path
 
 import pytest
+from transformers import Qwen3VLConfig
 
 import tunerhub
 from tunerhub.build.peek import peek
-from tunerhub.config.layers import from_command_line
+from tunerhub.config.layers import from_command_line, from_file
 
 JOB = "--model M --dataset D"
 
@@ -133,9 +134,9 @@ def test_a_files_variables_lie_beneath_the_environments(printed, monkeypatch):
 @pytest.mark.parametrize(
     "text", ["null", "0123", "${oc.env:HOME} \\${x}", "[a, b]", "{a: b}", "-- be brief", "é\t#: '", ""]
 )
-def test_text_stays_text_in_the_printed_job_and_command(swift, cli, llama, text):
+def test_text_stays_text_in_the_printed_job_and_command(swift, llama, text):
     Path("job.yaml").write_text(swift(f"sft --model {llama} --dataset D --print --system", text)[0])
-    assert json.loads(cli("config", "job.yaml", "--json")[1])["preprocessor"]["system"] == text
+    assert peek([from_file(Path("job.yaml"))]).get("preprocessor.system") == text
     words = shlex.split(swift(f"infer --model {llama} --print --system", text)[0])
     assert peek([from_command_line(words[words.index("--cfg") + 1 :])]).get("preprocessor.system") == text
 
@@ -147,13 +148,11 @@ def test_a_system_prompt_has_line_breaks_or_is_a_file(printed):
 
 
 def test_all_that_is_refused_is_named_at_once(refused, monkeypatch):
-    monkeypatch.setenv("IMAGE_MAX_TOKEN_NUM", "1024")
+    monkeypatch.setenv("MIN_PIXELS", "1024")
     flags = "--use_galore --lora_rnk 4 --beta 1 --tuner_type vera --max_steps many --save_steps 0.5 --loss_scale hermes"
     err = refused(f"sft --model M --dataset D#x {flags} --ignore_args_error true --report_to swanlab --max_length")
     named = [word for word in flags.split() if word.startswith("--")]
-    assert all(
-        f"{name}:" in err for name in (*named, "--report_to", "--max_length", "--dataset", "IMAGE_MAX_TOKEN_NUM")
-    )
+    assert all(f"{name}:" in err for name in (*named, "--report_to", "--max_length", "--dataset", "MIN_PIXELS"))
     assert "Did you mean '--lora_rank'?" in err and not Path("output").exists()
 
 
@@ -213,6 +212,13 @@ def test_a_template_is_held_against_the_models_own(printed, refused, llama):
     assert "preprocessor.chat_template" not in printed(f"{line} qwen3")
     assert printed(f"{line} qwen")["preprocessor.system"] == "You are a helpful assistant."
     assert "'llama3' is not the model's own chat template" in refused(f"{line} llama3")
+
+
+def test_a_bound_on_an_images_tokens_is_one_on_its_pixels(printed, llama, monkeypatch):
+    monkeypatch.setenv("IMAGE_MAX_TOKEN_NUM", "1024")
+    Qwen3VLConfig().save_pretrained("qwen")
+    assert printed("sft --model qwen --dataset D")["preprocessor.max_pixels"] == 1024 * 32 * 32
+    assert "preprocessor.max_pixels" not in printed(f"sft --model {llama} --dataset D")
 
 
 def test_secrets_go_to_variables_and_are_never_printed(swift):

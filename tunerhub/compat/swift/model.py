@@ -10,10 +10,10 @@ from tunerhub.compat.swift.flags import Flags, Nodes, json_object, switch
 from tunerhub.compat.swift.table import DTYPES
 from tunerhub.errors import UserError
 from tunerhub.hub.names import HUGGING_FACE, MODELSCOPE
-from tunerhub.textfile import read_text
+from tunerhub.textfile import read_json_object, read_text
 
-_IMAGE_SIZES = ("MIN_PIXELS", "IMAGE_MAX_TOKEN_NUM", "IMAGE_MIN_TOKEN_NUM", "IMAGE_FACTOR", "MAX_NUM", "INPUT_SIZE")
-_KNOWN_KWARGS = ("MAX_PIXELS", "ROOT_IMAGE_DIR", *_IMAGE_SIZES)
+_IMAGE_SIZES = ("MIN_PIXELS", "IMAGE_MIN_TOKEN_NUM", "IMAGE_FACTOR", "MAX_NUM", "INPUT_SIZE")
+_KNOWN_KWARGS = ("MAX_PIXELS", "IMAGE_MAX_TOKEN_NUM", "ROOT_IMAGE_DIR", *_IMAGE_SIZES)
 
 
 def hub_name(flags: Flags) -> str:
@@ -33,6 +33,9 @@ def secrets(flags: Flags) -> dict[str, str]:
 
 def loading(flags: Flags) -> Nodes:
     nodes = {"hub": hub_name(flags), **flags.nodes("model_revision")}
+    for key in flags["model_kwargs"] or ():
+        if key.upper() not in _KNOWN_KWARGS:
+            flags.refuse("model_kwargs", f"tunerhub has no setting for {key!r}")
     mixed = [name for name in ("bf16", "fp16") if flags.has(name) and flags[name]]
     if len(mixed) > 1:
         flags.refuse("fp16", "--bf16 is true too")
@@ -83,30 +86,42 @@ def prompts(flags: Flags, generates: bool) -> Nodes:
 
 
 def _template(flags: Flags) -> Nodes:
-    def folders() -> Iterator[Path]:
-        """A hub is asked only where the name alone doesn't settle it."""
-        for name in filter(None, (flags["model"], *flags["adapters"])):
-            revision = flags["model_revision"] if name == flags["model"] else None
-            folder = hub.locate(name, revision, "--model", hub_name(flags)).folder
-            yield from (folder, folder / "model")
-
     try:
-        return templates.nodes(flags["template"], folders())
+        return templates.nodes(flags["template"], _folders(flags))
     except templates.NoSuchTemplate as error:
         flags.refuse("template", f"{error} in its place")
         return {}
 
 
+def _folders(flags: Flags) -> Iterator[Path]:
+    """Those that may describe the model. A hub is asked only once they are needed."""
+    for name in filter(None, (flags["model"], *flags["adapters"])):
+        revision = flags["model_revision"] if name == flags["model"] else None
+        folder = hub.locate(name, revision, "--model", hub_name(flags)).folder
+        yield from (folder, folder / "model")
+
+
 def _images(flags: Flags) -> Nodes:
-    for key in flags["model_kwargs"] or ():
-        if key.upper() not in _KNOWN_KWARGS:
-            flags.refuse("model_kwargs", f"tunerhub has no setting for {key!r}")
     for name in filter(flags.variable, _IMAGE_SIZES):
-        flags.refuse(name, "an image's size is the model's own, or at most MAX_PIXELS (Qwen3-VL has 1,024 to a token)")
-    limits = [flags["max_pixels"]] if flags["max_pixels"] else []
-    variable = flags.variable("MAX_PIXELS")
-    if variable and variable.isdecimal():
-        limits.append(int(variable))
-    elif variable:
-        flags.refuse("MAX_PIXELS", f"expected a whole number, but got {variable!r}")
-    return {"preprocessor.max_pixels": min(limits)} if limits else {}
+        flags.refuse(name, "an image's size is the model's own choice, up to MAX_PIXELS")
+    limits = [flags["max_pixels"], _count(flags, "MAX_PIXELS")]
+    if tokens := _count(flags, "IMAGE_MAX_TOKEN_NUM"):
+        limits.append(tokens * _pixels_in_token(flags))
+    return {"preprocessor.max_pixels": min(filter(None, limits))} if any(limits) else {}
+
+
+def _count(flags: Flags, variable: str) -> int:
+    text = flags.variable(variable) or "0"
+    if not text.isdecimal():
+        flags.refuse(variable, f"expected a whole number, but got {text!r}")
+    return int(text) if text.isdecimal() else 0
+
+
+def _pixels_in_token(flags: Flags) -> int:
+    """0 for a model that doesn't see as Qwen's do, on which the variable has no effect in ms-swift either."""
+    file = next(filter(Path.is_file, (folder / "config.json" for folder in _folders(flags))), None)
+    if file is None:
+        flags.refuse("IMAGE_MAX_TOKEN_NUM", "it needs --model, whose config.json tells the pixels in a token")
+        return 0
+    vision = read_json_object(file).get("vision_config") or {}
+    return int(vision.get("patch_size", 14) * vision.get("spatial_merge_size", 0)) ** 2

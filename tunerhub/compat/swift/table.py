@@ -51,7 +51,7 @@ _OF_ALL = {
     "max_length": Flag(int, None, "preprocessor.sequence_length"),
     "max_model_len": Flag(int, None, "preprocessor.sequence_length", "Without `--max_length`"),
     "truncation_strategy": Flag(("delete", "right", "split"), None, "preprocessor.overflow"),
-    "max_pixels": Flag(int, None, "preprocessor.max_pixels", "Or `MAX_PIXELS`"),
+    "max_pixels": Flag(int, None, "preprocessor.max_pixels", "Or `MAX_PIXELS`, or `IMAGE_MAX_TOKEN_NUM`"),
     "model_kwargs": Flag(dict, None, "preprocessor.max_pixels", "Its keys count as environment variables"),
     "loss_scale": Flag(str, None, "preprocessor.train_on", "`default`, `last_round` or `all`"),
     "disable_ignore_empty_think": Flag(bool, False, "preprocessor.empty_reasoning"),
