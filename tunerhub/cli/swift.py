@@ -4,18 +4,16 @@ import os
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from tunerhub import console, disk
 from tunerhub.cli import dispatch
 from tunerhub.cli.arguments import parse, planned_ranks
-from tunerhub.compat.swift import command_line, model, training, using
+from tunerhub.compat.swift import command_line, model, spelling, training, using
 from tunerhub.compat.swift.command_line import CommandLine
 from tunerhub.compat.swift.flags import Flags, Nodes
 from tunerhub.compat.swift.table import TRAINING
-from tunerhub.config import layers, yaml_text
+from tunerhub.config import layers
 from tunerhub.config.layers import Layer, Trust
-from tunerhub.config.tree import escape, map_text
 from tunerhub.distributed import launchers
 from tunerhub.errors import UserError
 
@@ -73,18 +71,7 @@ def _print_job(line: CommandLine, nodes: Nodes, launch: list[str], resumes: bool
     print(f"# Run it with: {console.command_line(*words)}")
     if line.environment:
         print(f"# The variables of ENV are not in it: {', '.join(map(repr, line.environment))}")
-    print(yaml_text.dump(map_text(_nested(nodes), escape)), end="")
-
-
-def _nested(nodes: Nodes) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for node, value in nodes.items():
-        *parents, key = node.split(".")
-        branch = tree
-        for parent in parents:
-            branch = branch.setdefault(parent, {})
-        branch[key] = value
-    return {key: tree[key] for key in ("hub", "model", "dataset", "preprocessor", "tuner", "trainer", "train")}
+    print(spelling.as_yaml(nodes), end="")
 
 
 def _use(line: CommandLine, flags: Flags) -> None:

@@ -61,13 +61,15 @@ class DataStats:
 
     def check_dropped(self, side: str, most: float) -> None:
         if self.lost > most * self.rows:
-            reasons = "; ".join(f"{loss.rows} {loss.message} (first: {loss.first})" for loss in self.of(*LOSSES))
             fate = "dropped or incomplete" if self.of("incomplete") else "dropped"
             raise UserError(
                 f"dataset.{side}: {self.lost} of {self.rows} rows would be {fate}, more than dataset.max_dropped = "
-                f"{most:g} allows: {reasons}. Mend the rows or preprocessor.sequence_length, or raise "
+                f"{most:g} allows: {self.losses()}. Mend the rows or preprocessor.sequence_length, or raise "
                 "dataset.max_dropped."
             )
+
+    def losses(self) -> str:
+        return "; ".join(f"{loss.rows} {loss.message} (first: {loss.first})" for loss in self.of(*LOSSES))
 
     def dropped(self) -> dict[str, int]:
         return {finding.message: finding.rows for finding in self.of("dropped", "removed")}

@@ -191,7 +191,8 @@ def _encode(
     examples, stats = store.load(key, options, partial(_write, sources, side, options.seed, encoder))
     stats.check_dropped(side, options.max_dropped)
     if not len(examples):
-        raise UserError(f"dataset.{side}: no row gave an example with a token to train on.")
+        why = f": {stats.losses()}" if stats.lost else ""
+        raise UserError(f"dataset.{side}: no row gave an example with a token to train on{why}.")
     total.add(stats)
     return examples, stats.growth
 

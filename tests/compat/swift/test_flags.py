@@ -87,7 +87,7 @@ def test_the_environment_counts(printed, monkeypatch):
     ("written", "entry"),
     [
         ("a/b#500", {"name": "a/b", "sample": 500}),
-        ("a/b:x", {"name": "a/b", "subset": "x"}),
+        ("a/b:x", {"name": "a/b", "subset": ["x"]}),
         ("HF::a/b:x/y#5", {"name": "huggingface://a/b", "subset": ["x", "y"], "sample": 5}),
         ("ms::a/b:default", {"name": "modelscope://a/b"}),
         ("hf::swift/self-cognition#9", {"name": "huggingface://modelscope/self-cognition", "sample": 9}),
@@ -135,8 +135,11 @@ def test_a_files_variables_lie_beneath_the_environments(printed, monkeypatch):
     "text", ["null", "0123", "${oc.env:HOME} \\${x}", "[a, b]", "{a: b}", "-- be brief", "é\t#: '", ""]
 )
 def test_text_stays_text_in_the_printed_job_and_command(swift, llama, text):
-    Path("job.yaml").write_text(swift(f"sft --model {llama} --dataset D --print --system", text)[0])
-    assert peek([from_file(Path("job.yaml"))]).get("preprocessor.system") == text
+    flags = ["--system", text, "--model_name", text, "--model_revision", text]
+    Path("job.yaml").write_text(swift(f"sft --model {llama} --dataset D --print", *flags)[0])
+    job = peek([from_file(Path("job.yaml"))])
+    assert job.get("preprocessor.system") == job.get("model.revision") == text
+    assert job.get("preprocessor.plugins.placeholders.values") == {"NAME": text}
     words = shlex.split(swift(f"infer --model {llama} --print --system", text)[0])
     assert peek([from_command_line(words[words.index("--cfg") + 1 :])]).get("preprocessor.system") == text
 

@@ -223,3 +223,9 @@ def test_deploy_serves_a_model_and_named_adapters_behind_a_key(python, llama, tu
         assert reply.choices[0].message.content == expected_answer(tuned / "model", "the sum?")
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="other").models.list()
+
+
+def test_rows_that_are_all_deleted_or_skipped_say_why(refused, llama):
+    line = f"sft --model {llama} --report_to none --dataset"
+    assert "13 longer than" in refused(f"{line} {saved(CHATS)} --max_length 4")
+    assert "'videos'" in refused(f"{line} {saved([row | {'videos': ['a.mp4']} for row in CHATS])}")

@@ -94,7 +94,7 @@ def _entry(flags: Flags, text: str, is_for_training: bool) -> Entry:
     elif text.endswith(".txt"):
         entry["format"] = "lines"
     if subsets and subsets != ["default"]:
-        entry["subset"] = subsets if len(subsets) > 1 else subsets[0]
+        entry["subset"] = subsets
     if rows:
         takes_first = is_for_training and (flags["streaming"] or not flags["dataset_shuffle"])
         entry["limit" if takes_first else "sample"] = rows

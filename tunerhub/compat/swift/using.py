@@ -3,13 +3,11 @@
 import json
 import os
 from dataclasses import dataclass, field
-from itertools import starmap
 from pathlib import Path
 
-from tunerhub.compat.swift import data, model, records
+from tunerhub.compat.swift import data, model, records, spelling
 from tunerhub.compat.swift.flags import Flags, Nodes
 from tunerhub.compat.swift.training import timestamp
-from tunerhub.config.tree import escape, map_text
 
 _API_KEY = "TUNERHUB_API_KEY"
 _LONGEST_ANSWER = 32768
@@ -27,14 +25,7 @@ class Command:
     """A file that it writes, whose folder ms-swift would make."""
 
     def argv(self) -> list[str]:
-        return [*self.words, "--cfg", *starmap(_assignment, map_text(self.nodes, escape).items())]
-
-
-def _assignment(node: str, value: object) -> str:
-    if value == "null":  # Only inside a mapping can quotes keep that a text.
-        node, _, key = node.rpartition(".")
-        value = {key: value}
-    return f"{node}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+        return [*self.words, "--cfg", *spelling.as_assignments(self.nodes)]
 
 
 def command(flags: Flags) -> Command:

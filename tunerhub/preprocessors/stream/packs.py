@@ -9,7 +9,7 @@ from tunerhub.data.packs import Packer
 from tunerhub.data.stats import DataStats
 from tunerhub.data.store import Examples
 from tunerhub.data.stream.position import StrandPosition
-from tunerhub.preprocessors.stream.strand import Strand, _Portion
+from tunerhub.preprocessors.stream.strand import Portion, Strand
 
 
 class PackedStrand(Strand):
@@ -45,7 +45,7 @@ class PackedStrand(Strand):
         (following,), _ = self.take(at, 1, DataStats())
         return self._packer.sizes(following)
 
-    def _portion(self, at: StrandPosition) -> _Portion:
+    def _portion(self, at: StrandPosition) -> Portion:
         key = at.buffer, at.portion
         if key not in self._portions:
             portion = super()._portion(at)

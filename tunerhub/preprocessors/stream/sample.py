@@ -53,8 +53,9 @@ def draw(
     sampled_rows = stats.rows
     stats.check_dropped("train", options.max_dropped)
     if not rows:
+        why = f": {stats.losses()}" if stats.lost else ""
         raise UserError(
-            f"dataset.train: none of the first {stats.rows:,} rows gave an example with a token to train on."
+            f"dataset.train: none of the first {stats.rows:,} rows gave an example with a token to train on{why}."
         )
 
     val_stats = DataStats()

@@ -37,7 +37,7 @@ class _Buffer:
     after: StrandPosition
 
 
-class _Portion(NamedTuple):
+class Portion(NamedTuple):
     examples: Examples
     stats: DataStats
     checksum: int
@@ -66,7 +66,7 @@ class Strand:
         self._portion_rows = max(PORTION_ROWS, _UPDATES_A_PORTION * settings.train.batch_size)
         self._accepts_changes = settings.dataset.changed_files == "accept"
         self._buffer: _Buffer | None = None
-        self._portions: dict[tuple[int, int], _Portion] = {}
+        self._portions: dict[tuple[int, int], Portion] = {}
 
     def take(self, at: StrandPosition, count: int, stats: DataStats) -> tuple[list[Examples], StrandPosition]:
         """The next examples, and the position after them. `stats` gets what is found in rows that are new."""
@@ -95,14 +95,14 @@ class Strand:
         """Without the marks in these files. Unless changes are accepted, they only have new dates, as copies do."""
         return replace(at, bookmark=self._reader.by_count(at.bookmark, edited)) if self._accepts_changes else at
 
-    def _portion(self, at: StrandPosition) -> _Portion:
+    def _portion(self, at: StrandPosition) -> Portion:
         key = at.buffer, at.portion
         if key not in self._portions:
             rows, read_stats, checksum, after = ranks.on_main(lambda: self._rows(at))
             examples, stats = self._encode(rows)
             stats.add(read_stats)
             shuffled = examples.select(self._order(len(examples), at.buffer, at.portion + 1))
-            self._portions = {key: _Portion(shuffled, stats, checksum, after)}
+            self._portions = {key: Portion(shuffled, stats, checksum, after)}
         return self._portions[key]
 
     def _rows(self, at: StrandPosition) -> tuple[list[Sourced], DataStats, int, StrandPosition]:
