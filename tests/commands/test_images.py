@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import openai
+import pandas as pd
 import pytest
 from image_support import (
     FAMILIES,
@@ -93,6 +94,18 @@ def test_predict_reads_paths_beside_its_file_and_goes_on_after_a_bad_image(succe
     missing, found = map(json.loads, Path("answers.jsonl").read_text().splitlines())
     assert "gone.png does not exist" in missing["error"]
     assert found == {"image": "b.png", "question": QUESTION, "prediction": "the dog"}
+
+
+def test_chats_keep_their_images_to_train_on(succeeds, run):
+    picture(1).save("b.png")
+    pd.DataFrame([{"image": {"bytes": Path("b.png").read_bytes()}, "question": QUESTION}]).to_parquet("new.parquet")
+    succeeds("predict", run, "--data", "new.parquet", "--to", "chats.jsonl", "--chats")
+    write_rows("typed.jsonl", [row_of(f"<image>{QUESTION}", "the dog", images=["b.png"])])
+    written, typed = (
+        json.loads(succeeds("preview", "--model", run, "--data", name, "--json"))["labels"]
+        for name in ("chats.jsonl", "typed.jsonl")
+    )
+    assert written == typed
 
 
 def test_chat_takes_images_by_flag_and_by_command(succeeds, cli, run, monkeypatch):

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from launching import completed
+from row_support import shown
 from support import chat, load, stock_answer, train, write_rows
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
@@ -313,3 +314,27 @@ def test_training_counts_such_a_row_as_incomplete(llama):
     rows = [{"body": "one", "team": "a"}, {"body": "", "team": "b"}]
     with pytest.raises(tunerhub.UserError, match="1 all the columns of the prompt are empty"):
         train(llama, rows, {"preprocessor.src_txt": "Which? {body}", "preprocessor.tgt_txt": "team"})
+
+
+def test_chats_end_in_the_models_answers_and_train_on_those(predict, llama):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {}}}}]
+    rows = [
+        {"id": 7, "instruction": "one", "input": "two", "output": "negative", "system": "story"},
+        {"query": "one", "response": "own", "history": [["two", "three"]]},
+        chat("one", "own") | {"tools": tools},
+        chat("two"),
+        {"prompt": "", "response": "own"},
+    ]
+    assert predict("--chats", *FEW, data=write_rows("mixed.jsonl", rows))[0] == 0
+    *answered, failed = lines()
+    asked = [chat("one\n\ntwo", system="story"), chat("two", "three", "one"), chat("one"), chat("two")]
+    for row, question in zip(answered, asked, strict=True):
+        assert row["messages"] == [*question["messages"], {"role": "assistant", "content": row["response"]}]
+    assert answered[0]["response"] == stock(llama, "one\n\ntwo", system="story")
+    assert [row["labels"] for row in answered] == ["negative", "own", "own", None]
+    assert answered[0].keys() == {"id", "messages", "response", "labels", "truncated"} and answered[2]["tools"] == tools
+    assert failed == {"row": rows[-1], "error": "the prompt is empty"}
+
+    written = chat("one", "two") | {"response": "two", "labels": "negative"}
+    assert shown(llama, written) == shown(llama, chat("one", "two"))
+    assert "must end in .jsonl" in predict("--chats", to="out.csv")[2]

@@ -80,6 +80,18 @@ def last_only(row):
             },
             WITH_CALL,
         ),
+        *(
+            (
+                {
+                    "conversations": sharegpt(
+                        ("human", "Q"), ("function-call", json.dumps(CALL)), (result, "R"), ("gpt", "A")
+                    ),
+                    "tools": [TOOL],
+                },
+                WITH_CALL,
+            )
+            for result in ("function-response", "observations")
+        ),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, QA),
         ({"instruction": "Q", "output": "A", "chosen": "C", "rejected": "B"}, QA),
         ({"chosen": QA["messages"], "rejected": []}, QA),

@@ -67,6 +67,7 @@ def test_a_system_message_wins_over_the_column(llama):
         (chat("Q") | {"objects": {"ref": ["cat"]}}, grpo(), "objects"),
         (chat("Q") | {"teacher_prompt": "Hint"}, DISTILL, "teacher_prompt"),
         (CHAT | {"teacher_prompt": "Hint"}, DISTILL, "teacher_prompt"),
+        (CHAT | {"prediction": "B"}, {}, "predict --chats"),
         (PAIR | {"margin": 0.5}, {"trainer.type": "reward"}, "margin"),
         (PAIR | {"rejected_images": ["a.png"]}, {}, "rejected_images"),
         *((CHAT | {"label": value}, {"trainer.type": "sft"}, "label") for value in (False, 0, "bad", "👎")),

@@ -197,6 +197,7 @@ def _predict_arguments(command: argparse.ArgumentParser) -> None:
     _decoding_arguments(add)
     add("--seed", type=_count, default=0, metavar="S", help="with a row's number, it decides that row's sample (0)")
     add("--resume", action="store_true", help="go on with the rows that an earlier start did not finish")
+    add("--chats", action="store_true", help="write each row as a conversation that ends in its answer, to train on")
 
 
 def _chat_arguments(command: argparse.ArgumentParser) -> None:
@@ -215,6 +216,9 @@ def _serve_arguments(command: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", metavar="H", help="any but the loopback needs TUNERHUB_API_KEY (127.0.0.1)")
     add("--port", type=_port, default=8000, metavar="P", help="0 takes a free one (8000)")
     add("--names", metavar="NAME", help="what clients call each model (its folder's name)", **_SEVERAL)
+    add("--max-new-tokens", type=_positive, metavar="N", help="max_tokens, for a request that gives none")
+    add("--temperature", type=_within(0, 2), metavar="T", help="for a request that gives none (1)")
+    add("--top-p", type=_within(0, 1), metavar="P", help="for a request that gives none (1)")
     add("--base", metavar="M", help="the base of the adapters, where that has moved")
     add("--cfg", metavar="NODE=VALUE", help="set config nodes for all of them, such as model.dtype=bf16", **_SEVERAL)
 

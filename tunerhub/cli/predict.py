@@ -14,6 +14,7 @@ from tunerhub.generation.samples import Decoding
 def predict(arguments: Namespace) -> None:
     sampling = Sampling(Decoding(arguments.max_new_tokens, arguments.temperature, arguments.top_p), arguments.seed)
     file = Path(arguments.to).expanduser()
-    request = to_file.Request(arguments.model, data_entries(arguments.data), file, sampling, arguments.resume)
+    data = data_entries(arguments.data)
+    request = to_file.Request(arguments.model, data, file, sampling, arguments.resume, arguments.chats)
     with redirect_stdout(sys.stderr):  # A plugin may print.
         to_file.predict(request, given_layers(arguments, {"model.base": arguments.base or None}))

@@ -5,6 +5,7 @@ import socket
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
+from dataclasses import replace
 
 from tunerhub import console
 from tunerhub.errors import UserError, cause
@@ -32,8 +33,10 @@ def _run(arguments: Namespace, access: Access, listener: socket.socket) -> None:
     from tunerhub.serving.server import Server
 
     given = given_layers(arguments, {"model.base": arguments.base})
+    typed = {"max_tokens": arguments.max_new_tokens, "temperature": arguments.temperature, "top_p": arguments.top_p}
+    defaults = {name: value for name, value in typed.items() if value is not None}
     with quiet_libraries():
-        served = open_models(arguments.models, given, arguments.names)
+        served = [replace(model, defaults=defaults) for model in open_models(arguments.models, given, arguments.names)]
         url = access.url(listener)
         console.say(f"serving {', '.join(model.name for model in served)}")
         console.say(f"the API is at {url}/v1, and a page to try them at {url}/. Ctrl-C stops the server.")

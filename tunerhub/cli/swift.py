@@ -2,13 +2,15 @@
 
 import os
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
 from tunerhub import console, disk
 from tunerhub.cli import dispatch
 from tunerhub.cli.arguments import parse, planned_ranks
-from tunerhub.compat.swift import command_line, model, spelling, training, using
+from tunerhub.compat.swift import advice, command_line, model, spelling, training, using
 from tunerhub.compat.swift.command_line import CommandLine
 from tunerhub.compat.swift.flags import Flags, Nodes
 from tunerhub.compat.swift.table import TRAINING
@@ -27,10 +29,13 @@ def swift(arguments: Namespace) -> None:
         os.environ.setdefault(name, value)
     flags = Flags(arguments.command, line.words)
     os.environ.update(model.secrets(flags))
-    if flags.command in TRAINING:
-        _train(line, flags, ["swift", flags.command, *arguments.words])
-    else:
-        _use(line, flags)
+    try:
+        if flags.command in TRAINING:
+            _train(line, flags, ["swift", flags.command, *arguments.words])
+        else:
+            _use(line, flags)
+    except UserError as error:
+        raise UserError(advice.with_its_flags(str(error), flags.command)) from error
 
 
 def _train(line: CommandLine, flags: Flags, argv: list[str]) -> None:
@@ -82,14 +87,22 @@ def _use(line: CommandLine, flags: Flags) -> None:
         print(console.command_line("tunerhub", *argv))
         return
     os.environ.update(command.secrets)
-    if command.results:
-        _make_folder(command.results.parent)
-    dispatch(parse(argv))
+    with _folder_for(command.results) if command.results else nullcontext():
+        dispatch(parse(argv))
 
 
-def _make_folder(folder: Path) -> None:
-    with disk.writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+@contextmanager
+def _folder_for(file: Path) -> Iterator[None]:
+    """Folders that are made here go again if they stay empty."""
+    made = [folder for folder in file.parents if not os.path.lexists(folder)]
+    with disk.writing(file.parent):
+        file.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            for folder in made:
+                folder.rmdir()
 
 
 def _say(notes: list[str]) -> None:

@@ -20,6 +20,7 @@ from tunerhub.preprocessors.unused import (
     is_judgement,
     marks_as_bad,
     refuse_meaningful,
+    refuse_prediction,
 )
 
 Kind = Literal["a document", "a conversation", "a pair", "token ids", "a text to score"]
@@ -59,6 +60,8 @@ def findings(
     warns = options.unused_columns == "warn"
     if warns:
         refuse_meaningful(row, used)
+    if warns and kind == "a conversation":
+        refuse_prediction(row, used)
     reasons: dict[str | None, list[str]] = {}
     for column, value in row.items():
         if column in used or keys.is_empty(value):
@@ -121,6 +124,8 @@ def _reason(column: str, value: Any, row: Columns, used: Collection[str], kind: 
         return METADATA  # Alone beside the text, it may be what to predict.
     if kind == "a conversation" and column in _ANSWERS:
         return OTHER_ANSWER
+    if kind == "a conversation" and column == "labels" and "messages" in used and "response" in row:
+        return OTHER_ANSWER  # As `predict --chats` and ms-swift write the answer that a model's has replaced.
     if kind == "a pair" and column in (*shapes.ANSWERS, *shapes.REASONING):
         return OTHER_ANSWER
     if kind == "token ids":

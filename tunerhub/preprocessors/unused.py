@@ -34,6 +34,14 @@ def refuse_meaningful(row: Mapping[str, Any], used: Collection[str] = ()) -> Non
             )
 
 
+def refuse_prediction(row: Mapping[str, Any], used: Collection[str]) -> None:
+    if "prediction" in row and "prediction" not in used:
+        raise RowError(
+            "the row has a model's `prediction`, but its own answer would be trained. To train on a model's answers, "
+            "write them with `tunerhub predict --chats`. For the rows' own, add prediction to preprocessor.ignore"
+        )
+
+
 def pass_over(message: keys.Keys) -> None:
     """Takes those of a message's last keys that the user allows to go with a warning."""
     account = keys.account()

@@ -2,8 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tunerhub import console
@@ -28,6 +28,8 @@ class Served:
     """As on the command line, which clients may send too."""
     preprocessor: Preprocessor
     sampler: Sampler
+    defaults: Mapping[str, float] = field(default_factory=dict)
+    """Values for the parameters that a request leaves out."""
 
     @property
     def context(self) -> int:

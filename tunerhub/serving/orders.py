@@ -60,7 +60,7 @@ def chat_order(model: Served, asked: ChatRequest) -> Order:
             asked.stop,
             single_call=not asked.parallel_tool_calls,
         )
-        for sample in _samples(model, prompt, asked, asked.max_completion_tokens or asked.max_tokens)
+        for sample in _samples(model, prompt, asked, asked.max_completion_tokens)
     ]
     return Order(model, choices, len(prompt.ids))
 
@@ -72,7 +72,7 @@ def text_order(model: Served, asked: TextRequest) -> Order:
     choices = [
         Choice(sample, TextStream(model.preprocessor, continues=not prompt.decoder), None, asked.stop)
         for prompt in given
-        for sample in _samples(model, prompt, asked, asked.max_tokens)
+        for sample in _samples(model, prompt, asked)
     ]
     return Order(model, choices, sum(len(prompt.ids) for prompt in given))
 
@@ -110,8 +110,11 @@ def _required_tools(choice: Any, tools: Sequence[dict[str, Any]]) -> Sequence[di
     raise ApiError(f"tool_choice = {brief(choice)}: expected {expected}.", "tool_choice")
 
 
-def _samples(model: Served, prompt: Prompt, asked: Asked, max_tokens: int | None) -> Iterator[Sample]:
-    decoding = Decoding(min(max_tokens or model.context, model.context), asked.temperature, asked.top_p)
+def _samples(model: Served, prompt: Prompt, asked: Asked, max_completion_tokens: int | None = None) -> Iterator[Sample]:
+    left_out = model.defaults.keys() - asked.model_fields_set
+    asked = asked.model_copy(update={name: model.defaults[name] for name in left_out})
+    longest = max_completion_tokens or asked.max_tokens or model.context
+    decoding = Decoding(min(longest, model.context), asked.temperature, asked.top_p)
     for number in range(asked.n):
         yield Sample(prompt, decoding, None if asked.seed is None else (asked.seed % 2**64, number))
 

@@ -176,6 +176,10 @@ def test_a_classifier_has_all_its_labels(swift, llama):
     line = f"sft --model {llama} --dataset {saved(TYPICAL['seq_cls'][1])} --tuner_type full"
     swift(f"{line} --num_labels 3 --max_steps 1 --output_dir output {QUICK}")
     assert AutoModelForSequenceClassification.from_pretrained(only_run() / "model").config.num_labels == 3
+    swift(f"infer --model {only_run()} --val_dataset rows.jsonl --result_path labels.jsonl")
+    rows = [json.loads(row) for row in Path("labels.jsonl").read_text().splitlines()]
+    assert [row["labels"] for row in rows] == [at % 2 for at in range(13)]
+    assert all(str(row["response"]) == max(row["scores"], key=row["scores"].get) for row in rows)
 
 
 @pytest.fixture
@@ -197,10 +201,23 @@ def test_infer_chats_and_answers_files(swift, tuned, monkeypatch):
     swift(f"{line} --val_dataset rows.jsonl#5 --infer_backend vllm --result_path new/answers.jsonl")
     rows = [json.loads(row) for row in Path("new/answers.jsonl").read_text().splitlines()]
     assert len(rows) == 5
-    assert rows[0]["prediction"] == expected_answer(tuned / "model", rows[0]["messages"][0]["content"])
+    question, answer = (message["content"] for message in rows[0]["messages"])
+    assert rows[0]["response"] == answer == expected_answer(tuned / "model", question)
+    assert chat(question, rows[0]["labels"]) in CHATS
     assert "exact_match" in swift(f"{line} --val_dataset rows.jsonl#5 --metric acc --result_path scored.jsonl")[0]
     assert "on 2 examples" in swift(f"{line} --load_data_args true")[0]
     assert len(next((tuned / "infer_result").iterdir()).read_text().splitlines()) == 2
+
+
+def test_errors_speak_of_ms_swifts_flags_and_folders_and_leave_nothing(swift, refused, tuned):
+    assert f"Name the run itself, {tuned}" in refused(f"infer --adapters {tuned}/checkpoint-3")
+    assert f"Name one of them: {tuned.name}" in refused("export --adapters output --merge_lora true")
+    assert "lost.jsonl" in refused(f"infer --adapters {tuned} --val_dataset lost.jsonl")
+    assert not (tuned / "infer_result").exists()
+    err = refused(f"infer --adapters {tuned} --val_dataset rows.jsonl --result_path rows.jsonl")
+    assert "never replaced" in err and "--to is --result_path" in err
+    swift(f"export --adapters {tuned} --merge_lora true")
+    assert "--overwrite is --exist_ok true" in refused(f"export --adapters {tuned} --merge_lora true")
 
 
 def test_export_merges_beside_the_adapter(swift, tuned):
@@ -215,12 +232,15 @@ def test_deploy_serves_a_model_and_named_adapters_behind_a_key(python, llama, tu
     flags = (
         f"--model {llama} --adapters mine={tuned} --served_model_name base --api_key secret --host 127.0.0.1 --port 0"
     )
+    flags += " --temperature 0 --max_new_tokens 6"
     with started([python, *TUNERHUB, "swift", "deploy", *flags.split()]) as process:
         url = next(line for line in process.stderr if "the API is at" in line).split()[4].rstrip(",")
         client = openai.OpenAI(base_url=url, api_key="secret", max_retries=0)
         assert [model.id for model in client.models.list()] == ["base", "mine"]
-        reply = client.chat.completions.create(model="mine", temperature=0, max_tokens=6, **chat("the sum?"))
+        reply = client.chat.completions.create(model="mine", **chat("the sum?"))
         assert reply.choices[0].message.content == expected_answer(tuned / "model", "the sum?")
+        own = client.chat.completions.create(model="base", max_tokens=2, temperature=2, n=8, seed=0, **chat("the sum?"))
+        assert own.usage.completion_tokens <= 16 and len({choice.message.content for choice in own.choices}) > 1
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="other").models.list()
 
@@ -228,4 +248,5 @@ def test_deploy_serves_a_model_and_named_adapters_behind_a_key(python, llama, tu
 def test_rows_that_are_all_deleted_or_skipped_say_why(refused, llama):
     line = f"sft --model {llama} --report_to none --dataset"
     assert "13 longer than" in refused(f"{line} {saved(CHATS)} --max_length 4")
+    assert "rejected" in refused(f"rlhf --model {llama} --report_to none --dataset {saved(CHATS)}")
     assert "'videos'" in refused(f"{line} {saved([row | {'videos': ['a.mp4']} for row in CHATS])}")

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tunerhub import console, disk, libraries, owned
+from tunerhub.commands.predict.chats import as_chat
 from tunerhub.commands.predict.predictor import ERROR, PREDICTION, Outcome, Predictor, Sampling, open_predictor
 from tunerhub.commands.predict.progress import Progress
 from tunerhub.commands.predict.survey import Asked, Survey, Tally, with_outcome
@@ -36,6 +37,7 @@ class Request:
     to: Path
     sampling: Sampling
     resume: bool = False
+    chats: bool = False
 
 
 @quiet_libraries()
@@ -43,6 +45,8 @@ def predict(request: Request, given: Sequence[Layer] = ()) -> None:
     file = request.to
     if file.suffix.lower() not in writers.WRITERS:
         raise UserError(f"--to {file} must end in .jsonl, .csv or .xlsx.")
+    if request.chats and file.suffix.lower() != ".jsonl":
+        raise UserError(f"--to {file} must end in .jsonl, to hold conversations.")
     if not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
         raise UserError(f"--to {file} must be in a folder that exists and can be written to.")
     if _is_workbook(file):
@@ -107,7 +111,7 @@ def _answer_and_write(request: Request, given: Sequence[Layer], progress: Progre
             if progress.done:
                 console.say(f"{progress.done:,} answers are kept in {progress.path}. Add --resume to go on.")
             raise
-    tally = _write(request.to, survey, rows, progress)
+    tally = _write(request, predictor, survey, rows, progress)
     tally.announce(survey.names(), predictor.what_is_truncated)
     console.say(f"wrote {survey.rows:,} rows to {request.to}")
 
@@ -173,8 +177,8 @@ def _settings(request: Request, predictor: Predictor, survey: Survey, rows: _Row
     return json.loads(json.dumps(settings, default=str))
 
 
-def _write(file: Path, survey: Survey, rows: _Rows, progress: Progress) -> Tally:
-    names = survey.names()
+def _write(request: Request, predictor: Predictor, survey: Survey, rows: _Rows, progress: Progress) -> Tally:
+    file, names, read = request.to, survey.names(), predictor.columns()
 
     def outcomes() -> Iterator[tuple[Asked, Outcome]]:
         for asked in rows:
@@ -195,7 +199,7 @@ def _write(file: Path, survey: Survey, rows: _Rows, progress: Progress) -> Tally
 
     def written(show: Callable[[int], None]) -> Iterator[dict[str, Any]]:
         for asked, outcome in outcomes():
-            row = with_outcome(asked.row, outcome, names)
+            row = as_chat(asked, outcome, names, read) if request.chats else with_outcome(asked.row, outcome, names)
             if cells > 1 and PREDICTION in outcome:
                 row |= zip(parts, writers.in_cells(outcome[PREDICTION]), strict=False)
             yield row

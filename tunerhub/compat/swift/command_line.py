@@ -34,8 +34,14 @@ def parse(argv: Sequence[str]) -> CommandLine:
     if argv and argv[0].endswith(_CONFIG_FILES) and not argv[0].startswith("--"):
         _read_file(Path(argv[0]).expanduser(), line)
         argv = argv[1:]
+    name = ""
     following: list[str] | None = None
     for word in argv:
+        if word and not word.strip(" \t\r") and not (name == "system" and following == []):
+            raise UserError(
+                f"a word of the command line is only white space, {word!r}. If that follows a backslash at the end of "
+                "a script's line, remove it, since the shell ends the command there."
+            )
         typed, equals, value = word.removeprefix("--").partition("=")
         # As for argparse, a word with a space in it is a value, even if it starts with dashes.
         if not word.startswith("--") or any(map(str.isspace, typed)):

@@ -86,8 +86,7 @@ class Flags:
             else:
                 self.refuse(name, REFUSED[name].reason)
         elif name not in TRANSLATED:
-            begun = [known for known in KNOWN if known.startswith(name)]
-            meant = begun[0] if len(begun) == 1 else nearest(name, KNOWN)
+            meant = _meant(name)
             self.refuse(name, "ms-swift 4.6 has no such flag" + (f". Did you mean '--{meant}'?" if meant else ""))
         elif self.command not in commands_with(name):
             self.refuse(name, f"it is for `swift {'`, `swift '.join(commands_with(name))}`")
@@ -96,6 +95,15 @@ class Flags:
                 self._values[name] = _value(words, TRANSLATED[name].kind)
             except ValueError as error:
                 self.refuse(name, str(error))
+
+
+def _meant(typed: str) -> str | None:
+    """The flag that was shortened or misspelt. One that can be used comes before one that is refused."""
+    begun = [name for name in KNOWN if name.startswith(typed)]
+    ended = [name for name in TRANSLATED if name.endswith(f"_{typed}")]
+    if len(begun) == 1 or ended:
+        return begun[0] if len(begun) == 1 else ended[0]
+    return nearest(typed, KNOWN - REFUSED.keys()) or nearest(typed, REFUSED)
 
 
 def _value(words: list[str], kind: type | tuple[str, ...]) -> Any:

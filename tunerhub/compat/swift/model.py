@@ -8,7 +8,7 @@ from tunerhub import hub
 from tunerhub.compat.swift import templates
 from tunerhub.compat.swift.flags import Flags, Nodes, json_object, switch
 from tunerhub.compat.swift.table import DTYPES
-from tunerhub.errors import UserError
+from tunerhub.errors import UserError, some
 from tunerhub.hub.names import HUGGING_FACE, MODELSCOPE
 from tunerhub.textfile import read_json_object, read_text
 
@@ -33,6 +33,9 @@ def secrets(flags: Flags) -> dict[str, str]:
 
 def loading(flags: Flags) -> Nodes:
     nodes = {"hub": hub_name(flags), **flags.nodes("model_revision")}
+    for name, paths in (("model", [flags["model"]]), ("adapters", flags["adapters"])):
+        for path in filter(None, paths):
+            _check_run(flags, name, path.rpartition("=")[2])
     for key in flags["model_kwargs"] or ():
         if key.upper() not in _KNOWN_KWARGS:
             flags.refuse("model_kwargs", f"tunerhub has no setting for {key!r}")
@@ -49,6 +52,19 @@ def loading(flags: Flags) -> Nodes:
     elif flags["rope_scaling"]:
         nodes["model.config_overrides"] = {"rope_scaling": flags["rope_scaling"]}
     return nodes
+
+
+def _check_run(flags: Flags, name: str, typed: str) -> None:
+    """For the paths that habit would type, since ms-swift's folders are laid out otherwise."""
+    folder, _, last = typed.rstrip("/").rpartition("/")
+    if last.startswith("checkpoint-") and not os.path.lexists(typed) and os.path.isfile(f"{folder}/summary.json"):  # noqa: PTH113
+        flags.refuse(
+            name, f"a run of tunerhub's has no {last}. Name the run itself, {folder}, or one in its checkpoints/"
+        )
+    elif os.path.isdir(typed) and not any(Path(typed).glob("*config.json")):  # noqa: PTH112
+        runs = sorted(file.parent.name for file in Path(typed).glob("v*/summary.json"))
+        if runs:
+            flags.refuse(name, f"{typed} holds runs. Name one of them: {some(runs)}")
 
 
 def _device_map(flags: Flags) -> Nodes:

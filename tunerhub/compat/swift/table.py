@@ -102,7 +102,7 @@ _OF_TRAINING = {
     "freeze_parameters": Flag(list, (), "tuner.frozen"),
     "freeze_parameters_ratio": Flag(float, 0.0, "tuner.train", "1, with `--trainable_parameters`"),
     "trainable_parameters": Flag(list, (), "tuner.train"),
-    "per_device_train_batch_size": Flag(int, 1, "train.batch_size", "Times the next, times the processes"),
+    "per_device_train_batch_size": Flag(int, 1, "train.batch_size", "Times the accumulation steps and the processes"),
     "gradient_accumulation_steps": Flag(int, None, "train.batch_size", "By default, enough for 16 rows"),
     "num_train_epochs": Flag(float, 3, "train.max_epochs"),
     "max_steps": Flag(int, -1, "train.max_steps"),
@@ -182,7 +182,7 @@ _OF_RLHF = {
     "teacher_model_revision": Flag(str, None, "trainer.teacher_revision"),
     "lmbda": Flag(float, 0.5, "trainer.on_policy"),
 }
-_OF_SAVED_MODELS = {"merge_lora": Flag(bool, False, "--merge")}
+_OF_SAVED_MODELS = {"merge_lora": Flag(bool, False, "--merge", "Only for `export`")}
 _OF_ANSWERS = {
     "result_path": Flag(str, None, "--to"),
     "val_dataset_sample": Flag(int, None, "--data", "The source's `sample`"),

@@ -4,7 +4,7 @@ from tunerhub.compat.swift import model
 from tunerhub.compat.swift.flags import Flags, Nodes
 
 # Words that ms-swift expands by the classes of a model's modules.
-_CLASSES = ("all-linear", "all-embedding", "all-norm", "all-router")
+_CLASSES = ("all-embedding", "all-norm", "all-router")
 _EXPERTS = {"experts.gate_up_proj", "experts.down_proj"}
 
 
@@ -29,8 +29,8 @@ def _adapters(flags: Flags, has_dropout: bool) -> Nodes:
     targets = list(flags["target_modules"])
     if targets != ["all-linear"]:
         nodes["tuner.target_modules"] = targets
-    for name, words in (("target_modules", nodes.get("tuner.target_modules", ())), ("modules_to_save", None)):
-        for word in filter(_CLASSES.__contains__, flags[name] if words is None else words):
+    for name in ("target_modules", "modules_to_save"):
+        for word in filter(_CLASSES.__contains__, flags[name]):
             flags.refuse(name, f"name the modules that {word} stands for")
     if flags["target_parameters"]:
         if {".".join(name.split(".")[-2:]) for name in flags["target_parameters"]} != _EXPERTS:

@@ -91,7 +91,7 @@ REFUSED_GROUPS = {
     "a resume restores the whole run. To start anew from some weights, name them in --model or --adapters": """
         resume_only_model ignore_data_skip
     """,
-    "prompts are written by the model's own chat template": """
+    "prompts and tools are written by the model's own chat template. To accept that, leave the flag out": """
         agent_template response_prefix preserve_thinking add_non_thinking_prefix=true norm_bbox
         reward_template
     """,

@@ -37,7 +37,7 @@ def batches(flags: Flags, batch: Batch) -> Nodes:
         nodes["train.pack_length"] = flags.get("packing_length", "auto")
     if not (flags["train_dataloader_shuffle"] or flags["dataset_shuffle"]):
         nodes["train.shuffle"] = False
-    # There it is the last pass that is dropped, and a pass of one row is never short.
+    # ms-swift drops the last pass, and a pass of one row is never short.
     if flags["dataloader_drop_last"] and batch.per_pass > 1:
         if batch.passes > 1:
             flags.refuse("dataloader_drop_last", "tunerhub can drop a short update, but not one of its passes")

@@ -73,14 +73,15 @@ def _infer(flags: Flags) -> Command:
         for entry in entries:
             entry["sample"] = flags["val_dataset_sample"]
     folder = Path(named[0]) if os.path.isdir(named[0]) else Path("result", Path(named[0]).name)  # noqa: PTH112
-    results = Path(flags["result_path"] or folder / "infer_result" / f"{timestamp()}.jsonl")
+    results = Path(flags["result_path"] or folder / "infer_result" / f"{timestamp()}.jsonl").expanduser()
     if entries:
         named += [
             "--data",
             *(json.dumps(entry, ensure_ascii=False) if len(entry) > 1 else entry["name"] for entry in entries),
         ]
     if entries and not flags["metric"]:
-        return Command(["predict", *named, f"--to={results}", *_decoding(flags)], nodes, results=results)
+        words = ["predict", *named, f"--to={results}", "--chats", "--resume", *_decoding(flags)]
+        return Command(words, nodes, results=results)
     if flags["temperature"]:
         flags.refuse("temperature", "answers that are measured, or are to a run's validation rows, are greedy")
     words = ["eval", *named, f"--predictions={results}"]
@@ -106,15 +107,17 @@ def _deploy(flags: Flags) -> Command:
         first, *base = _opened(flags, unnamed)
         models.insert(0, first)
         names.insert(0, flags["served_model_name"] or Path(flags["model"] or first).name)
+    else:
+        flags.notes.append("the adapters' base is served too only if --model names it.")
     has_key = flags["api_key"] or os.environ.get(_API_KEY)
     host = flags.get("host", "0.0.0.0" if has_key else "127.0.0.1")
     if not (has_key or flags.has("host")):
         flags.notes.append("with no --api_key, only this machine can use the server.")
-    for name in filter(flags.has, ("max_new_tokens", "temperature", "top_p")):
-        flags.refuse(name, "each request has its own")
     if flags["result_path"]:
         flags.refuse("result_path", "the server keeps no record of its answers")
     words = ["serve", *models, *base, f"--host={host}", f"--port={flags['port']}", "--names", *names]
+    for name in filter(flags.has, ("max_new_tokens", "temperature", "top_p")):
+        words.append(f"--{name.replace('_', '-')}={flags[name]}")
     return Command(words, secrets={_API_KEY: flags["api_key"]} if flags["api_key"] else {})
 
 
