@@ -33,6 +33,17 @@ CASES = {
     "--train_dataloader_shuffle false --learning_rate 1e-4",
 }
 TOLERANCE = 0.03
+# ms-swift's log has the next step's rate, so this plugin notes the one that its optimizer steps at.
+RATE_RECORDER = """
+import json
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+def record(optimizer, *_):
+    with open("rates.jsonl", "a") as file:
+        print(json.dumps({"lr": optimizer.param_groups[0]["lr"]}), file=file)
+
+register_optimizer_step_pre_hook(record)
+"""
 
 
 @dataclass
@@ -67,15 +78,15 @@ def logged(file: Path, key: str) -> list[float]:
 
 def run_both(case: str, model: str) -> tuple[Run, Run]:
     words = [*shlex.split(f"{CASES[case]} {COMMON}"), "--model", model, "--output_dir"]
-    call(swift(*words, f"swift/{case}"))
+    Path("recorder.py").write_text(RATE_RECORDER)
+    call(swift(*words, f"swift/{case}", "--external_plugins", "recorder.py"))
     call(tunerhub("swift", *words, f"tunerhub/{case}"))
     [theirs], [ours] = Path("swift", case).glob("v0-*"), Path("tunerhub", case).glob("v0-*")
     [checkpoint] = theirs.glob("checkpoint-*")
     log, metrics = theirs / "logging.jsonl", ours / "metrics.jsonl"
-    states = json.loads((checkpoint / "trainer_state.json").read_text())["log_history"]  # Its log rounds the rates.
-    rates = [state["learning_rate"] for state in states if "learning_rate" in state]
+    rates = Path("rates.jsonl").rename(theirs / "rates.jsonl")
     return (
-        Run(rates, logged(log, "eval_loss")[-1], checkpoint),
+        Run(logged(rates, "lr"), logged(log, "eval_loss")[-1], checkpoint),
         Run(logged(metrics, "lr"), logged(metrics, "eval_loss")[-1], ours / "model"),
     )
 

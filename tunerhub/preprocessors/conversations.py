@@ -40,7 +40,7 @@ class ChatEncoder:
         system: Annotated[str | None, Mark.VERBATIM, Mark.IN_BUNDLE] = None
         """The system prompt for rows without one."""
         chat_template: Annotated[str | None, Mark.VERBATIM, MaybePath((".jinja", ".j2", ".txt"))] = None
-        """A built-in name (plain or chatml), a .jinja file or the text; null is the model's own."""
+        """A built-in name (plain, chatml or human_assistant), a .jinja file or the text; null is the model's own."""
         template_kwargs: Annotated[dict[str, Any], AfterValidator(variables.checked), Mark.VERBATIM, Mark.IN_BUNDLE] = (
             Field(default_factory=dict)
         )

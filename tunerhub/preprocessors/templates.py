@@ -20,6 +20,12 @@ BUILT_IN = {
         "{% for message in messages %}{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}"
         "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
     ),
+    "human_assistant": (
+        "{% for message in messages %}{% if message.role == 'user' %}{{ '### Human:\n' }}"
+        "{% elif message.role == 'assistant' %}{{ '### Assistant:\n' }}{% endif %}{{ message.content }}"
+        "{% if message.role == 'assistant' and loop.last %}{{ eos_token }}{% else %}{{ '\n\n' }}{% endif %}"
+        "{% endfor %}{% if add_generation_prompt %}{{ '### Assistant:\n' }}{% endif %}"
+    ),
 }
 FALLBACK = "plain"
 

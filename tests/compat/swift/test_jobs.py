@@ -20,6 +20,8 @@ from transformers import (
     TrainingArguments,
 )
 
+from tunerhub.testing import tiny_model, tiny_tokenizer
+
 USUAL = """
     --torch_dtype bfloat16 --num_train_epochs 1 --per_device_train_batch_size 1 --per_device_eval_batch_size 1
     --learning_rate 1e-4 --gradient_accumulation_steps 4 --eval_steps 50 --save_steps 50 --save_total_limit 2
@@ -159,6 +161,16 @@ def test_self_cognition_is_filled_in_each_rows_language(swift, cli, llama):
     labels = [json.loads(row)["labels"] for row in cli("preview", "job.yaml", "--json")[1].splitlines()]
     answers = [tokenizer.decode([one for one in row if one != -100], skip_special_tokens=True) for row in labels]
     assert sorted(answers) == ["lazy dog by fox"] * 2 + ["猫 by fox"] * 2
+
+
+@pytest.mark.parametrize("adds_start", [False, True])
+def test_the_default_template_starts_as_the_tokenizer_starts_a_text(swift, cli, adds_start):
+    tokenizer = tiny_tokenizer(bos_token="<s>" if adds_start else None)
+    tokenizer.bos_token = "<s>" if adds_start else "<|im_start|>"  # SmolLM2's has one that it never adds.
+    line = f"sft --model {tiny_model('model', tokenizer=tokenizer)} --dataset {saved(CHATS[:1])} --template default"
+    Path("job.yaml").write_text(swift(line, "--print")[0])
+    text = "You are a helpful assistant.\n\n### Human:\nthe sum of 0?\n\n### Assistant:\ntwo <|im_end|>"
+    assert json.loads(cli("preview", "job.yaml", "--json")[1])["input_ids"] == tokenizer.encode(text)
 
 
 def test_a_run_resumes_from_its_newest_checkpoint_alone(swift, refused, llama):

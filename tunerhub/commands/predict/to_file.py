@@ -109,7 +109,8 @@ def _answer_and_write(request: Request, given: Sequence[Layer], progress: Progre
             progress.record(settings, survey.counted(predictor.outcomes(waiting), progress.done))
         except BaseException:
             if progress.done:
-                console.say(f"{progress.done:,} answers are kept in {progress.path}. Add --resume to go on.")
+                advice = "Name the same file to go on" if request.resume else "Add --resume to go on"
+                console.say(f"{progress.done:,} answers are kept in {progress.path}. {advice}.")
             raise
     tally = _write(request, predictor, survey, rows, progress)
     tally.announce(survey.names(), predictor.what_is_truncated)

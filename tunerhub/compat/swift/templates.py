@@ -30,13 +30,7 @@ _SYSTEMS = {
     "qwen": "You are a helpful assistant.",
     "qwen2_5": "You are Qwen, created by Alibaba Cloud. You are a helpful assistant.",
 }
-_DEFAULT = (
-    "{{ bos_token or '' }}{% for message in messages %}"
-    "{% if message.role == 'user' %}{{ '### Human:\\n' }}"
-    "{% elif message.role == 'assistant' %}{{ '### Assistant:\\n' }}{% endif %}{{ message.content }}"
-    "{% if message.role == 'assistant' and loop.last %}{{ eos_token }}{% else %}{{ '\\n\\n' }}{% endif %}"
-    "{% endfor %}{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
-)
+_BUILT_IN = {"chatml": "chatml", "default": "human_assistant"}
 
 
 class NoSuchTemplate(Exception):
@@ -46,8 +40,8 @@ class NoSuchTemplate(Exception):
 def nodes(name: str, folders: Iterable[Path]) -> dict[str, Any]:
     """The nodes that write prompts as the template of this name does. `folders` may hold the model's own."""
     system = {"preprocessor.system": _SYSTEMS[name]} if name in _SYSTEMS else {}
-    if name in ("chatml", "default"):
-        return system | {"preprocessor.chat_template": _DEFAULT if name == "default" else "chatml"}
+    if name in _BUILT_IN:
+        return system | {"preprocessor.chat_template": _BUILT_IN[name]}
     own = next(filter(None, map(_own_template, folders)), "")
     marker = next((marker for names, marker in _MARKERS.items() if re.fullmatch(names, name)), "")
     if (own and marker in own) or name == "bert":
