@@ -91,22 +91,26 @@ def run_both(case: str, model: str) -> tuple[Run, Run]:
     )
 
 
+def prompt_of(case: str, question: str) -> str:
+    if case == "full":
+        return f"You are a helpful assistant.\n\n### Human:\n{question}\n\n### Assistant:\n"
+    return f"<|im_start|>system\n{SYSTEM}<|im_end|>\n<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+
+
 @torch.no_grad()
-def held_out_loss(model: str, adapter: Path | None, rows: list[dict[str, str]]) -> float:
-    """By stock transformers and peft, over each answer and its end token."""
+def held_out_loss(case: str, model: str, result: Path | None, rows: list[dict[str, str]]) -> tuple[float, float]:
+    """By stock transformers and peft, over each answer and its end token: the mean of tokens, and of rows' means."""
     tokenizer = AutoTokenizer.from_pretrained(model)
-    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    tuned = PeftModel.from_pretrained(base, adapter) if adapter else base
-    total = count = 0
+    tuned = AutoModelForCausalLM.from_pretrained(result if result and case == "full" else model, dtype=torch.float32)
+    if result and case != "full":
+        tuned = PeftModel.from_pretrained(tuned, result)
+    losses = []
     for row in rows:
-        question = "\n".join(filter(None, (row["instruction"], row["input"])))
-        turns = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}]
-        prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+        prompt = tokenizer.encode(prompt_of(case, "\n".join(filter(None, (row["instruction"], row["input"])))))
         answer = tokenizer.encode(f"{row['output']}<|im_end|>")
         logits = tuned(input_ids=torch.tensor([prompt + answer[:-1]]), logits_to_keep=len(answer)).logits[0]
-        total += torch.nn.functional.cross_entropy(logits, torch.tensor(answer), reduction="sum").item()
-        count += len(answer)
-    return total / count
+        losses.append(torch.nn.functional.cross_entropy(logits, torch.tensor(answer), reduction="none"))
+    return torch.cat(losses).mean().item(), torch.stack([one.mean() for one in losses]).mean().item()
 
 
 def compare(case: str, model: str, held_out: list[dict[str, str]]) -> bool:
@@ -119,15 +123,15 @@ def compare(case: str, model: str, held_out: list[dict[str, str]]) -> bool:
     counts = [f"{sum(shape.numel() for shape in one.values()):,} in {len(one)} tensors" for one in shapes]
     print(f"  trained weights: {', '.join(counts)}; the same names and shapes: {shapes[0] == shapes[1]}")
     print(f"  held-out loss, as each reports it: {theirs.own_loss:.4f}, {ours.own_loss:.4f}")
-    losses = [theirs.own_loss, ours.own_loss]
+    before, *both = (held_out_loss(case, model, one, held_out) for one in (None, theirs.result, ours.result))
+    losses, by_rows = zip(*both, strict=True)
+    print(f"  held-out loss, on the same tokens: {losses[0]:.4f}, {losses[1]:.4f}; before training {before[0]:.4f}")
+    print(f"  and as the mean of the rows' means: {by_rows[0]:.4f}, {by_rows[1]:.4f}")
     if case == "full":
         start = load_file(Path(model, "model.safetensors"))
         moved = torch.cat([(their_weights[name] - one.float()).flatten() for name, one in start.items()]).norm()
         apart = torch.cat([(their_weights[name] - our_weights[name]).flatten() for name in start]).norm()
         print(f"  the two results are {apart / moved:.1e} as far apart as they are from the start")
-    else:
-        before, *losses = (held_out_loss(model, one, held_out) for one in (None, theirs.result, ours.result))
-        print(f"  held-out loss, on the same tokens: {losses[0]:.4f}, {losses[1]:.4f}; before training {before:.4f}")
     is_same_job = len(theirs.rates) == len(ours.rates) and rate_gap < 1e-9 and shapes[0] == shapes[1]
     answers_agree = case != "lora" or compare_answers(theirs.result)
     return is_same_job and abs(losses[1] / losses[0] - 1) < TOLERANCE and answers_agree
