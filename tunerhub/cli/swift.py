@@ -1,6 +1,7 @@
 """`tunerhub swift`: an ms-swift command line, run as the command of ours that does the same job."""
 
 import os
+import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -73,10 +74,10 @@ def _print_job(line: CommandLine, nodes: Nodes, launch: list[str], resumes: bool
     if line.cfg:
         raise UserError("--print writes only what the flags say. Leave --cfg out, and give it to `tunerhub train`.")
     words = ["tunerhub", "train", "FILE", *launch, *(["--resume"] if resumes else [])]
-    print(f"# Run it with: {console.command_line(*words)}")
+    comments = f"# Run it with: {console.command_line(*words)}\n"
     if line.environment:
-        print(f"# The variables of ENV are not in it: {', '.join(map(repr, line.environment))}")
-    print(spelling.as_yaml(nodes), end="")
+        comments += f"# The variables of ENV are not in it: {', '.join(map(repr, line.environment))}\n"
+    sys.stdout.buffer.write((comments + spelling.as_yaml(nodes)).encode())  # A config is UTF-8 in any locale.
 
 
 def _use(line: CommandLine, flags: Flags) -> None:

@@ -1,11 +1,14 @@
 """What command lines become. The expected values are ms-swift 4.6's."""
 
+import io
 import json
 import os
 import shlex
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
+import yaml
 from transformers import Qwen3VLConfig
 
 import tunerhub
@@ -112,7 +115,7 @@ def test_a_hubs_validation_rows_are_its_train_split(printed):
 def test_all_spellings_of_a_line_give_one_job(printed):
     flags = {"model": "M", "dataset": ["D", "E#3"], "lora_rank": 4, "learning_rate": 1e-5, "use_dora": True}
     flags |= {"columns": {"a": "query"}, "add_version": False, "system": "no", "eval_strategy": "no", "adapters": None}
-    Path("a.json").write_text(json.dumps(flags))
+    Path("a.JSON").write_text(json.dumps(flags))
     Path("a.yaml").write_bytes(
         b"\xef\xbb\xbfmodel: M\r\ndataset: [D, 'E#3']\r\nlora_rank: 4\r\nlearning_rate: 1e-5\r\nuse_dora: true\r\n"
         b"columns:\r\n  a: query\r\nadd_version: false\r\nsystem: no\r\neval_strategy: no\r\nadapters:\r\n"
@@ -122,7 +125,7 @@ def test_all_spellings_of_a_line_give_one_job(printed):
     assert (
         printed(f"sft {line} --lora-rank 9 --lora_rank=4 --learning_rate .00001 --use_dora --no_add_version") == plain
     )
-    assert printed("sft a.json") == printed("sft a.yaml") == plain
+    assert printed("sft a.JSON") == printed("sft a.yaml") == plain
     assert printed("sft a.yaml --lora_rank 2")["tuner.rank"] == 2
 
 
@@ -144,6 +147,12 @@ def test_text_stays_text_in_the_printed_job_and_command(swift, llama, text):
     assert job.get("preprocessor.plugins.placeholders.values") == {"NAME": text}
     words = shlex.split(swift(f"infer --model {llama} --print --system", text)[0])
     assert peek([from_command_line(words[words.index("--cfg") + 1 :])]).get("preprocessor.system") == text
+
+
+def test_the_printed_job_is_utf_8_in_any_locale(swift):
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "latin-1")) as out:
+        swift(f"sft {JOB} --print --system", "café 咖啡")
+    assert yaml.safe_load(out.buffer.getvalue())["preprocessor"]["system"] == "café 咖啡"
 
 
 def test_a_system_prompt_has_line_breaks_or_is_a_file(printed):

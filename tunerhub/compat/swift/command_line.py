@@ -31,7 +31,7 @@ class CommandLine:
 
 def parse(argv: Sequence[str]) -> CommandLine:
     line = CommandLine()
-    if argv and argv[0].endswith(_CONFIG_FILES) and not argv[0].startswith("--"):
+    if argv and argv[0].lower().endswith(_CONFIG_FILES) and not argv[0].startswith("--"):
         _read_file(Path(argv[0]).expanduser(), line)
         argv = argv[1:]
     name = ""
