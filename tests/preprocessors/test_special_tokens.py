@@ -191,9 +191,9 @@ def test_a_run_that_added_a_padding_token_keeps_it_without_being_asked_again(cli
 
 
 def test_words_survive_decoding_and_special_tokens_do_not(llama):
-    Path("words.txt").write_text("\ufefftunerhub\r\n\r\nAnswer\r\n猫\r\n")
+    Path("words.TXT").write_text("\ufefftunerhub\r\n\r\nAnswer\r\n猫\r\n")
     Path("tokens.json").write_text(json.dumps(["<tool>", "<|im_end|>"]))
-    tokenizer = prepared(llama, ROWS, {NODE: {"words": "words.txt", "add": "tokens.json"}}).preprocessor.tokenizer
+    tokenizer = prepared(llama, ROWS, {NODE: {"words": "words.TXT", "add": "tokens.json"}}).preprocessor.tokenizer
     assert len(tokenizer) == SIZE + 3
     ids = tokenizer.encode("<tool>tunerhub猫")
     assert (len(ids), tokenizer.decode(ids, skip_special_tokens=True)) == (3, "tunerhub猫")

@@ -61,7 +61,7 @@ def from_file(path: Path) -> Layer:
     if not path.is_file():
         hint = " To set a node, put --cfg before it." if "=" in str(path) else ""
         raise UserError(f"{path}: there is no such config file.{hint}")
-    is_json = path.suffix == ".json"
+    is_json = path.suffix.lower() == ".json"
     tree = read_json_object(path, strict=True) if is_json else yaml_text.load(read_text(path), str(path))
     if not isinstance(tree, Mapping | None):
         raise UserError(f"{path} must hold nodes such as `model:` and `train:`, but holds {brief(tree)}.")

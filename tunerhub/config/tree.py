@@ -172,7 +172,7 @@ def _respelt(value: Any, mark: MaybePath, spell: Callable[[Path], str]) -> Any:
         return [_respelt(item, mark, spell) for item in value]
     if isinstance(value, dict) and "name" in value:
         return {**value, "name": _respelt(value["name"], mark, spell)}
-    if not (isinstance(value, str) and value.endswith(mark.suffixes)):
+    if not (isinstance(value, str) and value.lower().endswith(mark.suffixes)):
         return value
     path = os.path.expanduser(value)  # noqa: PTH111 (pathlib raises on text that is no path)
     return spell(Path(path)) if os.path.exists(path) or set(value) & set("*?[") else value  # noqa: PTH110

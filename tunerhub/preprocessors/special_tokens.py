@@ -118,12 +118,12 @@ def expand(entries: list[str]) -> list[str]:
     """The tokens of an option, with those in the files that it names."""
     tokens: list[str] = []
     for entry in entries:
-        tokens += _read(Path(entry).expanduser()) if entry.endswith(_FILES.suffixes) else [entry]
+        tokens += _read(Path(entry).expanduser()) if entry.lower().endswith(_FILES.suffixes) else [entry]
     return list(dict.fromkeys(tokens))
 
 
 def _read(path: Path) -> list[str]:
-    if path.suffix == ".txt":
+    if path.suffix.lower() == ".txt":
         return [line.strip() for line in read_text(path).split("\n") if line.strip()]
     tokens = read_json(path)
     if not (isinstance(tokens, list) and all(isinstance(token, str) and token for token in tokens)):

@@ -98,13 +98,13 @@ def test_the_environment_counts(printed, monkeypatch):
         ("hf::swift/self-cognition#9", {"name": "huggingface://modelscope/self-cognition", "sample": 9}),
         ("odd:name#1.jsonl", {"name": "odd:name#1.jsonl"}),
         ("odd:name#1.jsonl#2", {"name": "odd:name#1.jsonl", "sample": 2}),
-        ("notes.txt", {"name": "notes.txt", "format": "lines"}),
+        ("notes.TXT", {"name": "notes.TXT", "format": "lines"}),
         (r"C:\data\a.jsonl#2", {"name": r"C:\data\a.jsonl", "sample": 2}),
     ],
 )
 def test_a_data_sets_name(printed, written, entry):
     Path("odd:name#1.jsonl").touch()
-    Path("notes.txt").touch()
+    Path("notes.TXT").touch()
     assert printed("sft --model M --dataset", written)["dataset.train"] == [entry]
 
 
@@ -115,7 +115,7 @@ def test_a_hubs_validation_rows_are_its_train_split(printed):
 def test_all_spellings_of_a_line_give_one_job(printed):
     flags = {"model": "M", "dataset": ["D", "E#3"], "lora_rank": 4, "learning_rate": 1e-5, "use_dora": True}
     flags |= {"columns": {"a": "query"}, "add_version": False, "system": "no", "eval_strategy": "no", "adapters": None}
-    Path("a.JSON").write_text(json.dumps(flags))
+    Path("a.JSON").write_text(json.dumps(flags, indent="\t"))
     Path("a.yaml").write_bytes(
         b"\xef\xbb\xbfmodel: M\r\ndataset: [D, 'E#3']\r\nlora_rank: 4\r\nlearning_rate: 1e-5\r\nuse_dora: true\r\n"
         b"columns:\r\n  a: query\r\nadd_version: false\r\nsystem: no\r\neval_strategy: no\r\nadapters:\r\n"
@@ -156,9 +156,9 @@ def test_the_printed_job_is_utf_8_in_any_locale(swift):
 
 
 def test_a_system_prompt_has_line_breaks_or_is_a_file(printed):
-    Path("system.txt").write_text("one\\ntwo\n")
+    Path("system.Txt").write_text("one\\ntwo\n")
     assert printed(f"sft {JOB} --system", "one\\ntwo")["preprocessor.system"] == "one\ntwo"
-    assert printed(f"sft {JOB} --system system.txt")["preprocessor.system"] == "one\\ntwo\n"
+    assert printed(f"sft {JOB} --system system.Txt")["preprocessor.system"] == "one\\ntwo\n"
 
 
 def test_all_that_is_refused_is_named_at_once(refused, monkeypatch):

@@ -91,7 +91,7 @@ def _entry(flags: Flags, text: str, is_for_training: bool) -> Entry:
         entry["name"] = f"{hub}://{text}" if hub else text
         if not is_for_training and re.fullmatch(r"[\w-][\w.-]*/[\w-]+(\.\d+\w*)*", text):
             entry["split"] = "train"
-    elif text.endswith(".txt"):
+    elif text.lower().endswith(".txt"):
         entry["format"] = "lines"
     if subsets and subsets != ["default"]:
         entry["subset"] = subsets

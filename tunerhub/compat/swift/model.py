@@ -94,7 +94,8 @@ def prompts(flags: Flags, generates: bool) -> Nodes:
     system = flags["system"]
     if system is not None:
         try:
-            text = read_text(Path(system).expanduser()) if system.endswith(".txt") else system.replace("\\n", "\n")
+            is_file = system.lower().endswith(".txt")
+            text = read_text(Path(system).expanduser()) if is_file else system.replace("\\n", "\n")
             nodes["preprocessor.system"] = text
         except UserError as error:
             flags.refuse("system", str(error).removesuffix("."))
