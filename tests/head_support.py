@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from peft import AutoPeftModelForSequenceClassification, LoraConfig, get_peft_model
-from support import WORDS, conversations
+from support import WORDS, conversations, unrepacked
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -131,7 +131,7 @@ def stock_pipeline(folder, **options):
     config = AutoConfig.from_pretrained(folder)
     head = {key: getattr(config, key) for key in ("id2label", "problem_type", "pad_token_id", "dtype")}
     model = AutoPeftModelForSequenceClassification.from_pretrained(str(folder), **head, **options)
-    return pipeline("text-classification", model, tokenizer=str(folder))
+    return pipeline("text-classification", unrepacked(model), tokenizer=str(folder))
 
 
 def stock_scores(classify, rows, batch_size=1):

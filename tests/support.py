@@ -108,6 +108,13 @@ def load(folder):
     return auto.from_pretrained(str(folder)).eval()
 
 
+def unrepacked(model):
+    """On CPUs with AVX-512's bf16, stock 4-bit layers would infer in bf16, and fail if they are tiny."""
+    for module in model.modules():
+        module.support_avx512bf16_for_cpu = False
+    return model
+
+
 def weight_gap(first, second):
     first, second = first.state_dict(), second.state_dict()
     assert first.keys() == second.keys()

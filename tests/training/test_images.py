@@ -258,7 +258,7 @@ def test_an_image_that_changes_during_a_run_ends_it(seeing, monkeypatch):
     [
         ({"trainer": {"type": "grpo", "rewards": {"length": {}}}}, "row 1: the row has images, which a trainer that"),
         ({"trainer": {"type": "distill", "teacher": "."}}, "takes no images, but train_dataset, row"),
-        ({"preprocessor.type": "text"}, "row 1: the row has images, but is read as plain text"),
+        ({"preprocessor.type": "text"}, "row 1: the row has images, which plain text can't take"),
     ],
 )
 def test_what_cant_take_images_says_so(seeing, cfg, message):

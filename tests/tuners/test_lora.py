@@ -6,12 +6,12 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from support import LINEAR, PLAIN_SGD, load, metrics, summary, textbook, train, weight_gap
+from support import LINEAR, PLAIN_SGD, load, metrics, summary, textbook, train, unrepacked, weight_gap
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import tunerhub
 from tunerhub import UserError
-from tunerhub.testing import tiny_model
+from tunerhub.testing import check_tuner, tiny_model
 from tunerhub.tuners import targets
 
 pytestmark = pytest.mark.slow
@@ -196,17 +196,33 @@ def test_four_bits_equal_a_textbook_run_on_stock_nf4(llama, chats, capsys):
 
     def quantised():
         nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": torch.float32}
-        model = AutoModelForCausalLM.from_pretrained(
-            llama, quantization_config=BitsAndBytesConfig(load_in_4bit=True, **nf4)
-        )
-        for module in model.modules():
-            module.support_avx512bf16_for_cpu = False
-        return model
+        bits = BitsAndBytesConfig(load_in_4bit=True, **nf4)
+        return unrepacked(AutoModelForCausalLM.from_pretrained(llama, quantization_config=bits))
 
     expected, history = textbook(llama, chats, lora=True, model=quantised())
     assert weight_gap(PeftModel.from_pretrained(quantised(), result.model_dir), expected) < 1e-5
     assert metrics()[0]["loss"] == pytest.approx(history[0][0], abs=1e-5)
     assert abs(history[0][0] - textbook(llama, chats, lora=True)[1][0][0]) > 1e-4
+
+
+def test_four_bits_export_and_keep_the_contract_on_a_cpu_that_would_repack_them(cli, monkeypatch, llama, chats):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    monkeypatch.setattr("bitsandbytes.nn.modules._convert_weight_packed_for_cpu", lambda *_: pytest.fail("repacked"))
+    train(llama, chats, PLAIN_SGD, {"tuner.type": "qlora"})
+    status, out, err = cli("export", "run", "--to", "adapter")
+    assert status == 0 and "Reopened with stock transformers and peft" in out, err
+    check_tuner("qlora")
+
+
+def test_four_bits_that_were_repacked_for_inference_are_refused(chats):
+    from bitsandbytes.functional import _convert_weight_packed_for_cpu
+
+    folder, bits = tiny_model("wide", hidden_size=64), BitsAndBytesConfig(load_in_4bit=True)
+    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=bits)
+    weight = model.model.layers[0].self_attn.q_proj.weight
+    weight.data, _ = _convert_weight_packed_for_cpu(weight.data, weight.quant_state)
+    with pytest.raises(UserError, match="has already run in eval mode"):
+        opened(model, chats, {"tuner.type": "qlora"})
 
 
 def test_eight_bits_train_on_the_packed_path(llama, chats):

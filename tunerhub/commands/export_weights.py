@@ -21,6 +21,7 @@ from tunerhub.libraries.transformers import keep_soft_caps
 from tunerhub.models import padding, streaming
 from tunerhub.models.family import ModelFamily
 from tunerhub.models.placement import DTYPES
+from tunerhub.models.quantised import protect_four_bits
 from tunerhub.models.source import are_other_weights, find_model
 from tunerhub.runs.folder import RunFolder
 from tunerhub.textfile import read_json_object
@@ -159,6 +160,7 @@ def _reopen(saved: SavedModel, given: Sequence[Layer], folder: Path, is_whole: b
     changed = saved.family.load_config(saved.source) if options.config_overrides else None
     model = check.reopen(folder, placement if is_whole else saved.tuner.place(placement), options.device_map, changed)
     keep_soft_caps(model)
+    protect_four_bits(model)
     return "stock transformers" if is_whole else "stock transformers and peft", model
 
 

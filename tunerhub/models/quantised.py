@@ -2,6 +2,8 @@
 
 from torch import nn
 
+from tunerhub.errors import UserError
+
 _BITS = {"Linear4bit": 4, "Linear8bitLt": 8}
 _SKETCHED = "sketched_bits"
 
@@ -13,8 +15,14 @@ def bits_of(module: nn.Module) -> int | None:
 def protect_four_bits(model: nn.Module) -> None:
     """On CPUs with AVX-512's bf16, a pass in eval mode would repack the weights, and all else then misread them."""
     for module in model.modules():
-        if bits_of(module) == 4:
-            vars(module)["support_avx512bf16_for_cpu"] = False
+        if bits_of(module) != 4:
+            continue
+        if getattr(getattr(module.weight, "quant_state", None), "packing_format_for_cpu", False):
+            raise UserError(
+                "the 4-bit model that was passed has already run in eval mode, and on this CPU bitsandbytes then "
+                "repacks its weights for inference alone. Load it anew, and pass it before you run it."
+            )
+        vars(module)["support_avx512bf16_for_cpu"] = False
 
 
 def sketch(layer: nn.Module, bits: int) -> None:

@@ -19,6 +19,7 @@ from tunerhub.commands.train import build_trainer, load_config
 from tunerhub.config.editable import Config
 from tunerhub.data.examples import Example, TokenSequence, sequences_of
 from tunerhub.errors import cause
+from tunerhub.models.quantised import protect_four_bits
 from tunerhub.testing.contract import Contract, Nodes
 from tunerhub.testing.tiny import tiny_model
 from tunerhub.training.run import Run
@@ -170,6 +171,7 @@ class Bench:
     def require_same_logits(self, trace: Trace, reopened: Any, advice: str) -> None:
         for sequence in sequences_of(trace.examples)[:3]:
             with self.contract.attempting("running the saved model"):
+                protect_four_bits(reopened)
                 trained = _logits(trace.run.model, sequence)
                 saved = _logits(reopened.eval(), sequence)
             difference = float((trained - saved).abs().max()) if trained.shape == saved.shape else math.inf
