@@ -205,8 +205,10 @@ def test_a_failed_step_fails_only_the_requests_in_it(server, gate, stream):
 
 
 def test_samples_that_wait_for_a_place_outlive_a_failed_step(server, gate, monkeypatch):
-    batcher = server.models[0].sampler._packed
-    monkeypatch.setattr(batcher, "limits", replace(batcher.limits, sequences=1))
+    sampler = server.models[0].sampler
+    one_place = replace(sampler.limits, sequences=1)
+    for holder in (sampler, sampler._packed):  # A sampler that falls idle gives its batcher its own limits.
+        monkeypatch.setattr(holder, "limits", one_place)
     gate.failures += [RuntimeError("first"), RuntimeError("second")]
     with ThreadPoolExecutor() as pool:
         sent = [pool.submit(send, server, FINE) for _ in range(3)]
