@@ -174,7 +174,9 @@ def test_nothing_is_overwritten_unless_it_is_an_export_and_that_is_asked_for(cli
 
 
 @pytest.mark.parametrize(("cfg", "flags"), [({}, ["--merge"]), (QLORA, [])])
-def test_the_card_tells_of_the_run_and_its_code_gives_the_answer_of_chat(cli, capsys, tmp_path, cfg, flags):
+def test_the_card_tells_of_the_run_and_its_code_gives_the_answer_of_chat(
+    cli, capsys, monkeypatch, tmp_path, cfg, flags
+):
     base = tiny_model("base", tokenizer=tiny_tokenizer(eos_token="</s>"))
     data = write_rows("a|`<b>.jsonl", [chat("Hello!", "the fox")])
     result = train(base, data, FAST, cfg, {"train.max_steps": 40, "preprocessor.system": "Be brief."}, val=data)
@@ -188,6 +190,7 @@ def test_the_card_tells_of_the_run_and_its_code_gives_the_answer_of_chat(cli, ca
     ):
         assert cell in card.text
     answer = cli("chat", "run", "--prompt", "Hello!")[1]
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)  # That path fails on tiny layers.
     exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1], {})
     assert capsys.readouterr().out == answer == "the fox\n"
 
