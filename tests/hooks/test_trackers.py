@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -30,15 +31,17 @@ class StopOnce(tunerhub.Hook):
             signal.raise_signal(signal.SIGTERM)
 
 
-def crash_and_resume(llama, chats, hook):
+def crash_and_resume(llama, chats, hook, pause=0):
     tunerhub.register("hooks", "crash")(CrashOnce)
     with pytest.raises(tunerhub.RunError):
         train(llama, chats, STEPS, hook, {"train.hooks.crash": {}}, val=chats)
+    time.sleep(pause)
     train(llama, chats, STEPS, hook, val=chats, resume=True)
 
 
 def test_tensorboard_has_each_step_once_after_a_crash(llama, chats):
-    crash_and_resume(llama, chats, {"train.hooks.tensorboard": {}})
+    # TensorBoard reads files in the order of their names, which is that of time only to the second.
+    crash_and_resume(llama, chats, {"train.hooks.tensorboard": {}}, pause=1)
     events = EventAccumulator("run/tensorboard").Reload()
     for tag, key in (("train/loss", "loss"), ("train/lr", "lr"), ("eval/loss", "eval_loss")):
         rows = metrics(key=key)
