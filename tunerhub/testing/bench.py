@@ -169,9 +169,10 @@ class Bench:
         self.contract.require(difference <= 1e-3 * moved + 1e-6, f"the gradient {problem}. {advice}")
 
     def require_same_logits(self, trace: Trace, reopened: Any, advice: str) -> None:
+        with self.contract.attempting("running the saved model"):
+            protect_four_bits(reopened)
         for sequence in sequences_of(trace.examples)[:3]:
             with self.contract.attempting("running the saved model"):
-                protect_four_bits(reopened)
                 trained = _logits(trace.run.model, sequence)
                 saved = _logits(reopened.eval(), sequence)
             difference = float((trained - saved).abs().max()) if trained.shape == saved.shape else math.inf
