@@ -189,7 +189,7 @@ ROUNDED = {
     "fp16-3": ("llama", FEW | {"model.dtype": "fp16"}, zero(3)),
     "int8-3": ("llama", QLORA | FEW | {"tuner.bits": 8}, zero(3)),
 }
-# AdamW magnifies a gradient's rounding by up to lr / eps, so the cases with a high rate need a higher eps.
+# AdamW magnifies a gradient's rounding by up to lr / eps, which at the classifier's rate is too much on some CPUs.
 DAMPED = {"train.optimizer.eps": 1e-3}
 # The engine before a stop at step 2, and after it; None is one process. 33 wide, so that two ranks don't divide it.
 RESUMED = {
@@ -199,11 +199,11 @@ RESUMED = {
     "ddp-to-1": (FULL, 0, 1),
     "3-to-2": (FEW, 3, 2),
     "as-trainer-2-to-3": (FULL | AS_TRAINER, 2, 3),
-    "as-trainer-3-to-one": (VARIANTS | FEW | DAMPED | AS_TRAINER, 3, None),
+    "as-trainer-3-to-one": (VARIANTS | FEW | AS_TRAINER, 3, None),
     "grpo-3-to-ddp": (FEW | sampled(grpo(beta=0.2, updates_per_batch=3, max_new_tokens=4)), 3, 0),
     "classify-3-to-ddp": (FEW | CLASSIFY | DAMPED, 3, 0),
-    "kto-2-to-3": (FEW | KTO | DAMPED, 2, 3),
-    "dpo-3-to-2": (VARIANTS | FEW | DAMPED | {"trainer.type": "dpo"}, 3, 2),
+    "kto-2-to-3": (FEW | KTO, 2, 3),
+    "dpo-3-to-2": (VARIANTS | FEW | {"trainer.type": "dpo"}, 3, 2),
 }
 DROPOUT = FEW | ADAMW | {"tuner.dropout": 0.2} | zero(3)
 MANY_PASSES = FULL | {"model.dtype": "bf16", "train.micro_batch_tokens": 1, "train.batch_size": 400}
