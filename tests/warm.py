@@ -48,6 +48,14 @@ def end_family(pid):
 
 def warm_up():
     """A first run also fills the libraries' tables. It starts no threads, which would not survive a fork."""
+    import threading
+
+    from tqdm import tqdm
+
+    # tqdm's own lock would be shared by all forks, and one that is killed could leave it locked.
+    tqdm.set_lock(threading.RLock())
+    tqdm.monitor_interval = 0
+
     import tunerhub
     from tunerhub.cli import launch, preview, training  # noqa: F401
     from tunerhub.engines.zero import engine  # noqa: F401
