@@ -220,6 +220,8 @@ class TrainOptions(BaseOptions):
     """Recompute activations to save memory. auto does so only in passes where they would not fit."""
     compile: Annotated[bool, ON_RESUME] = False
     """Run the MLPs and norms through torch.compile, which takes a while at the start."""
+    liger: Annotated[bool, ON_RESUME] = True
+    """On a GPU, use those of Liger's fused kernels that pass the probe, if `liger-kernel` is installed."""
     max_grad_norm: Annotated[PositiveFloat | None, IN_BUNDLE] = 1.0
     """Clip the gradient to this norm; null is no clipping."""
     optimizer: Annotated[Choice, Slot("optimizers", "adamw")]

@@ -115,7 +115,8 @@ def shared_prefix(examples: Sequence[Example]) -> Batch | None:
     first = sequences[0].input_ids
     size = min(min(common_prefix(first, sequence.input_ids), _predictors(sequence)[0]) for sequence in sequences)
     size = min([size, *(sequence.images[0].start for sequence in sequences if sequence.images)])
-    return tree([Example(first[: size + 1])]) if size else None
+    ids = first[: size + 1]  # A batch ends before its last target, and needs no other.
+    return tree([Example(ids, np.where(np.arange(len(ids)) == size, ids, IGNORE))]) if size else None
 
 
 def in_order(examples: Sequence[Example]) -> tuple[list[Example], Index, Index]:

@@ -64,12 +64,19 @@ def remade_when_cheap() -> Iterator[None]:
         _seen.reset(token)
 
 
+@contextmanager
+def kept_as_usual() -> Iterator[None]:
+    """For a check within a pass. That may be saving tensors in its own way, or recomputing, and must see none."""
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+        yield
+
+
 def are_remade() -> bool:
     return _seen.get() is not None
 
 
 def cheap(make: Callable[..., Tensor], *sources: Tensor) -> Tensor:
-    """`make(*sources)`, a mere rearrangement, which need not be kept beside them."""
+    """`make(*sources)`, which is cheap to make again, and so need not be kept beside them."""
     made = make(*sources)
     if are_remade() and made is not sources[0]:
         _Recipe(made, partial(make, *(source.detach() for source in sources)))

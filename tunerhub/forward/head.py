@@ -65,7 +65,8 @@ class Head:
         raw = layer.forward(hidden)  # Past ZeRO-3's hooks, which every rank would have to run equally often.
         if replaced is not None:
             raw[:, ids] = replaced.to(raw.dtype)
-        return self.finish(raw)
+        # A readout may overwrite the logits, and another kind of head may need its output for its gradient.
+        return self.finish(raw.to(torch.float32, copy=type(layer) is not nn.Linear))
 
     def _of_trained_rows(self, hidden: Tensor) -> list[Tensor]:
         """The output of the rows that train in place of the layer's own, if any do."""

@@ -129,6 +129,19 @@ def gaps(expected: Tensor, actual: Tensor) -> Tensor:
     return (difference - difference.mean(-1, keepdim=True)).norm(dim=-1) / spread
 
 
+@contextmanager
+def embeddings_as_leaves(model: Any) -> Iterator[list[Tensor]]:
+    """Collect what the input embeddings give, as tensors at which a gradient can be taken."""
+    embedded: list[Tensor] = []
+
+    def watch(module: nn.Module, arguments: object, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    with model.get_input_embeddings().register_forward_hook(watch):
+        yield embedded
+
+
 class Probe:
     """A few short examples, on which a path must give what the stock model does."""
 
@@ -171,14 +184,8 @@ class Probe:
         Changing the other tokens would test the same, but also change the rounding in experts and int8 layers.
         """
         batch = packing.tree(self.examples)
-        embedded = []
-
-        def watch(module: nn.Module, arguments: object, output: Tensor) -> Tensor:
-            embedded.append(output.detach().requires_grad_())
-            return embedded[-1].clone()
-
         scorer = Scorer(self.model, path)
-        with scorer.mode(training=False), self.model.get_input_embeddings().register_forward_hook(watch):
+        with scorer.mode(training=False), embeddings_as_leaves(self.model) as embedded:
             [gradient] = torch.autograd.grad(self._loss_of_last(scorer, batch), embedded[0])
         others = np.setdiff1d(np.arange(batch.input_ids.size), batch.predictors[-self.examples[-1].targets :])
         if any(ranks.gather(bool(gradient.flatten(0, 1)[others].nan_to_num(0.0).any()))):

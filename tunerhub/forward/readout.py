@@ -55,7 +55,7 @@ class Readout:
     def read(self, logits: Tensor, targets: Tensor, inputs: Sequence[Tensor], once: bool) -> Tensor:
         """A row a target, which depends on no other. Only its first column may have a gradient.
 
-        `once` promises that the result is differentiated only once.
+        `once` promises that the result is differentiated only once, and that the logits may be overwritten.
         """
         return pick(logits if self.temperature == 1 else logits / self.temperature, targets, once)
 
@@ -79,16 +79,17 @@ POOLED_LOGITS = _Pooled()
 def pick(logits: Tensor, targets: Tensor, once: bool = False) -> Tensor:
     """A row a target: its log-probability, and outside training also whether it is the likeliest token."""
     targets = targets.to(logits.device)[:, None]
+    hits = None if torch.is_grad_enabled() else logits.argmax(1, True) == targets
     log_probs = _PickedOnce.apply(logits, targets) if once else logits.log_softmax(1).gather(1, targets)
-    return log_probs if torch.is_grad_enabled() else torch.cat([log_probs, logits.argmax(1, True) == targets], 1)
+    return log_probs if hits is None else torch.cat([log_probs, hits], 1)
 
 
 class _PickedOnce(torch.autograd.Function):
-    """The gradient takes the place of the log-probabilities, where autograd would make two more of their size."""
+    """The gradient takes the place of the log-probabilities, and on a CPU those take the place of the logits."""
 
     @staticmethod
     def forward(context: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        log_probs = logits.log_softmax(1)
+        log_probs = torch.log_softmax(logits, 1, out=logits if logits.is_cpu else None)
         context.save_for_backward(log_probs, targets)
         return log_probs.gather(1, targets)
 

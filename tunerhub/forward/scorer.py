@@ -14,11 +14,14 @@ from tunerhub.data import packing
 from tunerhub.data.examples import TOKEN_TYPES, sequences_of
 from tunerhub.data.packing import Batch, Index
 from tunerhub.errors import RunError, UserError, cause
-from tunerhub.forward import activations, adapters, attention, images, mixers, recomputing, sdpa, unfolding
+from tunerhub.forward import activations, attention, images, last_layer, linears, mixers, recomputing, sdpa, unfolding
 from tunerhub.forward.head import Head, intercepted
 from tunerhub.forward.images import Shown, Vision
+from tunerhub.forward.last_layer import LastLayer
+from tunerhub.forward.liger import Kernel
 from tunerhub.forward.mixers import Mixing
 from tunerhub.forward.readout import LOG_PROBS, Readout, Scores
+from tunerhub.forward.replacing import replaced
 from tunerhub.models import parts
 from tunerhub.models.placement import sent
 
@@ -36,11 +39,14 @@ class ForwardPath:
     unpadded: bool = False
     """Each example gets a pass of its own, because even padding changes the model's output."""
     saves_memory: bool = False
-    """Adapters are added in place, and activations that are cheap to make again are not kept."""
+    """Linear layers and adapters take the cheaper way, and activations that are cheap to make again are not kept."""
     sees: bool = False
     """It has been tried with images too."""
     mixing: Mixing | None = None
     """On the packed path, that the model has layers other than attention that mix tokens."""
+    last_layer: LastLayer | None = None
+    """On the packed path, what runs only at the positions that predict a target."""
+    kernels: Sequence[Kernel] = ()
 
     def __str__(self) -> str:
         if self.packed:
@@ -64,6 +70,10 @@ class Scorer:
         self._recomputing = False
         self._remakes_activations = False
 
+    @property
+    def _device(self) -> torch.device:
+        return next(self.model.get_input_embeddings().parameters()).device
+
     @contextmanager
     def mode(self, training: bool, always_recomputes: bool = False) -> Iterator[None]:
         """Forward and backward passes go inside. Outside, the model is an ordinary one in eval mode."""
@@ -82,7 +92,11 @@ class Scorer:
             if self.path.packed and (not self._mixing or self._mixing.attends):
                 stack.enter_context(self._attention.installed())
             if self.path.saves_memory:
-                stack.enter_context(adapters.added_in_place(layers))
+                stack.enter_context(replaced(linears.forwards(modules if self._device.type == "cpu" else layers)))
+            if self.path.last_layer:
+                stack.enter_context(self.path.last_layer.installed())
+            for kernel in self.path.kernels:
+                stack.enter_context(kernel.installed())
             if self._remakes_activations:
                 stack.enter_context(activations.watched(layers))
             yield
@@ -139,7 +153,10 @@ class Scorer:
         return Shown({})
 
     def states(self, batch: Batch, shown: Shown | None = None) -> tuple[Tensor, Any]:
-        """For each position of the batch, the head's input if the path has a head, else the logits."""
+        """For each position of the batch, the head's input if the path has a head, else the logits.
+
+        Only those of `batch.predictors` are meant to be read.
+        """
         if self.path.head is None:
             output = self.call(batch, shown=shown)
             # A tuner may put virtual tokens in front.
@@ -159,7 +176,7 @@ class Scorer:
 
     def call(self, batch: Batch, part: nn.Module | None = None, shown: Shown | None = None) -> Any:
         """The output of the model, or of a part of it that takes the same inputs."""
-        device = next(self.model.get_input_embeddings().parameters()).device
+        device = self._device
         arrays = _inputs(batch)
         if self._classifies and not batch.segments:
             arrays |= _classifier_inputs(batch, arrays["attention_mask"], self.model.config)
@@ -171,7 +188,10 @@ class Scorer:
         options = {"use_cache": False} if self._has_cache else {}
         if self.router_loss:
             options["output_router_logits"] = True
+        # A checkpointed layer's second run would not know the positions.
+        narrows = self.path.last_layer and batch.segments and not self._recomputing
         with (
+            last_layer.narrowed_to(batch) if narrows else nullcontext(),
             images.showing(shown),
             attention.laid_out(batch.segments) if batch.segments else nullcontext(),
             unfolding.laid_out(unfolding.Layout(batch) if self._mixing else None),

@@ -9,6 +9,7 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention.varlen import varlen_attn
 
 from tunerhub import console
+from tunerhub.forward import activations
 from tunerhub.libraries import pytorch
 from tunerhub.models.placement import is_out_of_memory, sent
 
@@ -72,12 +73,7 @@ def _agrees(heads: int, groups: int, width: int, dtype: torch.dtype, device: tor
     random = torch.Generator().manual_seed(0)
     scale = 1.5 * width**-0.5  # Not the scale that the kernel would assume.
     sizes = ((sum(_QUERIES), heads), (sum(_KEYS), groups), (sum(_KEYS), groups))
-    with (
-        torch.enable_grad(),
-        torch.autocast(device.type, enabled=False),
-        # Whoever called may be saving tensors in a way of their own, or recomputing, and must see none of these.
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
-    ):
+    with activations.kept_as_usual(), torch.autocast(device.type, enabled=False):
         q, k, v = (torch.randn(*size, width, generator=random).to(device, dtype).requires_grad_() for size in sizes)
         starts = offsets(_QUERIES, device), offsets(_KEYS, device)
         longest = max(_QUERIES), max(_KEYS)

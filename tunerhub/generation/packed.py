@@ -6,12 +6,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
-from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from tunerhub.data.packing import Index
-from tunerhub.forward import adapters
+from tunerhub.forward import linears
 from tunerhub.forward.attention import Switch
+from tunerhub.forward.replacing import replaced
 from tunerhub.forward.scorer import ForwardPath
 from tunerhub.generation import attention
 from tunerhub.generation.attention import Layout, Span
@@ -62,7 +62,6 @@ class PackedBatcher:
         """Those that grew past `longest`, for someone else to finish."""
         self._running: list[_Sequence] = []
         self._attention = Switch(model, attention.NAME)
-        self._adapters = [module for module in model.modules() if isinstance(module, LoraLayer)]
         self.restart(limits)
 
     @property
@@ -74,6 +73,7 @@ class PackedBatcher:
         self.waiting.extendleft(reversed(self.running))
         self._running = []
         self.limits, self.cache = limits, PrefixCache(limits.cache_bytes)
+        self._linears = linears.forwards(self.model.modules()) if self.path.saves_memory else {}
 
     def step(self) -> None:
         self._make_room()
@@ -137,8 +137,7 @@ class PackedBatcher:
         with ExitStack() as stack:
             stack.enter_context(self._attention.installed())
             stack.enter_context(attention.laid_out(Layout(self.cache, spans, self.limits.keys_a_call)))
-            if self.path.saves_memory:
-                stack.enter_context(adapters.added_in_place(self._adapters))
+            stack.enter_context(replaced(self._linears))
             if self.path.head:  # An adapter on the head can't take no rows at all.
                 stack.enter_context(_only_at(self.path.head.layer, lasts if ready else np.zeros(1, np.int64)))
             output = self.model(**{name: sent(row[None], device) for name, row in inputs.items()}, use_cache=False)

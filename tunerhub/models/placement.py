@@ -9,7 +9,7 @@ import torch
 from accelerate import PartialState
 from numpy.typing import NDArray
 
-from tunerhub.cpu import host
+from tunerhub.cpu import host, products
 from tunerhub.distributed import ranks
 from tunerhub.errors import RunError, UserError, cause
 from tunerhub.models import gpus, overflow
@@ -53,6 +53,8 @@ def choose_device(name: str) -> torch.device:
     reason = gpus.why_unused() if name == "auto" and device.type == "cpu" else None
     if reason:
         raise _no_gpu(reason)
+    if device.type == "cpu":
+        products.keep_few_kernels()
     return device
 
 

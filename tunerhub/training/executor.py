@@ -5,7 +5,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,7 +23,7 @@ from tunerhub.distributed import ranks
 from tunerhub.engines.base import Engine
 from tunerhub.engines.footprint import Sharding
 from tunerhub.errors import RunError
-from tunerhub.forward import classifier_probe, image_probe, needs, probe
+from tunerhub.forward import classifier_probe, image_probe, needs, probe, shortcuts
 from tunerhub.forward.images import Vision
 from tunerhub.forward.readout import LOG_PROBS, Readout
 from tunerhub.forward.scorer import ForwardPath, Scorer, compile_blocks
@@ -71,7 +70,7 @@ class Executor:
         self._next_images: list[Image] = []
         self._tower_is_idle = False
         longest = max(examples.longest for examples in data)
-        path = self._choose_path(data, longest)
+        path = self._choose_path(data, longest, trains=reserved_bytes is not None)
         self.threads = usable_threads(model, path, engine.device, engine.sharding)
         if self.threads > 1 and engine.call(partial(probe.uses_random_numbers, model, data[0], path)):
             self.threads = 1  # They would draw from the one generator in any order.
@@ -184,7 +183,7 @@ class Executor:
         found = self._for_each_pass(plan, forward, training=False)
         return {example: rows for part in found for example, rows in part.items()}
 
-    def _choose_path(self, data: Sequence[Examples], longest: int) -> ForwardPath:
+    def _choose_path(self, data: Sequence[Examples], longest: int, trains: bool) -> ForwardPath:
         engine, options = self.engine, self.options
         budget = memory.largest_budget(options, engine.device.type).most
         largest_pass = max(budget, *(examples.largest for examples in data))
@@ -195,7 +194,10 @@ class Executor:
             path = engine.call(
                 partial(image_probe.choose_path, self.model, self.vision, path, options.packing, engine.dtype)
             )
-        return replace(path, saves_memory=may_save_memory(options, engine.sharding))
+        if not may_save_memory(options, engine.sharding):
+            return path
+        with_liger = trains and options.liger
+        return engine.call(partial(shortcuts.add_to, path, self.model, data[0], engine.dtype, longest, with_liger))
 
     def _plan_passes(self, examples: Sequence[Example]) -> PassPlan:
         share = self.planner.shares(examples, ranks.size())[ranks.rank()]
