@@ -11,20 +11,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tunerhub.libraries.pytorch import cpu_features
+from tunerhub.cpu import threads
 
 # Below both of these, a call of oneDNN costs more than it saves.
 FEWEST_WEIGHTS, FEWEST_MULTIPLICATIONS = 2**16, 2**20
 # For so few rows, as when sampling, MKL is three times as fast with the factors swapped.
 _FEW_ROWS = range(2, 5)
-# A pass uses about twenty kernels.
-_KEPT_KERNELS = "64"
+# Room for those of a layer's forward and backward passes. With too little, each product compiles its own.
+_KERNELS_A_PASS = 32
 
 
 @cache
 def are_slow() -> bool:
     """Decided by the processor and never by timing, so that a resumed run rounds as it did. Only AMD's have SSE4a."""
-    return torch.backends.mkl.is_available() and "sse4a" in cpu_features()
+    return torch.backends.mkl.is_available() and torch.cpu.get_capabilities().get("sse4a", False)
 
 
 @cache
@@ -37,8 +37,9 @@ def keep_few_kernels() -> None:
 
     Hardly two passes have the same, and left alone, it and PyTorch would keep a gigabyte of them.
     """
-    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(variable, _KEPT_KERNELS)
+    passes = min(torch.get_num_threads(), threads.MOST_THREADS)
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(max(2, passes) * _KERNELS_A_PASS))
+    os.environ.setdefault("LRU_CACHE_CAPACITY", str(_KERNELS_A_PASS // 2))  # PyTorch's, in each thread.
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

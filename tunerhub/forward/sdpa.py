@@ -16,6 +16,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from tunerhub.cpu import products
+from tunerhub.forward import activations
+
 # Where no fused kernel takes a call, this many of its scores exist at once.
 BLOCK_SCORES = 1 << 25
 
@@ -49,6 +52,8 @@ def attend(
     enable_gqa: bool = False,
 ) -> Tensor:
     """`scaled_dot_product_attention` over batch, heads, tokens and width, in memory that follows the tokens."""
+    if query.is_cpu and products.are_slow() and _as_autocast_would(value).dtype == torch.bfloat16:
+        return _in_fp32(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     if _is_steered(query):
         query, key, value = map(_as_autocast_would, (query, key, value))
         attn_mask = None if attn_mask is None else _as_autocast_would(attn_mask)
@@ -62,6 +67,15 @@ def attend(
     return functional.scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
+
+
+def _in_fp32(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *others: Any, **options: Any) -> Tensor:
+    """On AMD's processors the kernel takes three times as long in bf16."""
+    states = [activations.cheap(Tensor.float, tensor) for tensor in (query, key, value)]
+    mask = activations.cheap(Tensor.float, mask) if mask is not None and mask.is_floating_point() else mask
+    with torch.autocast("cpu", enabled=False):
+        output = functional.scaled_dot_product_attention(*states, mask, *others, **options)
+    return activations.cheap(Tensor.bfloat16, output)
 
 
 def ungrouped(states: Tensor, query: Tensor) -> Tensor:

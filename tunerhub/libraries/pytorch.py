@@ -3,7 +3,6 @@
 import inspect
 from typing import Any
 
-import torch
 from torch.nn.attention.varlen import varlen_attn
 
 GROUPED_HEADS: dict[str, Any] = (
@@ -13,7 +12,3 @@ GROUPED_HEADS: dict[str, Any] = (
 
 Its kernel always has, forward and backward. 2.11 asks for no permission, and has no such argument.
 """
-
-
-def cpu_features() -> set[str]:
-    return {name for name, value in torch.cpu.get_capabilities().items() if value is True}
