@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 
 import tunerhub
+from tunerhub.cpu import products
 from tunerhub.testing import tiny_model
 
 
@@ -30,6 +31,7 @@ def main() -> None:
             read_at.clear()
 
     torch.set_num_threads(1)
+    products.are_slow = lambda: False  # As for a model on a GPU.
     rows = [{"input_ids": [5 + at % 200, 7, 8, 9]} for at in range(640)]
     with tempfile.TemporaryDirectory() as folder:
         hooks = {"report": None, "checkpoint": None}

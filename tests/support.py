@@ -1,5 +1,6 @@
 """What tests share: small data, and a textbook training loop on stock transformers that uses none of tunerhub."""
 
+import copy
 import json
 import random
 from pathlib import Path
@@ -16,6 +17,7 @@ from tunerhub.build.peek import peek
 from tunerhub.compat.modelscope.translation import translate
 from tunerhub.config.layers import from_python
 from tunerhub.config.merge import merge
+from tunerhub.testing import tiny_tokenizer
 
 WORDS = "the quick brown fox lazy dog sum of one two three story about you well thank answer 42 ça 猫".split()  # noqa: SIM905
 LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -171,3 +173,19 @@ def stock_answer(model, tokenizer, messages, tokens):
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     output = model.generate(**inputs, max_new_tokens=tokens, do_sample=False)
     return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+
+def beside_the_textbook(make_model, rows, *settings, tuner="lora"):
+    """Trains one model object, and another by the textbook. Returns the trainer and the largest gap in a weight."""
+    cfg = {node: value for one in (PLAIN_SGD, {"tuner": tuner}, *settings) for node, value in one.items()}
+    tokenizer = tiny_tokenizer()
+    trainer = tunerhub.build_trainer(cfg, model=make_model(), tokenizer=tokenizer, train_dataset=rows)
+    stock = make_model()
+    if tuner == "lora":
+        stock = get_peft_model(stock, copy.deepcopy(trainer.model.peft_config["default"]))
+        stock.load_state_dict(trainer.model.state_dict())
+    before = copy.deepcopy(stock)
+    trainer.train()
+    textbook(None, rows, model=stock, tokenizer=tokenizer)
+    assert weight_gap(before, stock) > 1e-3
+    return trainer, weight_gap(trainer.model.cpu(), stock)

@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tunerhub.build.peek import peek
 from tunerhub.commands.plan import Hardware, forecast
 from tunerhub.config.layers import from_python
+from tunerhub.cpu import products
 from tunerhub.data import packing
 from tunerhub.data.examples import Example
 from tunerhub.forward import head
@@ -88,7 +89,7 @@ class Trace:
 def trace(
     config, batch, tuner="lora", saves_memory=True, recompute=False, chunk_logits=head.ACCELERATOR_CHUNK_LOGITS, **lora
 ):
-    """A pass in bf16 within a run, with a GPU's chunks and dropout. Reading a value on the host would raise."""
+    """A pass in bf16 within a run, with a GPU's chunks, dropout and attention. A read on the host would raise."""
     with torch.device("meta"):
         base = AutoModelForCausalLM.from_config(config, dtype=torch.float32 if tuner == "full" else torch.bfloat16)
         adapters = LoraConfig(r=16, **{"target_modules": "all-linear"} | lora)
@@ -99,7 +100,8 @@ def trace(
         _warm_bitsandbytes()
     chunks = mock.patch.dict(head.CHUNK_LOGITS, cpu=chunk_logits)
     masks = mock.patch("torch.nn.functional.dropout", _dropout_as_on_cuda)
-    with FakeTensorMode(allow_non_fake_inputs=True), chunks, masks:
+    kernels = mock.patch.object(products, "are_slow", lambda: False)
+    with FakeTensorMode(allow_non_fake_inputs=True), chunks, masks, kernels:
         _make_fake(model)
         scales = _quantise(model) if tuner == "qlora" else []
         trained = [weight for weight in model.parameters() if weight.requires_grad]

@@ -38,7 +38,7 @@ def test_flash_attention_passes_its_check(heads, groups, width, dtype, slides):
 def test_a_pass_takes_fused_kernels_but_not_cudnns_and_has_the_stock_gradients(packed, window):
     folder = tiny_model("model", "mistral", sliding_window=window, head_dim=64)
     model, stock = load(folder).to(DEVICE), load(folder).to(DEVICE)
-    enable_checkpointing(model)
+    enable_checkpointing(model, {"use_reentrant": False})
     rows = [np.r_[np.arange(5, 65), np.arange(100 + at, 190 + at)] for at in range(2)]
     batch = (packing.tree if packed else packing.rectangle)([Example(row) for row in rows])
     scorer = Scorer(model, ForwardPath(packed=packed))

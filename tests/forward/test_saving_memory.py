@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import PLAIN_SGD, chat, load, textbook, train, weight_gap
+from support import PLAIN_SGD, beside_the_textbook, chat, load, textbook, train, weight_gap
 from torch import nn
 
 from tunerhub.forward import activations, attention
@@ -70,3 +70,18 @@ def test_compiled_blocks_give_the_same_update(llama, chats, monkeypatch):
     result = train(llama, chats[:4], PLAIN_SGD, {"train.compile": True, "train.max_epochs": 2})
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 1
     assert weight_gap(load(result.model_dir), textbook(llama, chats[:4], epochs=2, lora=True)[0]) < 1e-5
+
+
+@pytest.mark.parametrize("tuner", ["lora", "full"])
+def test_the_output_of_a_head_that_needs_it_for_its_gradient_is_not_overwritten(llama, chats, tuner):
+    class Bounded(nn.Linear):
+        def forward(self, hidden):
+            return super().forward(hidden).tanh()
+
+    def bounded():
+        model = load(llama)
+        model.lm_head.__class__ = Bounded
+        return model
+
+    trainer, gap = beside_the_textbook(bounded, chats[:8], {"train.device": "cpu"}, tuner=tuner)
+    assert gap < 1e-5 and trainer.train().summary["path"] == "packed path"

@@ -70,6 +70,7 @@ def _product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _by_onednn(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The operator is torch.compile's, and private. The public way needs a second copy of the weight."""
+    bias = None if bias is None else bias.contiguous()  # It pays no heed to that one's stride.
     return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
 
 

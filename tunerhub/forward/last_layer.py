@@ -47,35 +47,37 @@ def find(model: Any) -> LastLayer | None:
     return LastLayer(found) if found else None
 
 
-class _Read:
-    """The positions of a packed row that something is read from."""
+class Positions:
+    """Those of a packed row that predict a target."""
 
     def __init__(self, batch: Batch) -> None:
-        self.length = batch.size
-        places = np.unique(batch.predictors)
-        self.are_all = len(places) == batch.size
-        self.on = cache(partial(sent, places))
+        self.row_length = batch.size
+        self.on = cache(partial(sent, np.unique(batch.predictors)))
 
 
-_read: ContextVar[_Read | None] = ContextVar("read", default=None)
+_positions: ContextVar[Positions | None] = ContextVar("positions", default=None)
 
 
-def narrowed_to(batch: Batch) -> AbstractContextManager[None]:
+def narrowed_to(positions: Positions | None) -> AbstractContextManager[None]:
     """Surrounds one forward pass, in the thread that makes it."""
-    read = _Read(batch)
-    return holding(_read, None if read.are_all else read)
+    return holding(_positions, positions)
+
+
+def current_positions() -> Positions | None:
+    return _positions.get()
 
 
 def _narrow(module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    read = _read.get()
-    if read is None:
+    positions = _positions.get()
+    if positions is None:
         return None
     [states] = arguments
-    return (states.index_select(1, read.on(states.device)),)
+    return (states.index_select(1, positions.on(states.device)),)
 
 
 def _widen(filler: float, module: nn.Module, arguments: object, output: Tensor) -> Tensor | None:
-    read = _read.get()
-    if read is None:
+    positions = _positions.get()
+    if positions is None:
         return None
-    return output.new_full((1, read.length, output.shape[-1]), filler).index_copy_(1, read.on(output.device), output)
+    row = output.new_full((1, positions.row_length, output.shape[-1]), filler)
+    return row.index_copy_(1, positions.on(output.device), output)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tunerhub.forward import unfolding
+from tunerhub.forward import last_layer, unfolding
 from tunerhub.libraries.transformers import disable_checkpointing, enable_checkpointing
 
 
@@ -25,11 +25,11 @@ def turn_off(model: Any) -> None:
 def _same_surroundings(generator: Any) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
     """A layer's second run comes after the model's call has ended, and on a GPU in another thread."""
     first, second = same_random_numbers(generator) if generator else (nullcontext(), nullcontext())
-    layout = unfolding.current_layout()
+    layout, positions = unfolding.current_layout(), last_layer.current_positions()
 
     @contextmanager
     def again() -> Iterator[None]:
-        with second, unfolding.laid_out(layout):
+        with second, unfolding.laid_out(layout), last_layer.narrowed_to(positions):
             yield
 
     return first, again()

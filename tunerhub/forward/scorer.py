@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from tunerhub.cpu import products
 from tunerhub.data import packing
 from tunerhub.data.examples import TOKEN_TYPES, sequences_of
 from tunerhub.data.packing import Batch, Index
@@ -65,8 +66,11 @@ class Scorer:
         self._attention = attention.Switch(model)
         self._mixing = path.mixing if path.packed else None
         self._mixers = unfolding.Switch(mixers.find(model) if self._mixing else ())
-        if self._mixing and _is_recomputing(model.modules()):  # Not by our means, which keep the row's layout.
+        self._last_layer = path.last_layer if path.packed else None
+        # It would not be by our means, which keep the row's layout for a layer's second run.
+        if (self._mixing or self._last_layer) and _is_recomputing(model.modules()):
             recomputing.turn_off(model)
+        self._changes_products = self._device.type == "cpu" and products.are_slow()
         self._recomputing = False
         self._remakes_activations = False
 
@@ -92,9 +96,9 @@ class Scorer:
             if self.path.packed and (not self._mixing or self._mixing.attends):
                 stack.enter_context(self._attention.installed())
             if self.path.saves_memory:
-                stack.enter_context(replaced(linears.forwards(modules if self._device.type == "cpu" else layers)))
-            if self.path.last_layer:
-                stack.enter_context(self.path.last_layer.installed())
+                stack.enter_context(replaced(linears.forwards(modules if self._changes_products else layers)))
+            if self._last_layer:
+                stack.enter_context(self._last_layer.installed())
             for kernel in self.path.kernels:
                 stack.enter_context(kernel.installed())
             if self._remakes_activations:
@@ -188,10 +192,8 @@ class Scorer:
         options = {"use_cache": False} if self._has_cache else {}
         if self.router_loss:
             options["output_router_logits"] = True
-        # A checkpointed layer's second run would not know the positions.
-        narrows = self.path.last_layer and batch.segments and not self._recomputing
         with (
-            last_layer.narrowed_to(batch) if narrows else nullcontext(),
+            last_layer.narrowed_to(last_layer.Positions(batch) if self._last_layer else None),
             images.showing(shown),
             attention.laid_out(batch.segments) if batch.segments else nullcontext(),
             unfolding.laid_out(unfolding.Layout(batch) if self._mixing else None),
