@@ -13,6 +13,8 @@ from speed import Measured, measure
 # Each goes into a process that is started for it, before `tunerhub train` runs there.
 WITHOUT = {
     "nothing": "",
+    "oneDNN": "from tunerhub.cpu import products; products.are_slow = lambda: False",
+    "the narrow last layer": "from tunerhub.forward import last_layer; last_layer.find = lambda model: None",
     "threads": "from tunerhub.cpu import threads; threads.MOST_THREADS = 1",
     "keeping freed memory": "import contextlib; allocator.keeping_freed_memory = contextlib.nullcontext",
     "huge pages": "allocator._ask_for_huge_pages = id",

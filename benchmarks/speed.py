@@ -19,6 +19,8 @@ from huggingface_hub import snapshot_download
 from peers import HERE, python_of
 from safetensors import safe_open
 
+from tunerhub.cpu import products
+
 BATCH = 16
 SHORT_ROWS = 100
 Measured = dict[str, Any]
@@ -35,7 +37,13 @@ def measure(command: Sequence[object], folder: str) -> Measured:
     if status:
         raise SystemExit(said[-3000:])
     result = {"peak_memory_bytes": usage.ru_maxrss * 1024, "command_seconds": seconds, "said": said}
-    return result | json.loads(Path(folder, "summary.json").read_text())
+    result |= json.loads(Path(folder, "summary.json").read_text())
+    return result | {"other_seconds": seconds - result["train_seconds"]}
+
+
+def without_hub(run: Measured) -> Measured:
+    """Less the time for which it waited for its hub, which says more of the network than of the tool."""
+    return run | {key: run[key] - run["hub_seconds"] for key in ("command_seconds", "other_seconds")}
 
 
 def ours(model: str, data: Path, *nodes: str) -> Measured:
@@ -55,33 +63,34 @@ def theirs(peer: str, model: str, data: Path, micro_batch: int, **settings: obje
         )
 
 
-def one_round(model: str, data: Path, with_defaults: bool) -> Iterator[tuple[str, Measured]]:
+def one_round(model: str, data: Path, with_defaults: bool, with_trl: bool) -> Iterator[tuple[str, Measured]]:
     """On a CPU, one example a pass suits the peers best unless rows are short. A GPU wants the whole batch."""
     yield "tunerhub", (own := ours(model, data))
     size = BATCH if torch.cuda.is_available() else 4 // own["sides"] if own["tokens"] / own["rows"] < SHORT_ROWS else 1
     unpadded = {"padding_free": True} if size > 1 and own["sides"] == 1 else {}
-    yield "TRL, tuned", theirs("trl", model, data, size, gradient_checkpointing=False, **unpadded)
-    yield "ms-swift, tuned", theirs("swift", model, data, size, gradient_checkpointing=False)
-    if with_defaults:
+    yield "ms-swift, tuned", (swift := theirs("swift", model, data, size, gradient_checkpointing=False))
+    yield "  less its hub check", without_hub(swift)
+    if with_trl:
+        yield "TRL, tuned", theirs("trl", model, data, size, gradient_checkpointing=False, **unpadded)
+    if with_defaults and with_trl:
         yield "TRL, defaults", theirs("trl", model, data, 8)
+    if with_defaults:
         yield "ms-swift, defaults", theirs("swift", model, data, 1)
 
 
-def product_rate(numpy: bool = False) -> float:
-    """Operations a second, in the best of several tries of a product like those in the model."""
+def product_rate() -> float:
+    """Operations a second, in the best of several tries of a product like the model's, as tunerhub makes it."""
     device, dtype, sizes = (
         ("cuda", torch.bfloat16, (8192, 2048, 8192))
         if torch.cuda.is_available()
         else ("cpu", torch.float32, (512, 576, 1536))
     )
-    left, right = torch.randn(sizes[:2], device=device, dtype=dtype), torch.randn(sizes[1:], device=device, dtype=dtype)
-    if numpy and device == "cpu":
-        left, right = left.numpy(), right.numpy()
+    rows, weight = (torch.randn(count, sizes[1], device=device, dtype=dtype) for count in sizes[::2])
     times = []
     for _ in range(5):
         started = time.perf_counter()
         for _ in range(20):
-            product = left @ right
+            product = products.linear(rows, weight)
         float(product[0, 0])
         times.append((time.perf_counter() - started) / 20)
     return 2 * sizes[0] * sizes[1] * sizes[2] / min(times)
@@ -105,13 +114,12 @@ def spread(runs: list[Measured], key: str, unit: float, against: list[Measured])
     return f"{statistics.median(values):6.2f} ({values[0]:6.2f} to {values[-1]:6.2f}) {ratio:5.2f}x"
 
 
-def compare(model: str, data: Path, rounds: int, with_defaults: bool) -> None:
+def compare(model: str, data: Path, rounds: int, with_defaults: bool, with_trl: bool) -> None:
     runs: dict[str, list[Measured]] = {}
-    rates: dict[str, list[float]] = {"PyTorch": [], "NumPy": []}
+    rates = []
     for number in range(rounds):
-        for library, found in rates.items():
-            found.append(product_rate(numpy=library == "NumPy"))
-        for name, run in one_round(model, data, with_defaults and number == 0):
+        rates.append(product_rate())
+        for name, run in one_round(model, data, with_defaults and number == 0, with_trl):
             print(f"{data.name}, {name}: {run['train_seconds']:.1f} s", file=sys.stderr)
             own = runs.setdefault("tunerhub", [run])[0]
             # ms-swift also trains the line break after an answer's end token.
@@ -123,12 +131,11 @@ def compare(model: str, data: Path, rounds: int, with_defaults: bool) -> None:
     counts = ", ".join(f"{own[key]:,} {key}" for key in ("examples", "tokens", "target_tokens", "computed_tokens"))
     print(f"\n{data.name}: {counts}")
     reached = [operations(model, run) / run["train_seconds"] for run in runs["tunerhub"]]
-    for library, found in rates.items():
-        share = statistics.median(own / rate for own, rate in zip(reached, found, strict=True))
-        print(f"{share:.0%} of {library}'s product rate, {min(found) / 1e9:.0f} to {max(found) / 1e9:.0f} GFLOP/s")
-    print(f"{'':20}{'training, s':35}{'whole command, s':35}peak memory, GB")
+    share = statistics.median(own / rate for own, rate in zip(reached, rates, strict=True))
+    print(f"{share:.0%} of the product rate, {min(rates) / 1e9:.0f} to {max(rates) / 1e9:.0f} GFLOP/s")
+    print(f"{'':20}{'training, s':35}{'the rest, s':35}{'whole command, s':35}peak memory, GB")
     for name, results in runs.items():
-        columns = (("train_seconds", 1), ("command_seconds", 1), ("peak_memory_bytes", 1e9))
+        columns = (("train_seconds", 1), ("other_seconds", 1), ("command_seconds", 1), ("peak_memory_bytes", 1e9))
         print(f"{name:20}" + "   ".join(spread(results, *column, runs["tunerhub"]) for column in columns), flush=True)
 
 
@@ -172,7 +179,8 @@ def main() -> None:
     parser.add_argument(
         "--pairs", nargs="*", type=Path, default=[], help="for DPO: Alpaca JSON with chosen and rejected"
     )
-    for name, runs in (("defaults", "the peers' defaults, in the first round"), ("scaling", "the runs on scaling")):
+    parts = {"defaults": "the peers' defaults, in the first round", "trl": "TRL", "scaling": "the runs on scaling"}
+    for name, runs in parts.items():
         parser.add_argument(f"--{name}", action=argparse.BooleanOptionalAction, default=True, help=runs)
     options = parser.parse_args()
     patterns = ["*.json", "*.safetensors", "*.txt"]
@@ -186,7 +194,7 @@ def main() -> None:
         own.write_bytes((HERE.parent / "tunerhub" / "quickstart" / own.name).read_bytes())
         workloads = [path.resolve() for path in options.workloads] or ([] if options.pairs else [own])
         for data in [*workloads, *(pairs_from(path, scratch) for path in options.pairs)] if options.rounds else ():
-            compare(model, data, options.rounds, options.defaults)
+            compare(model, data, options.rounds, options.defaults, options.trl)
         if options.scaling and workloads:
             scaling(model, workloads[0])
 

@@ -71,6 +71,20 @@ def trl(model: str, data: str, folder: str, settings: dict[str, Any]) -> None:
     trainer(model, args=options, train_dataset=rows, processing_class=tokenizer, peft_config=lora()).train()
 
 
+def time_hub_check() -> None:
+    """ms-swift asks ModelScope whether a local model is the latest. With no network, it retries for many seconds."""
+    from swift.trainers import mixin
+
+    check = mixin.check_local_model_is_latest
+
+    def timed(*arguments: Any, **options: Any) -> None:
+        started = time.perf_counter()
+        check(*arguments, **options)
+        counts.update(hub_seconds=time.perf_counter() - started)
+
+    mixin.check_local_model_is_latest = timed
+
+
 def swift(model: str, data: str, folder: str, settings: dict[str, Any]) -> None:
     from swift import RLHFArguments, SftArguments, rlhf_main, sft_main
 
@@ -85,6 +99,7 @@ def swift(model: str, data: str, folder: str, settings: dict[str, Any]) -> None:
     tuner = {"tuner_type": "lora", "lora_rank": 16, "lora_alpha": 32, "lora_dropout": 0.0}
     loading = {"use_hf": True, "model_type": "llama", "torch_dtype": "bfloat16" if ON_GPU else "float32"}
     prompt = {"template": "chatml", "system": SYSTEM}
+    time_hub_check()
     main(arguments(model=model, dataset=[data], output_dir=folder, **COMMON, **tuner, **loading, **prompt, **settings))
 
 

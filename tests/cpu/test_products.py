@@ -70,7 +70,7 @@ def test_a_gradient_can_be_differentiated(onednn):
 def test_the_update_is_the_textbooks_and_the_answer_the_stock_one(chats, onednn, divided, name, tuner, capsys):
     folder = tiny_model("model", name)
     trainer, gap = beside_the_textbook(lambda: load(folder), behind_one_prefix(chats[:8]), ON_CPU, tuner=tuner)
-    assert gap < 1e-5 and onednn.called and "taking the plain path" not in capsys.readouterr().err
+    assert gap < 1e-5 and onednn.called and "note: doing" not in capsys.readouterr().err
     onednn.reset_mock()
     question = behind_one_prefix([chat("one two")])[0]["messages"]
     assert trainer.answer("one two", 6) == stock_answer(trainer.model, trainer.tokenizer, question, 6)
@@ -80,7 +80,7 @@ def test_the_update_is_the_textbooks_and_the_answer_the_stock_one(chats, onednn,
 def test_a_wrong_product_is_caught_by_the_probe(llama, chats, onednn, capsys):
     onednn.side_effect = lambda *factors: functional.linear(*factors) * 1.01
     assert beside_the_textbook(lambda: load(llama), chats[:8], ON_CPU)[1] < 1e-5
-    assert "in place of the faster linear layers" in capsys.readouterr().err
+    assert "doing without the faster linear layers" in capsys.readouterr().err
 
 
 def test_packing_off_keeps_pytorchs_own(llama, chats, onednn):
@@ -107,3 +107,12 @@ def test_a_users_own_limit_on_kernels_stays():
         os.environ.pop("LRU_CACHE_CAPACITY", None)
         products.keep_few_kernels()
         assert os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] == "7" and int(os.environ["LRU_CACHE_CAPACITY"]) < 1024
+
+
+@pytest.mark.parametrize(
+    ("features", "is_noted"), [({"avx2": True, "avx512_bf16": False}, True), ({"amx_bf16": True}, False)]
+)
+def test_bf16_on_a_processor_without_it_is_noted(llama, chats, monkeypatch, capsys, features, is_noted):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    train(llama, chats[:1], ON_CPU, {"model.dtype": "bf16"})
+    assert ("no instructions for bf16" in capsys.readouterr().err) == is_noted

@@ -7,7 +7,7 @@ from support import behind_one_prefix, beside_the_textbook, load, textbook_examp
 from tunerhub.libraries.transformers import enable_checkpointing
 from tunerhub.testing import tiny_model, tiny_tokenizer
 
-FALL_BACK = "in place of a last layer that runs at the targets alone"
+FALL_BACK = "doing without a last layer that runs at the targets alone"
 
 
 def counting_rows(layer, counts):

@@ -139,7 +139,7 @@ def test_a_kernel_whose_gradient_is_a_little_wrong_or_that_fails_is_not_used(lla
     del stand_ins.LigerStridedRopeFunction  # As in an older release.
     assert beside_the_textbook(lambda: load(llama), chats[:5], {"train.device": "cpu"})[1] < 1e-5
     said = capsys.readouterr().err
-    assert fused(said) == "norms" and "rotary embeddings, which the model can't use: the kernel failed" in said
+    assert fused(said) == "norms" and "rotary embeddings in this model: the kernel failed" in said
 
 
 @pytest.mark.parametrize("nodes", [{"train.liger": False}, {"train.packing": "off"}])

@@ -15,6 +15,7 @@ from tunerhub.build.saved_model import SavedModel
 from tunerhub.build.teacher import fingerprint, load_readout, open_teacher
 from tunerhub.build.tuning import check_experts, tune_for_training
 from tunerhub.config.schema import Choice, Settings
+from tunerhub.cpu import products
 from tunerhub.data.feed import Feed
 from tunerhub.distributed import agreement, joining, ranks
 from tunerhub.distributed.sharded import whole_shape
@@ -215,3 +216,5 @@ def _announce(run: Run) -> None:
     elif engine.lockstep:
         line += f"; {engine.name}"
     console.say(line)
+    if engine.device.type == "cpu" and engine.dtype == torch.bfloat16 and not products.has_bf16():
+        console.note("this processor has no instructions for bf16, so model.dtype=fp32 would be several times as fast.")

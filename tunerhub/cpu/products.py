@@ -32,6 +32,10 @@ def suit_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+def has_bf16() -> bool:
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
 def keep_few_kernels() -> None:
     """Call this before the first product. oneDNN, which also multiplies bf16, compiles a kernel for each shape.
 

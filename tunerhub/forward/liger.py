@@ -50,7 +50,7 @@ class Kernel(ABC):
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self.places = self._find(modules)
-        self.why_unused = "they are not called as Liger's are"
+        self.why_unused = "it doesn't call its own as Liger's are called"
         self._chosen: dict[Hashable, Operation | None] = {}
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """The start-up self-check: the fast path is used only as far as the loaded model proves it right."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -78,16 +78,23 @@ def reason_for(error: Exception) -> str:
 
 
 @contextmanager
-def or_plain(part: str, mode: str) -> Iterator[None]:
+def failing_to(fall_back: Callable[[str], None]) -> Iterator[None]:
+    """A check that fails ends the block, and `fall_back` is told why."""
     try:
         yield
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        reason = reason_for(error)
+        fall_back(reason_for(error))
+
+
+def or_plain(part: str, mode: str) -> AbstractContextManager[None]:
+    def fall_back(reason: str) -> None:
         if mode == "on":
-            raise UserError(f"train.packing is on, but the model can't use {part}: {reason}.") from error
+            raise UserError(f"train.packing is on, but the model can't use {part}: {reason}.")
         console.note(f"taking the plain path in place of {part}, which the model can't use: {reason}.")
+
+    return failing_to(fall_back)
 
 
 def check_config(config: Any, longest: int, budget: int) -> None:

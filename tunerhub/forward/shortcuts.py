@@ -1,6 +1,7 @@
 """What a path can leave out or fuse. Each is taken only if the model as loaded gives the same with it as without."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -25,15 +26,15 @@ def add_to(
     """`path` has passed the probe. This runs inside `Engine.call`, and all ranks come to the same verdicts."""
     kernels = liger.kernels_for(model) if with_liger else []
     trial = _Trial(probe.Probe(model, data, dtype, longest), path, with_gradient=bool(kernels))
-    with probe.or_plain("the faster linear layers", "auto"):
+    with _or_without("the faster linear layers"):
         path = trial.passed(replace(path, saves_memory=True))
     last = last_layer.find(model) if path.packed and not path.mixing else None
     if last:
-        with probe.or_plain("a last layer that runs at the targets alone", "auto"):
+        with _or_without("a last layer that runs at the targets alone"):
             trial.check_outputs(replace(path, last_layer=replace(last, filler=torch.nan)))
             path = replace(path, last_layer=last)
     for kernel in kernels:
-        with probe.or_plain(f"Liger's {kernel.name}", "auto"):
+        with _or_without(f"Liger's {kernel.name}"):
             fused = trial.passed(replace(path, kernels=(*path.kernels, kernel)))
             if not all(ranks.gather(kernel.is_used)):
                 raise Unsupported(kernel.why_unused)
@@ -41,6 +42,10 @@ def add_to(
     if path.kernels:
         console.note(f"Liger's kernels compute the {some(kernel.name for kernel in path.kernels)}.")
     return path
+
+
+def _or_without(shortcut: str) -> AbstractContextManager[None]:
+    return probe.failing_to(lambda reason: console.note(f"doing without {shortcut} in this model: {reason}."))
 
 
 class _Trial:
