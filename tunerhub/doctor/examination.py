@@ -34,7 +34,7 @@ GRACE_SECONDS = 5.0
 _PACKAGES = (
     *("torch", "transformers", "tokenizers", "peft", "accelerate", "huggingface-hub", "safetensors", "numpy"),
     *("bitsandbytes", "deepspeed", "triton", "flash-attn", "kernels", "datasets", "sentencepiece", "modelscope-hub"),
-    *("gguf", "tensorboard", "wandb"),
+    *("liger-kernel", "gguf", "tensorboard", "wandb"),
 )
 _CACHES = (
     *("TMPDIR", "XDG_CACHE_HOME", "HF_HOME", "CUDA_CACHE_PATH", "TRITON_CACHE_DIR", "TRITON_HOME"),
