@@ -70,11 +70,11 @@ def attend(
 
 
 def _in_fp32(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *others: Any, **options: Any) -> Tensor:
-    """On AMD's processors the kernel takes three times as long in bf16."""
-    states = [activations.cheap(Tensor.float, tensor) for tensor in (query, key, value)]
+    """On AMD's processors the kernel is far slower in bf16."""
+    query, key, value = (activations.cheap(Tensor.float, tensor) for tensor in (query, key, value))
     mask = activations.cheap(Tensor.float, mask) if mask is not None and mask.is_floating_point() else mask
     with torch.autocast("cpu", enabled=False):
-        output = functional.scaled_dot_product_attention(*states, mask, *others, **options)
+        output = functional.scaled_dot_product_attention(query, key, value, mask, *others, **options)
     return activations.cheap(Tensor.bfloat16, output)
 
 
