@@ -115,4 +115,5 @@ def test_a_users_own_limit_on_kernels_stays():
 def test_bf16_on_a_processor_without_it_is_noted(llama, chats, monkeypatch, capsys, features, is_noted):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
     train(llama, chats[:1], ON_CPU, {"model.dtype": "bf16"})
-    assert ("no instructions for bf16" in capsys.readouterr().err) == is_noted
+    # A line of the plan. The doctor would give a note as the reason for a fall-back.
+    assert ("\nthis processor has no instructions for bf16" in capsys.readouterr().err) == is_noted

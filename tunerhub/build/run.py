@@ -217,4 +217,4 @@ def _announce(run: Run) -> None:
         line += f"; {engine.name}"
     console.say(line)
     if engine.device.type == "cpu" and engine.dtype == torch.bfloat16 and not products.has_bf16():
-        console.note("this processor has no instructions for bf16, so model.dtype=fp32 would be several times as fast.")
+        console.say("this processor has no instructions for bf16, so model.dtype=fp32 would be several times as fast.")
